@@ -1,0 +1,1 @@
+"""A model's files: finding them, their config and their tensors."""

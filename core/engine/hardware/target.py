@@ -1,0 +1,61 @@
+"""Cards and families as plain data, so that the plan for any machine can be made on any other."""
+
+from abc import ABC, abstractmethod
+
+import msgspec
+import torch
+
+
+class Target(msgspec.Struct, frozen=True, kw_only=True):
+    """One GPU: detected, or named from a plugin's list of cards."""
+
+    name: str
+    arch: str
+    """Such as gfx942, sm_90 or cpu."""
+    compute_units: int
+    memory_bytes: int
+    lds_bytes: int
+    """The most that one program may use."""
+
+
+class Family(msgspec.Struct, frozen=True, kw_only=True):
+    """The GPUs that a plugin serves. One family is picked; the others are never asked for kernels."""
+
+    archs: tuple[str, ...]
+    cards: tuple[Target, ...]
+    dtypes: tuple[torch.dtype, ...]
+    """Those that the chip is fast at, the default first."""
+    priority: int = 100
+    """Decides between families that serve the same arch."""
+
+
+class Build(msgspec.Struct, frozen=True, kw_only=True):
+    """One compiled kernel."""
+
+    name: str
+    lds_bytes: int
+    scratch_bytes: int
+    registers: int
+    assembly: str
+
+
+class Toolchain(ABC):
+    """The compiler behind a family's kernels. A process launches, interprets or only compiles."""
+
+    @property
+    @abstractmethod
+    def interpreted(self) -> bool:
+        """Whether kernels run on the CPU, with no card."""
+
+    @property
+    @abstractmethod
+    def version(self) -> str:
+        """Changes whenever the compiled code could."""
+
+    @abstractmethod
+    def problem(self, target: Target) -> str | None:
+        """Why kernels cannot run here, with the fix."""
+
+    @abstractmethod
+    def compile_only(self, target: Target) -> list[Build]:
+        """From now on, launches only compile for `target`. The list grows with each new kernel."""

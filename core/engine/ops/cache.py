@@ -1,0 +1,51 @@
+"""The paged KV cache: what it holds, and the one object that knows how it is laid out."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from engine.ops.base import Spec, dtype_name
+
+
+class CacheSpec(Spec, frozen=True, kw_only=True):
+    """Each token has one entry of [vectors, size]. For attention those are the keys, then the values."""
+
+    vectors: int
+    size: int
+    page_size: int
+    dtype: torch.dtype
+
+    def describe(self) -> str:
+        return f"{self.vectors} × {self.size} {dtype_name(self.dtype)}, pages of {self.page_size}"
+
+
+class KVLayout(ABC):
+    """Allocates, writes and reads one layer's cache, so that no two parts can disagree about its shape."""
+
+    name: str
+
+    def __init__(self, spec: CacheSpec) -> None:
+        self.spec = spec
+
+    @property
+    def page_bytes(self) -> int:
+        return self.allocate(1, torch.device("meta")).nbytes
+
+    @abstractmethod
+    def allocate(self, pages: int, device: torch.device) -> Tensor:
+        """The contents are arbitrary: a reader must never let an unwritten slot reach its result."""
+
+    @abstractmethod
+    def write(self, cache: Tensor, slots: Tensor, entries: Tensor) -> None:
+        """Stores entries [tokens, vectors, size] at the int64 `slots`."""
+
+    @abstractmethod
+    def read(self, cache: Tensor, slots: Tensor) -> Tensor:
+        """The entries at the int64 `slots`, as [tokens, vectors, size]."""
+
+
+def slots_of(pages: Tensor, length: int, page_size: int) -> Tensor:
+    """The slots of a request's first `length` tokens, given its line of the page table."""
+    positions = torch.arange(length, device=pages.device)
+    return pages[positions // page_size].long() * page_size + positions % page_size

@@ -1,0 +1,37 @@
+"""What `LLM.generate` and `LLM.chat` return. The names are vLLM's."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Logprob:
+    logprob: float
+    rank: int
+    decoded_token: str | None
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None
+    logprobs: list[dict[int, Logprob]] | None
+    """For each token: the chosen one first, then the likeliest."""
+    finish_reason: str | None
+    """"stop", "length", or "error" if the model's logits were not numbers."""
+    stop_reason: int | str | None
+    """The stop string or `stop_token_ids` entry that was met, or the error's message."""
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int

@@ -1,0 +1,37 @@
+"""Matrix products, and the norm and activation around them."""
+
+from torch import Tensor
+from torch.nn import functional
+
+from engine.ops.base import Norm
+from engine.ops.linear import LinearKernel, LinearWeights
+
+
+def rms_norm(x: Tensor, norm: Norm, weight: Tensor | None) -> Tensor:
+    """The result is fp32."""
+    return functional.rms_norm(x.float(), x.shape[-1:], weight, norm.epsilon)
+
+
+def gate(product: Tensor) -> Tensor:
+    gates, ups = product.chunk(2, dim=-1)
+    return functional.silu(gates) * ups
+
+
+class Linear(LinearKernel):
+    name = "linear"
+    priority = 0
+
+    def __call__(self, x: Tensor, packed: LinearWeights, out: Tensor) -> None:
+        spec, weight, bias = self.spec, packed.matrix.values, packed.bias
+        if spec.norm:
+            x = rms_norm(x, spec.norm, packed.norm).to(spec.dtype)
+        if spec.residual and spec.output_dtype != spec.dtype:
+            # The residual is wider because this product can overflow `dtype`.
+            x, weight, bias = x.float(), weight.float(), None if bias is None else bias.float()
+        product = functional.linear(x, weight, bias)
+        if spec.gated:
+            product = gate(product)
+        if spec.residual:
+            out.add_(product)
+        else:
+            out.copy_(product)

@@ -1,0 +1,1 @@
+"""Turns the scheduler's steps into work on the device."""

@@ -1,0 +1,1 @@
+"""Decides what each step computes. Lists and integers only: no tensors."""

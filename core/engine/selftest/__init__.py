@@ -1,0 +1,1 @@
+"""Tries each planned kernel against the reference, in child processes."""
