@@ -1,0 +1,58 @@
+"""A request as the scheduler takes it, follows it and reports on it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import msgspec
+
+from engine.scheduling.step import Logprobs, Sampling
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+class Request(msgspec.Struct, frozen=True, kw_only=True):
+    """Already validated: the prompt plus `max_tokens` fits the context, and so fits the pool."""
+
+    id: int
+    prompt: list[int]
+    max_tokens: int
+    stop_tokens: frozenset[int] = frozenset()
+    sampling: Sampling = Sampling()
+
+
+class Update(msgspec.Struct, frozen=True, array_like=True):
+    """One new token. With the reason "error" there is none, and `token` means nothing."""
+
+    id: int
+    token: int
+    logprobs: Logprobs | None
+    finish_reason: FinishReason | None
+    cached_tokens: int
+
+
+@dataclass(slots=True, eq=False)
+class Progress:
+    request: Request
+    tokens: list[int]
+    """The prompt, and the reply as far as it has reached the host."""
+    unseen: int = 0
+    """Tokens that steps in flight will add."""
+    computed: int = 0
+    """Tokens whose cache entries exist, or will once the steps in flight are done."""
+    steps_in_flight: int = 0
+    seat: int = -1
+    pages: list[int] = field(default_factory=list)
+    keys: list[bytes] = field(default_factory=list)
+    published: int = 0
+    """How many of its pages the prefix cache has been told about."""
+    cached_tokens: int | None = None
+    """Of the prompt, at the first admission."""
+    finished: bool = False
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.unseen
+
+    @property
+    def limit(self) -> int:
+        return len(self.request.prompt) + self.request.max_tokens

@@ -1,0 +1,166 @@
+"""One rule: under a token budget, each request's computed tokens catch up with its length.
+
+Chunked prefill, mixed batches and prefix hits all follow from it. A step is planned while the one before it
+still runs, so a request's newest token may be unknown here, and its pages stay its own until every step
+that uses them has retired.
+"""
+
+from collections import deque
+
+from engine.scheduling.pages import PagePool, page_key
+from engine.scheduling.request import FinishReason, Progress, Request, Update
+from engine.scheduling.step import Admission, Grant, Row, Sampled, Step
+
+
+class Scheduler:
+    def __init__(self, *, pages: int, page_size: int, seats: int, token_budget: int, prefix_caching: bool) -> None:
+        self.pool = PagePool(pages)
+        self.preemptions = 0
+        self._page_size, self._token_budget, self._prefix_caching = page_size, token_budget, prefix_caching
+        self._free_seats = list(reversed(range(seats)))
+        self._open: dict[int, Progress] = {}
+        self._waiting: deque[Progress] = deque()
+        self._seated: dict[int, Progress] = {}  # by seat, oldest first
+
+    @property
+    def idle(self) -> bool:
+        return not self._open and not self._seated
+
+    def add(self, request: Request) -> None:
+        progress = self._open[request.id] = Progress(request, list(request.prompt))
+        self._waiting.append(progress)
+
+    def abort(self, id_: int) -> None:
+        if progress := self._open.get(id_):
+            self._finish(progress)
+            if progress.seat >= 0 and not progress.steps_in_flight:
+                self._unseat(progress)
+
+    def schedule(self) -> Step | None:
+        """The next step, or None if nothing can run until a step retires or a request arrives."""
+        step, budget = Step(), self._token_budget
+        for progress in list(self._seated.values()):
+            if progress.seat < 0 or progress.finished or progress.length == progress.limit:
+                continue
+            if not budget or not self._grow(progress, step):
+                budget = 0  # a newcomer would take the pages that this one waits for
+                break
+            budget -= self._advance(progress, budget, step)
+        while budget and self._free_seats and self._waiting:
+            progress = self._waiting[0]
+            if not progress.finished:
+                if not self._admit(progress, step):
+                    break
+                budget -= self._advance(progress, budget, step)
+            self._waiting.popleft()
+        step.rows.sort(key=lambda row: row.length > 1)
+        return step if step.rows else None
+
+    def retire(self, step: Step, sampled: Sampled) -> list[Update]:
+        """Steps retire in the order that they were scheduled."""
+        updates, index = [], 0
+        for row in step.rows:
+            progress = self._seated[row.seat]
+            progress.steps_in_flight -= 1
+            sound = True
+            if row.samples:
+                progress.unseen -= 1
+                token = sampled.tokens[index]
+                sound = token >= 0
+                if not progress.finished:
+                    reason = self._append(progress, token)
+                    logprobs, cached = sampled.logprobs.get(index), progress.cached_tokens or 0
+                    updates.append(Update(progress.request.id, token, logprobs, reason, cached))
+                index += 1
+            if not sound:
+                progress.published = len(progress.pages)  # its newest pages may hold NaN
+            self._publish(progress, min(row.position + row.length, len(progress.tokens)))
+            if progress.finished and not progress.steps_in_flight:
+                self._unseat(progress)
+        return updates
+
+    def _pages_for(self, tokens: int) -> int:
+        return -(-tokens // self._page_size)
+
+    def _advance(self, progress: Progress, budget: int, step: Step) -> int:
+        start = progress.computed
+        end = min(progress.length, start + budget)
+        samples = end == progress.length
+        step.rows.append(Row(progress.seat, start, None if progress.unseen else progress.tokens[start:end], samples))
+        progress.computed = end
+        progress.unseen += samples
+        progress.steps_in_flight += 1
+        return end - start
+
+    def _grow(self, progress: Progress, step: Step) -> bool:
+        """Finds a page for the next token, if need be by preempting the youngest requests."""
+        if progress.length <= len(progress.pages) * self._page_size:
+            return True
+        while (pages := self.pool.take(1)) is None:
+            youngest = next(reversed(self._seated.values()))
+            # One that is in flight sits this step out, and so can be preempted in the next.
+            if youngest is progress or youngest.steps_in_flight:
+                return False
+            self._unseat(youngest)
+            self._waiting.appendleft(youngest)
+            self.preemptions += 1
+        step.grants.append(Grant(progress.seat, len(progress.pages), pages))
+        progress.pages += pages
+        return True
+
+    def _admit(self, progress: Progress, step: Step) -> bool:
+        """Takes the pages of the whole prompt at once, so that no prefill is started only to be preempted."""
+        # The last token is always computed, for its logits.
+        reusable = (progress.length - 1) // self._page_size if self._prefix_caching else 0
+        shared = self.pool.lookup(self._keys(progress, reusable)[:reusable])
+        pages = self.pool.take(self._pages_for(progress.length) - len(shared), shared)
+        if pages is None:
+            return False
+        progress.seat, progress.pages = self._free_seats.pop(), pages
+        progress.published, progress.computed = len(shared), len(shared) * self._page_size
+        if progress.cached_tokens is None:
+            progress.cached_tokens = progress.computed
+        self._seated[progress.seat] = progress
+        request = progress.request
+        history = (request.prompt, progress.tokens[len(request.prompt) :]) if request.sampling.penalized else ([], [])
+        step.admissions.append(Admission(progress.seat, request.sampling, *history))
+        step.grants.append(Grant(progress.seat, 0, list(pages)))
+        return True
+
+    def _keys(self, progress: Progress, pages: int) -> list[bytes]:
+        keys, size = progress.keys, self._page_size
+        for page in range(len(keys), pages):
+            keys.append(page_key(keys[-1] if keys else b"", progress.tokens[page * size : (page + 1) * size]))
+        return keys
+
+    def _publish(self, progress: Progress, written: int) -> None:
+        full = written // self._page_size
+        if self._prefix_caching and full > progress.published:
+            keys = self._keys(progress, full)
+            for page in range(progress.published, full):
+                self.pool.publish(progress.pages[page], keys[page])
+            progress.published = full
+
+    def _append(self, progress: Progress, token: int) -> FinishReason | None:
+        reason: FinishReason | None = None
+        if token < 0:
+            reason = "error"
+        else:
+            progress.tokens.append(token)
+            if token in progress.request.stop_tokens:
+                reason = "stop"
+            elif len(progress.tokens) == progress.limit:
+                reason = "length"
+        if reason:
+            self._finish(progress)
+        return reason
+
+    def _finish(self, progress: Progress) -> None:
+        progress.finished = True
+        del self._open[progress.request.id]
+
+    def _unseat(self, progress: Progress) -> None:
+        self.pool.release(progress.pages)
+        self._free_seats.append(progress.seat)
+        del self._seated[progress.seat]
+        progress.seat, progress.pages = -1, []

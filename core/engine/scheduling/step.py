@@ -1,0 +1,75 @@
+"""What the scheduler tells the runner, and what comes back. Plain data, so it can be sent to other ranks."""
+
+from typing import NamedTuple
+
+import msgspec
+
+
+class Sampling(msgspec.Struct, frozen=True, kw_only=True):
+    """The part of `SamplingParams` that the runner needs."""
+
+    temperature: float = 0.0
+    min_p: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int = 0
+    logprobs: int | None = None
+
+    @property
+    def penalized(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+
+class Admission(msgspec.Struct, frozen=True):
+    """A request takes a seat, for the first time or after it was preempted."""
+
+    seat: int
+    sampling: Sampling
+    prompt: list[int]
+    reply: list[int]
+    """`prompt` and `reply` are for the penalties, and are empty without them."""
+
+
+class Row(NamedTuple):
+    seat: int
+    position: int
+    tokens: list[int] | None
+    """None stands for the one token that this seat sampled last, which may not have left the device."""
+    samples: bool
+
+    @property
+    def length(self) -> int:
+        return 1 if self.tokens is None else len(self.tokens)
+
+
+class Grant(NamedTuple):
+    """Pages for a seat's line of the page table, from column `first` on."""
+
+    seat: int
+    first: int
+    pages: list[int]
+
+
+class Step(msgspec.Struct):
+    rows: list[Row] = []
+    """Rows of one token come first."""
+    admissions: list[Admission] = []
+    grants: list[Grant] = []
+
+
+class Logprobs(msgspec.Struct, frozen=True, array_like=True):
+    chosen: float
+    rank: int
+    top_tokens: list[int]
+    top_values: list[float]
+
+
+class Sampled(msgspec.Struct, frozen=True):
+    """One token for each row that samples, in order. A negative one means that the logits were not numbers."""
+
+    tokens: list[int]
+    logprobs: dict[int, Logprobs] = {}
+    """By index into `tokens`."""
