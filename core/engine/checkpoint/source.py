@@ -57,6 +57,13 @@ class Source:
             raise EngineError(f"{path} does not hold a JSON object. Correct it.")
         return values
 
+    def read_config(self, overrides: dict[str, Any]) -> dict[str, Any]:
+        """An override also reaches into `text_config`, where it would otherwise lose."""
+        values = self.read_json("config.json", required=True) | overrides
+        if isinstance(text := values.get("text_config"), dict):
+            values["text_config"] = text | {key: overrides[key] for key in overrides.keys() & text.keys()}
+        return values
+
     def weight_files(self) -> list[Path]:
         """Follows the index, because repositories often hold a second copy of the weights beside it."""
         names = sorted(set(self.read_json(_INDEX).get("weight_map", {}).values()))

@@ -38,7 +38,7 @@ class Kernel(Generic[S]):
     workspace_bytes: int = 0
     """The most scratch memory that a call allocates, apart from what grows with its tokens."""
     variants: tuple[int, ...] = (1,)
-    """Token counts that, between them, launch every compiled form of this kernel."""
+    """For each compiled form of this kernel, the smallest number of tokens that launches it."""
 
     def __init__(self, spec: S) -> None:
         self.spec = spec

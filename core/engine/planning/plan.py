@@ -1,0 +1,131 @@
+"""Everything that is decided before a weight is read. Making a plan does not touch the device."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from engine.console import size
+from engine.errors import EngineError
+from engine.hardware.placement import Placement
+from engine.layers.base import Context, Layer
+from engine.layers.config import Config
+from engine.layers.model import Model
+from engine.ops.base import Kernel, Spec, dtype_name
+from engine.ops.sampling import SamplingSpec
+from engine.options import Options
+from engine.planning.ranking import Operation, rank
+from engine.registry import REFERENCE, Registry
+
+# Below this size, activations need no 64-bit offsets, and Triton's AMD back end needs no second build.
+_LARGEST_ACTIVATION = 2**31 - 1
+
+
+@dataclass
+class Plan:
+    placement: Placement
+    architecture: str
+    dtype: torch.dtype
+    model: Model
+    layers: list[Layer]
+    operations: dict[Spec, Operation]
+    sampling: SamplingSpec
+    weight_bytes: int
+    max_length: int
+    page_size: int
+    seats: int
+    """The most requests that run at once."""
+    token_budget: int
+    enforce_eager: bool
+    notes: list[str]
+
+    def kernel(self, spec: Spec) -> Kernel[Any]:
+        return self.operations[spec].chosen.kernel
+
+    @property
+    def why_eager(self) -> str | None:
+        """None if decode steps run as graphs."""
+        if self.placement.device.type == "cpu":
+            return "this is a CPU"
+        if self.enforce_eager:
+            return "--enforce-eager"
+        for operation in self.operations.values():
+            if operation.spec != self.sampling and not operation.chosen.kernel.capturable:
+                return f"{operation.chosen.label} cannot be captured"
+        return None
+
+
+def make_plan(options: Options, config: Config, registry: Registry, placement: Placement) -> Plan:
+    notes = [*placement.notes, *(f"Skipped plugin {name}: {why}." for name, why in registry.skipped.items())]
+    architecture = registry.architecture(config.architectures)
+    if "quantization_config" in config.values:
+        raise EngineError("This checkpoint is quantized, which is not supported. Use its bf16 or fp16 original.")
+    context = Context(_choose_dtype(options, config, placement, notes), options.block_size)
+    model = architecture.build(config, context)
+    if options.max_model_len and options.max_model_len > model.max_length:
+        raise EngineError(
+            f"--max-model-len {options.max_model_len} is more than the {model.max_length} positions that "
+            "config.json allows. Lower it, or turn on the model's rope scaling with --hf-overrides."
+        )
+
+    sampling = SamplingSpec(vocab_size=model.head.spec.out_features)
+    specs = dict.fromkeys([*(layer.spec for layer in context.layers if layer.spec), sampling])
+    plugins = [
+        plugin
+        for plugin in registry.plugins.values()
+        if plugin.name == REFERENCE or plugin is placement.family or (not plugin.family and options.plugin != REFERENCE)
+    ]
+    operations = {spec: rank(spec, placement.target, plugins) for spec in specs}
+
+    on_cpu = placement.device.type == "cpu"
+    widest = max(layer.spec.token_bytes for layer in context.layers if layer.spec and layer is not model.head)
+    wanted_budget = options.max_num_batched_tokens or (2048 if on_cpu else 8192)
+    budget = _capped("--max-num-batched-tokens", wanted_budget, widest, notes)
+    seats = _capped("--max-num-seqs", min(options.max_num_seqs, budget), model.head.spec.token_bytes, notes)
+
+    stored = [part for layer in context.layers for part in layer.stored if not part.optional]
+    weight_bytes = sum(part.wanted_shape.numel() for part in stored) * context.dtype.itemsize
+    if weight_bytes > placement.target.memory_bytes:
+        raise EngineError(
+            f"The weights take {size(weight_bytes)} in {dtype_name(context.dtype)}, and {placement.target.name} "
+            f"has {size(placement.target.memory_bytes)}. Use a smaller model."
+        )
+    return Plan(
+        placement=placement,
+        architecture=architecture.name,
+        dtype=context.dtype,
+        model=model,
+        layers=context.layers,
+        operations=operations,
+        sampling=sampling,
+        weight_bytes=weight_bytes,
+        max_length=options.max_model_len or model.max_length,
+        page_size=options.block_size,
+        seats=seats,
+        token_budget=budget,
+        enforce_eager=options.enforce_eager,
+        notes=notes,
+    )
+
+
+def _capped(flag: str, wanted: int, bytes_each: int, notes: list[str]) -> int:
+    most = _LARGEST_ACTIVATION // bytes_each
+    if wanted > most:
+        notes.append(f"Lowered {flag} from {wanted} to {most}, to keep each activation under 2 GiB.")
+    return min(wanted, most)
+
+
+def _choose_dtype(options: Options, config: Config, placement: Placement, notes: list[str]) -> torch.dtype:
+    family = placement.family.family if placement.family else None
+    on_cpu = placement.device.type == "cpu"
+    if options.dtype != "auto":
+        dtype: torch.dtype = getattr(torch, options.dtype)
+        if family and on_cpu and dtype == torch.bfloat16:
+            raise EngineError("Triton's interpreter computes bfloat16 wrongly. Use --dtype float16 or float32.")
+        if family and dtype not in family.dtypes:
+            notes.append(f"This GPU is slow at {dtype_name(dtype)}; {dtype_name(family.dtypes[0])} is faster.")
+        return dtype
+    if on_cpu:
+        return torch.float16 if family else torch.float32
+    fast = family.dtypes if family else (torch.bfloat16, torch.float16)
+    return config.dtype if config.dtype and config.dtype in fast else fast[0]

@@ -1,0 +1,82 @@
+"""Asks the plugins for one operation, and ranks their answers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from engine.hardware.target import Target
+from engine.ops.attention import PagedAttentionSpec
+from engine.ops.base import Kernel, Refusal, Spec
+from engine.ops.cache import KVLayout
+from engine.ops.linear import LinearSpec
+from engine.ops.moe import MoeSpec
+from engine.ops.sampling import SamplingSpec
+from engine.registry import Plugin
+
+_HOOKS = {
+    LinearSpec: "quantization",
+    PagedAttentionSpec: "attention",
+    MoeSpec: "moe",
+    SamplingSpec: "sampling",
+}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    plugin: str
+    kernel: Kernel[Any]
+
+    @property
+    def label(self) -> str:
+        layout = getattr(self.kernel, "layout", None)
+        return f"{self.plugin}/{self.kernel.name}" + (f" on {layout.name}" if layout else "")
+
+
+@dataclass
+class Operation:
+    spec: Spec
+    candidates: list[Candidate] = field(default_factory=list)
+    """The best first."""
+    refusals: list[Refusal] = field(default_factory=list)
+
+    @property
+    def chosen(self) -> Candidate:
+        return self.candidates[0]
+
+    def describe(self) -> str:
+        kind = "linear" if isinstance(self.spec, LinearSpec) else _HOOKS[type(self.spec)]
+        return f"{kind} {self.spec.describe()}"
+
+    def demote(self, reason: str) -> None:
+        self.refusals.append(Refusal(self.candidates.pop(0).label, reason))
+
+
+def rank(spec: Spec, target: Target, plugins: Sequence[Plugin]) -> Operation:
+    operation = Operation(spec)
+
+    def ask(hook: str, wanted: type, **arguments: object) -> list[tuple[str, Any]]:
+        found = []
+        for plugin in plugins:
+            try:
+                answers = plugin.ask(f"engine_{hook}", target=target, **arguments)
+            except Exception as error:  # the next in rank can still serve
+                answers = [Refusal(hook, f"its hook raised {type(error).__name__}: {error}")]
+            for answer in answers:
+                if isinstance(answer, wanted) and hasattr(answer, "name"):
+                    found.append((plugin.name, answer))
+                    continue
+                if not isinstance(answer, Refusal):
+                    answer = Refusal(hook, f"its hook returned {answer!r}, not a {wanted.__name__} with a `name`")
+                refusal = Refusal(f"{plugin.name}/{answer.name}", answer.reason)
+                if refusal not in operation.refusals:
+                    operation.refusals.append(refusal)
+        return found
+
+    if isinstance(spec, PagedAttentionSpec):
+        layouts = [layout for _, layout in ask("kv_layout", KVLayout, spec=spec.cache)]
+        found = [answer for layout in layouts for answer in ask("attention", Kernel, spec=spec, layout=layout)]
+    else:
+        found = ask(_HOOKS[type(spec)], Kernel, spec=spec)
+    candidates = (Candidate(plugin, kernel) for plugin, kernel in found)
+    operation.candidates = sorted(candidates, key=lambda candidate: (-candidate.kernel.priority, candidate.label))
+    return operation

@@ -1,0 +1,22 @@
+"""The plan, for people."""
+
+from engine.console import size
+from engine.ops.base import dtype_name
+from engine.planning.plan import Plan
+from engine.registry import REFERENCE
+
+
+def describe(plan: Plan) -> str:
+    target, family = plan.placement.target, plan.placement.family
+    lines = [
+        f"Plan for {plan.architecture} on {target.name} ({target.arch}), plugin {family.name if family else REFERENCE}",
+        f"  {dtype_name(plan.dtype)}, {size(plan.weight_bytes)} of weights, context {plan.max_length}, "
+        f"{plan.seats} requests and {plan.token_budget} tokens a step",
+        f"  graphs: {f'off ({plan.why_eager})' if plan.why_eager else 'on'}",
+    ]
+    width = max(len(operation.describe()) for operation in plan.operations.values())
+    for operation in plan.operations.values():
+        ranking = ", then ".join(candidate.label for candidate in operation.candidates)
+        lines.append(f"  {operation.describe():<{width}}  {ranking}")
+        lines += [f"      not {refusal.name}: {refusal.reason}" for refusal in operation.refusals]
+    return "\n".join(lines)

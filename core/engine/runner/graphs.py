@@ -1,0 +1,48 @@
+"""Captures decode steps as graphs, so that a step costs the host one launch."""
+
+import torch
+
+from engine.console import log
+from engine.runner.runner import Runner
+from engine.scheduling.step import Grant, Row, Step
+
+_LARGEST = 512  # above it, the device needs longer for a step than the host does to launch one
+_TOLERANCE = 1e-2  # of the largest logit; vendor libraries may sum in another order under capture
+
+
+def graph_sizes(seats: int) -> list[int]:
+    sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 128, 16), *range(128, _LARGEST, 32)]
+    return [size for size in sizes if size < seats] + [min(seats, _LARGEST)]
+
+
+def capture(runner: Runner, pages: int) -> None:
+    """Leaves the runner without graphs if one of them disagrees with an eager step."""
+    pool, graphs = torch.cuda.graph_pool_handle(), {}
+    # The largest first, so that the others fit in the memory that it leaves in the pool.
+    for size in reversed(graph_sizes(runner.plan.seats)):
+        rows = max(min(size, pages // 2), 1)
+        inputs = runner.inputs.build(_trial(runner, rows, pages, position=0), size - rows)
+        runner.decode(inputs)
+        graph = graphs[size] = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool):
+            runner.decode(inputs)
+
+        # Other inputs than those captured, which shows up whatever the graph has frozen.
+        inputs = runner.inputs.build(_trial(runner, rows, pages, position=1), size - rows)
+        graph.replay()
+        replayed = runner.logits[:rows].nan_to_num()
+        eager = runner.decode(inputs)[:rows].nan_to_num()
+        if (replayed - eager).abs().max() > _TOLERANCE * eager.abs().max():
+            log.warning("GRAPHS ARE OFF: the one for %d rows disagrees with an eager step. Decoding is slower.", size)
+            return
+    runner.graphs = dict(sorted(graphs.items()))
+
+
+def _trial(runner: Runner, rows: int, pages: int, position: int) -> Step:
+    plan = runner.plan
+    position = min(position, plan.max_length - 1, pages * plan.page_size - 1)
+    column = position // plan.page_size
+    return Step(
+        rows=[Row(seat, position, [(2 * seat + position) % plan.sampling.vocab_size], True) for seat in range(rows)],
+        grants=[Grant(seat, column, [2 * seat + column]) for seat in range(rows)],
+    )

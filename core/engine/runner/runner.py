@@ -1,0 +1,86 @@
+"""Runs steps on the device without waiting for them."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from engine.layers.attention import Attention
+from engine.ops.sampling import SamplingKernel
+from engine.planning.plan import Plan
+from engine.runner.inputs import InputBuilder, Inputs
+from engine.runner.sampler import Draw, Sampler
+from engine.scheduling.step import Sampled, Step
+
+
+@dataclass(frozen=True, slots=True)
+class InFlight:
+    step: Step
+    draw: Draw
+    results: list[Tensor]
+    done: torch.cuda.Event | None
+
+    def wait(self) -> Sampled:
+        if self.done:
+            self.done.synchronize()
+        return self.draw.read(self.results) if self.results else Sampled([])
+
+
+class Runner:
+    """At most one step may be in flight when the next is launched."""
+
+    def __init__(self, plan: Plan, device: torch.device) -> None:
+        self.plan, self.device = plan, device
+        self.inputs = InputBuilder(plan, device)
+        self.logits = torch.empty(plan.seats, plan.sampling.vocab_size, dtype=torch.float32, device=device)
+        self.graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        """By number of rows, in rising order."""
+        self._sampler = Sampler(cast(SamplingKernel, plan.kernel(plan.sampling)), plan.seats, device)
+        self._cached = [layer for layer in plan.layers if isinstance(layer, Attention)]
+
+    @property
+    def page_bytes(self) -> int:
+        return sum(layer.kernel.layout.page_bytes for layer in self._cached)
+
+    def allocate(self, pages: int) -> None:
+        for layer in self._cached:
+            layer.cache = layer.kernel.layout.allocate(pages, self.device)
+
+    def launch(self, step: Step) -> InFlight:
+        draw, results = self.execute(step)
+        done = None
+        if self.device.type == "cuda":
+            results = [result.to("cpu", non_blocking=True) for result in results]
+            done = torch.cuda.Event()
+            done.record()
+        return InFlight(step, draw, results, done)
+
+    def execute(self, step: Step) -> tuple[Draw, list[Tensor]]:
+        for admission in step.admissions:
+            self._sampler.admit(admission)
+        sampling = [row for row in step.rows if row.samples]
+        draw = self._sampler.prepare(sampling)
+        size = self._graph_size(step) if len(sampling) == len(step.rows) else None
+        inputs = self.inputs.build(step, size - len(step.rows) if size else 0, draw.sections)
+        logits = self.logits[: len(sampling)]
+        if size:
+            self.graphs[size].replay()
+        else:
+            stream = self.plan.model(self.inputs.tokens(inputs), inputs.batch)
+            if sampling:
+                self.plan.model.head(stream.index_select(0, inputs.sampled_at), logits)
+        if not sampling:
+            return draw, []
+        return draw, self._sampler.sample(logits, draw, inputs.extras, self.inputs.last_tokens)
+
+    def decode(self, inputs: Inputs) -> Tensor:
+        """What a graph holds: from one-token rows to their logits."""
+        model, batch = self.plan.model, inputs.batch
+        return model.head(model(self.inputs.tokens(inputs), batch), self.logits[: batch.decodes])
+
+    def _graph_size(self, step: Step) -> int | None:
+        sizes = list(self.graphs)
+        index = bisect_left(sizes, len(step.rows))
+        return sizes[index] if index < len(sizes) and step.rows[-1].length == 1 else None

@@ -1,0 +1,46 @@
+"""Made-up steps that launch every compiled kernel, so that none is compiled while serving.
+
+They also reach a step's peak memory. On meta tensors, they show what a plan would compile.
+"""
+
+from collections.abc import Iterator
+
+from engine.planning.plan import Plan
+from engine.runner.runner import Runner
+from engine.scheduling.step import Admission, Grant, Row, Sampling, Step
+
+_COSTLIEST = Sampling(temperature=1, top_k=2, top_p=0.9, presence_penalty=1, logprobs=1)
+
+
+def warm_up(runner: Runner, *, to_peak: bool) -> None:
+    runner.allocate(1)
+    for step in _steps(runner.plan, to_peak):
+        if runner.device.type == "meta":
+            runner.execute(step)
+        else:
+            runner.launch(step).wait()
+
+
+def _steps(plan: Plan, to_peak: bool) -> Iterator[Step]:
+    counts = {count for spec in plan.operations for count in plan.kernel(spec).variants}
+    for count in sorted(counts):
+        if count <= plan.seats:
+            yield _step(plan, [1] * count)
+        if 1 < count <= plan.token_budget:
+            yield _step(plan, _lengths(plan, count, rows=1))
+    if to_peak:
+        yield _step(plan, _lengths(plan, plan.token_budget, plan.seats))
+
+
+def _lengths(plan: Plan, tokens: int, rows: int) -> list[int]:
+    """Spreads the tokens over at least so many rows, as far as the seats and the context allow."""
+    rows = min(max(rows, -(-tokens // plan.max_length)), plan.seats)
+    return [min((tokens + row) // rows, plan.max_length) for row in range(rows)]
+
+
+def _step(plan: Plan, lengths: list[int]) -> Step:
+    return Step(
+        rows=[Row(seat, 0, [0] * length, True) for seat, length in enumerate(lengths)],
+        admissions=[Admission(seat, _COSTLIEST, [0], []) for seat in range(len(lengths))],
+        grants=[Grant(seat, 0, [0] * -(-length // plan.page_size)) for seat, length in enumerate(lengths)],
+    )

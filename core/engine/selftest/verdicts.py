@@ -1,0 +1,67 @@
+"""A trial of one kernel, its outcome, and the folder in which outcomes are remembered."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+
+from engine.hardware.target import Target
+from engine.ops.attention import PagedAttentionSpec
+from engine.ops.base import Kernel
+from engine.ops.linear import LinearSpec
+from engine.ops.moe import MoeSpec
+from engine.ops.sampling import SamplingSpec
+
+
+class Trial(msgspec.Struct, frozen=True):
+    target: Target
+    device: str
+    spec: LinearSpec | PagedAttentionSpec | MoeSpec | SamplingSpec
+    label: str
+    tokens: int
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    failure: str | None = None
+    lasting: bool = True
+    """False if the cause may pass, as a lack of memory does. Such a verdict is not remembered."""
+
+
+def folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "engine" / "self-test"
+
+
+def path_for(trial: Trial, kernel: Kernel[Any], toolchain_version: str) -> Path:
+    """Named after everything that could change the outcome."""
+    packages = sorted({kind.__module__.partition(".")[0] for kind in type(kernel).__mro__})
+    facts = [trial, kernel.describe(), toolchain_version, str(torch.__version__), *map(_fingerprint, packages)]
+    return folder() / hashlib.sha256(msgspec.json.encode(facts, enc_hook=str)).hexdigest()
+
+
+@functools.cache
+def _fingerprint(package: str) -> str:
+    file = getattr(sys.modules.get(package), "__file__", None)
+    if file is None:
+        return ""
+    files = sorted(Path(file).parent.rglob("*.py")) if file.endswith("__init__.py") else [Path(file)]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+def recall(path: Path) -> Verdict | None:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=Verdict)
+    except (OSError, msgspec.DecodeError):  # a half-written file only costs another trial
+        return None
+
+
+def remember(path: Path, verdict: Verdict) -> None:
+    if verdict.lasting:
+        with contextlib.suppress(OSError):  # a read-only home must not stop the server
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(msgspec.json.encode(verdict))
