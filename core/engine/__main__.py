@@ -1,3 +1,5 @@
+"""`python -m engine` is the `engine` command."""
+
 from engine.cli.main import main
 
-raise SystemExit(main())
+main()

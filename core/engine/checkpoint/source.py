@@ -15,7 +15,7 @@ _SINGLE = "model.safetensors"
 
 class Source:
     def __init__(self, name: str, revision: str | None = None) -> None:
-        self.name, self._revision = name, revision
+        self.name, self.revision = name, revision
         folder = Path(name).expanduser()
         self._folder = folder if folder.is_dir() else None
         if self._folder and revision:
@@ -28,7 +28,7 @@ class Source:
         if self._folder:
             return path if (path := self._folder / file).is_file() else None
         try:
-            return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self._revision))
+            return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self.revision))
         except hub_errors.EntryNotFoundError as error:
             # Offline, a file that was never cached looks like one that the repository lacks.
             if isinstance(error, hub_errors.LocalEntryNotFoundError) and file == "config.json":

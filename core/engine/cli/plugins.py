@@ -1,0 +1,45 @@
+"""`engine plugins`: what is installed, and what would be picked here."""
+
+import json
+from typing import Any
+
+from engine.console import log
+from engine.errors import EngineError
+from engine.hardware.machine import detect
+from engine.hardware.placement import place
+from engine.registry import REFERENCE, Registry
+
+
+def show_plugins(*, as_json: bool) -> None:
+    registry, picked = Registry.load(), None
+    try:
+        placement = place(detect(), registry)
+        picked = placement.family.name if placement.family else REFERENCE
+        summary = " ".join([f"Picked {picked} for {placement.target.name} ({placement.target.arch}).", *placement.notes])
+    except EngineError as error:
+        summary = f"None can be picked. {error}"
+    rows: list[dict[str, Any]] = [
+        {
+            "name": plugin.name,
+            "version": plugin.version,
+            "archs": list(plugin.family.archs) if plugin.family else [],
+            "cards": [card.name for card in plugin.family.cards] if plugin.family else [],
+            "models": [architecture.name for architecture in plugin.architectures],
+            "picked": plugin.name == picked,
+            "skipped": None,
+        }
+        for plugin in registry.plugins.values()
+    ]
+    rows += [
+        {"name": name, "version": "", "archs": [], "cards": [], "models": [], "picked": False, "skipped": reason}
+        for name, reason in registry.skipped.items()
+    ]
+    if as_json:
+        print(json.dumps(rows, indent=2))
+        if picked is None:
+            log.warning("%s", summary)
+        return
+    for row in rows:
+        detail = f"skipped: {row['skipped']}" if row["skipped"] else ", ".join(row["cards"] + row["models"])
+        print(f"{'*' if row['picked'] else ' '} {row['name']:<10} {row['version']:<7} {','.join(row['archs']) or 'any':<8} {detail}".rstrip())
+    print(f"\n{summary}")

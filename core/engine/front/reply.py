@@ -1,0 +1,69 @@
+"""One reply as it grows: its tokens, its text and logprobs, and the search for stop strings."""
+
+from collections.abc import Sequence
+
+from engine.front.tokenizer import Tokenizer
+from engine.outputs import CompletionOutput, Logprob
+from engine.sampling_params import SamplingParams
+from engine.scheduling.request import Request, Update
+from engine.scheduling.step import Logprobs
+
+_NOT_NUMBERS = "The model's logits were not numbers. If it runs in float16, try --dtype bfloat16."
+
+
+class Reply:
+    """`output.text` only ever grows: text that may turn out to start a stop string is held back."""
+
+    def __init__(self, request: Request, index: int, params: SamplingParams, tokenizer: Tokenizer | None) -> None:
+        self.request, self._params = request, params
+        self._tokenizer = tokenizer = tokenizer if params.detokenize else None
+        self._stream = tokenizer and tokenizer.stream(request.prompt, skip_special_tokens=params.skip_special_tokens)
+        self._held = ""
+        self.cached_tokens = 0
+        reporting = params.logprobs is not None
+        self.output = CompletionOutput(index, "", [], 0.0 if reporting else None, [] if reporting else None, None, None)
+
+    def add(self, update: Update) -> None:
+        output, params = self.output, self._params
+        self.cached_tokens = update.cached_tokens
+        output.finish_reason = update.finish_reason
+        if update.finish_reason == "error":
+            output.stop_reason = _NOT_NUMBERS
+            return
+        output.token_ids.append(update.token)
+        if update.logprobs and output.logprobs is not None:
+            output.logprobs.append(self._describe(update.token, update.logprobs))
+            output.cumulative_logprob = (output.cumulative_logprob or 0) + update.logprobs.chosen
+        stopped = update.finish_reason == "stop"
+        if stopped and update.token in (params.stop_token_ids or ()):
+            output.stop_reason = update.token
+        if self._stream:
+            if not stopped or params.include_stop_str_in_output:
+                self._held += self._stream.add(update.token)
+            if update.finish_reason:
+                self._held += self._stream.flush()
+            self._release(params.stop or ())
+
+    def _release(self, stops: Sequence[str]) -> None:
+        output, held = self.output, self._held
+        found = [(start + len(stop), start, stop) for stop in stops if (start := held.find(stop)) >= 0]
+        if found:
+            end, start, output.stop_reason = min(found)
+            output.finish_reason = "stop"
+            safe = end if self._params.include_stop_str_in_output else start
+        elif output.finish_reason or not stops:
+            safe = len(held)
+        else:
+            safe = next(i for i in range(len(held) + 1) if any(stop.startswith(held[i:]) for stop in stops))
+        output.text += held[:safe]
+        self._held = held[safe:]
+
+    def _describe(self, chosen: int, logprobs: Logprobs) -> dict[int, Logprob]:
+        ranked = {chosen: (logprobs.chosen, logprobs.rank)}
+        for rank, (token, value) in enumerate(zip(logprobs.top_tokens, logprobs.top_values, strict=True), 1):
+            ranked[token] = value, rank
+        tokenizer = self._tokenizer
+        return {
+            token: Logprob(value, rank, tokenizer.decode([token]) if tokenizer else None)
+            for token, (value, rank) in ranked.items()
+        }

@@ -1,0 +1,132 @@
+"""The engine inside a Python program, with vLLM's names."""
+
+import dataclasses
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, Self
+
+from engine.console import progress
+from engine.errors import RequestError
+from engine.front.front import Front
+from engine.front.reply import Reply
+from engine.options import parse_options
+from engine.outputs import RequestOutput
+from engine.sampling_params import SamplingParams
+
+Prompt = str | Mapping[str, Any]
+Conversation = Sequence[dict[str, Any]]
+
+
+class LLM:
+    """Takes the options of `engine serve`, with underscores. The model runs in a child process."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        for name, value in options.items():
+            if isinstance(value, os.PathLike):
+                options[name] = os.fspath(value)
+            elif name == "dtype":
+                options[name] = str(value).removeprefix("torch.")
+        self._front = Front(parse_options({"model": os.fspath(model), **options}))
+        self._lock = threading.Lock()
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """A prompt is a string, {"prompt": text} or {"prompt_token_ids": ids}. Results keep their order."""
+        listed = [prompts] if isinstance(prompts, str | Mapping) else prompts
+        return self._run([self._tokenize(prompt) for prompt in listed], sampling_params, use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = True,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: dict[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Takes one conversation, or a list of them."""
+        tokenizer = self._front.tokenizer
+        conversations: Sequence[Any] = messages if messages and isinstance(messages[0], list | tuple) else [messages]
+        texts = [
+            tokenizer.render_chat(
+                conversation,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                template_arguments=chat_template_kwargs,
+            )
+            for conversation in conversations
+        ]
+        prompts = [(text, tokenizer.encode(text, add_special_tokens=False)) for text in texts]
+        return self._run(prompts, sampling_params, use_tqdm)
+
+    def get_tokenizer(self) -> Any:
+        """The transformers tokenizer."""
+        return self._front.tokenizer.original
+
+    def close(self) -> None:
+        """Ends the child process and frees its memory. So do garbage collection and the end of the program."""
+        self._front.worker.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _tokenize(self, prompt: Prompt) -> tuple[str | None, Sequence[int]]:
+        match {"prompt": prompt} if isinstance(prompt, str) else prompt:
+            case {"prompt_token_ids": tokens, **rest} if rest.keys() <= {"prompt"} and hasattr(tokens, "__len__"):
+                return rest.get("prompt"), tokens
+            case {"prompt": str(text), **rest} if not rest:
+                return text, self._front.tokenizer.encode(text)
+        raise RequestError('A prompt must be a string, {"prompt": text} or {"prompt_token_ids": ids}.', "prompt")
+
+    def _run(
+        self,
+        prompts: Sequence[tuple[str | None, Sequence[int]]],
+        params: SamplingParams | Sequence[SamplingParams] | None,
+        show_progress: bool,
+    ) -> list[RequestOutput]:
+        params = SamplingParams(**self._front.defaults) if params is None else params
+        each = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(each) != len(prompts) or not all(isinstance(one, SamplingParams) for one in each):
+            raise RequestError(f"Give one SamplingParams, or one for each of the {len(prompts)} prompts.")
+        with self._lock:
+            # `replace` checks again, in case a field was assigned to since.
+            groups = [
+                self._front.prepare(tokens, dataclasses.replace(one), cut_to_fit=True)
+                for (_, tokens), one in zip(prompts, each, strict=True)
+            ]
+            self._complete([reply for group in groups for reply in group], show_progress)
+        return [
+            RequestOutput(
+                request_id=str(group[0].request.id),
+                prompt=text,
+                prompt_token_ids=group[0].request.prompt,
+                outputs=[reply.output for reply in group],
+                finished=True,
+                num_cached_tokens=group[0].cached_tokens,
+            )
+            for (text, _), group in zip(prompts, groups, strict=True)
+        ]
+
+    def _complete(self, replies: list[Reply], show_progress: bool) -> None:
+        self._front.submit(replies)
+        left = len(replies)
+        try:
+            with progress("Generating", left) if show_progress else nullcontext(None) as advance:
+                while left:
+                    finished = sum(reply.output.finished() for reply in self._front.receive())
+                    left -= finished
+                    if advance and finished:
+                        advance(finished)
+        finally:
+            self._front.abort(replies)
