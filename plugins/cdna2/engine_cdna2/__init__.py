@@ -1,0 +1,39 @@
+"""AMD CDNA2 (gfx90a). Two programs' tiles fit a compute unit's 64 KiB of LDS. They have not been timed."""
+
+import torch
+
+from engine.plugin import Family, Target
+from engine_kernels import DecodeTile, MatmulTile, MatvecTile, PrefillTile, Tiles, TritonPlugin
+
+__all__ = ["plugin"]
+
+# Name, compute units, GiB. The interpreter stands in for the first.
+_CARDS = (
+    ("MI210", 104, 64),
+    ("MI250", 104, 64),
+    ("MI250X", 110, 64),
+)
+
+plugin = TritonPlugin(
+    Family(
+        archs=("gfx90a",),
+        cards=tuple(
+            Target(name=name, arch="gfx90a", compute_units=units, memory_bytes=gib << 30, lds_bytes=64 << 10)
+            for name, units, gib in _CARDS
+        ),
+        dtypes=(torch.bfloat16, torch.float16),
+    ),
+    Tiles(
+        matvec=MatvecTile(rows=4, columns=2048, warps=4),
+        matmul=(
+            MatmulTile(tokens=16, rows=64, depth=128, warps=4, stages=2, programs_per_unit=2),
+            MatmulTile(tokens=32, rows=64, depth=128, warps=4, stages=2, programs_per_unit=2),
+            MatmulTile(tokens=64, rows=64, depth=128, warps=4, stages=2, programs_per_unit=2),
+            MatmulTile(tokens=128, rows=128, depth=32, warps=4, stages=2),
+        ),
+        library_from=65,
+        decode=DecodeTile(keys=64, warps=4, programs_per_unit=4),
+        prefill=PrefillTile(queries=64, keys=32, warps=4),
+        dot_options={"matrix_instr_nonkdim": 16, "kpack": 2},
+    ),
+)

@@ -1,0 +1,40 @@
+"""AMD CDNA3 (gfx942). Two programs' tiles fit a compute unit's 64 KiB of LDS. They have not been timed."""
+
+import torch
+
+from engine.plugin import Family, Target
+from engine_kernels import DecodeTile, MatmulTile, MatvecTile, PrefillTile, Tiles, TritonPlugin
+
+__all__ = ["plugin"]
+
+# Name, compute units, GiB. The interpreter stands in for the first.
+_CARDS = (
+    ("MI300X", 304, 192),
+    ("MI300A", 228, 128),
+    ("MI308X", 80, 192),
+    ("MI325X", 304, 256),
+)
+
+plugin = TritonPlugin(
+    Family(
+        archs=("gfx942",),
+        cards=tuple(
+            Target(name=name, arch="gfx942", compute_units=units, memory_bytes=gib << 30, lds_bytes=64 << 10)
+            for name, units, gib in _CARDS
+        ),
+        dtypes=(torch.bfloat16, torch.float16),
+    ),
+    Tiles(
+        matvec=MatvecTile(rows=4, columns=2048, warps=4),
+        matmul=(
+            MatmulTile(tokens=16, rows=64, depth=128, warps=4, stages=2, programs_per_unit=2),
+            MatmulTile(tokens=32, rows=64, depth=128, warps=4, stages=2, programs_per_unit=2),
+            MatmulTile(tokens=64, rows=64, depth=128, warps=4, stages=2, programs_per_unit=2),
+            MatmulTile(tokens=128, rows=128, depth=64, warps=4, stages=2),
+        ),
+        library_from=65,
+        decode=DecodeTile(keys=64, warps=4, programs_per_unit=2),
+        prefill=PrefillTile(queries=128, keys=64, warps=4),
+        dot_options={"matrix_instr_nonkdim": 16, "kpack": 2},
+    ),
+)

@@ -1,0 +1,37 @@
+"""NVIDIA Hopper (sm_90), on which the shared kernels are run and timed. The tiles are tuned on an H200."""
+
+import torch
+
+from engine.plugin import Family, Target
+from engine_kernels import DecodeTile, MatmulTile, MatvecTile, PrefillTile, Tiles, TritonPlugin
+
+__all__ = ["plugin"]
+
+# Name, compute units, GiB. The interpreter stands in for the first.
+_CARDS = (
+    ("H200", 132, 140),
+    ("H100", 132, 80),
+)
+
+plugin = TritonPlugin(
+    Family(
+        archs=("sm_90",),
+        cards=tuple(
+            Target(name=name, arch="sm_90", compute_units=units, memory_bytes=gib << 30, lds_bytes=227 << 10)
+            for name, units, gib in _CARDS
+        ),
+        dtypes=(torch.bfloat16, torch.float16),
+    ),
+    Tiles(
+        matvec=MatvecTile(rows=2, columns=2048, warps=4),
+        matmul=(
+            MatmulTile(tokens=16, rows=64, depth=128, warps=4, stages=4, programs_per_unit=2),
+            MatmulTile(tokens=32, rows=64, depth=128, warps=4, stages=4, programs_per_unit=2),
+            MatmulTile(tokens=64, rows=64, depth=128, warps=4, stages=3, programs_per_unit=2),
+            MatmulTile(tokens=128, rows=128, depth=64, warps=8, stages=3),
+        ),
+        library_from=65,
+        decode=DecodeTile(keys=64, warps=4, stages=3, programs_per_unit=2),
+        prefill=PrefillTile(queries=128, keys=64, warps=8, stages=3),
+    ),
+)

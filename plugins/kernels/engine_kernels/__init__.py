@@ -1,0 +1,10 @@
+"""Triton kernels that GPU families share. A family is a `TritonPlugin` with its own `Tiles`.
+
+Importing this package does not import Triton, so a plugin can say why it cannot run.
+"""
+
+from engine_kernels.launcher import launch
+from engine_kernels.plugin import TritonPlugin
+from engine_kernels.tiles import DecodeTile, MatmulTile, MatvecTile, PrefillTile, Tiles
+
+__all__ = ["DecodeTile", "MatmulTile", "MatvecTile", "PrefillTile", "Tiles", "TritonPlugin", "launch"]

@@ -1,0 +1,95 @@
+"""What attention kernels share: the running softmax, and the split of a context among programs.
+
+Scores are in base 2. The running state is each query's highest score, its sum of weights, and its weighted
+sum of values.
+"""
+
+import triton
+import triton.language as tl
+
+# Finite, so that a query that has seen no key yet gives no NaN.
+NO_SCORE = tl.constexpr(-1e30)
+
+
+@triton.jit
+def accumulate(highest, total, sums, scores, values):
+    new_highest = tl.maximum(highest, tl.max(scores, 1))
+    weights = tl.exp2(scores - new_highest[:, None])
+    decay = tl.exp2(highest - new_highest)
+    sums = tl.dot(weights.to(values.dtype), values, sums * decay[:, None], input_precision="ieee")
+    return new_highest, total * decay + tl.sum(weights, 1), sums
+
+
+@triton.jit
+def split_context(history, context, most, SHARES: tl.constexpr, KEYS: tl.constexpr):
+    """How many programs a row's history gets, and how many keys each of them.
+
+    The batch's `context` tokens make SHARES equal shares, and a row gets programs by its length. So one long
+    request among short ones is still spread over the card, and the grid depends on nothing but the row count.
+    """
+    share = tl.maximum(tl.load(context) // SHARES, KEYS)
+    wanted = tl.minimum(tl.maximum((history + share // 2) // share, 1), most)
+    span = tl.maximum(tl.cdiv(history, wanted * KEYS), 1) * KEYS
+    return tl.maximum(tl.cdiv(history, span), 1), span
+
+
+@triton.jit(do_not_specialize=["most"])
+def merge_splits(
+    parts,
+    masses,
+    positions,
+    context,
+    out,
+    most,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    SHARES: tl.constexpr,
+    KEYS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Averages parts [rows, HEADS, most, SIZE] by the base-2 masses [rows, HEADS, most], into out.
+
+    A program reads all splits of a few columns at once, because latency is all that this costs.
+    """
+    row, head = tl.program_id(0), tl.program_id(1)
+    count, _ = split_context(tl.load(positions + row), context, most, SHARES, KEYS)
+    if count > 1:
+        splits = tl.arange(0, SPLITS)
+        columns = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
+        places = (row * HEADS + head) * most + splits
+        mass = tl.load(masses + places, splits < count, NO_SCORE)
+        inside = (splits < count)[:, None] & (columns < SIZE)[None, :]
+        values = tl.load(parts + places[:, None] * SIZE + columns[None, :], inside, 0)
+        weights = tl.exp2(mass - tl.max(mass))
+        result = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
+        tl.store(out + (row * HEADS + head) * SIZE + columns, result, columns < SIZE)
+
+
+@triton.jit
+def store_split(parts, masses, out, heads, real, split, count, most, highest, total, sums, SIZE: tl.constexpr):
+    """`heads` counts through all rows. A row with one split goes straight to `out`."""
+    columns = tl.arange(0, sums.shape[1])[None, :]
+    inside = real[:, None] & (columns < SIZE)
+    result = sums / total[:, None]
+    if count == 1:
+        tl.store(out + heads[:, None] * SIZE + columns, result, inside)
+    else:
+        places = heads * most + split
+        tl.store(parts + places[:, None] * SIZE + columns, result, inside)
+        tl.store(masses + places, highest + tl.log2(total), real)
+
+
+@triton.jit
+def find_block(starts, first_row, rows, block, GROUP: tl.constexpr, QUERIES: tl.constexpr):
+    """Which row a block of queries belongs to, and its number in that row. A token is GROUP queries.
+
+    Each row is allotted one block more than its share, so a search of `starts` is enough to find it.
+    """
+    origin = tl.load(starts + first_row)
+    low, high = 0, rows
+    while high - low > 1:
+        middle = (low + high) // 2
+        reached = (tl.load(starts + first_row + middle) - origin) * GROUP // QUERIES + middle <= block
+        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
+    return first_row + low, block - (tl.load(starts + first_row + low) - origin) * GROUP // QUERIES - low

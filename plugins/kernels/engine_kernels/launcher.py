@@ -1,0 +1,69 @@
+"""The one place where kernels are launched, or only compiled."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from engine.plugin import Build, Target
+
+
+@dataclass
+class _Recording:
+    target: Target
+    builds: list[Build] = field(default_factory=list)
+    seen: set[str] = field(default_factory=set)
+
+    # Triton asks its driver these three things before it compiles.
+    def get_current_target(self) -> Any:
+        from triton.backends.compiler import GPUTarget
+
+        arch = self.target.arch
+        if arch.startswith("sm_"):
+            return GPUTarget("cuda", int(arch.removeprefix("sm_")), 32)
+        return GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
+
+    def get_current_device(self) -> str:
+        return self.target.arch  # Triton keeps a cache for each device
+
+    def get_current_stream(self, device: object) -> int:
+        return 0
+
+    def add(self, compiled: Any) -> None:
+        if compiled.hash in self.seen:
+            return
+        self.seen.add(compiled.hash)
+        assembly = compiled.asm.get("amdgcn") or compiled.asm["ptx"]
+
+        def figure(name: str) -> int:
+            found = re.search(rf"\.{name}:\s*(\d+)", assembly)
+            return int(found[1]) if found else 0  # PTX comes before register allocation
+
+        self.builds.append(
+            Build(
+                name=compiled.name,
+                lds_bytes=compiled.metadata.shared,
+                scratch_bytes=figure("private_segment_fixed_size"),
+                registers=figure("vgpr_count"),
+                assembly=assembly,
+            )
+        )
+
+
+_recording: _Recording | None = None
+
+
+def compile_only(target: Target) -> list[Build]:
+    global _recording
+    import triton
+
+    _recording = _Recording(target)
+    triton.runtime.driver.set_active(_recording)
+    return _recording.builds
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: object) -> None:
+    """Use it in place of `kernel[grid](...)`, so that the kernel can be compiled without its card."""
+    if _recording:
+        _recording.add(kernel.warmup(*arguments, grid=grid, **constants))
+    else:
+        kernel[grid](*arguments, **constants)

@@ -1,0 +1,25 @@
+"""The cache layout that the shared attention kernels read."""
+
+import torch
+from torch import Tensor
+
+from engine.plugin import KVLayout
+
+
+class HeadMajor(KVLayout):
+    """[pages, vectors, page_size, size]: a program reads one head, so a head's part of a page is one run."""
+
+    name = "head-major"
+
+    def allocate(self, pages: int, device: torch.device) -> Tensor:
+        spec = self.spec
+        cache = torch.empty(pages, spec.vectors, spec.page_size, spec.size, dtype=spec.dtype, device=device)
+        # Triton's AMD back end builds another kernel for tensors under 2 GiB. This rules that one out.
+        cache.ptr_range = lambda: 2**63  # type: ignore[attr-defined]
+        return cache
+
+    def write(self, cache: Tensor, slots: Tensor, entries: Tensor) -> None:
+        cache[slots // self.spec.page_size, :, slots % self.spec.page_size] = entries.to(cache.dtype)
+
+    def read(self, cache: Tensor, slots: Tensor) -> Tensor:
+        return cache[slots // self.spec.page_size, :, slots % self.spec.page_size]

@@ -1,0 +1,39 @@
+"""The host's side of splitting decode attention over the context."""
+
+import torch
+from torch import Tensor
+
+from engine.plugin import Batch
+from engine_kernels.device.softmax import merge_splits
+from engine_kernels.launcher import launch
+
+_MOST_SPLITS = 128
+_FEWEST_SPLITS = 4
+_HEADROOM = 2  # a row may take this many times an even share of the programs
+_MERGE_BLOCK = 32
+
+
+class Splitter:
+    def __init__(self, *, heads: int, size: int, keys: int, shares: int) -> None:
+        """A whole batch's context is cut into about `shares` pieces, of whole tiles of `keys`."""
+        self._heads, self._size, self._shares = heads, size, max(shares, 1)
+        self.constants = {"SHARES": self._shares, "KEYS": keys}
+        self.workspace_bytes = 4 * heads * (size + 1) * _HEADROOM * self._shares
+
+    def allocate(self, batch: Batch) -> tuple[Tensor, Tensor, int]:
+        """The parts, their masses, and the most splits that a row can have."""
+        most = min(max(_HEADROOM * self._shares // batch.decodes, _FEWEST_SPLITS), self._shares, _MOST_SPLITS)
+        masses = batch.positions.new_empty(batch.decodes, self._heads, most, dtype=torch.float32)
+        return masses.new_empty(*masses.shape, self._size), masses, most
+
+    def merge(self, parts: Tensor, masses: Tensor, batch: Batch, out: Tensor) -> None:
+        launch(
+            merge_splits,
+            (batch.decodes, self._heads, -(-self._size // _MERGE_BLOCK)),
+            *(parts, masses, batch.positions, batch.decode_context, out, masses.shape[2]),
+            HEADS=self._heads,
+            SIZE=self._size,
+            **self.constants,
+            SPLITS=_MOST_SPLITS,
+            BLOCK=_MERGE_BLOCK,
+        )

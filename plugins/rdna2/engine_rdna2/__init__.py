@@ -1,0 +1,44 @@
+"""AMD RDNA2 (gfx1030). The tiles have not been timed.
+
+There are no matrix instructions, only a dot product of fp16 pairs. So fp16 is the default, tiles are small
+enough to stay in registers, and large products use our own kernel as well.
+"""
+
+import torch
+
+from engine.plugin import Family, Target
+from engine_kernels import DecodeTile, MatmulTile, MatvecTile, PrefillTile, Tiles, TritonPlugin
+
+__all__ = ["plugin"]
+
+# Name, compute units, GiB. The interpreter stands in for the first.
+_CARDS = (
+    ("V620", 72, 32),
+    ("W6800", 60, 32),
+    ("RX6900XT", 80, 16),
+    ("RX6800XT", 72, 16),
+    ("RX6800", 60, 16),
+)
+
+plugin = TritonPlugin(
+    Family(
+        archs=("gfx1030",),
+        cards=tuple(
+            Target(name=name, arch="gfx1030", compute_units=units, memory_bytes=gib << 30, lds_bytes=64 << 10)
+            for name, units, gib in _CARDS
+        ),
+        dtypes=(torch.float16,),
+    ),
+    Tiles(
+        matvec=MatvecTile(rows=4, columns=1024, warps=4),
+        matmul=(
+            MatmulTile(tokens=16, rows=64, depth=32, warps=4, programs_per_unit=4),
+            MatmulTile(tokens=32, rows=64, depth=32, warps=4, programs_per_unit=4),
+            MatmulTile(tokens=64, rows=64, depth=32, warps=4, programs_per_unit=2),
+            MatmulTile(tokens=128, rows=128, depth=16, warps=8),
+        ),
+        library_from=None,
+        decode=DecodeTile(keys=16, warps=8, programs_per_unit=4),
+        prefill=PrefillTile(queries=32, keys=16, warps=8),
+    ),
+)
