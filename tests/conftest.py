@@ -1,0 +1,34 @@
+import os
+
+import pytest
+import torch
+from huggingface_hub import constants
+
+# Triton reads this when it is imported. Without a GPU, the kernel tests run in its interpreter.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+pytest.register_assert_rewrite("support")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_caches(tmp_path_factory):
+    """Verdicts from earlier runs must not stand in for self-tests. Downloaded models stay where they are."""
+    os.environ["HF_HOME"] = constants.HF_HOME
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already occupy every core
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A tiny Qwen3 checkpoint, with a tokenizer of single bytes."""
+    from support.checkpoints import write_checkpoint
+
+    return write_checkpoint(tmp_path_factory.mktemp("qwen3"), "Qwen3")

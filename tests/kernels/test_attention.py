@@ -1,0 +1,90 @@
+"""The reference is the oracle here; the model tests hold it to transformers."""
+
+import pytest
+import torch
+
+from engine.plugin import Batch, CacheSpec, Norm, PagedAttentionSpec, PagedAttentionWeights, Span
+from engine.selftest.cases import compare_attention
+from support.plugins import DEVICE, FAMILIES, HALVES, family, target_for
+
+MIXED = [(0, 1), (14, 1), (15, 1), (16, 1), (0, 17), (45, 2), (70, 21)]
+
+
+def make(name, dtype=torch.float16, *, heads=4, kv_heads=2, size=32, rotary=None, page=16, norm=True):
+    cache = CacheSpec(vectors=2 * kv_heads, size=size, page_size=page, dtype=dtype)
+    spec = PagedAttentionSpec(
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=size,
+        rotary_size=rotary or size,
+        scale=size**-0.5,
+        dtype=dtype,
+        cache=cache,
+        head_norm=Norm(1e-6) if norm else None,
+    )
+    plugin, target = family(name), target_for(name)
+    return plugin.engine_attention(target, spec, plugin.engine_kv_layout(target, cache))
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_mixed_batch(name, dtype):
+    compare_attention(make(name, dtype, size=128), [*MIXED, (130, 70)], DEVICE)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_one_long_row_among_short_ones_and_padding(name, dtype):
+    compare_attention(make(name, dtype, heads=2, kv_heads=1), [(3, 1), (700, 1), (128, 1)], DEVICE, padding=2)
+
+
+@pytest.mark.parametrize("page", [1, 24, 272, 528])
+def test_page_sizes(page):
+    compare_attention(make("cdna3", heads=2, kv_heads=1, page=page), [(0, 1), (528, 1), (520, 20)], DEVICE)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (3, 3), (7, 1), (6, 2), (20, 1)])
+def test_group_sizes(heads, kv_heads):
+    compare_attention(make("cdna2", heads=heads, kv_heads=kv_heads, norm=False), [(140, 1), *MIXED[4:]], DEVICE)
+
+
+@pytest.mark.parametrize(("size", "rotary"), [(8, 8), (80, 32), (96, 96), (256, 64), (576, 64)])
+def test_head_sizes(size, rotary):
+    compare_attention(make("cdna4", heads=2, kv_heads=1, size=size, rotary=rotary), [(50, 1), (30, 9)], DEVICE)
+
+
+def test_fp32():
+    compare_attention(make("hopper", torch.float32), MIXED, DEVICE)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", FAMILIES)
+def test_long_contexts(name):
+    kernel = make(name, torch.bfloat16, size=128)
+    compare_attention(kernel, [(40000, 1), *[(n, 1) for n in range(1, 900, 37)], (9000, 1500)], DEVICE)
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_offsets_past_32_bits(tokens):
+    """The last page of a pool of over 2³¹ elements gives what the first does. Untouched memory costs nothing."""
+    kernel = make("cdna3")
+    pages = 2**31 // (4 * 16 * 32) + 2
+    cache = kernel.layout.allocate(pages, DEVICE)
+    weights = PagedAttentionWeights(torch.rand(16, 32, device=DEVICE), torch.ones(2, 32, device=DEVICE))
+    qkv = torch.randn(3 + tokens, kernel.spec.width, device=DEVICE).half()
+
+    def run(page, first, count):
+        def integers(values):
+            return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+        places = range(first, first + count)
+        batch = Batch(
+            *map(integers, (places, [16 * page + p for p in places], [0], [0, count], [[page]], [first + 1])),
+            decodes=int(count == 1),
+            spans=(Span(0, first, count),),
+        )
+        return kernel(qkv[first : first + count].clone(), weights, cache, batch)
+
+    results = [torch.cat([run(page, 0, 3), run(page, 3, tokens)]) for page in (0, pages - 1)]
+    assert torch.equal(*results)
+    assert torch.equal(cache[0, :, : 3 + tokens], cache[-1, :, : 3 + tokens])

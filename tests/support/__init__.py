@@ -1,0 +1,1 @@
+"""Checkpoints, oracles and servers for the tests."""

@@ -1,0 +1,60 @@
+"""The bundled families, and made-up third-party plugins."""
+
+import importlib
+import os
+import textwrap
+
+import pytest
+import torch
+
+AMD = ["cdna2", "cdna3", "cdna4", "rdna2"]
+FAMILIES = [*AMD, "hopper"]
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+# The interpreter has no bf16.
+HALVES = [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+
+
+def family(name):
+    return importlib.import_module(f"engine_{name}").plugin
+
+
+def target_for(name):
+    """The GPU that is here, or else the family's first card."""
+    from engine.hardware.machine import detect
+
+    return detect().gpus[0] if ON_GPU else family(name).family.cards[0]
+
+
+def install(folder, name, source):
+    """Lays a one-module plugin out as pip would, and returns the environment that finds it."""
+    (folder / f"plugin_{name}.py").write_text(textwrap.dedent(source))
+    info = folder / f"plugin_{name}-1.0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: plugin-{name}\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text(f"[engine]\n{name} = plugin_{name}\n")
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+
+
+def gated_product(misdeed):
+    """The source of a plugin whose gated product outranks every other, and does this after its work."""
+    return f"""
+        import os
+        import torch
+        from engine.plugin import LinearKernel, hookimpl
+
+        api_version = 1
+
+        class Product(LinearKernel):
+            name, priority = "product", 500
+
+            def __call__(self, x, packed, out):
+                x = torch.nn.functional.rms_norm(x.float(), x.shape[1:], packed.norm, self.spec.norm.epsilon)
+                gates, ups = (x.to(out.dtype) @ packed.matrix.values.T).chunk(2, dim=1)
+                out.copy_(torch.nn.functional.silu(gates) * ups)
+                {misdeed}
+
+        @hookimpl
+        def engine_quantization(target, spec):
+            return Product(spec) if spec.gated else None
+    """
