@@ -34,7 +34,9 @@ class Plugin:
 
     def ask(self, hook: str, **arguments: object) -> list[Any]:
         answers = getattr(self._manager.hook, hook)(**arguments)
-        return [one for answer in answers for one in (answer if isinstance(answer, list | tuple) else [answer])]
+        return [
+            one for answer in answers for one in (answer if isinstance(answer, list | tuple) else [answer])
+        ]
 
 
 @dataclass
@@ -50,20 +52,26 @@ class Registry:
             try:
                 if entry.name in registry.plugins:
                     raise EngineError("another installed plugin has the same name")
-                registry.plugins[entry.name] = Plugin(entry.name, entry.load(), entry.dist.version if entry.dist else "")
+                registry.plugins[entry.name] = Plugin(
+                    entry.name, entry.load(), entry.dist.version if entry.dist else ""
+                )
             except Exception as error:  # a broken plugin must not take the others with it
                 plain = isinstance(error, EngineError)
                 registry.skipped[entry.name] = str(error) if plain else f"{type(error).__name__}: {error}"
         return registry
 
     def family_for(self, arch: str) -> Plugin | None:
-        serving = [(-p.family.priority, p.name) for p in self.plugins.values() if p.family and arch in p.family.archs]
+        serving = [
+            (-p.family.priority, p.name) for p in self.plugins.values() if p.family and arch in p.family.archs
+        ]
         return self.plugins[min(serving)[1]] if serving else None
 
     def architecture(self, names: list[str]) -> Architecture:
         # Another plugin's architecture replaces the bundled one of that name.
         plugins = sorted(self.plugins.values(), key=lambda plugin: plugin.name != "models")
-        known = {architecture.name: architecture for plugin in plugins for architecture in plugin.architectures}
+        known = {
+            architecture.name: architecture for plugin in plugins for architecture in plugin.architectures
+        }
         for name in names:
             if name in known:
                 return known[name]

@@ -74,7 +74,12 @@ class Decoder(Model):
             )
             self._blocks.append((attention, mlp))
         self.head = Head(
-            context, "lm_head", self._embedding, norm="model.norm", epsilon=epsilon, tied=shape.tie_word_embeddings
+            context,
+            "lm_head",
+            self._embedding,
+            norm="model.norm",
+            epsilon=epsilon,
+            tied=shape.tie_word_embeddings,
         )
 
     def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:

@@ -12,7 +12,9 @@ def triton_sampler(spec):
 
 
 def sample(make, logits, filters):
-    keys = torch.randint(-(2**31), 2**31, (len(logits), 2), dtype=torch.int32, generator=torch.Generator().manual_seed(1))
+    keys = torch.randint(
+        -(2**31), 2**31, (len(logits), 2), dtype=torch.int32, generator=torch.Generator().manual_seed(1)
+    )
     batch = SamplingBatch(torch.tensor(filters, dtype=torch.float32, device=DEVICE), keys.to(DEVICE))
     return make(SamplingSpec(vocab_size=logits.shape[1]))(logits.to(DEVICE), batch).cpu()
 
@@ -50,6 +52,12 @@ def test_ties_are_kept_together():
 @pytest.mark.parametrize("filters", [(0, 0, 300, 1), (1, 0.1, 5, 0.5)])
 def test_a_row_that_is_not_numbers_fails_alone(make, filters):
     logits = torch.zeros(5, 300)
-    logits[0, 299], logits[1, 0], logits[2], logits[3, 7], logits[4] = torch.nan, torch.inf, -torch.inf, 50, -torch.inf
+    logits[0, 299], logits[1, 0], logits[2], logits[3, 7], logits[4] = (
+        torch.nan,
+        torch.inf,
+        -torch.inf,
+        50,
+        -torch.inf,
+    )
     logits[4, 200] = -3
     assert sample(make, logits, [filters] * 5).tolist() == [NO_TOKEN, NO_TOKEN, NO_TOKEN, 7, 200]

@@ -27,7 +27,9 @@ def greedy(llm, prompts, tokens=12):
     for prompt, result in zip(prompts, results, strict=True):
         output = result.outputs[0]
         assert len(output.token_ids) == tokens
-        runs.append((prompt, output.token_ids, [{t: p.logprob for t, p in step.items()} for step in output.logprobs]))
+        runs.append(
+            (prompt, output.token_ids, [{t: p.logprob for t, p in step.items()} for step in output.logprobs])
+        )
     return runs
 
 
@@ -55,6 +57,8 @@ def assert_within_rounding(folder, dtype, runs):
         ours.append(_reported(steps) - expected)
         theirs.append(_at_reported(logprobs(rounded, prompt, reply), steps) - expected)
     ours, theirs = torch.cat(ours).abs(), torch.cat(theirs).abs()
-    print(f"mean error {ours.mean():.2g}, transformers {theirs.mean():.2g}; largest {ours.max():.2g}, {theirs.max():.2g}")
+    print(
+        f"mean error {ours.mean():.2g}, transformers {theirs.mean():.2g}; largest {ours.max():.2g}, {theirs.max():.2g}"
+    )
     assert ours.mean() <= 2 * theirs.mean()
     assert ours.max() <= 2 * theirs.max()

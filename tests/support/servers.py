@@ -29,7 +29,10 @@ class Server:
             time.sleep(0.1)
         self.http = httpx.Client(base_url=found[1], timeout=300, trust_env=False)
         self.client = openai.OpenAI(
-            base_url=f"{found[1]}/v1", api_key="none", max_retries=0, http_client=openai.DefaultHttpxClient(trust_env=False)
+            base_url=f"{found[1]}/v1",
+            api_key="none",
+            max_retries=0,
+            http_client=openai.DefaultHttpxClient(trust_env=False),
         )
 
     @property
@@ -51,7 +54,10 @@ class Server:
             (
                 prompt,
                 choice.token_ids,
-                [{int(name.split(":")[1]): value for name, value in top.items()} for top in choice.logprobs.top_logprobs],
+                [
+                    {int(name.split(":")[1]): value for name, value in top.items()}
+                    for top in choice.logprobs.top_logprobs
+                ],
             )
             for prompt, choice in zip(prompts, answer.choices, strict=True)
         ]
@@ -60,8 +66,19 @@ class Server:
 @contextmanager
 def serve(model, *flags, env=None, engine=ENGINE):
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as stream:
-        command = [*engine, "serve", str(model), "--port", "0", "--served-model-name", "model", *map(str, flags)]
-        process = subprocess.Popen(command, stdout=stream, stderr=stream, cwd=folder, env=os.environ | (env or {}))
+        command = [
+            *engine,
+            "serve",
+            str(model),
+            "--port",
+            "0",
+            "--served-model-name",
+            "model",
+            *map(str, flags),
+        ]
+        process = subprocess.Popen(
+            command, stdout=stream, stderr=stream, cwd=folder, env=os.environ | (env or {})
+        )
         try:
             yield Server(process, log)
         finally:

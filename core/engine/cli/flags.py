@@ -31,20 +31,28 @@ def with_dashes(argument: str) -> str:
 
 
 def add_engine_flags(parser: argparse.ArgumentParser, defaults: dict[str, Any] | None = None) -> None:
-    parser.add_argument("model_argument", nargs="?", metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")
+    parser.add_argument(
+        "model_argument", nargs="?", metavar="MODEL", help="A name on the Hugging Face hub, or a folder."
+    )
     group = parser.add_argument_group("engine")
     schema: Any = inspect.type_info(Options)
     for field in schema.fields:
         kind, text = field.type.type, field.type.extra_json_schema["description"]
         kind = kind.types[0] if isinstance(kind, inspect.UnionType) else kind
-        default = (defaults or {}).get(field.name, None if field.default is inspect.NODEFAULT else field.default)
+        default = (defaults or {}).get(
+            field.name, None if field.default is inspect.NODEFAULT else field.default
+        )
         settings: dict[str, Any]
         if isinstance(kind, inspect.BoolType):
             settings = {"action": argparse.BooleanOptionalAction}
         elif isinstance(kind, inspect.LiteralType):
             settings = {"choices": kind.values}
         else:
-            forms = {inspect.IntType: (count, "N"), inspect.FloatType: (float, "X"), inspect.DictType: (json_object, "JSON")}
+            forms = {
+                inspect.IntType: (count, "N"),
+                inspect.FloatType: (float, "X"),
+                inspect.DictType: (json_object, "JSON"),
+            }
             settings = dict(zip(("type", "metavar"), forms.get(type(kind), (str, "NAME")), strict=True))
         if default is not None and default is not False:
             text = f"{text.partition(' Default:')[0]} Default: {'on' if default is True else default}."
@@ -55,5 +63,9 @@ def engine_options(arguments: argparse.Namespace) -> Options:
     values = {name: getattr(arguments, name) for name in Options.__struct_fields__}
     models = {values["model"], arguments.model_argument} - {None}
     if len(models) != 1:
-        raise EngineError(f"Name one model, as in: engine {arguments.command} HuggingFaceTB/SmolLM2-135M-Instruct")
-    return parse_options({name: value for name, value in values.items() if value is not None} | {"model": models.pop()})
+        raise EngineError(
+            f"Name one model, as in: engine {arguments.command} HuggingFaceTB/SmolLM2-135M-Instruct"
+        )
+    return parse_options(
+        {name: value for name, value in values.items() if value is not None} | {"model": models.pop()}
+    )

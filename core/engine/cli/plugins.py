@@ -15,7 +15,9 @@ def show_plugins(*, as_json: bool) -> None:
     try:
         placement = place(detect(), registry)
         picked = placement.family.name if placement.family else REFERENCE
-        summary = " ".join([f"Picked {picked} for {placement.target.name} ({placement.target.arch}).", *placement.notes])
+        summary = " ".join(
+            [f"Picked {picked} for {placement.target.name} ({placement.target.arch}).", *placement.notes]
+        )
     except EngineError as error:
         summary = f"None can be picked. {error}"
     rows: list[dict[str, Any]] = [
@@ -31,7 +33,15 @@ def show_plugins(*, as_json: bool) -> None:
         for plugin in registry.plugins.values()
     ]
     rows += [
-        {"name": name, "version": "", "archs": [], "cards": [], "models": [], "picked": False, "skipped": reason}
+        {
+            "name": name,
+            "version": "",
+            "archs": [],
+            "cards": [],
+            "models": [],
+            "picked": False,
+            "skipped": reason,
+        }
         for name, reason in registry.skipped.items()
     ]
     if as_json:
@@ -41,5 +51,7 @@ def show_plugins(*, as_json: bool) -> None:
         return
     for row in rows:
         detail = f"skipped: {row['skipped']}" if row["skipped"] else ", ".join(row["cards"] + row["models"])
-        print(f"{'*' if row['picked'] else ' '} {row['name']:<10} {row['version']:<7} {','.join(row['archs']) or 'any':<8} {detail}".rstrip())
+        print(
+            f"{'*' if row['picked'] else ' '} {row['name']:<10} {row['version']:<7} {','.join(row['archs']) or 'any':<8} {detail}".rstrip()
+        )
     print(f"\n{summary}")

@@ -27,7 +27,10 @@ class Front:
         self._options, self._ids, self._seeds = options, itertools.count(), random.Random(options.seed)
         self._open: dict[int, Reply] = {}
         source = Source(options.model, options.revision)
-        config, generation = source.read_config(options.hf_overrides), source.read_json("generation_config.json")
+        config, generation = (
+            source.read_config(options.hf_overrides),
+            source.read_json("generation_config.json"),
+        )
         self.defaults = _suggested(generation) if options.generation_config == "auto" else {}
         """The sampling settings that the checkpoint suggests."""
         self.worker = WorkerClient(options)
@@ -40,9 +43,13 @@ class Front:
             raise
         self.max_length, self.vocab_size = ready.max_length, ready.vocab_size
         # Checkpoints disagree with themselves about which tokens end a reply, so each of them does.
-        ends = [values.get("eos_token_id") for values in (config, config.get("text_config") or {}, generation)]
+        ends = [
+            values.get("eos_token_id") for values in (config, config.get("text_config") or {}, generation)
+        ]
         ends.append(self._tokenizer and self._tokenizer.original.eos_token_id)
-        self._ends = {t for end in ends for t in (end if isinstance(end, list) else [end]) if isinstance(t, int)}
+        self._ends = {
+            t for end in ends for t in (end if isinstance(end, list) else [end]) if isinstance(t, int)
+        }
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -64,7 +71,9 @@ class Front:
         if not len(prompt):
             raise RequestError("The prompt is empty. Send at least one token.", "prompt")
         if (params.logprobs or 0) > (most := self._options.max_logprobs):
-            raise RequestError(f"At most {most} logprobs are allowed. Ask for fewer, or raise --max-logprobs.", "logprobs")
+            raise RequestError(
+                f"At most {most} logprobs are allowed. Ask for fewer, or raise --max-logprobs.", "logprobs"
+            )
         if params.stop:
             _ = self.tokenizer
         tokens = self._checked(prompt, "prompt")
@@ -73,7 +82,9 @@ class Front:
         settings = {name: getattr(params, name) for name in Sampling.__struct_fields__}
         replies = []
         for index in range(params.n):
-            settings["seed"] = self._seeds.getrandbits(64) if params.seed is None else (params.seed + index) % 2**64
+            settings["seed"] = (
+                self._seeds.getrandbits(64) if params.seed is None else (params.seed + index) % 2**64
+            )
             request = Request(
                 id=next(self._ids),
                 prompt=tokens,
@@ -91,7 +102,9 @@ class Front:
             raise RequestError(f"Token ids in {field} must be integers.", field) from None
         if plain and not 0 <= min(plain) <= max(plain) < self.vocab_size:
             wrong = min(plain) if min(plain) < 0 else max(plain)
-            raise RequestError(f"Token id {wrong} in {field} is not in the vocabulary: 0 to {self.vocab_size - 1}.", field)
+            raise RequestError(
+                f"Token id {wrong} in {field} is not in the vocabulary: 0 to {self.vocab_size - 1}.", field
+            )
         return plain
 
     def submit(self, replies: Sequence[Reply]) -> None:
@@ -122,7 +135,9 @@ def _suggested(generation: dict[str, Any]) -> dict[str, Any]:
     try:
         SamplingParams(**values)
     except RequestError as error:
-        raise EngineError(f"generation_config.json: {error} Correct it, or pass --generation-config vllm.") from None
+        raise EngineError(
+            f"generation_config.json: {error} Correct it, or pass --generation-config vllm."
+        ) from None
     if values:
         log.info("Sampling defaults from generation_config.json: %s", values)
     return values

@@ -1,5 +1,6 @@
 """Text to tokens and back, and chat templates. None of it runs a repository's code."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,7 +22,9 @@ class Tokenizer:
         from transformers import AutoTokenizer  # takes seconds
 
         try:
-            self.original = AutoTokenizer.from_pretrained(source.name, revision=source.revision, trust_remote_code=False)
+            self.original = AutoTokenizer.from_pretrained(
+                source.name, revision=source.revision, trust_remote_code=False
+            )
             self._backend = self.original.backend_tokenizer
         except Exception as error:  # tokenizers raises the base class
             raise EngineError(f"The tokenizer of {source.name} does not load: {error} {fix}") from None
@@ -32,7 +35,9 @@ class Tokenizer:
         try:
             text.encode()
         except UnicodeEncodeError:
-            raise RequestError("The prompt holds half of a surrogate pair. Send valid Unicode.", "prompt") from None
+            raise RequestError(
+                "The prompt holds half of a surrogate pair. Send valid Unicode.", "prompt"
+            ) from None
         # Unlike `encode`, this lets other threads run.
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
@@ -53,6 +58,12 @@ class Tokenizer:
             raise RequestError("This model has no chat template. Send a plain prompt instead.", "messages")
         if not messages:
             raise RequestError("messages is empty. Send at least one.", "messages")
+        # These would steer transformers instead of reaching the template; one of them replaces it.
+        reserved = inspect.signature(self.original.apply_chat_template).parameters
+        if taken := sorted(reserved.keys() & (template_arguments or {}).keys()):
+            raise RequestError(
+                f"chat_template_kwargs cannot set {taken[0]}. Leave it out.", "chat_template_kwargs"
+            )
         conversation = [_as_text(message) for message in messages]
         try:
             text: str = self.original.apply_chat_template(
@@ -77,10 +88,15 @@ def _as_text(message: dict[str, Any]) -> dict[str, Any]:
         raise RequestError("Each message must be an object with a `role` and a `content`.", "messages")
     content = message.get("content") or ""
     if isinstance(content, list):
-        texts = [part.get("text") if isinstance(part, dict) and part.get("type") == "text" else None for part in content]
+        texts = [
+            part.get("text") if isinstance(part, dict) and part.get("type") == "text" else None
+            for part in content
+        ]
         content = None if any(not isinstance(text, str) for text in texts) else "\n".join(map(str, texts))
     if not isinstance(content, str):
-        raise RequestError("Only text is supported: `content` must be a string or a list of text parts.", "messages")
+        raise RequestError(
+            "Only text is supported: `content` must be a string or a list of text parts.", "messages"
+        )
     return message | {"content": content}
 
 

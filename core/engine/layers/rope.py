@@ -1,7 +1,7 @@
 """Rotary position embedding: its settings, and the table of cosines and sines."""
 
 import math
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 import torch
@@ -12,6 +12,11 @@ from engine.layers.config import Config
 
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
 _KINDS = ("default", "linear", "llama3", "yarn")
+
+
+class _Dialects(msgspec.Struct):
+    rope_parameters: dict[str, Any] = {}
+    rope_scaling: dict[str, Any] = {}
 
 
 class _Settings(msgspec.Struct, kw_only=True):
@@ -35,11 +40,11 @@ class Rope:
     """One for a model: its layers share the table."""
 
     def __init__(self, config: Config, head_size: int) -> None:
-        values = config.values
-        nested = (values.get("rope_parameters") or {}) | (values.get("rope_scaling") or {})
+        dialects = config.read(_Dialects)
+        nested = dialects.rope_parameters | dialects.rope_scaling
         if "type" in nested:
             nested.setdefault("rope_type", nested["type"])
-        self._settings = settings = Config(values | nested).read(_Settings)
+        self._settings = settings = Config(config.values | nested | {"text_config": None}).read(_Settings)
         if settings.rope_type not in _KINDS:
             raise EngineError(
                 f"config.json asks for rope scaling of type {settings.rope_type!r}. "
@@ -69,7 +74,9 @@ class Rope:
         # Each kind of scaling slows a share of every frequency by the factor.
         if settings.rope_type == "llama3":
             turns = self._trained * plain / (2 * math.pi)
-            slowed = (settings.high_freq_factor - turns) / (settings.high_freq_factor - settings.low_freq_factor)
+            slowed = (settings.high_freq_factor - turns) / (
+                settings.high_freq_factor - settings.low_freq_factor
+            )
         elif settings.rope_type == "yarn":
             first, last = self._pair_with(settings.beta_fast), self._pair_with(settings.beta_slow)
             if settings.truncate:

@@ -58,7 +58,9 @@ class InputBuilder:
         sampled_at = starts[1:][[index for index, row in enumerate(step.rows) if row.samples]] - 1
 
         # The first five are what a graph reads, so nothing of a changing size may come before them.
-        sent = self._staging.upload([positions, slots, seats, starts, context, prefill, sampled_at, places, values, *extras])
+        sent = self._staging.upload(
+            [positions, slots, seats, starts, context, prefill, sampled_at, places, values, *extras]
+        )
         if places:
             self._state.index_put_((sent[7],), sent[8])
         batch = Batch(sent[0], sent[1], sent[2], sent[3], self._page_table, sent[4], decodes, spans)

@@ -29,7 +29,12 @@ class Writer(ABC):
     def __init__(self, model: str, body: Generation, replies: Sequence[Reply], top_logprobs: int) -> None:
         self._body, self._replies, self._top_logprobs = body, replies, top_logprobs
         kind = self.chunk_object if body.stream else self.whole_object
-        self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
+        self._head = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": model,
+        }
         self._index = {reply: index for index, reply in enumerate(replies)}
         self._written = dict.fromkeys(replies, (0, 0))  # tokens, characters
 
@@ -40,7 +45,11 @@ class Writer(ABC):
         firsts = [reply for reply in self._replies if reply.output.index == 0]
         prompt = sum(len(reply.request.prompt) for reply in firsts)
         completion = sum(len(reply.output.token_ids) for reply in self._replies)
-        counts = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        counts = {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+        }
         cached = sum(reply.cached_tokens for reply in firsts)
         return {"usage": counts | {"prompt_tokens_details": {"cached_tokens": cached}}}
 
@@ -50,7 +59,9 @@ class Writer(ABC):
         choice = {
             "index": self._index[reply],
             **self._text(reply, output.text[characters:], first=not tokens),
-            "logprobs": None if output.logprobs is None else self._logprobs(output.logprobs[tokens:], characters),
+            "logprobs": None
+            if output.logprobs is None
+            else self._logprobs(output.logprobs[tokens:], characters),
             "finish_reason": output.finish_reason,
             "stop_reason": output.stop_reason,
         }
@@ -84,7 +95,9 @@ class CompletionWriter(Writer):
             top: dict[str, float] = {}
             for item in step.items():
                 top.setdefault(self._name(*item), item[1].logprob)  # parts of characters all read alike
-            for column, value in zip(columns.values(), (self._name(token, chosen), chosen.logprob, top, offset), strict=True):
+            for column, value in zip(
+                columns.values(), (self._name(token, chosen), chosen.logprob, top, offset), strict=True
+            ):
                 column.append(value)
             offset += len(chosen.decoded_token or "")
         return columns
@@ -95,7 +108,9 @@ class ChatWriter(Writer):
 
     def write(self, replies: Sequence[Reply]) -> Json:
         first = self._body.return_token_ids and not any(tokens for tokens, _ in self._written.values())
-        return super().write(replies) | ({"prompt_token_ids": self._replies[0].request.prompt} if first else {})
+        return super().write(replies) | (
+            {"prompt_token_ids": self._replies[0].request.prompt} if first else {}
+        )
 
     def _text(self, reply: Reply, text: str, *, first: bool) -> Json:
         message = {"role": "assistant", "content": text} if first else {"content": text}
@@ -109,5 +124,7 @@ class ChatWriter(Writer):
         content = []
         for step in steps:
             likeliest = sorted(step.items(), key=lambda item: item[1].rank)[: self._top_logprobs]
-            content.append(entry(*next(iter(step.items()))) | {"top_logprobs": [entry(*item) for item in likeliest]})
+            content.append(
+                entry(*next(iter(step.items()))) | {"top_logprobs": [entry(*item) for item in likeliest]}
+            )
         return {"content": content}

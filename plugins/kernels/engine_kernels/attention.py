@@ -5,7 +5,14 @@ import math
 
 from torch import Tensor
 
-from engine.plugin import Batch, KVLayout, PagedAttentionKernel, PagedAttentionSpec, PagedAttentionWeights, Target
+from engine.plugin import (
+    Batch,
+    KVLayout,
+    PagedAttentionKernel,
+    PagedAttentionSpec,
+    PagedAttentionWeights,
+    Target,
+)
 from engine_kernels.device import attention
 from engine_kernels.launcher import launch
 from engine_kernels.splits import Splitter
@@ -37,10 +44,15 @@ class PagedAttention(PagedAttentionKernel):
         self._group = spec.heads // spec.kv_heads
         self._head_tiles = spec.kv_heads * ceil_div(self._group, _SMALLEST_DOT)
         shares = target.compute_units * self._decode.programs_per_unit // self._head_tiles
-        self._splitter = Splitter(heads=spec.heads, size=spec.head_size, keys=self._decode.keys, shares=shares)
+        self._splitter = Splitter(
+            heads=spec.heads, size=spec.head_size, keys=self._decode.keys, shares=shares
+        )
         self.workspace_bytes = self._splitter.workspace_bytes
         self._shape = {"HEADS": spec.heads, "KV_HEADS": spec.kv_heads, "SIZE": spec.head_size, "BLOCK": block}
-        self._turn = {"ROTARY": spec.rotary_size, "EPSILON": spec.head_norm.epsilon if spec.head_norm else 0.0}
+        self._turn = {
+            "ROTARY": spec.rotary_size,
+            "EPSILON": spec.head_norm.epsilon if spec.head_norm else 0.0,
+        }
         self._read = {"SCALE": spec.scale * math.log2(math.e), "PAGE": spec.cache.page_size}
 
     def describe(self) -> str:
@@ -80,9 +92,22 @@ class PagedAttention(PagedAttentionKernel):
         spec, tile, first = self.spec, self._prefill, batch.decodes
         tokens, rows = qkv.shape[0] - first, batch.seats.shape[0] - first
         at_once = max(_TURNED_AT_ONCE // self._shape["BLOCK"], 1)
-        given, constants = (qkv, weights.rope, weights.head_norm), {**self._shape, **self._turn, "AT_ONCE": at_once}
+        given, constants = (
+            (qkv, weights.rope, weights.head_norm),
+            {**self._shape, **self._turn, "AT_ONCE": at_once},
+        )
         grid = (tokens, ceil_div(spec.kv_heads, at_once))
-        launch(attention.turn_and_store, grid, *given, cache, batch.positions, batch.slots, first, PAGE=spec.cache.page_size, **constants)
+        launch(
+            attention.turn_and_store,
+            grid,
+            *given,
+            cache,
+            batch.positions,
+            batch.slots,
+            first,
+            PAGE=spec.cache.page_size,
+            **constants,
+        )
         grid = (tokens, ceil_div(spec.heads, at_once))
         launch(attention.turn_queries, grid, *given, batch.positions, out, first, **constants)
         launch(

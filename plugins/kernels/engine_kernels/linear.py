@@ -104,14 +104,26 @@ class Linear(LinearKernel):
     def _finish(self, parts: Tensor, splits: int, bias: Tensor | None, out: Tensor) -> None:
         count, outputs = out.shape
         grid = (count, ceil_div(outputs, _FINISH_BLOCK))
-        launch(rows.finish_product, grid, parts, bias, out, OUTPUTS=outputs, SPLITS=splits, **self._epilogue, BLOCK=_FINISH_BLOCK)
+        launch(
+            rows.finish_product,
+            grid,
+            parts,
+            bias,
+            out,
+            OUTPUTS=outputs,
+            SPLITS=splits,
+            **self._epilogue,
+            BLOCK=_FINISH_BLOCK,
+        )
 
 
 def normalize(x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
     out, (count, width) = torch.empty_like(x, dtype=dtype), x.shape
     block = next_power_of_two(width)
     warps = min(max(block // 512, 1), 8)
-    launch(rows.rms_norm, (count,), x, weight, out, EPSILON=epsilon, WIDTH=width, BLOCK=block, num_warps=warps)
+    launch(
+        rows.rms_norm, (count,), x, weight, out, EPSILON=epsilon, WIDTH=width, BLOCK=block, num_warps=warps
+    )
     return out
 
 

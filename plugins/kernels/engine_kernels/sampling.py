@@ -17,10 +17,22 @@ class Sampler(SamplingKernel):
     def __call__(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         rows, vocab = logits.shape
         groups = ceil_div(vocab, _WIDTH)
-        floats, integers = logits.new_empty(rows, 3, groups), logits.new_empty(rows, 2, groups, dtype=torch.int32)
+        floats, integers = (
+            logits.new_empty(rows, 3, groups),
+            logits.new_empty(rows, 2, groups, dtype=torch.int32),
+        )
         tokens = integers.new_empty(rows)
         given = (logits, batch.filters, batch.keys, floats, integers)
         shape = {"VOCAB": vocab, "GROUPS": groups, "WIDTH": _WIDTH, "AT_ONCE": _AT_ONCE}
         launch(sampling.summarize, (rows, ceil_div(groups, _AT_ONCE)), *given, **shape)
-        launch(sampling.pick, (rows,), *given, tokens, **shape, BLOCK=next_power_of_two(groups), num_warps=8, num_stages=1)
+        launch(
+            sampling.pick,
+            (rows,),
+            *given,
+            tokens,
+            **shape,
+            BLOCK=next_power_of_two(groups),
+            num_warps=8,
+            num_stages=1,
+        )
         return tokens

@@ -13,7 +13,14 @@ from engine_kernels.device.softmax import NO_SCORE, accumulate, find_block, spli
 
 @triton.jit
 def _turned(
-    heads, real, gains, angles, EPSILON: tl.constexpr, SIZE: tl.constexpr, ROTARY: tl.constexpr, BLOCK: tl.constexpr
+    heads,
+    real,
+    gains,
+    angles,
+    EPSILON: tl.constexpr,
+    SIZE: tl.constexpr,
+    ROTARY: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
     """The heads that start at the pointers [n, 1], after the norm (if there are `gains`) and rope, in fp32."""
     HALF: tl.constexpr = ROTARY // 2
@@ -123,7 +130,9 @@ def decode(
         token = qkv + row * ((HEADS + 2 * KV_HEADS) * SIZE)
         angles = rope + tl.maximum(position, 0) * ROTARY
         dtype: tl.constexpr = qkv.dtype.element_ty
-        queries = _turned(token + heads[:, None] * SIZE, real[:, None], gains, angles, EPSILON, SIZE, ROTARY, BLOCK).to(dtype)
+        queries = _turned(
+            token + heads[:, None] * SIZE, real[:, None], gains, angles, EPSILON, SIZE, ROTARY, BLOCK
+        ).to(dtype)
 
         columns = tl.arange(0, BLOCK)[None, :]
         own = token + (HEADS + kv_head) * SIZE
@@ -135,15 +144,34 @@ def decode(
         tl.store(entry, key, writes)
         tl.store(entry + KV_HEADS * PAGE * SIZE, value, writes)
 
-        highest = tl.where(split == 0, tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1) * SCALE, NO_SCORE)
+        highest = tl.where(
+            split == 0, tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1) * SCALE, NO_SCORE
+        )
         total = tl.zeros((QUERIES,), tl.float32) + (split == 0)
         sums = tl.zeros((QUERIES, BLOCK), tl.float32) + tl.where(split == 0, value.to(tl.float32), 0)
         start, end = split * span, tl.minimum(split * span + span, position)
         pages = table + seat.to(tl.int64) * table_width
         highest, total, sums = _attend(
-            highest, total, sums, queries, end - 1, cache, pages, kv_head, start, end, SCALE, KV_HEADS, PAGE, SIZE, KEYS, True
+            highest,
+            total,
+            sums,
+            queries,
+            end - 1,
+            cache,
+            pages,
+            kv_head,
+            start,
+            end,
+            SCALE,
+            KV_HEADS,
+            PAGE,
+            SIZE,
+            KEYS,
+            True,
         )
-        store_split(parts, masses, out, row * HEADS + heads, real, split, count, most, highest, total, sums, SIZE)
+        store_split(
+            parts, masses, out, row * HEADS + heads, real, split, count, most, highest, total, sums, SIZE
+        )
 
 
 @triton.jit(do_not_specialize=["first_token"])
@@ -198,7 +226,10 @@ def turn_queries(
     token = first_token + tl.program_id(0)
     heads = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None]
     columns = tl.arange(0, BLOCK)[None, :]
-    own, angles = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * SIZE, rope + tl.load(positions + token) * ROTARY
+    own, angles = (
+        qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * SIZE,
+        rope + tl.load(positions + token) * ROTARY,
+    )
     queries = _turned(own, heads < HEADS, gains, angles, EPSILON, SIZE, ROTARY, BLOCK)
     tl.store(out + (token * HEADS + heads) * SIZE + columns, queries, (heads < HEADS) & (columns < SIZE))
 
@@ -248,10 +279,40 @@ def prefill(
         highest = tl.full((QUERIES,), NO_SCORE, tl.float32)
         total, sums = tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, BLOCK), tl.float32)
         highest, total, sums = _attend(
-            highest, total, sums, queries, None, cache, pages, kv_head, 0, seen_by_all, SCALE, KV_HEADS, PAGE, SIZE, KEYS, False
+            highest,
+            total,
+            sums,
+            queries,
+            None,
+            cache,
+            pages,
+            kv_head,
+            0,
+            seen_by_all,
+            SCALE,
+            KV_HEADS,
+            PAGE,
+            SIZE,
+            KEYS,
+            False,
         )
         own = history + index // GROUP
         highest, total, sums = _attend(
-            highest, total, sums, queries, own, cache, pages, kv_head, seen_by_all, end, SCALE, KV_HEADS, PAGE, SIZE, KEYS, True
+            highest,
+            total,
+            sums,
+            queries,
+            own,
+            cache,
+            pages,
+            kv_head,
+            seen_by_all,
+            end,
+            SCALE,
+            KV_HEADS,
+            PAGE,
+            SIZE,
+            KEYS,
+            True,
         )
         tl.store(places, sums / total[:, None], inside)

@@ -98,7 +98,9 @@ def matmul(
     ROW_TILES: tl.constexpr = (OUTPUTS * (1 + GATED) + ROWS - 1) // ROWS
     # Programs that run together cover a compact patch of the result, and so share their reads.
     program, split = tl.program_id(0), tl.program_id(1)
-    token_tile, row_tile = tl.swizzle2d(program // ROW_TILES, program % ROW_TILES, tl.cdiv(count, TOKENS), ROW_TILES, 8)
+    token_tile, row_tile = tl.swizzle2d(
+        program // ROW_TILES, program % ROW_TILES, tl.cdiv(count, TOKENS), ROW_TILES, 8
+    )
     rows, real_rows = _weight_rows(row_tile, OUTPUTS, GATED, ROWS)
     tokens = token_tile * TOKENS + tl.arange(0, TOKENS)
     columns = split * SPAN + tl.arange(0, DEPTH)

@@ -34,7 +34,15 @@ def _noise(key, tokens):
 
 @triton.jit
 def summarize(
-    logits, filters, keys, floats, integers, VOCAB: tl.constexpr, GROUPS: tl.constexpr, WIDTH: tl.constexpr, AT_ONCE: tl.constexpr
+    logits,
+    filters,
+    keys,
+    floats,
+    integers,
+    VOCAB: tl.constexpr,
+    GROUPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    AT_ONCE: tl.constexpr,
 ):
     row = tl.program_id(0)
     groups = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
@@ -54,7 +62,11 @@ def summarize(
     best = tl.max(scores, 1)
     tl.store(floats, highest, real)
     tl.store(floats + 2 * GROUPS, best, real)
-    tl.store(integers + row * 2 * GROUPS + groups, tl.min(tl.where(scores == best[:, None], tokens, _LAST), 1), real)
+    tl.store(
+        integers + row * 2 * GROUPS + groups,
+        tl.min(tl.where(scores == best[:, None], tokens, _LAST), 1),
+        real,
+    )
 
 
 @triton.jit
@@ -85,7 +97,9 @@ def _listed(logits, listing, first, count, VOCAB: tl.constexpr, WIDTH: tl.conste
 
 
 @triton.jit
-def _top_k_floor(logits, listing, maxima, floor, top_k, VOCAB: tl.constexpr, WIDTH: tl.constexpr, AT_ONCE: tl.constexpr):
+def _top_k_floor(
+    logits, listing, maxima, floor, top_k, VOCAB: tl.constexpr, WIDTH: tl.constexpr, AT_ONCE: tl.constexpr
+):
     """Raises the floor to the k-th logit by bisection: first among the groups' maxima, which bound it."""
     low = _ordinal(floor.to(tl.int32, bitcast=True)).to(tl.int64)
     top = _ordinal(tl.max(maxima).to(tl.int32, bitcast=True)).to(tl.int64) + 1
@@ -111,7 +125,16 @@ def _top_k_floor(logits, listing, maxima, floor, top_k, VOCAB: tl.constexpr, WID
 
 @triton.jit
 def _scan(
-    logits, listing, maxima, floor, temperature, key, STRICT: tl.constexpr, VOCAB: tl.constexpr, WIDTH: tl.constexpr, AT_ONCE: tl.constexpr
+    logits,
+    listing,
+    maxima,
+    floor,
+    temperature,
+    key,
+    STRICT: tl.constexpr,
+    VOCAB: tl.constexpr,
+    WIDTH: tl.constexpr,
+    AT_ONCE: tl.constexpr,
 ):
     """The mass of the tokens from the floor up (above it, if STRICT) and, given a key, the draw among them."""
     count, highest = _list_groups(listing, maxima > floor if STRICT else maxima >= floor), tl.max(maxima)
@@ -119,7 +142,9 @@ def _scan(
     best, winners = masses - _INFINITY, tl.zeros((AT_ONCE, WIDTH), tl.int32)
     for first in range(0, count, AT_ONCE):
         values, tokens = _listed(logits, listing, first, count, VOCAB, WIDTH, AT_ONCE)
-        scores = tl.where(values > floor if STRICT else values >= floor, (values - highest) / temperature, -_INFINITY)
+        scores = tl.where(
+            values > floor if STRICT else values >= floor, (values - highest) / temperature, -_INFINITY
+        )
         masses += tl.exp(scores)
         if key is not None:
             scores += _noise(key, tokens)
@@ -163,12 +188,18 @@ def pick(
             if top_k < VOCAB:
                 floor = _top_k_floor(logits, listing, maxima, floor, top_k, VOCAB, WIDTH, AT_ONCE)
             if floor > -_INFINITY:
-                mass, token = _scan(logits, listing, maxima, floor, temperature, key, False, VOCAB, WIDTH, AT_ONCE)
+                mass, token = _scan(
+                    logits, listing, maxima, floor, temperature, key, False, VOCAB, WIDTH, AT_ONCE
+                )
             unsure = top_p < 1
             while unsure:
                 value = tl.load(logits + token)
-                ahead, _unused = _scan(logits, listing, maxima, value, temperature, None, True, VOCAB, WIDTH, AT_ONCE)
+                ahead, _unused = _scan(
+                    logits, listing, maxima, value, temperature, None, True, VOCAB, WIDTH, AT_ONCE
+                )
                 unsure = (ahead >= top_p * mass) & (value < highest)
                 if unsure:
-                    ahead, token = _scan(logits, listing, maxima, value, temperature, key, True, VOCAB, WIDTH, AT_ONCE)
+                    ahead, token = _scan(
+                        logits, listing, maxima, value, temperature, key, True, VOCAB, WIDTH, AT_ONCE
+                    )
     tl.store(out + row, token)

@@ -67,7 +67,9 @@ def merge_splits(
 
 
 @triton.jit
-def store_split(parts, masses, out, heads, real, split, count, most, highest, total, sums, SIZE: tl.constexpr):
+def store_split(
+    parts, masses, out, heads, real, split, count, most, highest, total, sums, SIZE: tl.constexpr
+):
     """`heads` counts through all rows. A row with one split goes straight to `out`."""
     columns = tl.arange(0, sums.shape[1])[None, :]
     inside = real[:, None] & (columns < SIZE)

@@ -1,0 +1,156 @@
+import gc
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+from transformers import AutoTokenizer, RepetitionPenaltyLogitsProcessor
+
+from engine import LLM, EngineError, RequestError, SamplingParams
+from support import oracle
+from support.checkpoints import END, VOCAB, random_prompts, write_checkpoint
+
+
+@pytest.fixture(scope="module")
+def llm(tiny):
+    with LLM(tiny, device="cpu", num_gpu_blocks_override=12, max_num_batched_tokens=32) as started:
+        yield started
+
+
+def reply(llm, prompt="Hello", **settings):
+    params = SamplingParams(**{"temperature": 0, "ignore_eos": True, "max_tokens": 40} | settings)
+    return llm.generate(prompt, params, use_tqdm=False)[0].outputs[0]
+
+
+def test_the_shape_of_a_result(llm, tiny):
+    messages = [{"role": "user", "content": "Hi"}]
+    (result,) = llm.chat(messages, SamplingParams(n=2, max_tokens=5, logprobs=3, ignore_eos=True))
+    assert (
+        result.prompt_token_ids
+        == AutoTokenizer.from_pretrained(tiny).apply_chat_template(messages, add_generation_prompt=True)[
+            "input_ids"
+        ]
+    )
+    assert [(output.index, output.finish_reason) for output in result.outputs] == [
+        (0, "length"),
+        (1, "length"),
+    ]
+    output = result.outputs[1]
+    expected = oracle.logprobs(oracle.load(tiny), result.prompt_token_ids, output.token_ids)
+    for token, step, row in zip(output.token_ids, output.logprobs, expected, strict=True):
+        assert step.keys() == {token, *row.topk(3).indices.tolist()}
+        assert step[token].rank == (row >= row[token]).sum()
+    assert output.cumulative_logprob == pytest.approx(
+        float(expected[range(5), output.token_ids].sum()), abs=1e-3
+    )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_text_is_what_the_tokenizer_decodes_even_from_stray_bytes(llm, seed):
+    output = reply(llm, temperature=2, seed=seed, max_tokens=100)
+    assert output.text == llm.get_tokenizer().decode(output.token_ids, skip_special_tokens=True)
+
+
+def test_a_seed_fixes_the_reply_in_any_company(llm):
+    seeded = SamplingParams(seed=7, top_k=50, presence_penalty=1, max_tokens=60, ignore_eos=True)
+    alone = llm.generate("Hello", seeded)[0].outputs[0].token_ids
+    others = SamplingParams(max_tokens=60, ignore_eos=True)
+    crowd = [result.outputs[0].token_ids for result in llm.generate(["Hello"] * 6, [others] * 5 + [seeded])]
+    assert crowd[-1] == alone
+    assert len(set(map(tuple, crowd))) == 6
+
+
+def test_penalties(llm, tiny):
+    (prompt,) = random_prompts(30)
+    penalties = {"repetition_penalty": 1.3, "frequency_penalty": -0.4, "presence_penalty": 0.7}
+    tokens = reply(llm, {"prompt_token_ids": prompt}, **penalties).token_ids
+    with torch.inference_mode():
+        logits = oracle.load(tiny)(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 :]
+    for index, token in enumerate(tokens):
+        scores = RepetitionPenaltyLogitsProcessor(1.3)(
+            torch.tensor([prompt + tokens[:index]]), logits[None, index]
+        )
+        counts = torch.tensor(tokens[:index], dtype=torch.long).bincount(minlength=VOCAB)
+        assert token == (scores[0] + 0.4 * counts - 0.7 * (counts > 0)).argmax()
+    assert tokens != reply(llm, {"prompt_token_ids": prompt}).token_ids
+
+
+def test_stop_tokens(llm):
+    tokens = reply(llm).token_ids
+    stopped = reply(llm, stop_token_ids=[tokens[5]])
+    assert stopped.token_ids == tokens[: tokens.index(tokens[5]) + 1]
+    assert (stopped.finish_reason, stopped.stop_reason) == ("stop", tokens[5])
+
+
+def test_a_reply_ends_with_the_context(llm):
+    assert len(reply(llm, "x" * 190, max_tokens=None).token_ids) == 2
+
+
+@pytest.mark.parametrize(
+    ("prompt", "expected"),
+    [
+        ("", "empty"),
+        ("x" * 192, "maximum context length is 192"),
+        ("\ud800", "Unicode"),
+        ({"prompt_token_ids": [VOCAB]}, "not in the vocabulary"),
+        ({"prompt_token_ids": [1.5]}, "integers"),
+        ({"prompt": "a", "multi_modal_data": {}}, "A prompt must be"),
+    ],
+)
+def test_a_bad_prompt_leaves_the_engine_usable(llm, prompt, expected):
+    with pytest.raises(RequestError, match=expected):
+        llm.generate(["fine", prompt])
+    assert len(reply(llm, max_tokens=2).token_ids) == 2
+
+
+@pytest.mark.parametrize(
+    "settings", [{"temperature": -1}, {"top_p": 0}, {"n": 0}, {"min_p": float("nan")}, {"stop": [""]}]
+)
+def test_bad_sampling_params(settings):
+    with pytest.raises(ValueError, match=next(iter(settings))):
+        SamplingParams(**settings)
+
+
+def test_logits_that_are_not_numbers_fail_one_request_and_the_end_token_stops_another(tmp_path):
+    def poison(model):
+        model.model.embed_tokens.weight[9] = torch.nan
+        model.lm_head.weight.zero_()
+        model.lm_head.weight[END] = model.model.embed_tokens.weight[1] * model.model.norm.weight
+        model.model.embed_tokens.weight[1] *= 1000
+
+    with LLM(write_checkpoint(tmp_path, "Qwen3", edit=poison), device="cpu") as llm:
+        results = llm.generate(
+            [{"prompt_token_ids": [9]}, {"prompt_token_ids": [1]}], SamplingParams(temperature=0)
+        )
+    bad, good = (result.outputs[0] for result in results)
+    assert (bad.finish_reason, bad.token_ids) == ("error", [])
+    assert (good.finish_reason, good.token_ids, good.text) == ("stop", [END], "")
+
+
+def test_the_worker_ends_with_its_llm(tiny):
+    before = set(psutil.Process().children())
+    llm = LLM(tiny, device="cpu", skip_tokenizer_init=True)
+    (worker,) = set(psutil.Process().children()) - before
+    del llm
+    gc.collect()
+    assert not worker.is_running()
+
+
+def test_a_closed_llm_says_so(tiny):
+    with (
+        LLM(tiny, device="cpu", skip_tokenizer_init=True) as llm,
+        pytest.raises(RequestError, match="tokenizer"),
+    ):
+        llm.generate("text")
+    with pytest.raises(EngineError, match="closed"):
+        llm.generate({"prompt_token_ids": [1]})
+
+
+def test_a_plain_script_needs_no_main_guard_and_no_web_framework(tiny, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import sys\nfrom engine import LLM\n"
+        f"print(len(LLM({str(tiny)!r}, device='cpu').generate(['a', 'b'])), {{'fastapi', 'uvicorn'}} & set(sys.modules))\n"
+    )
+    assert subprocess.check_output([sys.executable, script], text=True) == "2 set()\n"

@@ -1,0 +1,46 @@
+"""What a stream shows, token by token."""
+
+import pytest
+
+from engine import SamplingParams
+from engine.checkpoint.source import Source
+from engine.front.reply import Reply
+from engine.front.tokenizer import Tokenizer
+from engine.scheduling.request import Request, Update
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tiny):
+    return Tokenizer(Source(str(tiny)))
+
+
+def shown(tokenizer, text, **settings):
+    reply = Reply(
+        Request(id=0, prompt=tokenizer.encode("你好"), max_tokens=99),
+        0,
+        SamplingParams(**settings),
+        tokenizer,
+    )
+    tokens, texts = tokenizer.encode(text), []
+    while not reply.output.finished():
+        reply.add(Update(0, tokens.pop(0), None, None if tokens else "length", 0))
+        texts.append(reply.output.text)
+    return texts, reply.output
+
+
+def test_a_character_waits_for_its_last_byte(tokenizer):
+    assert shown(tokenizer, "a🙂é")[0] == ["a", "a", "a", "a", "a🙂", "a🙂", "a🙂é"]
+
+
+def test_no_part_of_a_stop_string_is_ever_shown(tokenizer):
+    texts, output = shown(tokenizer, "aabaabc and on", stop=["abc", "zz"])
+    assert texts == ["", "a", "a", "aab", "aaba", "aaba", "aaba"]
+    assert (output.finish_reason, output.stop_reason) == ("stop", "abc")
+
+
+def test_a_stop_string_can_be_kept(tokenizer):
+    assert shown(tokenizer, "one. two", stop=". ", include_stop_str_in_output=True)[1].text == "one. "
+
+
+def test_held_text_comes_out_at_the_end(tokenizer):
+    assert shown(tokenizer, "xab", stop="abc")[0] == ["x", "x", "xab"]

@@ -1,0 +1,132 @@
+"""The scheduler against a stand-in model whose next token depends on everything in the pages that it reads."""
+
+import random
+import zlib
+
+import pytest
+
+from engine.scheduling.request import Request
+from engine.scheduling.scheduler import Scheduler
+from engine.scheduling.step import Sampled
+
+STOP = 0
+
+
+def next_token(tokens):
+    return zlib.crc32(bytes(tokens)) % 23
+
+
+def alone(request):
+    tokens = list(request.prompt)
+    while len(tokens) < len(request.prompt) + request.max_tokens:
+        tokens.append(next_token(tokens))
+        if tokens[-1] in request.stop_tokens:
+            break
+    return tokens[len(request.prompt) :]
+
+
+class Loop:
+    def __init__(self, *, pages=64, page_size=4, seats=4, token_budget=16, prefix_caching=True):
+        self.scheduler = Scheduler(
+            pages=pages,
+            page_size=page_size,
+            seats=seats,
+            token_budget=token_budget,
+            prefix_caching=prefix_caching,
+        )
+        self.page_size, self.token_budget = page_size, token_budget
+        self.cache, self.table, self.last, self.replies, self.cached = {}, {}, {}, {}, {}
+        self.in_flight, self.computed = None, 0
+
+    def execute(self, step):
+        assert sum(row.length for row in step.rows) <= self.token_budget
+        for seat, first, pages in step.grants:
+            self.table[seat] = self.table.get(seat, [])[:first] + pages
+        sampled = []
+        for row in step.rows:
+            slots = [
+                (self.table[row.seat][p // self.page_size], p % self.page_size)
+                for p in range(row.position + row.length)
+            ]
+            self.cache.update(zip(slots[row.position :], row.tokens or [self.last[row.seat]], strict=True))
+            self.computed += row.length
+            if row.samples:
+                self.last[row.seat] = next_token([self.cache[slot] for slot in slots])
+                sampled.append(self.last[row.seat])
+        return step, Sampled(sampled)
+
+    def turn(self):
+        step = self.scheduler.schedule()
+        assert step or self.in_flight or self.scheduler.idle, "stuck"
+        previous, self.in_flight = self.in_flight, step and self.execute(step)
+        for update in self.scheduler.retire(*previous) if previous else []:
+            self.replies.setdefault(update.id, []).append(update.token)
+            self.cached[update.id] = update.cached_tokens
+
+    def run(self, *requests):
+        for request in requests:
+            self.scheduler.add(request)
+        while not self.scheduler.idle:
+            self.turn()
+        assert self.scheduler.pool.available == self.scheduler.pool.size
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_any_traffic_gives_each_request_what_it_gets_alone(seed):
+    generator = random.Random(seed)
+    page_size = generator.choice([1, 3, 16])
+    loop = Loop(
+        pages=-(-generator.choice([64, 90, 400]) // page_size),
+        page_size=page_size,
+        seats=generator.randint(1, 8),
+        token_budget=generator.choice([1, 5, 64]),
+        prefix_caching=seed % 4 > 0,
+    )
+    stems = [generator.choices(range(9), k=32) for _ in range(3)]
+    requests, aborted = [], set()
+    for id_ in range(40):
+        prompt = generator.choice(stems)[: generator.randint(1, 32)]
+        stops = frozenset([STOP] * (id_ % 2))
+        requests.append(
+            Request(id=id_, prompt=prompt, max_tokens=generator.randint(1, 32), stop_tokens=stops)
+        )
+        loop.scheduler.add(requests[-1])
+        for _ in range(generator.randint(0, 6)):
+            loop.turn()
+        if generator.random() < 0.2:
+            aborted.add(victim := generator.randint(0, id_))
+            loop.scheduler.abort(victim)
+    loop.run()
+    for request in requests:
+        reply = loop.replies.get(request.id, [])
+        assert reply == alone(request)[: len(reply) if request.id in aborted else None]
+
+
+def test_a_repeated_prompt_is_not_computed_again():
+    loop, prompt = Loop(), list(range(1, 17))
+    loop.run(Request(id=0, prompt=prompt, max_tokens=1))
+    loop.run(Request(id=1, prompt=prompt, max_tokens=1))
+    assert (loop.cached, loop.computed) == ({0: 0, 1: 12}, 16 + 4)
+
+
+def test_equal_pages_after_different_starts_are_not_shared():
+    loop = Loop()
+    loop.run(Request(id=0, prompt=[1] * 4 + [2] * 5, max_tokens=1))
+    loop.run(Request(id=1, prompt=[2] * 9, max_tokens=1))
+    assert loop.cached[1] == 0
+
+
+def test_a_full_pool_preempts():
+    loop = Loop(pages=10)
+    requests = [Request(id=id_, prompt=[id_] * 5, max_tokens=30) for id_ in range(4)]
+    loop.run(*requests)
+    assert loop.scheduler.preemptions
+    assert loop.replies == {request.id: alone(request) for request in requests}
+
+
+def test_pages_behind_bad_logits_are_not_reused():
+    loop, prompt = Loop(), [1] * 9
+    loop.scheduler.add(Request(id=0, prompt=prompt, max_tokens=1))
+    (update,) = loop.scheduler.retire(loop.scheduler.schedule(), Sampled([-1]))
+    loop.run(Request(id=1, prompt=prompt, max_tokens=1))
+    assert (update.finish_reason, loop.cached[1]) == ("error", 0)

@@ -1,0 +1,74 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from support import oracle
+from support.checkpoints import QWEN3_8B, random_prompts, write_checkpoint
+from support.plugins import gated_product, install
+from support.servers import serve
+
+pytestmark = pytest.mark.gpu
+SMALL = ("--num-gpu-blocks-override", 400, "--max-num-seqs", 8, "--max-num-batched-tokens", 16)
+
+
+def test_qwen3_8b_layers_with_graphs_and_no_compile_under_traffic(tmp_path):
+    shape = {
+        name: value
+        for name, value in QWEN3_8B.items()
+        if name not in ("architectures", "rope_theta", "torch_dtype")
+    }
+    with torch.device("cuda"):
+        folder = write_checkpoint(tmp_path / "model", "Qwen3", **shape | {"num_hidden_layers": 2})
+    cache = Path(os.environ.get("TRITON_CACHE_DIR") or Path.home() / ".triton/cache")
+    with serve(folder, "--max-num-batched-tokens", 1024, "--kv-cache-memory-bytes", "6G") as server:
+        assert "graphs: on" in server.log
+        assert "Captured 0" not in server.log
+        assert "FAILED" not in server.log
+        compiled = set(cache.glob("*/matvec.json")) | set(cache.glob("*/*.source"))
+        runs = server.greedy(random_prompts(3000), 20) + server.greedy(random_prompts(*range(1, 300, 4)), 12)
+        for count in (2, 3, 17, 33):
+            runs += server.greedy(random_prompts(*range(1, count + 1), seed=count), 5)
+        server.client.completions.create(model="model", prompt=[1], n=5, top_p=0.9, presence_penalty=1)
+        late = {path.name for path in set(cache.glob("*/*.source")) - compiled}
+        assert not late
+    oracle.assert_within_rounding(folder, torch.bfloat16, runs)
+
+
+@pytest.mark.parametrize(
+    ("misdeed", "expected"),
+    [
+        ("out.mul_(1.2)", "SELF-TEST FAILED: third/product"),
+        ("out.sum().item()", "Starting again without graphs"),
+        ("out.mul_(3 if torch.cuda.is_current_stream_capturing() else 1)", "GRAPHS ARE OFF"),
+    ],
+)
+def test_a_bad_kernel_costs_only_speed(tiny, tmp_path, misdeed, expected):
+    with serve(tiny, *SMALL, env=install(tmp_path, "third", gated_product(misdeed))) as server:
+        assert expected in server.log
+        runs = server.greedy(random_prompts(1, 20, 45), 12)
+    oracle.assert_within_rounding(tiny, torch.bfloat16, runs)
+
+
+def test_a_mixed_plan_with_the_references_attention(tiny, tmp_path):
+    source = """
+        from engine.plugin import hookimpl
+        from engine_hopper import plugin
+
+        api_version = 1
+        engine_kv_layout = hookimpl(lambda target, spec: plugin.engine_kv_layout(target, spec))
+        engine_quantization = hookimpl(lambda target, spec: plugin.engine_quantization(target, spec))
+        engine_family = hookimpl(lambda: plugin.family)
+
+        @hookimpl
+        def engine_attention(target, spec, layout):
+            if kernel := plugin.engine_attention(target, spec, layout):
+                kernel._read["SCALE"] *= 2
+            return kernel
+    """
+    with serve(tiny, *SMALL, "--plugin", "third", env=install(tmp_path, "third", source)) as server:
+        assert "SELF-TEST FAILED: third/attention" in server.log
+        assert "graphs: off (reference/attention on token-major cannot be captured)" in server.log
+        runs = server.greedy(random_prompts(1, 20, 45), 12)
+    oracle.assert_within_rounding(tiny, torch.bfloat16, runs)

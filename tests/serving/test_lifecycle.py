@@ -1,0 +1,65 @@
+import json
+import signal
+import socket
+import time
+
+import psutil
+import pytest
+
+from support.servers import run_engine, serve
+
+FLAGS = ("--device", "cpu", "--skip-tokenizer-init")
+
+
+def test_a_dead_worker_fails_open_requests_and_the_server(tiny):
+    with serve(tiny, *FLAGS) as server:
+        request = {"prompt": [1], "max_tokens": 500, "n": 500, "ignore_eos": True, "stream": True}
+        with server.http.stream("POST", "/v1/completions", json=request) as live:
+            lines = live.iter_lines()
+            next(lines)
+            server.worker.kill()
+            *_, error, done = filter(None, lines)
+        assert json.loads(error.removeprefix("data: "))["error"]["code"] == 503
+        assert done == "data: [DONE]"
+        assert server.process.wait(20) == 1
+        assert "worker process was killed" in server.log
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+def test_no_orphan(tiny, how):
+    with serve(tiny, *FLAGS) as server:
+        assert (
+            "tokenizer"
+            in server.http.post("/v1/completions", json={"prompt": "text"}).json()["error"]["message"]
+        )
+        worker, deadline = server.worker, time.monotonic() + 5
+        server.process.send_signal(how)
+        server.process.wait(5)
+        with pytest.raises(psutil.NoSuchProcess):
+            while time.monotonic() < deadline:
+                if worker.status() == psutil.STATUS_ZOMBIE:
+                    raise psutil.NoSuchProcess(worker.pid)
+                time.sleep(0.05)
+        assert "Traceback" not in server.log
+
+
+def test_a_port_in_use_is_reported_before_loading(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        done = run_engine("serve", tiny, "--port", taken.getsockname()[1])
+    assert done.returncode == 1
+    assert done.stderr.startswith("engine: Cannot listen")
+
+
+def test_an_unknown_flag_is_refused(tiny):
+    done = run_engine("serve", tiny, "--max-num-seq", 3)
+    assert done.returncode == 2
+    assert "--max-num-seq" in done.stderr
+
+
+def test_bench(tiny):
+    done = run_engine("bench", tiny, "--device", "cpu", "--repeats", 1, "--json")
+    results = json.loads(done.stdout)
+    assert results["single"]["tokens_per_second"] == pytest.approx(
+        256 / results["single"]["seconds"][0], rel=0.01
+    )
+    assert results["prefill"] is None  # longer than this model's context
