@@ -10,7 +10,6 @@ from hatchling.metadata.plugin.interface import MetadataHookInterface
 class ExtrasHook(MetadataHookInterface):
     def update(self, metadata: dict[str, Any]) -> None:
         plugins = Path(self.root).resolve() / "plugins"
-        # A source distribution has no plugins folder, so wheels built from it get pins too.
         pinned = os.environ.get("ENGINE_RELEASE") == "1" or not plugins.is_dir()
 
         def require(name: str) -> str:

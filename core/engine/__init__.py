@@ -9,15 +9,7 @@ if TYPE_CHECKING:
     from engine.outputs import CompletionOutput, Logprob, RequestOutput
     from engine.sampling_params import SamplingParams
 
-__all__ = [
-    "LLM",
-    "CompletionOutput",
-    "EngineError",
-    "Logprob",
-    "RequestError",
-    "RequestOutput",
-    "SamplingParams",
-]
+__all__ = ["LLM", "CompletionOutput", "EngineError", "Logprob", "RequestError", "RequestOutput", "SamplingParams"]
 __version__ = "0.1.0"
 
 _HOMES = ("errors", "outputs", "sampling_params", "llm")

@@ -54,9 +54,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Takes one conversation, or a list of them."""
         tokenizer = self._front.tokenizer
-        conversations: Sequence[Any] = (
-            messages if messages and isinstance(messages[0], list | tuple) else [messages]
-        )
+        conversations: Sequence[Any] = messages if messages and isinstance(messages[0], list | tuple) else [messages]
         texts = [
             tokenizer.render_chat(
                 conversation,
@@ -84,16 +82,14 @@ class LLM:
         self.close()
 
     def _tokenize(self, prompt: Prompt) -> tuple[str | None, Sequence[int]]:
-        match {"prompt": prompt} if isinstance(prompt, str) else prompt:
-            case {"prompt_token_ids": tokens, **rest} if rest.keys() <= {"prompt"} and hasattr(
-                tokens, "__len__"
-            ):
-                return rest.get("prompt"), tokens
-            case {"prompt": str(text), **rest} if not rest:
+        given = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        if isinstance(given, Mapping) and given.keys() <= {"prompt", "prompt_token_ids"}:
+            text, tokens = given.get("prompt"), given.get("prompt_token_ids")
+            if tokens is not None and hasattr(tokens, "__len__"):
+                return text, tokens
+            if tokens is None and isinstance(text, str):
                 return text, self._front.tokenizer.encode(text)
-        raise RequestError(
-            'A prompt must be a string, {"prompt": text} or {"prompt_token_ids": ids}.', "prompt"
-        )
+        raise RequestError('A prompt must be a string, {"prompt": text} or {"prompt_token_ids": ids}.', "prompt")
 
     def _run(
         self,

@@ -19,9 +19,7 @@ _SECONDS_BETWEEN_CHECKS = 0.5
 class Channel:
     """`receive` raises EOFError, and `send` OSError, once the other side is gone."""
 
-    def __init__(
-        self, descriptor: int, incoming: Any, decode: Callable[[type, Any], Any] | None = None
-    ) -> None:
+    def __init__(self, descriptor: int, incoming: Any, decode: Callable[[type, Any], Any] | None = None) -> None:
         self.connection = Connection(descriptor)
         self._encoder = msgspec.msgpack.Encoder(enc_hook=str)
         self._decoder = msgspec.msgpack.Decoder(incoming, dec_hook=decode)

@@ -34,9 +34,7 @@ class Plugin:
 
     def ask(self, hook: str, **arguments: object) -> list[Any]:
         answers = getattr(self._manager.hook, hook)(**arguments)
-        return [
-            one for answer in answers for one in (answer if isinstance(answer, list | tuple) else [answer])
-        ]
+        return [one for answer in answers for one in (answer if isinstance(answer, list | tuple) else [answer])]
 
 
 @dataclass
@@ -61,17 +59,13 @@ class Registry:
         return registry
 
     def family_for(self, arch: str) -> Plugin | None:
-        serving = [
-            (-p.family.priority, p.name) for p in self.plugins.values() if p.family and arch in p.family.archs
-        ]
+        serving = [(-p.family.priority, p.name) for p in self.plugins.values() if p.family and arch in p.family.archs]
         return self.plugins[min(serving)[1]] if serving else None
 
     def architecture(self, names: list[str]) -> Architecture:
         # Another plugin's architecture replaces the bundled one of that name.
         plugins = sorted(self.plugins.values(), key=lambda plugin: plugin.name != "models")
-        known = {
-            architecture.name: architecture for plugin in plugins for architecture in plugin.architectures
-        }
+        known = {architecture.name: architecture for plugin in plugins for architecture in plugin.architectures}
         for name in names:
             if name in known:
                 return known[name]

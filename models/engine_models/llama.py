@@ -30,9 +30,7 @@ class Shape(msgspec.Struct, kw_only=True):
 class Decoder(Model):
     skipped = ("*.rotary_emb.inv_freq",)
 
-    def __init__(
-        self, config: Config, context: Context, shape: Shape, *, qkv_bias: bool, head_norm: bool
-    ) -> None:
+    def __init__(self, config: Config, context: Context, shape: Shape, *, qkv_bias: bool, head_norm: bool) -> None:
         if shape.use_sliding_window:
             raise EngineError(
                 "config.json turns on sliding-window attention, which is not supported. Within the window the "
@@ -43,9 +41,7 @@ class Decoder(Model):
         head_size = shape.head_dim or hidden_size // shape.num_attention_heads
         rope = Rope(config, head_size)
         self.max_length = rope.max_length
-        self._embedding = Embedding(
-            context, "model.embed_tokens", vocab_size=shape.vocab_size, hidden_size=hidden_size
-        )
+        self._embedding = Embedding(context, "model.embed_tokens", vocab_size=shape.vocab_size, hidden_size=hidden_size)
         self._blocks = []
         for index in range(shape.num_hidden_layers):
             block = f"model.layers.{index}"
@@ -74,12 +70,7 @@ class Decoder(Model):
             )
             self._blocks.append((attention, mlp))
         self.head = Head(
-            context,
-            "lm_head",
-            self._embedding,
-            norm="model.norm",
-            epsilon=epsilon,
-            tied=shape.tie_word_embeddings,
+            context, "lm_head", self._embedding, norm="model.norm", epsilon=epsilon, tied=shape.tie_word_embeddings
         )
 
     def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:

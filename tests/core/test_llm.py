@@ -28,22 +28,15 @@ def test_the_shape_of_a_result(llm, tiny):
     (result,) = llm.chat(messages, SamplingParams(n=2, max_tokens=5, logprobs=3, ignore_eos=True))
     assert (
         result.prompt_token_ids
-        == AutoTokenizer.from_pretrained(tiny).apply_chat_template(messages, add_generation_prompt=True)[
-            "input_ids"
-        ]
+        == AutoTokenizer.from_pretrained(tiny).apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     )
-    assert [(output.index, output.finish_reason) for output in result.outputs] == [
-        (0, "length"),
-        (1, "length"),
-    ]
+    assert [(output.index, output.finish_reason) for output in result.outputs] == [(0, "length"), (1, "length")]
     output = result.outputs[1]
     expected = oracle.logprobs(oracle.load(tiny), result.prompt_token_ids, output.token_ids)
     for token, step, row in zip(output.token_ids, output.logprobs, expected, strict=True):
         assert step.keys() == {token, *row.topk(3).indices.tolist()}
         assert step[token].rank == (row >= row[token]).sum()
-    assert output.cumulative_logprob == pytest.approx(
-        float(expected[range(5), output.token_ids].sum()), abs=1e-3
-    )
+    assert output.cumulative_logprob == pytest.approx(float(expected[range(5), output.token_ids].sum()), abs=1e-3)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -68,9 +61,7 @@ def test_penalties(llm, tiny):
     with torch.inference_mode():
         logits = oracle.load(tiny)(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 :]
     for index, token in enumerate(tokens):
-        scores = RepetitionPenaltyLogitsProcessor(1.3)(
-            torch.tensor([prompt + tokens[:index]]), logits[None, index]
-        )
+        scores = RepetitionPenaltyLogitsProcessor(1.3)(torch.tensor([prompt + tokens[:index]]), logits[None, index])
         counts = torch.tensor(tokens[:index], dtype=torch.long).bincount(minlength=VOCAB)
         assert token == (scores[0] + 0.4 * counts - 0.7 * (counts > 0)).argmax()
     assert tokens != reply(llm, {"prompt_token_ids": prompt}).token_ids
@@ -120,9 +111,7 @@ def test_logits_that_are_not_numbers_fail_one_request_and_the_end_token_stops_an
         model.model.embed_tokens.weight[1] *= 1000
 
     with LLM(write_checkpoint(tmp_path, "Qwen3", edit=poison), device="cpu") as llm:
-        results = llm.generate(
-            [{"prompt_token_ids": [9]}, {"prompt_token_ids": [1]}], SamplingParams(temperature=0)
-        )
+        results = llm.generate([{"prompt_token_ids": [9]}, {"prompt_token_ids": [1]}], SamplingParams(temperature=0))
     bad, good = (result.outputs[0] for result in results)
     assert (bad.finish_reason, bad.token_ids) == ("error", [])
     assert (good.finish_reason, good.token_ids, good.text) == ("stop", [END], "")
@@ -138,10 +127,7 @@ def test_the_worker_ends_with_its_llm(tiny):
 
 
 def test_a_closed_llm_says_so(tiny):
-    with (
-        LLM(tiny, device="cpu", skip_tokenizer_init=True) as llm,
-        pytest.raises(RequestError, match="tokenizer"),
-    ):
+    with LLM(tiny, device="cpu", skip_tokenizer_init=True) as llm, pytest.raises(RequestError, match="tokenizer"):
         llm.generate("text")
     with pytest.raises(EngineError, match="closed"):
         llm.generate({"prompt_token_ids": [1]})
@@ -151,6 +137,7 @@ def test_a_plain_script_needs_no_main_guard_and_no_web_framework(tiny, tmp_path)
     script = tmp_path / "script.py"
     script.write_text(
         "import sys\nfrom engine import LLM\n"
-        f"print(len(LLM({str(tiny)!r}, device='cpu').generate(['a', 'b'])), {{'fastapi', 'uvicorn'}} & set(sys.modules))\n"
+        f"results = LLM({str(tiny)!r}, device='cpu').generate(['a', 'b'])\n"
+        "print(len(results), {'fastapi', 'uvicorn'} & set(sys.modules))\n"
     )
     assert subprocess.check_output([sys.executable, script], text=True) == "2 set()\n"

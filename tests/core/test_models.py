@@ -9,21 +9,13 @@ from engine import LLM, SamplingParams
 from support import oracle
 from support.checkpoints import edit_json, random_prompts, write_checkpoint
 
-LLAMA3 = {
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 128}
 VARIANTS = {
     "llama3": ("Llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}}),
     "llama, tied, biased": ("Llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
     "qwen2, yarn": ("Qwen2", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, **YARN}}),
-    "qwen3, linear": (
-        "Qwen3",
-        {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e3, "factor": 2.0}},
-    ),
+    "qwen3, linear": ("Qwen3", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e3, "factor": 2.0}}),
 }
 
 
@@ -67,12 +59,9 @@ def test_chunks_prefix_hits_and_preemption_change_nothing(tiny, capfd):
 
 def test_a_stray_copy_of_the_weights_beside_the_index_is_left_alone(tmp_path):
     folder = write_checkpoint(tmp_path, "Llama", shard_size="100KB")
-    shard = next(
-        iter(json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"].values())
-    )
+    shard = next(iter(json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"].values()))
     save_file(
-        {name: 2 * tensor for name, tensor in load_file(folder / shard).items()},
-        folder / "consolidated.safetensors",
+        {name: 2 * tensor for name, tensor in load_file(folder / shard).items()}, folder / "consolidated.safetensors"
     )
     with start(folder) as llm:
         oracle.assert_exact(oracle.load(folder), oracle.greedy(llm, random_prompts(9)))

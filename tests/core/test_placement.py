@@ -21,11 +21,7 @@ def registry(monkeypatch):
 def rocm(*archs):
     properties = [
         SimpleNamespace(
-            name="Card",
-            gcnArchName=arch,
-            multi_processor_count=36,
-            total_memory=2**35,
-            shared_memory_per_block=2**16,
+            name="Card", gcnArchName=arch, multi_processor_count=36, total_memory=2**35, shared_memory_per_block=2**16
         )
         for arch in archs
     ]
@@ -60,10 +56,7 @@ def test_an_unknown_card_runs_the_reference_and_says_so(registry):
 
 def test_a_plugin_can_be_forced(registry):
     placement = place(rocm("gfx942"), registry, plugin="cdna2")
-    assert (placement.family.name, placement.notes) == (
-        "cdna2",
-        ("Plugin cdna2 was not written for gfx942.",),
-    )
+    assert (placement.family.name, placement.notes) == ("cdna2", ("Plugin cdna2 was not written for gfx942.",))
     assert place(rocm("gfx942"), registry, plugin="reference").family is None
     with pytest.raises(EngineError, match="TRITON_INTERPRET=1"):
         place(Machine("CPU"), registry, plugin="cdna2")

@@ -46,9 +46,7 @@ def test_a_correct_kernel_is_used_and_tested_once(tiny, tmp_path, monkeypatch, c
 def test_a_failing_kernel_is_demoted(tiny, tmp_path, monkeypatch, capfd, misdeed, reason):
     install(tmp_path, "third", gated_product(misdeed))
     monkeypatch.syspath_prepend(tmp_path)
-    (line,) = [
-        line for line in serve_with(tiny, capfd).splitlines() if "SELF-TEST FAILED: third/product" in line
-    ]
+    (line,) = [line for line in serve_with(tiny, capfd).splitlines() if "SELF-TEST FAILED: third/product" in line]
     assert reason in line
     assert "using reference/linear" in line
 
@@ -56,19 +54,11 @@ def test_a_failing_kernel_is_demoted(tiny, tmp_path, monkeypatch, capfd, misdeed
 def test_the_list_of_plugins_gives_the_reason_for_each_that_is_skipped(tmp_path):
     install(tmp_path, "future", "api_version = 99")
     install(
-        tmp_path,
-        "typo",
-        "from engine.plugin import hookimpl\napi_version = 1\n@hookimpl\ndef engine_atention(): ...",
+        tmp_path, "typo", "from engine.plugin import hookimpl\napi_version = 1\n@hookimpl\ndef engine_atention(): ..."
     )
     env = install(tmp_path, "broken", "import not_installed")
     listed = {row["name"]: row for row in json.loads(run_engine("plugins", "--json", env=env).stdout)}
-    assert [listed[name]["archs"] for name in FAMILIES] == [
-        ["gfx90a"],
-        ["gfx942"],
-        ["gfx950"],
-        ["gfx1030"],
-        ["sm_90"],
-    ]
+    assert [listed[name]["archs"] for name in FAMILIES] == [["gfx90a"], ["gfx942"], ["gfx950"], ["gfx1030"], ["sm_90"]]
     assert sum(row["picked"] for row in listed.values()) == 1
     assert "hook API 99" in listed["future"]["skipped"]
     assert "engine_atention" in listed["typo"]["skipped"]
@@ -77,9 +67,7 @@ def test_the_list_of_plugins_gives_the_reason_for_each_that_is_skipped(tmp_path)
 
 def test_ranking_is_by_priority_and_keeps_refusals():
     def plugin(name, answer):
-        return Plugin(
-            name, SimpleNamespace(api_version=1, engine_sampling=hookimpl(lambda spec: answer(spec)))
-        )
+        return Plugin(name, SimpleNamespace(api_version=1, engine_sampling=hookimpl(lambda spec: answer(spec))))
 
     def with_priority(priority):
         return type("Ranked", (Sampler,), {"priority": priority})

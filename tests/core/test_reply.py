@@ -16,10 +16,7 @@ def tokenizer(tiny):
 
 def shown(tokenizer, text, **settings):
     reply = Reply(
-        Request(id=0, prompt=tokenizer.encode("你好"), max_tokens=99),
-        0,
-        SamplingParams(**settings),
-        tokenizer,
+        Request(id=0, prompt=tokenizer.encode("你好"), max_tokens=99), 0, SamplingParams(**settings), tokenizer
     )
     tokens, texts = tokenizer.encode(text), []
     while not reply.output.finished():

@@ -28,11 +28,7 @@ def alone(request):
 class Loop:
     def __init__(self, *, pages=64, page_size=4, seats=4, token_budget=16, prefix_caching=True):
         self.scheduler = Scheduler(
-            pages=pages,
-            page_size=page_size,
-            seats=seats,
-            token_budget=token_budget,
-            prefix_caching=prefix_caching,
+            pages=pages, page_size=page_size, seats=seats, token_budget=token_budget, prefix_caching=prefix_caching
         )
         self.page_size, self.token_budget = page_size, token_budget
         self.cache, self.table, self.last, self.replies, self.cached = {}, {}, {}, {}, {}
@@ -87,9 +83,7 @@ def test_any_traffic_gives_each_request_what_it_gets_alone(seed):
     for id_ in range(40):
         prompt = generator.choice(stems)[: generator.randint(1, 32)]
         stops = frozenset([STOP] * (id_ % 2))
-        requests.append(
-            Request(id=id_, prompt=prompt, max_tokens=generator.randint(1, 32), stop_tokens=stops)
-        )
+        requests.append(Request(id=id_, prompt=prompt, max_tokens=generator.randint(1, 32), stop_tokens=stops))
         loop.scheduler.add(requests[-1])
         for _ in range(generator.randint(0, 6)):
             loop.turn()

@@ -36,12 +36,8 @@ def failure(folder, **options):
     ],
 )
 def test_a_wrong_tensor_is_named(folder, change, expected):
-    tensors = {
-        name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()
-    } | change
-    save_file(
-        {name: tensor for name, tensor in tensors.items() if tensor is not None}, folder / "model.safetensors"
-    )
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()} | change
+    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, folder / "model.safetensors")
     assert expected in failure(folder, dtype="half")
 
 

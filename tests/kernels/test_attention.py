@@ -45,16 +45,12 @@ def test_page_sizes(page):
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (3, 3), (7, 1), (6, 2), (20, 1)])
 def test_group_sizes(heads, kv_heads):
-    compare_attention(
-        make("cdna2", heads=heads, kv_heads=kv_heads, norm=False), [(140, 1), *MIXED[4:]], DEVICE
-    )
+    compare_attention(make("cdna2", heads=heads, kv_heads=kv_heads, norm=False), [(140, 1), *MIXED[4:]], DEVICE)
 
 
 @pytest.mark.parametrize(("size", "rotary"), [(8, 8), (80, 32), (96, 96), (256, 64), (576, 64)])
 def test_head_sizes(size, rotary):
-    compare_attention(
-        make("cdna4", heads=2, kv_heads=1, size=size, rotary=rotary), [(50, 1), (30, 9)], DEVICE
-    )
+    compare_attention(make("cdna4", heads=2, kv_heads=1, size=size, rotary=rotary), [(50, 1), (30, 9)], DEVICE)
 
 
 def test_fp32():

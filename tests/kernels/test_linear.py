@@ -23,9 +23,7 @@ def make(name, inputs, outputs, dtype, **form):
 def check(kernel, tokens, scale=1.0):
     spec = kernel.spec
     torch.manual_seed(tokens)
-    weight = (torch.randn(spec.weight_rows, spec.in_features, device=DEVICE) / spec.in_features**0.5).to(
-        spec.dtype
-    )
+    weight = (torch.randn(spec.weight_rows, spec.in_features, device=DEVICE) / spec.in_features**0.5).to(spec.dtype)
     bias = torch.randn(spec.weight_rows, device=DEVICE).to(spec.dtype) if spec.bias else None
     gains = torch.rand(spec.in_features, device=DEVICE) + 0.5 if spec.norm else None
     x = (scale * torch.randn(tokens, spec.in_features, device=DEVICE).clamp(-2, 2)).to(spec.input_dtype)

@@ -1,6 +1,3 @@
-import os
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -15,23 +12,23 @@ SMALL = ("--num-gpu-blocks-override", 400, "--max-num-seqs", 8, "--max-num-batch
 
 def test_qwen3_8b_layers_with_graphs_and_no_compile_under_traffic(tmp_path):
     shape = {
-        name: value
-        for name, value in QWEN3_8B.items()
-        if name not in ("architectures", "rope_theta", "torch_dtype")
+        name: value for name, value in QWEN3_8B.items() if name not in ("architectures", "rope_theta", "torch_dtype")
     }
     with torch.device("cuda"):
         folder = write_checkpoint(tmp_path / "model", "Qwen3", **shape | {"num_hidden_layers": 2})
-    cache = Path(os.environ.get("TRITON_CACHE_DIR") or Path.home() / ".triton/cache")
-    with serve(folder, "--max-num-batched-tokens", 1024, "--kv-cache-memory-bytes", "6G") as server:
+    cache = tmp_path / "triton"
+    flags = ("--max-num-batched-tokens", 1024, "--kv-cache-memory-bytes", "6G")
+    with serve(folder, *flags, env={"TRITON_CACHE_DIR": str(cache)}) as server:
         assert "graphs: on" in server.log
         assert "Captured 0" not in server.log
         assert "FAILED" not in server.log
-        compiled = set(cache.glob("*/matvec.json")) | set(cache.glob("*/*.source"))
+        compiled = set(cache.glob("*/*.ttir"))
+        assert compiled
         runs = server.greedy(random_prompts(3000), 20) + server.greedy(random_prompts(*range(1, 300, 4)), 12)
         for count in (2, 3, 17, 33):
             runs += server.greedy(random_prompts(*range(1, count + 1), seed=count), 5)
         server.client.completions.create(model="model", prompt=[1], n=5, top_p=0.9, presence_penalty=1)
-        late = {path.name for path in set(cache.glob("*/*.source")) - compiled}
+        late = {path.name for path in set(cache.glob("*/*.ttir")) - compiled}
         assert not late
     oracle.assert_within_rounding(folder, torch.bfloat16, runs)
 

@@ -28,10 +28,7 @@ def test_a_dead_worker_fails_open_requests_and_the_server(tiny):
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
 def test_no_orphan(tiny, how):
     with serve(tiny, *FLAGS) as server:
-        assert (
-            "tokenizer"
-            in server.http.post("/v1/completions", json={"prompt": "text"}).json()["error"]["message"]
-        )
+        assert "tokenizer" in server.http.post("/v1/completions", json={"prompt": "text"}).json()["error"]["message"]
         worker, deadline = server.worker, time.monotonic() + 5
         server.process.send_signal(how)
         server.process.wait(5)
@@ -59,7 +56,5 @@ def test_an_unknown_flag_is_refused(tiny):
 def test_bench(tiny):
     done = run_engine("bench", tiny, "--device", "cpu", "--repeats", 1, "--json")
     results = json.loads(done.stdout)
-    assert results["single"]["tokens_per_second"] == pytest.approx(
-        256 / results["single"]["seconds"][0], rel=0.01
-    )
+    assert results["single"]["tokens_per_second"] == pytest.approx(256 / results["single"]["seconds"][0], rel=0.01)
     assert results["prefill"] is None  # longer than this model's context

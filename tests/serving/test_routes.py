@@ -51,19 +51,10 @@ def test_a_stream_adds_up_to_the_whole(server):
 def test_chat_with_parts_logprobs_and_idle_fields(server):
     def chat(content, **extra):
         messages = [{"role": "user", "content": content}]
-        request = {
-            "model": "model",
-            "temperature": 0,
-            "max_completion_tokens": 4,
-            "logprobs": True,
-            "top_logprobs": 2,
-        }
+        request = {"model": "model", "temperature": 0, "max_completion_tokens": 4, "logprobs": True, "top_logprobs": 2}
         return server.client.chat.completions.create(messages=messages, **request, **extra).choices[0]
 
-    plain, parts = (
-        chat("Hi"),
-        chat([{"type": "text", "text": "Hi"}], tools=[], logit_bias={}, user="u", stop=None),
-    )
+    plain, parts = (chat("Hi"), chat([{"type": "text", "text": "Hi"}], tools=[], logit_bias={}, user="u", stop=None))
     assert (plain.message.role, plain.message.content) == ("assistant", parts.message.content)
     for entry in plain.logprobs.content:
         assert entry.logprob == entry.top_logprobs[0].logprob > entry.top_logprobs[1].logprob
@@ -91,11 +82,7 @@ BAD = [
     ("chat/completions", {"messages": [{"content": "a"}]}, "role"),
     ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "Only text"),
     ("chat/completions", {"messages": HI, "top_logprobs": 2}, "logprobs: true"),
-    (
-        "chat/completions",
-        {"messages": HI, "chat_template_kwargs": {"chat_template": "{{ 1 }}"}},
-        "chat_template",
-    ),
+    ("chat/completions", {"messages": HI, "chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template"),
 ]
 
 
@@ -119,9 +106,7 @@ def test_abandoned_requests_give_up_their_seats(server, stream):
 
     for _ in range(3):
         if stream:
-            with server.http.stream(
-                "POST", "/v1/completions", json=LONG | {"stream": True}, timeout=20
-            ) as live:
+            with server.http.stream("POST", "/v1/completions", json=LONG | {"stream": True}, timeout=20) as live:
                 next(live.iter_lines())
         else:
             with pytest.raises(httpx.ReadTimeout):

@@ -10,9 +10,7 @@ from support.checkpoints import SMOLLM
 from support.servers import serve
 
 TOPICS = ["rivers", "tea", "the moon", "owls", "chess", "salt", "trains", "glass"]
-QUESTIONS = [
-    f"{ask} {topic}." for topic in TOPICS for ask in ("Write a story about", "In one word, describe")
-]
+QUESTIONS = [f"{ask} {topic}." for topic in TOPICS for ask in ("Write a story about", "In one word, describe")]
 TOKENS = 20
 
 
@@ -35,10 +33,7 @@ def expected():
         if tokenizer.eos_token_id in tokens:
             tokens = tokens[: tokens.index(tokenizer.eos_token_id) + 1]
         logprobs = [float(done.logits[step][row].log_softmax(-1)[token]) for step, token in enumerate(tokens)]
-        replies[question] = (
-            tokenizer.decode(tokens, skip_special_tokens=True),
-            pytest.approx(logprobs, abs=1e-3),
-        )
+        replies[question] = (tokenizer.decode(tokens, skip_special_tokens=True), pytest.approx(logprobs, abs=1e-3))
     return replies
 
 
@@ -60,9 +55,7 @@ def ask(server, question, stream):
     }
     if stream:
         chunks = list(
-            server.client.chat.completions.create(
-                **request, stream=True, stream_options={"include_usage": True}
-            )
+            server.client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
         )
         choices = [choice for chunk in chunks for choice in chunk.choices]
         text, usage = "".join(choice.delta.content for choice in choices), chunks[-1].usage
@@ -79,9 +72,7 @@ def test_alone_then_among_sixteen(server, expected):
     assert ask(server, QUESTIONS[0], stream=True) == (expected[QUESTIONS[0]], 32)
     assert "preempted" not in server.log
     with ThreadPoolExecutor(16) as threads:
-        answers = list(
-            threads.map(lambda index: ask(server, QUESTIONS[index], stream=index % 4 < 2), range(16))
-        )
+        answers = list(threads.map(lambda index: ask(server, QUESTIONS[index], stream=index % 4 < 2), range(16)))
     assert [reply for reply, _ in answers] == [expected[question] for question in QUESTIONS]
     assert all(cached >= 16 for _, cached in answers)
     assert "preempted" in server.log

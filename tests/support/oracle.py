@@ -27,9 +27,7 @@ def greedy(llm, prompts, tokens=12):
     for prompt, result in zip(prompts, results, strict=True):
         output = result.outputs[0]
         assert len(output.token_ids) == tokens
-        runs.append(
-            (prompt, output.token_ids, [{t: p.logprob for t, p in step.items()} for step in output.logprobs])
-        )
+        runs.append((prompt, output.token_ids, [{t: p.logprob for t, p in step.items()} for step in output.logprobs]))
     return runs
 
 

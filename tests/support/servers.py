@@ -66,19 +66,8 @@ class Server:
 @contextmanager
 def serve(model, *flags, env=None, engine=ENGINE):
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as stream:
-        command = [
-            *engine,
-            "serve",
-            str(model),
-            "--port",
-            "0",
-            "--served-model-name",
-            "model",
-            *map(str, flags),
-        ]
-        process = subprocess.Popen(
-            command, stdout=stream, stderr=stream, cwd=folder, env=os.environ | (env or {})
-        )
+        command = [*engine, "serve", str(model), "--port", "0", "--served-model-name", "model", *map(str, flags)]
+        process = subprocess.Popen(command, stdout=stream, stderr=stream, cwd=folder, env=os.environ | (env or {}))
         try:
             yield Server(process, log)
         finally:

@@ -48,9 +48,7 @@ class FileReader(Reader):
                 problems["Unknown"].append(name)
         if lines := [f"  {kind}: {_some(names)}" for kind, names in problems.items() if names]:
             advice = "Check that the download is whole, and that config.json belongs to these weights."
-            raise EngineError(
-                "\n".join(["The checkpoint's tensors do not match config.json.", *lines, advice])
-            )
+            raise EngineError("\n".join(["The checkpoint's tensors do not match config.json.", *lines, advice]))
 
     def holds(self, name: str) -> bool:
         return name in self._slices

@@ -21,9 +21,7 @@ class Source:
         if self._folder and revision:
             raise EngineError(f"{name} is a folder, which has no revisions. Leave out --revision.")
         if not self._folder and (folder.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1):
-            raise EngineError(
-                f"{name} is not a folder. Name the folder that holds config.json, or a hub model."
-            )
+            raise EngineError(f"{name} is not a folder. Name the folder that holds config.json, or a hub model.")
 
     def find(self, file: str) -> Path | None:
         """A hub model's file is downloaded first."""

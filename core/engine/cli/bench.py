@@ -24,11 +24,7 @@ class Workload(NamedTuple):
         return self.requests * (self.reply_tokens if self.reply_tokens > 1 else self.prompt_tokens)
 
 
-WORKLOADS = {
-    "single": Workload(1, 128, 256),
-    "batch": Workload(64, 1024, 256),
-    "prefill": Workload(1, 8192, 1),
-}
+WORKLOADS = {"single": Workload(1, 128, 256), "batch": Workload(64, 1024, 256), "prefill": Workload(1, 8192, 1)}
 ENGINE_DEFAULTS = {
     "skip_tokenizer_init": True,
     "enable_prefix_caching": False,
@@ -47,20 +43,12 @@ def bench(options: Options, names: Sequence[str], *, repeats: int, as_json: bool
     for name in names:
         workload = WORKLOADS[name]
         if (needed := workload.prompt_tokens + workload.reply_tokens) > front.max_length:
-            results[name], line = (
-                None,
-                f"skipped: it needs a context of {needed}, and there is {front.max_length}",
-            )
+            results[name], line = (None, f"skipped: it needs a context of {needed}, and there is {front.max_length}")
         else:
-            _, *seconds = [
-                _time(front, workload, generator) for _ in range(1 + repeats)
-            ]  # the first warms up
+            _, *seconds = [_time(front, workload, generator) for _ in range(1 + repeats)]  # the first warms up
             speed = workload.counted_tokens / statistics.median(seconds)
-            results[name] = {
-                "tokens_per_second": round(speed, 1),
-                "seconds": [round(each, 4) for each in seconds],
-            }
-            line = f"{speed:10,.1f} tokens/s  ({workload.requests} × {workload.prompt_tokens} → {workload.reply_tokens})"
+            results[name] = {"tokens_per_second": round(speed, 1), "seconds": [round(each, 4) for each in seconds]}
+            line = "{:10,.1f} tokens/s  ({} × {} → {})".format(speed, *workload)
         if not as_json:
             print(f"{name:<8}{line}", flush=True)
     front.worker.close()
@@ -68,9 +56,7 @@ def bench(options: Options, names: Sequence[str], *, repeats: int, as_json: bool
 
 
 def _time(front: Front, workload: Workload, generator: random.Random) -> float:
-    params = SamplingParams(
-        temperature=0, max_tokens=workload.reply_tokens, ignore_eos=True, detokenize=False
-    )
+    params = SamplingParams(temperature=0, max_tokens=workload.reply_tokens, ignore_eos=True, detokenize=False)
     ids = range(min(_TOKEN_IDS, front.vocab_size))
     prompts = [generator.choices(ids, k=workload.prompt_tokens) for _ in range(workload.requests)]
     began = time.perf_counter()

@@ -6,7 +6,7 @@ import re
 from decimal import Decimal
 from typing import Any
 
-from msgspec import inspect
+from msgspec import NODEFAULT, inspect
 
 from engine.errors import EngineError
 from engine.options import Options, parse_options
@@ -39,16 +39,14 @@ def add_engine_flags(parser: argparse.ArgumentParser, defaults: dict[str, Any] |
     for field in schema.fields:
         kind, text = field.type.type, field.type.extra_json_schema["description"]
         kind = kind.types[0] if isinstance(kind, inspect.UnionType) else kind
-        default = (defaults or {}).get(
-            field.name, None if field.default is inspect.NODEFAULT else field.default
-        )
+        default = (defaults or {}).get(field.name, None if field.default is NODEFAULT else field.default)
         settings: dict[str, Any]
         if isinstance(kind, inspect.BoolType):
             settings = {"action": argparse.BooleanOptionalAction}
         elif isinstance(kind, inspect.LiteralType):
             settings = {"choices": kind.values}
         else:
-            forms = {
+            forms: dict[type, Any] = {
                 inspect.IntType: (count, "N"),
                 inspect.FloatType: (float, "X"),
                 inspect.DictType: (json_object, "JSON"),
@@ -63,9 +61,5 @@ def engine_options(arguments: argparse.Namespace) -> Options:
     values = {name: getattr(arguments, name) for name in Options.__struct_fields__}
     models = {values["model"], arguments.model_argument} - {None}
     if len(models) != 1:
-        raise EngineError(
-            f"Name one model, as in: engine {arguments.command} HuggingFaceTB/SmolLM2-135M-Instruct"
-        )
-    return parse_options(
-        {name: value for name, value in values.items() if value is not None} | {"model": models.pop()}
-    )
+        raise EngineError(f"Name one model, as in: engine {arguments.command} HuggingFaceTB/SmolLM2-135M-Instruct")
+    return parse_options({name: value for name, value in values.items() if value is not None} | {"model": models.pop()})

@@ -20,19 +20,13 @@ def _parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=text, description=text, usage=usage, allow_abbrev=False)
 
     serving = command("serve", "Serve a model over OpenAI's HTTP API.", "engine serve MODEL [options]")
-    serving.add_argument(
-        "--host", default="127.0.0.1", help="Default: 127.0.0.1, which only this machine reaches."
-    )
+    serving.add_argument("--host", default="127.0.0.1", help="Default: 127.0.0.1, which only this machine reaches.")
     serving.add_argument("--port", type=int, default=8000, help="0 takes any free one. Default: 8000.")
-    serving.add_argument(
-        "--served-model-name", nargs="+", metavar="NAME", help="What clients call the model."
-    )
+    serving.add_argument("--served-model-name", nargs="+", metavar="NAME", help="What clients call the model.")
     add_engine_flags(serving)
 
     timing = command("bench", "Measure tokens a second on three workloads.", "engine bench MODEL [options]")
-    timing.add_argument(
-        "--workload", action="append", choices=bench.WORKLOADS, help="Repeatable. Default: all."
-    )
+    timing.add_argument("--workload", action="append", choices=bench.WORKLOADS, help="Repeatable. Default: all.")
     timing.add_argument("--repeats", type=int, default=3, metavar="N", help="Timed runs of each. Default: 3.")
     add_engine_flags(timing, bench.ENGINE_DEFAULTS)
 

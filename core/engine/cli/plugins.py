@@ -33,15 +33,7 @@ def show_plugins(*, as_json: bool) -> None:
         for plugin in registry.plugins.values()
     ]
     rows += [
-        {
-            "name": name,
-            "version": "",
-            "archs": [],
-            "cards": [],
-            "models": [],
-            "picked": False,
-            "skipped": reason,
-        }
+        {"name": name, "version": "", "archs": [], "cards": [], "models": [], "picked": False, "skipped": reason}
         for name, reason in registry.skipped.items()
     ]
     if as_json:
@@ -51,7 +43,6 @@ def show_plugins(*, as_json: bool) -> None:
         return
     for row in rows:
         detail = f"skipped: {row['skipped']}" if row["skipped"] else ", ".join(row["cards"] + row["models"])
-        print(
-            f"{'*' if row['picked'] else ' '} {row['name']:<10} {row['version']:<7} {','.join(row['archs']) or 'any':<8} {detail}".rstrip()
-        )
+        mark, archs = "*" if row["picked"] else " ", ",".join(row["archs"]) or "any"
+        print(f"{mark} {row['name']:<10} {row['version']:<7} {archs:<8} {detail}".rstrip())
     print(f"\n{summary}")

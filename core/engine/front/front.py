@@ -27,10 +27,7 @@ class Front:
         self._options, self._ids, self._seeds = options, itertools.count(), random.Random(options.seed)
         self._open: dict[int, Reply] = {}
         source = Source(options.model, options.revision)
-        config, generation = (
-            source.read_config(options.hf_overrides),
-            source.read_json("generation_config.json"),
-        )
+        config, generation = (source.read_config(options.hf_overrides), source.read_json("generation_config.json"))
         self.defaults = _suggested(generation) if options.generation_config == "auto" else {}
         """The sampling settings that the checkpoint suggests."""
         self.worker = WorkerClient(options)
@@ -43,13 +40,9 @@ class Front:
             raise
         self.max_length, self.vocab_size = ready.max_length, ready.vocab_size
         # Checkpoints disagree with themselves about which tokens end a reply, so each of them does.
-        ends = [
-            values.get("eos_token_id") for values in (config, config.get("text_config") or {}, generation)
-        ]
+        ends = [values.get("eos_token_id") for values in (config, config.get("text_config") or {}, generation)]
         ends.append(self._tokenizer and self._tokenizer.original.eos_token_id)
-        self._ends = {
-            t for end in ends for t in (end if isinstance(end, list) else [end]) if isinstance(t, int)
-        }
+        self._ends = {t for end in ends for t in (end if isinstance(end, list) else [end]) if isinstance(t, int)}
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -82,9 +75,7 @@ class Front:
         settings = {name: getattr(params, name) for name in Sampling.__struct_fields__}
         replies = []
         for index in range(params.n):
-            settings["seed"] = (
-                self._seeds.getrandbits(64) if params.seed is None else (params.seed + index) % 2**64
-            )
+            settings["seed"] = self._seeds.getrandbits(64) if params.seed is None else (params.seed + index) % 2**64
             request = Request(
                 id=next(self._ids),
                 prompt=tokens,
@@ -135,9 +126,7 @@ def _suggested(generation: dict[str, Any]) -> dict[str, Any]:
     try:
         SamplingParams(**values)
     except RequestError as error:
-        raise EngineError(
-            f"generation_config.json: {error} Correct it, or pass --generation-config vllm."
-        ) from None
+        raise EngineError(f"generation_config.json: {error} Correct it, or pass --generation-config vllm.") from None
     if values:
         log.info("Sampling defaults from generation_config.json: %s", values)
     return values

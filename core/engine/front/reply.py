@@ -14,20 +14,14 @@ _NOT_NUMBERS = "The model's logits were not numbers. If it runs in float16, try 
 class Reply:
     """`output.text` only ever grows: text that may turn out to start a stop string is held back."""
 
-    def __init__(
-        self, request: Request, index: int, params: SamplingParams, tokenizer: Tokenizer | None
-    ) -> None:
+    def __init__(self, request: Request, index: int, params: SamplingParams, tokenizer: Tokenizer | None) -> None:
         self.request, self._params = request, params
         self._tokenizer = tokenizer = tokenizer if params.detokenize else None
-        self._stream = tokenizer and tokenizer.stream(
-            request.prompt, skip_special_tokens=params.skip_special_tokens
-        )
+        self._stream = tokenizer and tokenizer.stream(request.prompt, skip_special_tokens=params.skip_special_tokens)
         self._held = ""
         self.cached_tokens = 0
         reporting = params.logprobs is not None
-        self.output = CompletionOutput(
-            index, "", [], 0.0 if reporting else None, [] if reporting else None, None, None
-        )
+        self.output = CompletionOutput(index, "", [], 0.0 if reporting else None, [] if reporting else None, None, None)
 
     def add(self, update: Update) -> None:
         output, params = self.output, self._params

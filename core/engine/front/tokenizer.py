@@ -35,9 +35,7 @@ class Tokenizer:
         try:
             text.encode()
         except UnicodeEncodeError:
-            raise RequestError(
-                "The prompt holds half of a surrogate pair. Send valid Unicode.", "prompt"
-            ) from None
+            raise RequestError("The prompt holds half of a surrogate pair. Send valid Unicode.", "prompt") from None
         # Unlike `encode`, this lets other threads run.
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
@@ -61,9 +59,7 @@ class Tokenizer:
         # These would steer transformers instead of reaching the template; one of them replaces it.
         reserved = inspect.signature(self.original.apply_chat_template).parameters
         if taken := sorted(reserved.keys() & (template_arguments or {}).keys()):
-            raise RequestError(
-                f"chat_template_kwargs cannot set {taken[0]}. Leave it out.", "chat_template_kwargs"
-            )
+            raise RequestError(f"chat_template_kwargs cannot set {taken[0]}. Leave it out.", "chat_template_kwargs")
         conversation = [_as_text(message) for message in messages]
         try:
             text: str = self.original.apply_chat_template(
@@ -89,14 +85,11 @@ def _as_text(message: dict[str, Any]) -> dict[str, Any]:
     content = message.get("content") or ""
     if isinstance(content, list):
         texts = [
-            part.get("text") if isinstance(part, dict) and part.get("type") == "text" else None
-            for part in content
+            part.get("text") if isinstance(part, dict) and part.get("type") == "text" else None for part in content
         ]
         content = None if any(not isinstance(text, str) for text in texts) else "\n".join(map(str, texts))
     if not isinstance(content, str):
-        raise RequestError(
-            "Only text is supported: `content` must be a string or a list of text parts.", "messages"
-        )
+        raise RequestError("Only text is supported: `content` must be a string or a list of text parts.", "messages")
     return message | {"content": content}
 
 

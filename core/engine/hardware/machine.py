@@ -43,11 +43,7 @@ def describe_gpu(properties: Any, torch_build: str) -> Target:
     else:
         arch, lds_bytes = f"sm_{properties.major}{properties.minor}", properties.shared_memory_per_block_optin
     return Target(
-        name=properties.name,
-        arch=arch,
-        compute_units=units,
-        memory_bytes=properties.total_memory,
-        lds_bytes=lds_bytes,
+        name=properties.name, arch=arch, compute_units=units, memory_bytes=properties.total_memory, lds_bytes=lds_bytes
     )
 
 
@@ -68,6 +64,4 @@ def read_driver(root: Path) -> tuple[DriverGpu, ...]:
 
 def cpu() -> Target:
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return Target(
-        name="CPU", arch="cpu", compute_units=torch.get_num_threads(), memory_bytes=memory, lds_bytes=0
-    )
+    return Target(name="CPU", arch="cpu", compute_units=torch.get_num_threads(), memory_bytes=memory, lds_bytes=0)

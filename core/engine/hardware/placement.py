@@ -26,9 +26,7 @@ class Placement:
     notes: tuple[str, ...] = ()
 
 
-def place(
-    machine: Machine, registry: Registry, *, plugin: str | None = None, on_cpu: bool = False
-) -> Placement:
+def place(machine: Machine, registry: Registry, *, plugin: str | None = None, on_cpu: bool = False) -> Placement:
     forced = None if plugin in (None, REFERENCE) else _named(registry, plugin or "")
     if forced and forced.family and forced.toolchain and forced.toolchain.interpreted:
         note = "Kernels are interpreted on the CPU. That is for testing, and very slow."
@@ -49,9 +47,7 @@ def place(
 
     index = max(range(len(machine.gpus)), key=preference)
     target = machine.gpus[index]
-    notes = [
-        f"Passed over GPU {i} ({machine.gpus[i].arch}) for GPU {index} ({target.arch})." for i in range(index)
-    ]
+    notes = [f"Passed over GPU {i} ({machine.gpus[i].arch}) for GPU {index} ({target.arch})." for i in range(index)]
     family = forced or (None if plugin == REFERENCE else registry.family_for(target.arch))
     if family is None and plugin != REFERENCE:
         if name := _BUNDLED.get(target.arch):
@@ -59,15 +55,11 @@ def place(
                 f"Found {target.name} ({target.arch}). {_how_to_get(registry, name)} "
                 "To run slowly without it, pass --plugin reference."
             )
-        notes.append(
-            f"No plugin serves {target.arch}, so plain PyTorch runs. --plugin tries another family's kernels."
-        )
+        notes.append(f"No plugin serves {target.arch}, so plain PyTorch runs. --plugin tries another family's kernels.")
     elif family and family.family and target.arch not in family.family.archs:
         notes.append(f"Plugin {family.name} was not written for {target.arch}.")
     if family and family.toolchain and family.toolchain.interpreted:
-        raise EngineError(
-            f"TRITON_INTERPRET is set. Unset it to use the GPU, or pass --plugin {family.name}."
-        )
+        raise EngineError(f"TRITON_INTERPRET is set. Unset it to use the GPU, or pass --plugin {family.name}.")
     return _checked(Placement(target, torch.device("cuda", index), family, tuple(notes)))
 
 
@@ -115,9 +107,5 @@ def _explain_unseen_cards(machine: Machine, registry: Registry) -> None:
             f"$USER` and log in again; give a container `--device /dev/kfd --device /dev/dri`. {_OR_CPU}"
         )
     settings = " ".join(f"{name}={os.environ[name]!r}" for name in _VISIBILITY if name in os.environ)
-    fix = (
-        f"Check {settings}."
-        if settings
-        else "Check that `rocminfo` lists it; if not, update the amdgpu driver."
-    )
+    fix = f"Check {settings}." if settings else "Check that `rocminfo` lists it; if not, update the amdgpu driver."
     raise EngineError(f"{found}, but PyTorch sees none. {fix} {_OR_CPU}")

@@ -10,15 +10,4 @@ from engine.layers.model import Architecture, Model
 from engine.layers.rope import Rope
 from engine.ops.batch import Batch
 
-__all__ = [
-    "Architecture",
-    "Attention",
-    "Batch",
-    "Config",
-    "Context",
-    "Embedding",
-    "GatedMlp",
-    "Head",
-    "Model",
-    "Rope",
-]
+__all__ = ["Architecture", "Attention", "Batch", "Config", "Context", "Embedding", "GatedMlp", "Head", "Model", "Rope"]

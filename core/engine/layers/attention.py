@@ -36,9 +36,7 @@ class Attention(Layer):
         head_norm: bool = False,
     ) -> None:
         if heads % kv_heads:
-            raise EngineError(
-                f"config.json: {kv_heads} KV heads do not divide {heads} heads. Correct either."
-            )
+            raise EngineError(f"config.json: {kv_heads} KV heads do not divide {heads} heads. Correct either.")
         own, own_kv = context.parallel.share_heads(heads, kv_heads)
         queries, keys = (range(part.start * head_size, part.stop * head_size) for part in (own, own_kv))
         qkv = [
@@ -54,14 +52,10 @@ class Attention(Layer):
             rotary_size=rope.size,
             scale=head_size**-0.5,
             dtype=context.dtype,
-            cache=CacheSpec(
-                vectors=2 * len(own_kv), size=head_size, page_size=context.page_size, dtype=context.dtype
-            ),
+            cache=CacheSpec(vectors=2 * len(own_kv), size=head_size, page_size=context.page_size, dtype=context.dtype),
             head_norm=Norm(epsilon) if head_norm else None,
         )
-        super().__init__(
-            context, spec, [Stored(f"{name}.{p}_norm.weight", (head_size,)) for p in "qk" if head_norm]
-        )
+        super().__init__(context, spec, [Stored(f"{name}.{p}_norm.weight", (head_size,)) for p in "qk" if head_norm])
         output = Stored(f"{name}.o_proj.weight", (hidden_size, heads * head_size), columns=queries)
         self._output = Linear(context, [output], bias=output_bias, residual=True)
 

@@ -31,9 +31,7 @@ class Linear(Layer):
         self._parallel = context.parallel
         self._weights = weights
         self._norm = [Stored(f"{norm[0]}.weight", (in_features,))] if norm else []
-        biases = [
-            Stored(w.name.removesuffix("weight") + "bias", w.shape[:1], w.rows) for w in weights if bias
-        ]
+        biases = [Stored(w.name.removesuffix("weight") + "bias", w.shape[:1], w.rows) for w in weights if bias]
         # Partial results are summed over the ranks, so only one of them may add the bias.
         self._biases = [] if residual and context.parallel.rank else biases
         spec = LinearSpec(

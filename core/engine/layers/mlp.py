@@ -21,9 +21,7 @@ class GatedMlp:
         bias: bool = False,
     ) -> None:
         own = context.parallel.share(inner_size)
-        gate_up = [
-            Stored(f"{name}.{part}_proj.weight", (inner_size, hidden_size), own) for part in ("gate", "up")
-        ]
+        gate_up = [Stored(f"{name}.{part}_proj.weight", (inner_size, hidden_size), own) for part in ("gate", "up")]
         down = Stored(f"{name}.down_proj.weight", (hidden_size, inner_size), columns=own)
         self._gate_up = Linear(context, gate_up, bias=bias, norm=(norm, epsilon), gated=True)
         self._down = Linear(context, [down], bias=bias, residual=True)

@@ -74,9 +74,7 @@ class Rope:
         # Each kind of scaling slows a share of every frequency by the factor.
         if settings.rope_type == "llama3":
             turns = self._trained * plain / (2 * math.pi)
-            slowed = (settings.high_freq_factor - turns) / (
-                settings.high_freq_factor - settings.low_freq_factor
-            )
+            slowed = (settings.high_freq_factor - turns) / (settings.high_freq_factor - settings.low_freq_factor)
         elif settings.rope_type == "yarn":
             first, last = self._pair_with(settings.beta_fast), self._pair_with(settings.beta_slow)
             if settings.truncate:

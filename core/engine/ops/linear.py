@@ -36,9 +36,7 @@ class LinearSpec(Spec, frozen=True, kw_only=True):
 
     @property
     def token_bytes(self) -> int:
-        return max(
-            self.in_features * self.input_dtype.itemsize, self.weight_rows * self.output_dtype.itemsize
-        )
+        return max(self.in_features * self.input_dtype.itemsize, self.weight_rows * self.output_dtype.itemsize)
 
     def describe(self) -> str:
         stored = dtype_name(self.dtype) if self.weight_format == DENSE else self.weight_format.describe()

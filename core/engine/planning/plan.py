@@ -59,9 +59,7 @@ def make_plan(options: Options, config: Config, registry: Registry, placement: P
     notes = [*placement.notes, *(f"Skipped plugin {name}: {why}." for name, why in registry.skipped.items())]
     architecture = registry.architecture(config.architectures)
     if "quantization_config" in config.values:
-        raise EngineError(
-            "This checkpoint is quantized, which is not supported. Use its bf16 or fp16 original."
-        )
+        raise EngineError("This checkpoint is quantized, which is not supported. Use its bf16 or fp16 original.")
     context = Context(_choose_dtype(options, config, placement, notes), options.block_size)
     model = architecture.build(config, context)
     if options.max_model_len and options.max_model_len > model.max_length:
@@ -75,9 +73,7 @@ def make_plan(options: Options, config: Config, registry: Registry, placement: P
     plugins = [
         plugin
         for plugin in registry.plugins.values()
-        if plugin.name == REFERENCE
-        or plugin is placement.family
-        or (not plugin.family and options.plugin != REFERENCE)
+        if plugin.name == REFERENCE or plugin is placement.family or (not plugin.family and options.plugin != REFERENCE)
     ]
     operations = {spec: rank(spec, placement.target, plugins) for spec in specs}
 
@@ -125,13 +121,9 @@ def _choose_dtype(options: Options, config: Config, placement: Placement, notes:
     if options.dtype != "auto":
         dtype: torch.dtype = getattr(torch, options.dtype)
         if family and on_cpu and dtype == torch.bfloat16:
-            raise EngineError(
-                "Triton's interpreter computes bfloat16 wrongly. Use --dtype float16 or float32."
-            )
+            raise EngineError("Triton's interpreter computes bfloat16 wrongly. Use --dtype float16 or float32.")
         if family and dtype not in family.dtypes:
-            notes.append(
-                f"This GPU is slow at {dtype_name(dtype)}; {dtype_name(family.dtypes[0])} is faster."
-            )
+            notes.append(f"This GPU is slow at {dtype_name(dtype)}; {dtype_name(family.dtypes[0])} is faster.")
         return dtype
     if on_cpu:
         return torch.float16 if family else torch.float32

@@ -13,12 +13,7 @@ from engine.ops.moe import MoeSpec
 from engine.ops.sampling import SamplingSpec
 from engine.registry import Plugin
 
-_HOOKS = {
-    LinearSpec: "quantization",
-    PagedAttentionSpec: "attention",
-    MoeSpec: "moe",
-    SamplingSpec: "sampling",
-}
+_HOOKS = {LinearSpec: "quantization", PagedAttentionSpec: "attention", MoeSpec: "moe", SamplingSpec: "sampling"}
 
 
 @dataclass(frozen=True)
@@ -66,9 +61,7 @@ def rank(spec: Spec, target: Target, plugins: Sequence[Plugin]) -> Operation:
                     found.append((plugin.name, answer))
                     continue
                 if not isinstance(answer, Refusal):
-                    answer = Refusal(
-                        hook, f"its hook returned {answer!r}, not a {wanted.__name__} with a `name`"
-                    )
+                    answer = Refusal(hook, f"its hook returned {answer!r}, not a {wanted.__name__} with a `name`")
                 refusal = Refusal(f"{plugin.name}/{answer.name}", answer.reason)
                 if refusal not in operation.refusals:
                     operation.refusals.append(refusal)
@@ -76,13 +69,9 @@ def rank(spec: Spec, target: Target, plugins: Sequence[Plugin]) -> Operation:
 
     if isinstance(spec, PagedAttentionSpec):
         layouts = [layout for _, layout in ask("kv_layout", KVLayout, spec=spec.cache)]
-        found = [
-            answer for layout in layouts for answer in ask("attention", Kernel, spec=spec, layout=layout)
-        ]
+        found = [answer for layout in layouts for answer in ask("attention", Kernel, spec=spec, layout=layout)]
     else:
         found = ask(_HOOKS[type(spec)], Kernel, spec=spec)
     candidates = (Candidate(plugin, kernel) for plugin, kernel in found)
-    operation.candidates = sorted(
-        candidates, key=lambda candidate: (-candidate.kernel.priority, candidate.label)
-    )
+    operation.candidates = sorted(candidates, key=lambda candidate: (-candidate.kernel.priority, candidate.label))
     return operation

@@ -30,9 +30,7 @@ class TokenMajor(KVLayout):
         return cache.index_select(0, slots)
 
 
-def store_and_recall(
-    layout: KVLayout, cache: Tensor, batch: Batch, entries: Tensor
-) -> Iterator[tuple[slice, Tensor]]:
+def store_and_recall(layout: KVLayout, cache: Tensor, batch: Batch, entries: Tensor) -> Iterator[tuple[slice, Tensor]]:
     """Writes the batch's entries. Yields runs of its tokens, each with the entries up to its last one."""
     start = 0
     for seat, position, tokens in batch.spans:

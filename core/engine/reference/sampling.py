@@ -22,9 +22,7 @@ def gumbel_noise(key: Tensor, tokens: Tensor) -> Tensor:
     return -(-(-uniform).log1p()).log()
 
 
-def _draw(
-    logits: Tensor, key: Tensor, temperature: float, min_p: float, top_k: float, top_p: float
-) -> Tensor:
+def _draw(logits: Tensor, key: Tensor, temperature: float, min_p: float, top_k: float, top_p: float) -> Tensor:
     scaled = (logits - logits.max()) / temperature
     kept = scaled.exp() >= min_p
     if top_k < len(logits):

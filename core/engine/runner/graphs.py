@@ -33,9 +33,7 @@ def capture(runner: Runner, pages: int) -> None:
         replayed = runner.logits[:rows].nan_to_num()
         eager = runner.decode(inputs)[:rows].nan_to_num()
         if (replayed - eager).abs().max() > _TOLERANCE * eager.abs().max():
-            log.warning(
-                "GRAPHS ARE OFF: the one for %d rows disagrees with an eager step. Decoding is slower.", size
-            )
+            log.warning("GRAPHS ARE OFF: the one for %d rows disagrees with an eager step. Decoding is slower.", size)
             return
     runner.graphs = dict(sorted(graphs.items()))
 
@@ -45,9 +43,6 @@ def _trial(runner: Runner, rows: int, pages: int, position: int) -> Step:
     position = min(position, plan.max_length - 1, pages * plan.page_size - 1)
     column = position // plan.page_size
     return Step(
-        rows=[
-            Row(seat, position, [(2 * seat + position) % plan.sampling.vocab_size], True)
-            for seat in range(rows)
-        ],
+        rows=[Row(seat, position, [(2 * seat + position) % plan.sampling.vocab_size], True) for seat in range(rows)],
         grants=[Grant(seat, column, [2 * seat + column]) for seat in range(rows)],
     )

@@ -29,18 +29,14 @@ def count_pages(plan: Plan, options: Options, page_bytes: int) -> int:
     if options.num_gpu_blocks_override or options.kv_cache_memory_bytes:
         pages = options.num_gpu_blocks_override or (options.kv_cache_memory_bytes or 0) // page_bytes
         if pages * page_bytes > room:
-            raise EngineError(
-                f"A KV cache of {size(pages * page_bytes)} does not fit in {size(room)}. Ask for less."
-            )
+            raise EngineError(f"A KV cache of {size(pages * page_bytes)} does not fit in {size(room)}. Ask for less.")
         if not pages:
             raise EngineError(f"--kv-cache-memory-bytes must cover at least one page: {page_bytes} bytes.")
     else:
         useful = max(plan.seats * -(-plan.max_length // plan.page_size), _ENOUGH_PAGES)
         pages = min((room if on_gpu else _CPU_BYTES) // page_bytes, useful)
         if pages < 1:
-            raise EngineError(
-                f"No memory is left for the KV cache. Raise --gpu-memory-utilization, {_LESS_MEMORY}."
-            )
+            raise EngineError(f"No memory is left for the KV cache. Raise --gpu-memory-utilization, {_LESS_MEMORY}.")
     return min(pages, (2**31 - 1) // plan.page_size)  # slots are int32
 
 
@@ -62,7 +58,5 @@ def fit_context(plan: Plan, options: Options, pages: int) -> int:
             f"The KV cache holds {tokens} tokens, fewer than --max-model-len {options.max_model_len}. Lower that, "
             "or enlarge the cache with --gpu-memory-utilization or --kv-cache-memory-bytes."
         )
-    log.warning(
-        "The KV cache holds %d tokens, so that is the context, not the model's %d.", tokens, plan.max_length
-    )
+    log.warning("The KV cache holds %d tokens, so that is the context, not the model's %d.", tokens, plan.max_length)
     return tokens

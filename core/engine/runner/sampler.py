@@ -37,9 +37,7 @@ class Draw:
         tokens, *reports = (result.tolist() for result in results)
         logprobs = {
             row: Logprobs(chosen, rank, top_tokens[:count], top_values[:count])
-            for (row, count), chosen, rank, top_tokens, top_values in zip(
-                self.logprobs.items(), *reports, strict=True
-            )
+            for (row, count), chosen, rank, top_tokens, top_values in zip(self.logprobs.items(), *reports, strict=True)
         }
         return Sampled(tokens, logprobs)
 
@@ -61,11 +59,7 @@ class Sampler:
         top_k = sampling.top_k if 0 < sampling.top_k < self._vocab_size else self._vocab_size
         temperature = sampling.temperature if sampling.temperature >= _COLDEST else 0
         self._filters[seat] = temperature, sampling.min_p, top_k, sampling.top_p
-        self._penalties[seat] = (
-            sampling.repetition_penalty,
-            sampling.frequency_penalty,
-            sampling.presence_penalty,
-        )
+        self._penalties[seat] = (sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty)
         self._penalized[seat], self._seeds[seat] = sampling.penalized, sampling.seed
         self._logprobs[seat] = -1 if sampling.logprobs is None else sampling.logprobs
         if sampling.penalized:
@@ -86,21 +80,15 @@ class Sampler:
             self._penalties[seats[penalized]].view(np.int32).ravel(),
             reporting,
         ]
-        return Draw(
-            sections, dict(zip(reporting.tolist(), self._logprobs[seats[reporting]].tolist(), strict=True))
-        )
+        return Draw(sections, dict(zip(reporting.tolist(), self._logprobs[seats[reporting]].tolist(), strict=True)))
 
-    def sample(
-        self, logits: Tensor, draw: Draw, sections: Sequence[Tensor], last_tokens: Tensor
-    ) -> list[Tensor]:
+    def sample(self, logits: Tensor, draw: Draw, sections: Sequence[Tensor], last_tokens: Tensor) -> list[Tensor]:
         """Stores each row's token in `last_tokens`, and returns the tensors for `Draw.read`."""
         seats, filters, keys, penalized, penalties, reporting = sections
         raw = logits.index_select(0, reporting).log_softmax(-1) if len(reporting) else None
         if len(penalized):
             self._penalize(logits, penalized, seats[penalized], penalties.view(torch.float32).view(-1, 3))
-        tokens = self._kernel(
-            logits, SamplingBatch(filters.view(torch.float32).view(-1, 4), keys.view(-1, 2))
-        )
+        tokens = self._kernel(logits, SamplingBatch(filters.view(torch.float32).view(-1, 4), keys.view(-1, 2)))
         # The next step is already planned, so even a failed row needs a token that can be embedded.
         usable = tokens.clamp(min=0)
         last_tokens.index_put_((seats,), usable)
@@ -122,8 +110,6 @@ class Sampler:
     def _penalize(self, logits: Tensor, rows: Tensor, seats: Tensor, penalties: Tensor) -> None:
         repetition, frequency, presence = penalties.split(1, dim=1)
         seen, values = self._seen[seats], logits[rows]
-        values = torch.where(
-            seen > 0, torch.where(values > 0, values / repetition, values * repetition), values
-        )
+        values = torch.where(seen > 0, torch.where(values > 0, values / repetition, values * repetition), values)
         counts = seen >> 1
         logits[rows] = values - frequency * counts - presence * (counts > 0)

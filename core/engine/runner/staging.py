@@ -18,9 +18,7 @@ class Staging:
     def __init__(self, capacity: int, device: torch.device) -> None:
         self._device = torch.zeros(capacity, dtype=torch.int32, device=device)
         # Two, because the copy for the step in flight may not have started when the next is written.
-        self._hosts = [
-            torch.zeros(capacity, dtype=torch.int32, pin_memory=device.type == "cuda") for _ in range(2)
-        ]
+        self._hosts = [torch.zeros(capacity, dtype=torch.int32, pin_memory=device.type == "cuda") for _ in range(2)]
 
     def upload(self, sections: Sequence[Integers]) -> list[Tensor]:
         self._hosts.reverse()
@@ -36,6 +34,4 @@ class Staging:
 
 def upload(values: list[int], device: torch.device) -> Tensor:
     """For long lists that are sent once, when a request is admitted. Does not wait for the device."""
-    return torch.tensor(values, dtype=torch.int32, pin_memory=device.type == "cuda").to(
-        device, non_blocking=True
-    )
+    return torch.tensor(values, dtype=torch.int32, pin_memory=device.type == "cuda").to(device, non_blocking=True)

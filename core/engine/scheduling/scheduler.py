@@ -13,9 +13,7 @@ from engine.scheduling.step import Admission, Grant, Row, Sampled, Step
 
 
 class Scheduler:
-    def __init__(
-        self, *, pages: int, page_size: int, seats: int, token_budget: int, prefix_caching: bool
-    ) -> None:
+    def __init__(self, *, pages: int, page_size: int, seats: int, token_budget: int, prefix_caching: bool) -> None:
         self.pool = PagePool(pages)
         self.preemptions = 0
         self._page_size, self._token_budget, self._prefix_caching = page_size, token_budget, prefix_caching
@@ -88,9 +86,7 @@ class Scheduler:
         start = progress.computed
         end = min(progress.length, start + budget)
         samples = end == progress.length
-        step.rows.append(
-            Row(progress.seat, start, None if progress.unseen else progress.tokens[start:end], samples)
-        )
+        step.rows.append(Row(progress.seat, start, None if progress.unseen else progress.tokens[start:end], samples))
         progress.computed = end
         progress.unseen += samples
         progress.steps_in_flight += 1
@@ -126,11 +122,7 @@ class Scheduler:
             progress.cached_tokens = progress.computed
         self._seated[progress.seat] = progress
         request = progress.request
-        history = (
-            (request.prompt, progress.tokens[len(request.prompt) :])
-            if request.sampling.penalized
-            else ([], [])
-        )
+        history = (request.prompt, progress.tokens[len(request.prompt) :]) if request.sampling.penalized else ([], [])
         step.admissions.append(Admission(progress.seat, request.sampling, *history))
         step.grants.append(Grant(progress.seat, 0, list(pages)))
         return True

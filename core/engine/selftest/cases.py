@@ -29,25 +29,19 @@ class MismatchError(Exception):
 def require_close(what: str, got: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
     """Allows each row four roundings in `dtype`, at the size of its largest value."""
     if got.shape != expected.shape or got.dtype != expected.dtype:
-        raise MismatchError(
-            f"its {what} is {got.dtype} {list(got.shape)}, not {expected.dtype} {list(expected.shape)}"
-        )
+        raise MismatchError(f"its {what} is {got.dtype} {list(got.shape)}, not {expected.dtype} {list(expected.shape)}")
     got, expected = got.flatten(1).float(), expected.flatten(1).float()
     error = float(((got - expected).abs().amax(1) / expected.abs().amax(1)).max())
     allowed = max(4 * torch.finfo(dtype).eps, 1e-4)
     if not error <= allowed:  # so that NaN fails
-        raise MismatchError(
-            f"its {what} differs from the reference by {error:.2g}, where {allowed:.2g} is allowed"
-        )
+        raise MismatchError(f"its {what} differs from the reference by {error:.2g}, where {allowed:.2g} is allowed")
 
 
 class _Random:
     def __init__(self, device: torch.device) -> None:
         self._generator = torch.Generator(device).manual_seed(0)
 
-    def __call__(
-        self, *shape: int, dtype: torch.dtype = torch.float32, mean: float = 0, spread: float = 1
-    ) -> Tensor:
+    def __call__(self, *shape: int, dtype: torch.dtype = torch.float32, mean: float = 0, spread: float = 1) -> Tensor:
         values = torch.empty(shape, dtype=dtype, device=self._generator.device)
         return values.normal_(mean, spread, generator=self._generator)
 

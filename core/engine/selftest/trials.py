@@ -48,9 +48,7 @@ def _failures(plan: Plan, operations: Sequence[Operation]) -> dict[Any, tuple[in
         chosen = operation.chosen
         for tokens in chosen.kernel.variants:
             if tokens <= (plan.seats if operation.spec is plan.model.head.spec else plan.token_budget):
-                trial = Trial(
-                    placement.target, str(placement.device), cast(Any, operation.spec), chosen.label, tokens
-                )
+                trial = Trial(placement.target, str(placement.device), cast(Any, operation.spec), chosen.label, tokens)
                 paths[trial] = verdicts.path_for(trial, chosen.kernel, toolchain.version if toolchain else "")
     known = {trial: verdicts.recall(path) for trial, path in paths.items()}
     if new := [trial for trial, verdict in known.items() if verdict is None]:
@@ -59,9 +57,7 @@ def _failures(plan: Plan, operations: Sequence[Operation]) -> dict[Any, tuple[in
                 verdicts.remember(paths[trial], verdict)
                 known[trial] = verdict
                 advance(1)
-    return {
-        trial.spec: (trial.tokens, said.failure) for trial, said in known.items() if said and said.failure
-    }
+    return {trial.spec: (trial.tokens, said.failure) for trial, said in known.items() if said and said.failure}
 
 
 def _count_children(plan: Plan) -> int:
@@ -104,6 +100,4 @@ def _ask(child: Child, trial: Trial, patience: float | None) -> Verdict:
             return Verdict(f"it gave no result in {patience} seconds", lasting=False)
         verdict: Verdict = child.receive()
         return verdict
-    return Verdict(
-        f"its process {child.cause_of_death()}", lasting=child.process.returncode != -signal.SIGKILL
-    )
+    return Verdict(f"its process {child.cause_of_death()}", lasting=child.process.returncode != -signal.SIGKILL)

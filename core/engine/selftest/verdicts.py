@@ -40,13 +40,7 @@ def folder() -> Path:
 def path_for(trial: Trial, kernel: Kernel[Any], toolchain_version: str) -> Path:
     """Named after everything that could change the outcome."""
     packages = sorted({kind.__module__.partition(".")[0] for kind in type(kernel).__mro__})
-    facts = [
-        trial,
-        kernel.describe(),
-        toolchain_version,
-        str(torch.__version__),
-        *map(_fingerprint, packages),
-    ]
+    facts = [trial, kernel.describe(), toolchain_version, str(torch.__version__), *map(_fingerprint, packages)]
     return folder() / hashlib.sha256(msgspec.json.encode(facts, enc_hook=str)).hexdigest()
 
 

@@ -20,9 +20,7 @@ def json_response(body: Json, status: int = 200) -> Response:
 
 
 class Answer(Response):
-    def __init__(
-        self, dispatcher: Dispatcher, request: Generation, replies: Sequence[Reply], writer: Writer
-    ) -> None:
+    def __init__(self, dispatcher: Dispatcher, request: Generation, replies: Sequence[Reply], writer: Writer) -> None:
         super().__init__()
         self._dispatcher, self._request, self._replies, self._writer = dispatcher, request, replies, writer
 
@@ -33,9 +31,7 @@ class Answer(Response):
             work.cancel()
 
         async with asyncio.TaskGroup() as tasks:
-            work = tasks.create_task(
-                self._stream(send) if self._request.stream else self._whole(scope, receive, send)
-            )
+            work = tasks.create_task(self._stream(send) if self._request.stream else self._whole(scope, receive, send))
             watcher = tasks.create_task(watch_client())
             work.add_done_callback(lambda _: watcher.cancel())
 

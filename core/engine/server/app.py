@@ -35,9 +35,7 @@ def make_app(dispatcher: Dispatcher, names: Sequence[str]) -> FastAPI:
         if dispatcher.failure:
             raise HTTPException(503, str(dispatcher.failure))
         if body and body.model and body.model not in names:
-            raise HTTPException(
-                404, f"The model `{body.model}` does not exist. This server has: {', '.join(names)}."
-            )
+            raise HTTPException(404, f"The model `{body.model}` does not exist. This server has: {', '.join(names)}.")
 
     @app.get("/health")
     async def health() -> Response:
@@ -46,12 +44,7 @@ def make_app(dispatcher: Dispatcher, names: Sequence[str]) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        card = {
-            "object": "model",
-            "created": started,
-            "owned_by": "engine",
-            "max_model_len": front.max_length,
-        }
+        card = {"object": "model", "created": started, "owned_by": "engine", "max_model_len": front.max_length}
         return json_response({"object": "list", "data": [{"id": name, **card} for name in names]})
 
     @app.post("/v1/completions")
@@ -59,18 +52,14 @@ def make_app(dispatcher: Dispatcher, names: Sequence[str]) -> FastAPI:
         check(body)
         params = body.sampling_params(front.defaults)
         if len(body.prompts) * params.n > _MOST_REPLIES:
-            raise RequestError(
-                f"One request can have {_MOST_REPLIES} replies (prompts × n). Split it up.", "prompt"
-            )
+            raise RequestError(f"One request can have {_MOST_REPLIES} replies (prompts × n). Split it up.", "prompt")
         special = body.add_special_tokens is not False
         replies = []
         for prompt in body.prompts:
             if isinstance(prompt, str):
                 prompt = await asyncio.to_thread(front.tokenizer.encode, prompt, add_special_tokens=special)
             replies += front.prepare(prompt, params, cut_to_fit=body.max_tokens is None)
-        return Answer(
-            dispatcher, body, replies, CompletionWriter(names[0], body, replies, params.logprobs or 0)
-        )
+        return Answer(dispatcher, body, replies, CompletionWriter(names[0], body, replies, params.logprobs or 0))
 
     @app.post("/v1/chat/completions")
     async def chat(body: Chat) -> Response:
@@ -102,15 +91,10 @@ async def _explain(_: Request, error: Exception) -> Response:
         first = error.errors()[0]
         field = next((part for part in first["loc"][1:] if isinstance(part, str)), None)
         cause = first.get("ctx", {}).get("error")
-        plain = (
-            f"{field}: {first['msg']}."
-            if field
-            else "The body must be a JSON object, sent as application/json."
-        )
+        plain = f"{field}: {first['msg']}." if field else "The body must be a JSON object, sent as application/json."
         error = cause if isinstance(cause, RequestError) else RequestError(plain, field)
     # A message may quote input that is not valid Unicode.
     message, field = (
-        text and text.encode(errors="replace").decode()
-        for text in (str(error), getattr(error, "field", None))
+        text and text.encode(errors="replace").decode() for text in (str(error), getattr(error, "field", None))
     )
     return json_response(error_body(message or "", 400, field), 400)

@@ -97,6 +97,4 @@ class Chat(Generation):
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs `logprobs: true`.", "top_logprobs")
         limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        return self._params(
-            defaults, max_tokens=limit, logprobs=(self.top_logprobs or 0) if self.logprobs else None
-        )
+        return self._params(defaults, max_tokens=limit, logprobs=(self.top_logprobs or 0) if self.logprobs else None)

@@ -45,11 +45,7 @@ class Writer(ABC):
         firsts = [reply for reply in self._replies if reply.output.index == 0]
         prompt = sum(len(reply.request.prompt) for reply in firsts)
         completion = sum(len(reply.output.token_ids) for reply in self._replies)
-        counts = {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-        }
+        counts = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
         cached = sum(reply.cached_tokens for reply in firsts)
         return {"usage": counts | {"prompt_tokens_details": {"cached_tokens": cached}}}
 
@@ -59,9 +55,7 @@ class Writer(ABC):
         choice = {
             "index": self._index[reply],
             **self._text(reply, output.text[characters:], first=not tokens),
-            "logprobs": None
-            if output.logprobs is None
-            else self._logprobs(output.logprobs[tokens:], characters),
+            "logprobs": None if output.logprobs is None else self._logprobs(output.logprobs[tokens:], characters),
             "finish_reason": output.finish_reason,
             "stop_reason": output.stop_reason,
         }
@@ -108,9 +102,7 @@ class ChatWriter(Writer):
 
     def write(self, replies: Sequence[Reply]) -> Json:
         first = self._body.return_token_ids and not any(tokens for tokens, _ in self._written.values())
-        return super().write(replies) | (
-            {"prompt_token_ids": self._replies[0].request.prompt} if first else {}
-        )
+        return super().write(replies) | ({"prompt_token_ids": self._replies[0].request.prompt} if first else {})
 
     def _text(self, reply: Reply, text: str, *, first: bool) -> Json:
         message = {"role": "assistant", "content": text} if first else {"content": text}
@@ -124,7 +116,5 @@ class ChatWriter(Writer):
         content = []
         for step in steps:
             likeliest = sorted(step.items(), key=lambda item: item[1].rank)[: self._top_logprobs]
-            content.append(
-                entry(*next(iter(step.items()))) | {"top_logprobs": [entry(*item) for item in likeliest]}
-            )
+            content.append(entry(*next(iter(step.items()))) | {"top_logprobs": [entry(*item) for item in likeliest]})
         return {"content": content}

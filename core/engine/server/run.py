@@ -22,12 +22,7 @@ def serve(options: Options, host: str, port: int, names: Sequence[str]) -> None:
         try:
             _listen(listener, host, port)
             address = f"[{host}]" if ":" in host else host
-            log.info(
-                "Ready in %.1f s at http://%s:%d",
-                time.monotonic() - began,
-                address,
-                listener.getsockname()[1],
-            )
+            log.info("Ready in %.1f s at http://%s:%d", time.monotonic() - began, address, listener.getsockname()[1])
             _run(front, listener, names)
         finally:
             front.worker.close()
@@ -59,9 +54,7 @@ def _unusable(host: str, port: int, error: Exception) -> EngineError:
 def _bind(host: str, port: int) -> socket.socket:
     """Before the model loads, so that a port in use is reported at once."""
     # With the protocol named, asyncio turns off Nagle's algorithm, which would delay streamed tokens.
-    listener = socket.socket(
-        socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP
-    )
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         listener.bind((host, port))

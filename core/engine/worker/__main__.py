@@ -25,9 +25,7 @@ def main() -> None:
         except EngineError as error:
             channel.send(Failed(str(error)))
         except torch.OutOfMemoryError:
-            fixes = (
-                "Lower --gpu-memory-utilization or --max-num-batched-tokens, or stop other programs on it."
-            )
+            fixes = "Lower --gpu-memory-utilization or --max-num-batched-tokens, or stop other programs on it."
             channel.send(Failed(f"The GPU ran out of memory. {fixes}"))
 
 

@@ -33,6 +33,4 @@ def serve(channel: Channel, scheduler: Scheduler, runner: Runner) -> NoReturn:
 
         if scheduler.preemptions > preemptions and time.monotonic() > quiet_until:
             preemptions, quiet_until = scheduler.preemptions, time.monotonic() + _SECONDS_BETWEEN_WARNINGS
-            log.warning(
-                "The KV cache is full; %d preempted so far. Enlarge it, or lower --max-num-seqs.", preemptions
-            )
+            log.warning("The KV cache is full; %d preempted so far. Enlarge it, or lower --max-num-seqs.", preemptions)

@@ -1,4 +1,4 @@
-"""AMD CDNA2 (gfx90a). Two programs' tiles fit a compute unit's 64 KiB of LDS. They have not been timed."""
+"""AMD CDNA2 (gfx90a). Decode tiles leave room for two programs in 64 KiB of LDS. They have not been timed."""
 
 import torch
 

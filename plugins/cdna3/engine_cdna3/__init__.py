@@ -1,4 +1,4 @@
-"""AMD CDNA3 (gfx942). Two programs' tiles fit a compute unit's 64 KiB of LDS. They have not been timed."""
+"""AMD CDNA3 (gfx942). Decode tiles leave room for two programs in 64 KiB of LDS. They have not been timed."""
 
 import torch
 

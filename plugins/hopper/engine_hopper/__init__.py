@@ -23,15 +23,15 @@ plugin = TritonPlugin(
         dtypes=(torch.bfloat16, torch.float16),
     ),
     Tiles(
-        matvec=MatvecTile(rows=2, columns=2048, warps=4),
+        matvec=MatvecTile(rows=8, columns=1024, warps=4),
         matmul=(
             MatmulTile(tokens=16, rows=64, depth=128, warps=4, stages=4, programs_per_unit=2),
             MatmulTile(tokens=32, rows=64, depth=128, warps=4, stages=4, programs_per_unit=2),
             MatmulTile(tokens=64, rows=64, depth=128, warps=4, stages=3, programs_per_unit=2),
             MatmulTile(tokens=128, rows=128, depth=64, warps=8, stages=3),
         ),
-        library_from=65,
-        decode=DecodeTile(keys=64, warps=4, stages=3, programs_per_unit=2),
-        prefill=PrefillTile(queries=128, keys=64, warps=8, stages=3),
+        library_from=33,
+        decode=DecodeTile(keys=64, warps=4, stages=3, programs_per_unit=4),
+        prefill=PrefillTile(queries=128, keys=64, warps=4, stages=3),
     ),
 )

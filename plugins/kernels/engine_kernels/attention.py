@@ -44,9 +44,7 @@ class PagedAttention(PagedAttentionKernel):
         self._group = spec.heads // spec.kv_heads
         self._head_tiles = spec.kv_heads * ceil_div(self._group, _SMALLEST_DOT)
         shares = target.compute_units * self._decode.programs_per_unit // self._head_tiles
-        self._splitter = Splitter(
-            heads=spec.heads, size=spec.head_size, keys=self._decode.keys, shares=shares
-        )
+        self._splitter = Splitter(heads=spec.heads, size=spec.head_size, keys=self._decode.keys, shares=shares)
         self.workspace_bytes = self._splitter.workspace_bytes
         self._shape = {"HEADS": spec.heads, "KV_HEADS": spec.kv_heads, "SIZE": spec.head_size, "BLOCK": block}
         self._turn = {

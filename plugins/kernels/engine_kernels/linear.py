@@ -121,9 +121,7 @@ def normalize(x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> 
     out, (count, width) = torch.empty_like(x, dtype=dtype), x.shape
     block = next_power_of_two(width)
     warps = min(max(block // 512, 1), 8)
-    launch(
-        rows.rms_norm, (count,), x, weight, out, EPSILON=epsilon, WIDTH=width, BLOCK=block, num_warps=warps
-    )
+    launch(rows.rms_norm, (count,), x, weight, out, EPSILON=epsilon, WIDTH=width, BLOCK=block, num_warps=warps)
     return out
 
 

@@ -33,9 +33,7 @@ class TritonPlugin:
 
     def _tiles_for(self, target: Target) -> Tiles:
         # With --plugin, an AMD family's tiles can run on a GPU whose back end would reject these options.
-        return (
-            self.tiles if target.arch.startswith("gfx") else dataclasses.replace(self.tiles, dot_options={})
-        )
+        return self.tiles if target.arch.startswith("gfx") else dataclasses.replace(self.tiles, dot_options={})
 
     @hookimpl
     def engine_family(self) -> Family:

@@ -23,11 +23,7 @@ class _Tile:
     def __post_init__(self) -> None:
         for name in (each.name for each in fields(self)):
             value = getattr(self, name)
-            if (
-                not isinstance(value, int)
-                or value < 1
-                or (name in _SIZES and value != next_power_of_two(value))
-            ):
+            if not isinstance(value, int) or value < 1 or (name in _SIZES and value != next_power_of_two(value)):
                 wanted = "a power of two" if name in _SIZES else "a positive integer"
                 raise ValueError(f"{type(self).__name__}.{name} must be {wanted}, not {value!r}")
 

@@ -38,17 +38,11 @@ class TritonToolchain(Toolchain):
             return f"Triton is not installed. {offline if self.interpreted else _FROM_TORCH}"
         release = tuple(int(part) for part in _triton().__version__.split(".")[:2])
         if self.interpreted:
-            return (
-                f"The interpreter of Triton {self.version} is too old. {offline}"
-                if release < (3, 7)
-                else None
-            )
+            return f"The interpreter of Triton {self.version} is too old. {offline}" if release < (3, 7) else None
         if release < (3, 6):
             return f"Triton {self.version} is older than 3.6. Install PyTorch 2.11 or later, which brings its own."
         if target.arch == "gfx1030" and release >= (3, 9):
-            return (
-                f"Triton {self.version} does not support gfx1030. Install PyTorch 2.13.0, which brings 3.7."
-            )
+            return f"Triton {self.version} does not support gfx1030. Install PyTorch 2.13.0, which brings 3.7."
         return _launcher_problem()
 
     def compile_only(self, target: Target) -> list[Build]:

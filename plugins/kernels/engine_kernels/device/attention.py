@@ -13,15 +13,15 @@ from engine_kernels.device.softmax import NO_SCORE, accumulate, find_block, spli
 
 @triton.jit
 def _turned(
-    heads,
-    real,
-    gains,
-    angles,
+    heads: tl.tensor,
+    real: tl.tensor,
+    gains: tl.tensor,
+    angles: tl.tensor,
     EPSILON: tl.constexpr,
     SIZE: tl.constexpr,
     ROTARY: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> tl.tensor:
     """The heads that start at the pointers [n, 1], after the norm (if there are `gains`) and rope, in fp32."""
     HALF: tl.constexpr = ROTARY // 2
     columns = tl.arange(0, BLOCK)[None, :]
@@ -42,29 +42,36 @@ def _turned(
 
 
 @triton.jit
-def _key_offset(page, place, kv_head, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, SIZE: tl.constexpr):
+def _key_offset(
+    page: tl.tensor,
+    place: tl.tensor,
+    kv_head: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    PAGE: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> tl.tensor:
     return page.to(tl.int64) * (2 * KV_HEADS * PAGE * SIZE) + (kv_head * PAGE + place) * SIZE
 
 
 @triton.jit
 def _attend(
-    highest,
-    total,
-    sums,
-    queries,
-    query_positions,
-    cache,
-    pages,
-    kv_head,
-    start,
-    end,
+    highest: tl.tensor,
+    total: tl.tensor,
+    sums: tl.tensor,
+    queries: tl.tensor,
+    query_positions: tl.tensor,
+    cache: tl.tensor,
+    pages: tl.tensor,
+    kv_head: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
     SCALE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     PAGE: tl.constexpr,
     SIZE: tl.constexpr,
     KEYS: tl.constexpr,
     MASKED: tl.constexpr,
-):
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Takes in the keys from start up to end. Unless MASKED, they are whole tiles that every query sees."""
     columns = tl.arange(0, queries.shape[1])[None, :]
     for first in range(start, end, KEYS):
@@ -87,20 +94,20 @@ def _attend(
 
 @triton.jit(do_not_specialize=["table_width", "most"])
 def decode(
-    qkv,
-    rope,
-    gains,
-    cache,
-    positions,
-    slots,
-    seats,
-    table,
-    context,
-    parts,
-    masses,
-    out,
-    table_width,
-    most,
+    qkv: tl.tensor,
+    rope: tl.tensor,
+    gains: tl.tensor,
+    cache: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    seats: tl.tensor,
+    table: tl.tensor,
+    context: tl.tensor,
+    parts: tl.tensor,
+    masses: tl.tensor,
+    out: tl.tensor,
+    table_width: tl.tensor,
+    most: tl.tensor,
     SCALE: tl.constexpr,
     EPSILON: tl.constexpr,
     HEADS: tl.constexpr,
@@ -112,7 +119,7 @@ def decode(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     SHARES: tl.constexpr,
-):
+) -> None:
     """One-token rows. A program takes one split of a row's history for the query heads of one KV head.
 
     Those heads are the rows of the dot, so the cache is read once. Norm, rope and the cache write happen
@@ -130,9 +137,9 @@ def decode(
         token = qkv + row * ((HEADS + 2 * KV_HEADS) * SIZE)
         angles = rope + tl.maximum(position, 0) * ROTARY
         dtype: tl.constexpr = qkv.dtype.element_ty
-        queries = _turned(
-            token + heads[:, None] * SIZE, real[:, None], gains, angles, EPSILON, SIZE, ROTARY, BLOCK
-        ).to(dtype)
+        queries = _turned(token + heads[:, None] * SIZE, real[:, None], gains, angles, EPSILON, SIZE, ROTARY, BLOCK).to(
+            dtype
+        )
 
         columns = tl.arange(0, BLOCK)[None, :]
         own = token + (HEADS + kv_head) * SIZE
@@ -144,9 +151,7 @@ def decode(
         tl.store(entry, key, writes)
         tl.store(entry + KV_HEADS * PAGE * SIZE, value, writes)
 
-        highest = tl.where(
-            split == 0, tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1) * SCALE, NO_SCORE
-        )
+        highest = tl.where(split == 0, tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1) * SCALE, NO_SCORE)
         total = tl.zeros((QUERIES,), tl.float32) + (split == 0)
         sums = tl.zeros((QUERIES, BLOCK), tl.float32) + tl.where(split == 0, value.to(tl.float32), 0)
         start, end = split * span, tl.minimum(split * span + span, position)
@@ -169,20 +174,18 @@ def decode(
             KEYS,
             True,
         )
-        store_split(
-            parts, masses, out, row * HEADS + heads, real, split, count, most, highest, total, sums, SIZE
-        )
+        store_split(parts, masses, out, row * HEADS + heads, real, split, count, most, highest, total, sums, SIZE)
 
 
 @triton.jit(do_not_specialize=["first_token"])
 def turn_and_store(
-    qkv,
-    rope,
-    gains,
-    cache,
-    positions,
-    slots,
-    first_token,
+    qkv: tl.tensor,
+    rope: tl.tensor,
+    gains: tl.tensor,
+    cache: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    first_token: tl.tensor,
     EPSILON: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -191,7 +194,7 @@ def turn_and_store(
     PAGE: tl.constexpr,
     BLOCK: tl.constexpr,
     AT_ONCE: tl.constexpr,
-):
+) -> None:
     """Before `prefill`: turns a token's keys and puts them and its values in the cache, AT_ONCE heads a program."""
     token = first_token + tl.program_id(0)
     heads = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None]
@@ -208,12 +211,12 @@ def turn_and_store(
 
 @triton.jit(do_not_specialize=["first_token"])
 def turn_queries(
-    qkv,
-    rope,
-    gains,
-    positions,
-    out,
-    first_token,
+    qkv: tl.tensor,
+    rope: tl.tensor,
+    gains: tl.tensor,
+    positions: tl.tensor,
+    out: tl.tensor,
+    first_token: tl.tensor,
     EPSILON: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -221,7 +224,7 @@ def turn_queries(
     ROTARY: tl.constexpr,
     BLOCK: tl.constexpr,
     AT_ONCE: tl.constexpr,
-):
+) -> None:
     """Before `prefill`: leaves a token's turned queries in `out`, where its results will replace them."""
     token = first_token + tl.program_id(0)
     heads = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None]
@@ -236,15 +239,15 @@ def turn_queries(
 
 @triton.jit(do_not_specialize=["table_width", "first_row", "rows"])
 def prefill(
-    out,
-    cache,
-    positions,
-    seats,
-    starts,
-    table,
-    table_width,
-    first_row,
-    rows,
+    out: tl.tensor,
+    cache: tl.tensor,
+    positions: tl.tensor,
+    seats: tl.tensor,
+    starts: tl.tensor,
+    table: tl.tensor,
+    table_width: tl.tensor,
+    first_row: tl.tensor,
+    rows: tl.tensor,
     SCALE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -253,7 +256,7 @@ def prefill(
     BLOCK: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
-):
+) -> None:
     """Rows of several tokens. A program takes QUERIES (token, head) pairs of one row and one KV head.
 
     Packing a group's heads into the tile fills it whatever the group size, and keeps its tokens close

@@ -11,28 +11,28 @@ from engine_kernels.device.rows import emit, gate
 
 
 @triton.jit
-def _weight_rows(tile, OUTPUTS: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr):
+def _weight_rows(tile: tl.tensor, OUTPUTS: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
     """A tile's rows. Those past the end repeat the last, which spares the loop a mask."""
     index = tile * ROWS + tl.arange(0, ROWS)
     if GATED:
         rows = tl.minimum(index // 2, OUTPUTS - 1) + index % 2 * OUTPUTS
     else:
         rows = tl.minimum(index, OUTPUTS - 1)
-    return rows, index < OUTPUTS * (1 + GATED)
+    return rows
 
 
 @triton.jit
-def _load(pointers, inside, EVEN: tl.constexpr):
+def _load(pointers: tl.tensor, inside: tl.tensor, EVEN: tl.constexpr) -> tl.tensor:
     return tl.load(pointers) if EVEN else tl.load(pointers, inside, 0)
 
 
 @triton.jit
 def matvec(
-    x,
-    weight,
-    bias,
-    norm,
-    out,
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    norm: tl.tensor,
+    out: tl.tensor,
     EPSILON: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -40,14 +40,14 @@ def matvec(
     RESIDUAL: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-):
+) -> None:
     """One token: x is [INPUTS] and out [OUTPUTS].
 
     Only the weight's bytes count, so there are many small programs that each read a few whole rows, and no
     matrix instructions. Every program sees all of x, which makes the norm free: it is a factor at the end.
     """
     EVEN: tl.constexpr = INPUTS % COLUMNS == 0
-    rows, _ = _weight_rows(tl.program_id(0), OUTPUTS, GATED, ROWS)
+    rows = _weight_rows(tl.program_id(0), OUTPUTS, GATED, ROWS)
     starts = weight + rows.to(tl.int64)[:, None] * INPUTS
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)
     squares = tl.zeros((1, COLUMNS), tl.float32)
@@ -74,11 +74,11 @@ def matvec(
 
 @triton.jit(do_not_specialize=["count"])
 def matmul(
-    x,
-    weight,
-    bias,
-    out,
-    count,
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     GATED: tl.constexpr,
@@ -87,7 +87,7 @@ def matmul(
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
-):
+) -> None:
     """x is [count, INPUTS] and out [count, OUTPUTS]; with SPLITS > 1, out holds `finish_product`'s parts.
 
     A small batch has too few tiles to occupy a card, so the inputs are split among programs as well. The
@@ -98,10 +98,8 @@ def matmul(
     ROW_TILES: tl.constexpr = (OUTPUTS * (1 + GATED) + ROWS - 1) // ROWS
     # Programs that run together cover a compact patch of the result, and so share their reads.
     program, split = tl.program_id(0), tl.program_id(1)
-    token_tile, row_tile = tl.swizzle2d(
-        program // ROW_TILES, program % ROW_TILES, tl.cdiv(count, TOKENS), ROW_TILES, 8
-    )
-    rows, real_rows = _weight_rows(row_tile, OUTPUTS, GATED, ROWS)
+    token_tile, row_tile = tl.swizzle2d(program // ROW_TILES, program % ROW_TILES, tl.cdiv(count, TOKENS), ROW_TILES, 8)
+    rows = _weight_rows(row_tile, OUTPUTS, GATED, ROWS)
     tokens = token_tile * TOKENS + tl.arange(0, TOKENS)
     columns = split * SPAN + tl.arange(0, DEPTH)
     weights = weight + rows.to(tl.int64)[:, None] * INPUTS + columns[None, :]
@@ -112,15 +110,17 @@ def matmul(
         tile = _load(weights + done, inside[None, :], EVEN)
         sums = tl.dot(tile, _load(inputs + done, inside[:, None], EVEN), sums, input_precision="ieee")
 
-    result, real_tokens = tl.trans(sums), tokens[:, None] < count
+    result = tl.trans(sums)
+    if bias is not None and SPLITS == 1:
+        result += tl.load(bias + rows).to(tl.float32)[None, :]
+    if GATED:
+        result, ups = tl.split(tl.reshape(result, (TOKENS, ROWS // 2, 2)))
+    outputs = row_tile * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
+    real = (tokens[:, None] < count) & (outputs < OUTPUTS)
     if SPLITS > 1:
-        places = (tokens[:, None] * SPLITS + split) * (OUTPUTS * (1 + GATED)) + rows[None, :]
-        tl.store(out + places, result, real_tokens & real_rows[None, :])
-    else:
-        if bias is not None:
-            result += tl.load(bias + rows).to(tl.float32)[None, :]
+        parts = out + (tokens[:, None] * SPLITS + split) * (OUTPUTS * (1 + GATED)) + outputs
+        tl.store(parts, result, real)
         if GATED:
-            gates, ups = tl.split(tl.reshape(result, (TOKENS, ROWS // 2, 2)))
-            result = gate(gates, ups)
-        outputs = row_tile * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
-        emit(out + tokens[:, None] * OUTPUTS + outputs, result, real_tokens & (outputs < OUTPUTS), RESIDUAL)
+            tl.store(parts + OUTPUTS, ups, real)
+    else:
+        emit(out + tokens[:, None] * OUTPUTS + outputs, gate(result, ups) if GATED else result, real, RESIDUAL)

@@ -5,7 +5,9 @@ import triton.language as tl
 
 
 @triton.jit
-def rms_norm(x, weight, out, EPSILON: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def rms_norm(
+    x: tl.tensor, weight: tl.tensor, out: tl.tensor, EPSILON: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     """x and out are [tokens, WIDTH]. A program holds one row in registers, so it reads it once."""
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -16,19 +18,21 @@ def rms_norm(x, weight, out, EPSILON: tl.constexpr, WIDTH: tl.constexpr, BLOCK: 
 
 
 @triton.jit
-def gate(gates, ups):
+def gate(gates: tl.tensor, ups: tl.tensor) -> tl.tensor:
     return gates / (1 + tl.exp(-gates)) * ups
 
 
 @triton.jit
-def emit(pointers, values, inside, RESIDUAL: tl.constexpr):
+def emit(pointers: tl.tensor, values: tl.tensor, inside: tl.tensor, RESIDUAL: tl.constexpr) -> None:
     if RESIDUAL:
         values += tl.load(pointers, inside, 0).to(tl.float32)
     tl.store(pointers, values, inside)
 
 
 @triton.jit
-def _summed(parts, bias, columns, inside, WIDTH: tl.constexpr, SPLITS: tl.constexpr):
+def _summed(
+    parts: tl.tensor, bias: tl.tensor, columns: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr, SPLITS: tl.constexpr
+) -> tl.tensor:
     total = tl.load(parts + columns, inside, 0).to(tl.float32)
     for split in tl.static_range(1, SPLITS):
         total += tl.load(parts + split * WIDTH + columns, inside, 0)
@@ -39,15 +43,15 @@ def _summed(parts, bias, columns, inside, WIDTH: tl.constexpr, SPLITS: tl.conste
 
 @triton.jit
 def finish_product(
-    parts,
-    bias,
-    out,
+    parts: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
     OUTPUTS: tl.constexpr,
     SPLITS: tl.constexpr,
     GATED: tl.constexpr,
     RESIDUAL: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     """Sums parts [tokens, SPLITS, weight rows] and applies the epilogue, into out [tokens, OUTPUTS].
 
     The parts are summed in a fixed order, not by atomics, so that results repeat exactly.

@@ -15,14 +15,14 @@ _LAST = tl.constexpr(2**31 - 1)
 
 
 @triton.jit
-def _scramble(x):
+def _scramble(x: tl.tensor) -> tl.tensor:
     x = (x ^ (x >> 16)) * 0x85EBCA6B
     x = (x ^ (x >> 13)) * 0xC2B2AE35
     return x ^ (x >> 16)
 
 
 @triton.jit
-def _noise(key, tokens):
+def _noise(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     """As `engine.reference.sampling.gumbel_noise` defines it."""
     first, second = tl.load(key).to(tl.uint32), tl.load(key + 1).to(tl.uint32)
     bits = _scramble(_scramble(tokens.to(tl.uint32) ^ first) + second)
@@ -34,16 +34,16 @@ def _noise(key, tokens):
 
 @triton.jit
 def summarize(
-    logits,
-    filters,
-    keys,
-    floats,
-    integers,
+    logits: tl.tensor,
+    filters: tl.tensor,
+    keys: tl.tensor,
+    floats: tl.tensor,
+    integers: tl.tensor,
     VOCAB: tl.constexpr,
     GROUPS: tl.constexpr,
     WIDTH: tl.constexpr,
     AT_ONCE: tl.constexpr,
-):
+) -> None:
     row = tl.program_id(0)
     groups = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
     tokens = groups[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
@@ -70,18 +70,18 @@ def summarize(
 
 
 @triton.jit
-def _ordinal(x):
+def _ordinal(x: tl.tensor) -> tl.tensor:
     """Swaps between a float's bits and an integer that sorts as the float does."""
     return x ^ ((x >> 31) & _LAST)
 
 
 @triton.jit
-def _from_ordinal(ordinal):
+def _from_ordinal(ordinal: tl.tensor) -> tl.tensor:
     return _ordinal(ordinal.to(tl.int32)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _list_groups(listing, live):
+def _list_groups(listing: tl.tensor, live: tl.tensor) -> tl.tensor:
     """Writes the numbers of the live groups to `listing`, and returns how many there are."""
     tl.debug_barrier()
     tl.store(listing + tl.cumsum(live.to(tl.int32), 0) - 1, tl.arange(0, live.shape[0]), live)
@@ -90,7 +90,15 @@ def _list_groups(listing, live):
 
 
 @triton.jit
-def _listed(logits, listing, first, count, VOCAB: tl.constexpr, WIDTH: tl.constexpr, AT_ONCE: tl.constexpr):
+def _listed(
+    logits: tl.tensor,
+    listing: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    VOCAB: tl.constexpr,
+    WIDTH: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
     index = first + tl.arange(0, AT_ONCE)[:, None]
     tokens = tl.load(listing + index, index < count, 0) * WIDTH + tl.arange(0, WIDTH)[None, :]
     return tl.load(logits + tokens, (index < count) & (tokens < VOCAB), -_INFINITY), tokens
@@ -98,8 +106,15 @@ def _listed(logits, listing, first, count, VOCAB: tl.constexpr, WIDTH: tl.conste
 
 @triton.jit
 def _top_k_floor(
-    logits, listing, maxima, floor, top_k, VOCAB: tl.constexpr, WIDTH: tl.constexpr, AT_ONCE: tl.constexpr
-):
+    logits: tl.tensor,
+    listing: tl.tensor,
+    maxima: tl.tensor,
+    floor: tl.tensor,
+    top_k: tl.tensor,
+    VOCAB: tl.constexpr,
+    WIDTH: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+) -> tl.tensor:
     """Raises the floor to the k-th logit by bisection: first among the groups' maxima, which bound it."""
     low = _ordinal(floor.to(tl.int32, bitcast=True)).to(tl.int64)
     top = _ordinal(tl.max(maxima).to(tl.int32, bitcast=True)).to(tl.int64) + 1
@@ -125,26 +140,24 @@ def _top_k_floor(
 
 @triton.jit
 def _scan(
-    logits,
-    listing,
-    maxima,
-    floor,
-    temperature,
-    key,
+    logits: tl.tensor,
+    listing: tl.tensor,
+    maxima: tl.tensor,
+    floor: tl.tensor,
+    temperature: tl.tensor,
+    key: tl.tensor,
     STRICT: tl.constexpr,
     VOCAB: tl.constexpr,
     WIDTH: tl.constexpr,
     AT_ONCE: tl.constexpr,
-):
+) -> tuple[tl.tensor, tl.tensor]:
     """The mass of the tokens from the floor up (above it, if STRICT) and, given a key, the draw among them."""
     count, highest = _list_groups(listing, maxima > floor if STRICT else maxima >= floor), tl.max(maxima)
     masses = tl.zeros((AT_ONCE, WIDTH), tl.float32)
     best, winners = masses - _INFINITY, tl.zeros((AT_ONCE, WIDTH), tl.int32)
     for first in range(0, count, AT_ONCE):
         values, tokens = _listed(logits, listing, first, count, VOCAB, WIDTH, AT_ONCE)
-        scores = tl.where(
-            values > floor if STRICT else values >= floor, (values - highest) / temperature, -_INFINITY
-        )
+        scores = tl.where(values > floor if STRICT else values >= floor, (values - highest) / temperature, -_INFINITY)
         masses += tl.exp(scores)
         if key is not None:
             scores += _noise(key, tokens)
@@ -154,18 +167,18 @@ def _scan(
 
 @triton.jit
 def pick(
-    logits,
-    filters,
-    keys,
-    floats,
-    integers,
-    out,
+    logits: tl.tensor,
+    filters: tl.tensor,
+    keys: tl.tensor,
+    floats: tl.tensor,
+    integers: tl.tensor,
+    out: tl.tensor,
     VOCAB: tl.constexpr,
     GROUPS: tl.constexpr,
     BLOCK: tl.constexpr,
     WIDTH: tl.constexpr,
     AT_ONCE: tl.constexpr,
-):
+) -> None:
     """One program a row. Top-p is by rejection: a winner outside the nucleus rules out all that are no likelier."""
     row, groups = tl.program_id(0), tl.arange(0, BLOCK)
     real = groups < GROUPS
@@ -188,18 +201,12 @@ def pick(
             if top_k < VOCAB:
                 floor = _top_k_floor(logits, listing, maxima, floor, top_k, VOCAB, WIDTH, AT_ONCE)
             if floor > -_INFINITY:
-                mass, token = _scan(
-                    logits, listing, maxima, floor, temperature, key, False, VOCAB, WIDTH, AT_ONCE
-                )
+                mass, token = _scan(logits, listing, maxima, floor, temperature, key, False, VOCAB, WIDTH, AT_ONCE)
             unsure = top_p < 1
             while unsure:
                 value = tl.load(logits + token)
-                ahead, _unused = _scan(
-                    logits, listing, maxima, value, temperature, None, True, VOCAB, WIDTH, AT_ONCE
-                )
+                ahead, _unused = _scan(logits, listing, maxima, value, temperature, None, True, VOCAB, WIDTH, AT_ONCE)
                 unsure = (ahead >= top_p * mass) & (value < highest)
                 if unsure:
-                    ahead, token = _scan(
-                        logits, listing, maxima, value, temperature, key, True, VOCAB, WIDTH, AT_ONCE
-                    )
+                    ahead, token = _scan(logits, listing, maxima, value, temperature, key, True, VOCAB, WIDTH, AT_ONCE)
     tl.store(out + row, token)

@@ -12,7 +12,9 @@ NO_SCORE = tl.constexpr(-1e30)
 
 
 @triton.jit
-def accumulate(highest, total, sums, scores, values):
+def accumulate(
+    highest: tl.tensor, total: tl.tensor, sums: tl.tensor, scores: tl.tensor, values: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     new_highest = tl.maximum(highest, tl.max(scores, 1))
     weights = tl.exp2(scores - new_highest[:, None])
     decay = tl.exp2(highest - new_highest)
@@ -21,7 +23,9 @@ def accumulate(highest, total, sums, scores, values):
 
 
 @triton.jit
-def split_context(history, context, most, SHARES: tl.constexpr, KEYS: tl.constexpr):
+def split_context(
+    history: tl.tensor, context: tl.tensor, most: tl.tensor, SHARES: tl.constexpr, KEYS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """How many programs a row's history gets, and how many keys each of them.
 
     The batch's `context` tokens make SHARES equal shares, and a row gets programs by its length. So one long
@@ -35,19 +39,19 @@ def split_context(history, context, most, SHARES: tl.constexpr, KEYS: tl.constex
 
 @triton.jit(do_not_specialize=["most"])
 def merge_splits(
-    parts,
-    masses,
-    positions,
-    context,
-    out,
-    most,
+    parts: tl.tensor,
+    masses: tl.tensor,
+    positions: tl.tensor,
+    context: tl.tensor,
+    out: tl.tensor,
+    most: tl.tensor,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     SHARES: tl.constexpr,
     KEYS: tl.constexpr,
     SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     """Averages parts [rows, HEADS, most, SIZE] by the base-2 masses [rows, HEADS, most], into out.
 
     A program reads all splits of a few columns at once, because latency is all that this costs.
@@ -68,8 +72,19 @@ def merge_splits(
 
 @triton.jit
 def store_split(
-    parts, masses, out, heads, real, split, count, most, highest, total, sums, SIZE: tl.constexpr
-):
+    parts: tl.tensor,
+    masses: tl.tensor,
+    out: tl.tensor,
+    heads: tl.tensor,
+    real: tl.tensor,
+    split: tl.tensor,
+    count: tl.tensor,
+    most: tl.tensor,
+    highest: tl.tensor,
+    total: tl.tensor,
+    sums: tl.tensor,
+    SIZE: tl.constexpr,
+) -> None:
     """`heads` counts through all rows. A row with one split goes straight to `out`."""
     columns = tl.arange(0, sums.shape[1])[None, :]
     inside = real[:, None] & (columns < SIZE)
@@ -83,7 +98,14 @@ def store_split(
 
 
 @triton.jit
-def find_block(starts, first_row, rows, block, GROUP: tl.constexpr, QUERIES: tl.constexpr):
+def find_block(
+    starts: tl.tensor,
+    first_row: tl.tensor,
+    rows: tl.tensor,
+    block: tl.tensor,
+    GROUP: tl.constexpr,
+    QUERIES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
     """Which row a block of queries belongs to, and its number in that row. A token is GROUP queries.
 
     Each row is allotted one block more than its share, so a search of `starts` is enough to find it.

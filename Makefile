@@ -1,0 +1,32 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+VENV ?= .venv
+# Further flags for `engine serve`, or for pytest.
+ARGS ?=
+
+PROJECTS := pyproject.toml hatch_build.py $(wildcard plugins/*/pyproject.toml)
+
+.PHONY: serve test lint wheels
+
+serve: $(VENV)/.ready
+	$(VENV)/bin/engine serve $(MODEL) $(ARGS)
+
+test: $(VENV)/.ready-dev
+	$(VENV)/bin/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.ready-dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+wheels: $(VENV)/.ready-dev
+	for project in . plugins/*; do ENGINE_RELEASE=1 $(VENV)/bin/python -m build --outdir dist $$project || exit; done
+
+$(VENV)/.ready: $(PROJECTS)
+	$(PYTHON) scripts/setup_env.py $(VENV)
+	touch $@
+
+$(VENV)/.ready-dev: $(PROJECTS)
+	$(PYTHON) scripts/setup_env.py $(VENV) --dev
+	touch $@ $(VENV)/.ready

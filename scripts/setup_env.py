@@ -1,0 +1,97 @@
+"""Makes a virtual environment with this checkout in it, on a PyTorch that suits the machine.
+
+A PyTorch that is already installed is never changed. The environment borrows it if it suits, and otherwise
+gets one of its own. Needs only the standard library.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parent.parent
+KFD_NODES = Path("/sys/devices/virtual/kfd/kfd/topology/nodes")
+TORCH, ROCM, OLDEST_TORCH = "torch==2.13.0", "rocm7.2", (2, 11)
+_PROBE = "import json, torch; print(json.dumps([torch.__version__, bool(torch.version.hip), torch.__file__]))"
+
+
+class Torch(NamedTuple):
+    version: str
+    rocm: bool
+    file: str
+
+    def suits(self, amd: bool) -> bool:
+        release = tuple(int(part) for part in re.findall(r"\d+", self.version)[:2])
+        return release >= OLDEST_TORCH and (self.rocm or not amd)
+
+
+def has_amd_gpu() -> bool:
+    for path in KFD_NODES.glob("*/properties"):
+        try:
+            if re.search(r"^simd_count [1-9]", path.read_text(), re.MULTILINE):
+                return True
+        except OSError:
+            continue  # a container may list cards that it was not given
+    return False
+
+
+def ask(python: str, code: str) -> str:
+    """What the code prints, or nothing if it fails."""
+    done = subprocess.run([python, "-c", code], capture_output=True, text=True, check=False)
+    return "" if done.returncode else done.stdout.strip().splitlines()[-1]
+
+
+def find_torch(python: str) -> "Torch | None":
+    answer = ask(python, _PROBE)
+    return Torch(*json.loads(answer)) if answer else None
+
+
+def run(*command: str) -> None:
+    print("+", *command, flush=True)
+    if subprocess.run(command, check=False).returncode:
+        sys.exit("Set-up stopped, because the command above failed.")
+
+
+def provide_torch(python: str) -> None:
+    amd = has_amd_gpu()
+    if present := find_torch(python):
+        if not present.suits(amd):
+            wanted = "a ROCm build of 2.11 or later" if amd else "2.11 or later"
+            sys.exit(
+                f"{python} has PyTorch {present.version}, and this machine needs {wanted}. It was left as it is. "
+                "Make another environment: make serve VENV=.venv-engine"
+            )
+    elif (users := find_torch(sys.executable)) and users.suits(amd):
+        packages = ask(python, "import sysconfig; print(sysconfig.get_path('purelib'))")
+        Path(packages, "borrowed-torch.pth").write_text(f"{Path(users.file).parent.parent}\n")
+    elif amd:
+        run(python, "-m", "pip", "install", "uv")  # it knows where the ROCm builds are
+        run(python, "-m", "uv", "pip", "install", "--python", python, TORCH, "--torch-backend", ROCM)
+    else:
+        run(python, "-m", "pip", "install", TORCH)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--dev", action="store_true", help="Add what the tests and linters need.")
+    arguments = parser.parse_args()
+    if sys.version_info < (3, 11):  # noqa: UP036 (this script runs before anything is installed)
+        sys.exit("engine needs Python 3.11 or later. Name one: make serve PYTHON=python3.12")
+    python = str(arguments.folder.resolve() / "bin" / "python")
+    if not ask(python, "import pip; print(1)"):
+        run(sys.executable, "-m", "venv", str(arguments.folder))
+    provide_torch(python)
+    extras = ""
+    if arguments.dev:
+        # A GPU build of PyTorch has its own Triton, which the `offline` extra would overwrite.
+        extras = "[dev]" if ask(python, "import triton; print(1)") else "[dev,offline]"
+    plugins = sorted(str(path.parent) for path in ROOT.glob("plugins/*/pyproject.toml"))
+    run(python, "-m", "pip", "install", *(f"--editable={path}" for path in (f"{ROOT}{extras}", *plugins)))
+
+
+if __name__ == "__main__":
+    main()
