@@ -7,29 +7,16 @@ from typing import Any
 from tokenizers.decoders import DecodeStream
 
 from engine.checkpoint.source import Source
-from engine.errors import EngineError, RequestError
+from engine.errors import RequestError
+from engine.front.vocabularies import load_tokenizer
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _CONTEXT_TOKENS = 4  # of the prompt: they decide whether the reply starts with a space
 
 
 class Tokenizer:
     def __init__(self, source: Source) -> None:
-        fix = "Name another with --tokenizer, or serve token ids with --skip-tokenizer-init."
-        # Without these files, transformers makes up an empty tokenizer.
-        if not any(map(source.find, _VOCABULARIES)):
-            raise EngineError(f"{source.name} has no tokenizer. {fix}")
-        from transformers import AutoTokenizer  # takes seconds
-
-        try:
-            self.original = AutoTokenizer.from_pretrained(
-                source.name, revision=source.revision, trust_remote_code=False
-            )
-            self._backend = self.original.backend_tokenizer
-        except Exception as error:  # tokenizers raises the base class
-            raise EngineError(f"The tokenizer of {source.name} does not load: {error} {fix}") from None
-        self._backend.no_truncation()
-        self._backend.no_padding()
+        self.original = load_tokenizer(source)
+        self._backend = self.original.backend_tokenizer
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         try:
