@@ -14,6 +14,8 @@ from engine.layers.model import Architecture
 from engine.ops.attention import PagedAttentionKernel
 from engine.ops.base import Refusal, Spec
 from engine.ops.cache import CacheSpec, KVLayout
+from engine.ops.delta import DeltaRuleKernel
+from engine.ops.latent import LatentAttentionKernel
 from engine.ops.linear import LinearKernel, LinearSpec
 from engine.ops.moe import MoeKernel, MoeSpec
 from engine.ops.sampling import SamplingKernel, SamplingSpec
@@ -49,8 +51,8 @@ def engine_kv_layout(target: Target, spec: CacheSpec) -> Answer[KVLayout]:
 
 
 @_hookspec
-def engine_attention(target: Target, spec: Spec, layout: KVLayout) -> Answer[PagedAttentionKernel]:
-    """Attention over a cache in `layout`. Answer None for another plugin's layout."""
+def engine_attention(target: Target, spec: Spec, layout: KVLayout | None) -> Answer[PagedAttentionKernel | LatentAttentionKernel | DeltaRuleKernel]:
+    """Attention over a cache in `layout`; answer None for another plugin's. The delta rule has no layout."""
 
 
 @_hookspec

@@ -31,6 +31,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         _help("auto takes sampling defaults from generation_config.json; vllm keeps the neutral ones."),
     ] = "auto"
     dtype: Annotated[Dtype, _help("auto is the checkpoint's, unless the chip is slow at it.")] = "auto"
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8", "fp8_e4m3"], _help("fp8 halves the KV cache, at some cost in accuracy.")
+    ] = "auto"
     plugin: Annotated[
         str | None, _help("Use this family plugin instead of the detected one; reference is plain PyTorch.")
     ] = None

@@ -6,6 +6,8 @@ from engine.ops.attention import PagedAttentionKernel, PagedAttentionSpec, Paged
 from engine.ops.base import Kernel, Norm, Refusal, Spec
 from engine.ops.batch import Batch, Span
 from engine.ops.cache import CacheSpec, KVLayout
+from engine.ops.delta import DeltaRuleKernel, DeltaRuleSpec, DeltaRuleWeights
+from engine.ops.latent import LatentAttentionKernel, LatentAttentionSpec, LatentAttentionWeights, QueryGrowth
 from engine.ops.linear import LinearKernel, LinearSpec, LinearWeights
 from engine.ops.moe import MoeKernel, MoeSpec, MoeWeights, Routing
 from engine.ops.sampling import NO_TOKEN, SamplingBatch, SamplingKernel, SamplingSpec
@@ -19,6 +21,13 @@ __all__ = [
     "Build",
     "CacheSpec",
     "Family",
+    "DeltaRuleKernel",
+    "DeltaRuleSpec",
+    "DeltaRuleWeights",
+    "LatentAttentionKernel",
+    "LatentAttentionSpec",
+    "LatentAttentionWeights",
+    "QueryGrowth",
     "KVLayout",
     "Kernel",
     "LinearKernel",

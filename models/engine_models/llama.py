@@ -1,98 +1,57 @@
-"""Llama, and the two Qwens that differ from it only in biases and a norm on each head."""
-
-from typing import Annotated, Literal
+"""Llama, and the two dense Qwens, which differ from it only in biases and a norm on each head."""
 
 import msgspec
-from torch import Tensor
 
-from engine import EngineError
-from engine.layers import Attention, Batch, Config, Context, Embedding, GatedMlp, Head, Model, Rope
-
-Size = Annotated[int, msgspec.Meta(gt=0)]
+from engine.layers import Attention, Config, Context, Model, RmsNorm, Rope
+from engine_models.decoder import Decoder, Shape, Size
 
 
-class Shape(msgspec.Struct, kw_only=True):
-    vocab_size: Size
-    hidden_size: Size
-    intermediate_size: Size
-    num_hidden_layers: Size
-    num_attention_heads: Size
+class LlamaShape(Shape, kw_only=True):
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
-    hidden_act: Literal["silu", "swish"] = "silu"
-    rms_norm_eps: Annotated[float, msgspec.Meta(ge=0)] = 1e-6
-    tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
-    use_sliding_window: bool = False
 
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
 
-class Decoder(Model):
-    skipped = ("*.rotary_emb.inv_freq",)
-
-    def __init__(self, config: Config, context: Context, shape: Shape, *, qkv_bias: bool, head_norm: bool) -> None:
-        if shape.use_sliding_window:
-            raise EngineError(
-                "config.json turns on sliding-window attention, which is not supported. Within the window the "
-                """results are the same without it: pass --hf-overrides '{"use_sliding_window": false}' """
-                "and a --max-model-len no longer than the window."
-            )
-        hidden_size, epsilon = shape.hidden_size, shape.rms_norm_eps
-        head_size = shape.head_dim or hidden_size // shape.num_attention_heads
-        rope = Rope(config, head_size)
-        self.max_length = rope.max_length
-        self._embedding = Embedding(context, "model.embed_tokens", vocab_size=shape.vocab_size, hidden_size=hidden_size)
-        self._blocks = []
-        for index in range(shape.num_hidden_layers):
-            block = f"model.layers.{index}"
-            attention = Attention(
-                context,
-                f"{block}.self_attn",
-                norm=f"{block}.input_layernorm",
-                epsilon=epsilon,
-                hidden_size=hidden_size,
-                heads=shape.num_attention_heads,
-                kv_heads=shape.num_key_value_heads or shape.num_attention_heads,
-                head_size=head_size,
-                rope=rope,
-                qkv_bias=qkv_bias,
-                output_bias=shape.attention_bias,
-                head_norm=head_norm,
-            )
-            mlp = GatedMlp(
-                context,
-                f"{block}.mlp",
-                norm=f"{block}.post_attention_layernorm",
-                epsilon=epsilon,
-                hidden_size=hidden_size,
-                inner_size=shape.intermediate_size,
-                bias=shape.mlp_bias,
-            )
-            self._blocks.append((attention, mlp))
-        self.head = Head(
-            context, "lm_head", self._embedding, norm="model.norm", epsilon=epsilon, tied=shape.tie_word_embeddings
+    def attention(self, context: Context, block: str, norm: RmsNorm, rope: Rope, **features: bool) -> Attention:
+        return Attention(
+            context,
+            f"{block}.self_attn",
+            norm=norm,
+            hidden_size=self.hidden_size,
+            heads=self.num_attention_heads,
+            kv_heads=self.num_key_value_heads or self.num_attention_heads,
+            head_size=self.head_size,
+            rope=rope,
+            **{"qkv_bias": self.attention_bias, "output_bias": self.attention_bias} | features,
         )
 
-    def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:
-        stream = self._embedding(tokens)
-        for attention, mlp in self._blocks:
-            attention(stream, batch)
-            mlp(stream)
-        return stream
+
+def _build(config: Config, context: Context, shape: LlamaShape, **features: bool) -> Model:
+    rope = Rope(config, shape.head_size)
+    return Decoder(
+        context,
+        shape,
+        lambda _, block, norm: shape.attention(context, block, norm, rope, **features),
+        lambda _, block, norm: shape.dense_mlp(context, block, norm, bias=shape.mlp_bias),
+        max_length=rope.max_length,
+    )
 
 
 def build_llama(config: Config, context: Context) -> Model:
-    shape = config.read(Shape)
-    return Decoder(config, context, shape, qkv_bias=shape.attention_bias, head_norm=False)
+    return _build(config, context, config.read(LlamaShape))
 
 
 def build_qwen2(config: Config, context: Context) -> Model:
     # Qwen2's biases are fixed, whatever config.json says.
-    shape = msgspec.structs.replace(config.read(Shape), attention_bias=False, mlp_bias=False)
-    return Decoder(config, context, shape, qkv_bias=True, head_norm=False)
+    shape = msgspec.structs.replace(config.read(LlamaShape), mlp_bias=False)
+    return _build(config, context, shape, qkv_bias=True, output_bias=False)
 
 
 def build_qwen3(config: Config, context: Context) -> Model:
-    shape = config.read(Shape)
+    shape = config.read(LlamaShape)
     shape = msgspec.structs.replace(shape, head_dim=shape.head_dim or 128, mlp_bias=False)
-    return Decoder(config, context, shape, qkv_bias=shape.attention_bias, head_norm=True)
+    return _build(config, context, shape, head_norm=True)

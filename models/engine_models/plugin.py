@@ -2,7 +2,7 @@
 
 from engine.layers import Architecture
 from engine.plugin import hookimpl
-from engine_models import llama
+from engine_models import deepseek, llama, qwen_moe
 
 api_version = 1
 
@@ -13,4 +13,10 @@ def engine_models() -> list[Architecture]:
         Architecture("LlamaForCausalLM", llama.build_llama),
         Architecture("Qwen2ForCausalLM", llama.build_qwen2),
         Architecture("Qwen3ForCausalLM", llama.build_qwen3),
+        Architecture("Qwen3MoeForCausalLM", qwen_moe.build_qwen3_moe),
+        Architecture("Qwen3NextForCausalLM", qwen_moe.build_qwen3_next),
+        Architecture("DeepseekV3ForCausalLM", deepseek.build_deepseek_v3),
+        Architecture("KimiK25ForConditionalGeneration", deepseek.build_kimi_k25),
+        Architecture("Mistral4ForCausalLM", deepseek.build_mistral4),
+        Architecture("Mistral3ForConditionalGeneration", deepseek.build_mistral3),
     ]

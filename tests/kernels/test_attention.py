@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from engine.plugin import Batch, CacheSpec, Norm, PagedAttentionSpec, PagedAttentionWeights, Span
-from engine.selftest.cases import compare_attention
+from engine.selftest.attention import compare_attention
 from support.plugins import DEVICE, FAMILIES, HALVES, family, target_for
 
 MIXED = [(0, 1), (14, 1), (15, 1), (16, 1), (0, 17), (45, 2), (70, 21)]

@@ -25,6 +25,8 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
     cards: tuple[Target, ...]
     dtypes: tuple[torch.dtype, ...]
     """Those that the chip is fast at, the default first."""
+    fp8: torch.dtype = torch.float8_e4m3fn
+    """The chip's own flavour, which an FP8 cache takes."""
     priority: int = 100
     """Decides between families that serve the same arch."""
 

@@ -1,31 +1,30 @@
-"""The attention half of a decoder block."""
+"""The attention half of a decoder block, with grouped queries."""
 
 import torch
 from torch import Tensor
 
+from engine.checkpoint.stored import Reader, Stored
 from engine.errors import EngineError
-from engine.layers.base import Context, Layer, Reader, Stored
-from engine.layers.linear import Linear
+from engine.layers.base import Context, RmsNorm
+from engine.layers.cached import CachedLayer, CacheScales
+from engine.layers.linear import Linear, projection, scaled
 from engine.layers.rope import Rope
 from engine.ops.attention import PagedAttentionKernel, PagedAttentionSpec, PagedAttentionWeights
-from engine.ops.base import Norm
 from engine.ops.batch import Batch
 from engine.ops.cache import CacheSpec
 
 
-class Attention(Layer):
+class Attention(CachedLayer):
     """stream += o(attention(qkv(x))), where x is the normalised stream."""
 
     spec: PagedAttentionSpec
-    cache: Tensor
 
     def __init__(
         self,
         context: Context,
         name: str,
         *,
-        norm: str,
-        epsilon: float,
+        norm: RmsNorm,
         hidden_size: int,
         heads: int,
         kv_heads: int,
@@ -34,17 +33,24 @@ class Attention(Layer):
         qkv_bias: bool = False,
         output_bias: bool = False,
         head_norm: bool = False,
+        output_gate: bool = False,
     ) -> None:
+        """`head_norm` is of the same kind as `norm`. With `output_gate`, q_proj has a gate after each query."""
         if heads % kv_heads:
             raise EngineError(f"config.json: {kv_heads} KV heads do not divide {heads} heads. Correct either.")
         own, own_kv = context.parallel.share_heads(heads, kv_heads)
-        queries, keys = (range(part.start * head_size, part.stop * head_size) for part in (own, own_kv))
-        qkv = [
-            Stored(f"{name}.{part}_proj.weight", (count * head_size, hidden_size), rows)
-            for part, count, rows in (("q", heads, queries), ("k", kv_heads, keys), ("v", kv_heads, keys))
-        ]
-        self._qkv = Linear(context, qkv, bias=qkv_bias, norm=(norm, epsilon))
-        self._rope = rope
+
+        def rows(part: str, count: int, span: range) -> Stored:
+            return Stored(f"{name}.{part}_proj.weight", (count * head_size, hidden_size), scaled(span, head_size))
+
+        queries, gates = [rows("q", heads, own)], []
+        if output_gate:
+            queries, gates = ([rows("q", 2 * heads, range(2 * h + i, 2 * h + i + 1)) for h in own] for i in (0, 1))
+        weights = [*queries, rows("k", kv_heads, own_kv), rows("v", kv_heads, own_kv), *gates]
+        self._qkv = projection(context, weights, norm, bias=qkv_bias)
+        self._rope, self._scales = rope, CacheScales(name, "kv")
+        self._norms = [RmsNorm(f"{name}.{part}_norm", norm.epsilon, norm.offset) for part in "qk" if head_norm]
+        cache = CacheSpec(vectors=2 * len(own_kv), size=head_size, page_size=context.page_size, dtype=context.cache_dtype)
         spec = PagedAttentionSpec(
             heads=len(own),
             kv_heads=len(own_kv),
@@ -52,17 +58,21 @@ class Attention(Layer):
             rotary_size=rope.size,
             scale=head_size**-0.5,
             dtype=context.dtype,
-            cache=CacheSpec(vectors=2 * len(own_kv), size=head_size, page_size=context.page_size, dtype=context.dtype),
-            head_norm=Norm(epsilon) if head_norm else None,
+            cache=cache,
+            head_norm=norm.spec if head_norm else None,
+            output_gate=output_gate,
         )
-        super().__init__(context, spec, [Stored(f"{name}.{p}_norm.weight", (head_size,)) for p in "qk" if head_norm])
-        output = Stored(f"{name}.o_proj.weight", (hidden_size, heads * head_size), columns=queries)
+        super().__init__(context, spec, [*(each.stored(head_size) for each in self._norms), *self._scales.stored])
+        output = Stored(f"{name}.o_proj.weight", (hidden_size, heads * head_size), columns=scaled(own, head_size))
         self._output = Linear(context, [output], bias=output_bias, residual=True)
 
     def load(self, reader: Reader, kernel: PagedAttentionKernel) -> None:
-        norms = reader.read(self.stored, torch.float32).view(2, -1) if self.stored else None
         self.kernel = kernel
-        self._weights = PagedAttentionWeights(self._rope.table(reader.positions, reader.device), norms)
+        self._weights = PagedAttentionWeights(
+            self._rope.table(reader.positions, reader.device),
+            torch.stack([norm.read(reader, self.spec.head_size) for norm in self._norms]) if self._norms else None,
+            self._scales.read(reader, self.spec.cache),
+        )
 
     def __call__(self, stream: Tensor, batch: Batch) -> None:
         self._output.add_to(stream, self.kernel(self._qkv(stream), self._weights, self.cache, batch))

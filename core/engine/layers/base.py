@@ -8,50 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from engine.checkpoint.stored import Reader, Stored
 from engine.layers.parallel import Parallel
-from engine.ops.base import Spec
-
-
-@dataclass(frozen=True)
-class Stored:
-    """A tensor that the checkpoint must hold, and the part of it that this rank wants."""
-
-    name: str
-    shape: tuple[int, ...]
-    rows: range | None = None
-    columns: range | None = None
-    optional: bool = False
-
-    @property
-    def index(self) -> tuple[slice, ...]:
-        parts = (self.rows, self.columns)[: len(self.shape)]
-        return tuple(slice(None) if part is None else slice(part.start, part.stop) for part in parts)
-
-    @property
-    def wanted_shape(self) -> torch.Size:
-        return torch.empty(self.shape, device="meta")[self.index].shape
-
-
-class Reader(ABC):
-    def __init__(self, device: torch.device, positions: int) -> None:
-        self.device = device
-        self.positions = positions
-        """The longest request to prepare for."""
-
-    def read(self, parts: Sequence[Stored], dtype: torch.dtype) -> Tensor:
-        """The parts, joined along their rows, on the device."""
-        shapes = [part.wanted_shape for part in parts]
-        rows = [shape[0] for shape in shapes]
-        joined = torch.empty(sum(rows), *shapes[0][1:], dtype=dtype, device=self.device)
-        for part, out in zip(parts, joined.split(rows), strict=True):
-            self.fill(part, out)
-        return joined
-
-    @abstractmethod
-    def holds(self, name: str) -> bool: ...
-
-    @abstractmethod
-    def fill(self, part: Stored, out: Tensor) -> None: ...
+from engine.ops.base import Norm, Spec
+from engine.quantization.settings import Quantization
+from engine.quantization.source import MatrixSource
 
 
 @dataclass
@@ -59,7 +20,9 @@ class Context:
     """Handed to a model's constructor, which hands it to each layer."""
 
     dtype: torch.dtype
+    cache_dtype: torch.dtype
     page_size: int
+    quantization: Quantization = field(default_factory=Quantization)
     parallel: Parallel = field(default_factory=Parallel)
     layers: list["Layer"] = field(default_factory=list)
 
@@ -69,13 +32,43 @@ class Context:
         return torch.float32 if self.dtype == torch.float16 else self.dtype
 
 
+@dataclass(frozen=True)
+class RmsNorm:
+    """A norm's module in the checkpoint. The layer that it feeds runs it."""
+
+    name: str
+    epsilon: float
+    offset: float = 0
+    """Added to the stored weight."""
+
+    @property
+    def spec(self) -> Norm:
+        return Norm(self.epsilon)
+
+    def stored(self, size: int) -> Stored:
+        return Stored(f"{self.name}.weight", (size,))
+
+    def read(self, reader: Reader, size: int) -> Tensor:
+        return reader.fetch(self.stored(size), torch.float32) + self.offset
+
+
 class Layer(ABC):
     """Holds weights, and runs at most one operation."""
 
-    def __init__(self, context: Context, spec: Spec | None, stored: Sequence[Stored]) -> None:
-        self.spec = spec
-        self.stored = list(stored)
+    def __init__(
+        self, context: Context, spec: Spec | None, plain: Sequence[Stored], matrices: Sequence[MatrixSource] = ()
+    ) -> None:
+        self.spec, self._plain, self._matrices = spec, plain, matrices
+        counted = sum(part.count for part in plain if not part.optional)
+        needed = [matrix for matrix in matrices if not matrix.parts[0].optional]
+        self.parameters = counted + sum(part.count for matrix in needed for part in matrix.parts)
+        self.nbytes = counted * context.dtype.itemsize + sum(matrix.nbytes for matrix in needed)
         context.layers.append(self)
+
+    @property
+    def stored(self) -> list[Stored]:
+        """What the checkpoint must hold."""
+        return [*self._plain, *(tensor for matrix in self._matrices for tensor in matrix.stored)]
 
     @abstractmethod
     def load(self, reader: Reader, kernel: Any) -> None:

@@ -16,8 +16,9 @@ class Config:
     """`values` holds the text model's keys: `text_config` laid over the top level, without nulls."""
 
     def __init__(self, values: dict[str, Any]) -> None:
-        merged = values | (values.get("text_config") or {})
-        self.values = {key: value for key, value in merged.items() if value is not None}
+        levels = (values, values.get("text_config") or {})
+        self.values = {key: value for level in levels for key, value in level.items() if value is not None}
+        self.values.pop("text_config", None)
         self.architectures: list[str] = values.get("architectures") or []
 
     def read(self, schema: type[T]) -> T:

@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
-from engine.layers.base import Context, Layer, Reader, Stored
+from engine.checkpoint.stored import Reader, Stored
+from engine.layers.base import Context, Layer, RmsNorm
 from engine.layers.linear import Linear
+from engine.ops.weights import DENSE, Matrix
 
 
 class Embedding(Layer):
@@ -22,19 +24,17 @@ class Embedding(Layer):
 class Head(Linear):
     """The final norm and the fp32 logits. A `tied` head shares the embedding's table."""
 
-    def __init__(
-        self, context: Context, name: str, embedding: Embedding, *, norm: str, epsilon: float, tied: bool
-    ) -> None:
+    def __init__(self, context: Context, name: str, embedding: Embedding, *, norm: RmsNorm, tied: bool) -> None:
         weight = Stored(f"{name}.weight", embedding.stored[0].shape, optional=tied)
-        super().__init__(context, [weight], norm=(norm, epsilon), output_dtype=torch.float32)
-        self._tied_to = embedding if tied else None
+        super().__init__(context, [weight], norm=norm, output_dtype=torch.float32, usually_dense=True)
+        self._tied_to = embedding if tied and self.spec.weight_format == DENSE else None
 
-    def _read_matrix(self, reader: Reader) -> Tensor:
+    def _read_matrix(self, reader: Reader) -> Matrix:
         if self._tied_to is None:
             return super()._read_matrix(reader)
-        table = self._tied_to.table
-        if not reader.holds(self._weights[0].name):
-            return table
+        shared = Matrix(self._tied_to.table)
+        if not reader.holds(self._source.parts[0].name):
+            return shared
         # Some tied checkpoints store the head as well. As in transformers, one that differs wins.
         own = super()._read_matrix(reader)
-        return table if torch.equal(own, table) else own
+        return shared if torch.equal(own.values, shared.values) else own

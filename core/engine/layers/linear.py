@@ -1,14 +1,16 @@
 """A matrix product whose weight may join several of the checkpoint's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from engine.layers.base import Context, Layer, Reader, Stored
-from engine.ops.base import Norm
+from engine.checkpoint.stored import Reader, Stored
+from engine.layers.base import Context, Layer, RmsNorm
 from engine.ops.linear import LinearKernel, LinearSpec, LinearWeights
 from engine.ops.weights import Matrix
+from engine.quantization.source import MatrixSource
 
 
 class Linear(Layer):
@@ -20,17 +22,19 @@ class Linear(Layer):
         weights: Sequence[Stored],
         *,
         bias: bool = False,
-        norm: tuple[str, float] | None = None,
+        norm: RmsNorm | None = None,
+        reads_stream: bool = True,
         gated: bool = False,
         residual: bool = False,
         output_dtype: torch.dtype | None = None,
+        usually_dense: bool = False,
     ) -> None:
-        """`norm` gives the name and epsilon of the RMS norm through which it reads the residual stream."""
-        in_features = weights[0].wanted_shape[1]
-        rows = sum(weight.wanted_shape[0] for weight in weights)
-        self._parallel = context.parallel
-        self._weights = weights
-        self._norm = [Stored(f"{norm[0]}.weight", (in_features,))] if norm else []
+        """With a `norm`, its input is the residual stream, unless `reads_stream` says otherwise."""
+        self._source = source = MatrixSource(
+            context.quantization, weights, context.dtype, usually_dense=usually_dense, biased=bias
+        )
+        rows, in_features = source.shape
+        self._parallel, self._norm = context.parallel, norm
         biases = [Stored(w.name.removesuffix("weight") + "bias", w.shape[:1], w.rows) for w in weights if bias]
         # Partial results are summed over the ranks, so only one of them may add the bias.
         self._biases = [] if residual and context.parallel.rank else biases
@@ -38,23 +42,24 @@ class Linear(Layer):
             in_features=in_features,
             out_features=rows // 2 if gated else rows,
             dtype=context.dtype,
-            input_dtype=context.residual_dtype if norm else context.dtype,
+            input_dtype=context.residual_dtype if norm and reads_stream else context.dtype,
             output_dtype=output_dtype or (context.residual_dtype if residual else context.dtype),
+            weight_format=source.form,
             bias=bool(self._biases),
-            norm=Norm(norm[1]) if norm else None,
+            norm=norm.spec if norm else None,
             gated=gated,
             residual=residual,
         )
-        super().__init__(context, spec, [*weights, *biases, *self._norm])
+        super().__init__(context, spec, [*biases, *([norm.stored(in_features)] if norm else [])], [source])
 
-    def _read_matrix(self, reader: Reader) -> Tensor:
-        return reader.read(self._weights, self.spec.dtype)
+    def _read_matrix(self, reader: Reader) -> Matrix:
+        return self._source.read(reader)
 
     def load(self, reader: Reader, kernel: LinearKernel) -> None:
         bias = reader.read(self._biases, self.spec.dtype) if self._biases else None
-        norm = reader.read(self._norm, torch.float32) if self._norm else None
+        norm = self._norm.read(reader, self.spec.in_features) if self._norm else None
         self._kernel = kernel
-        self._packed = kernel.pack(LinearWeights(Matrix(self._read_matrix(reader)), bias, norm))
+        self._packed = kernel.pack(LinearWeights(self._read_matrix(reader), bias, norm))
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:
@@ -68,3 +73,19 @@ class Linear(Layer):
             stream.zero_()
         self._kernel(x, self._packed, stream)
         self._parallel.sum(stream)
+
+
+def projection(
+    context: Context, weights: Sequence[Stored], norm: RmsNorm, *, bias: bool = False
+) -> Callable[[Tensor], Tensor]:
+    """Projects the residual stream: in one product, unless the weights are not all quantized alike."""
+    runs = groupby(weights, context.quantization.encoding)
+    products = [Linear(context, list(run), bias=bias, norm=norm) for _, run in runs]
+    if len(products) == 1:
+        return products[0]
+    return lambda stream: torch.cat([product(stream) for product in products], dim=1)
+
+
+def scaled(span: range, size: int, start: int = 0) -> range:
+    """The rows or columns of a span of heads."""
+    return range(start + span.start * size, start + span.stop * size)

@@ -2,28 +2,26 @@
 
 from torch import Tensor
 
-from engine.layers.base import Context, Stored
+from engine.checkpoint.stored import Stored
+from engine.layers.base import Context, RmsNorm
 from engine.layers.linear import Linear
+
+
+def mlp_weights(context: Context, name: str, hidden_size: int, inner_size: int) -> tuple[Stored, Stored, Stored]:
+    """This rank's part of gate, up and down."""
+    own = context.parallel.share_columns(inner_size)
+    gate, up = (Stored(f"{name}.{part}_proj.weight", (inner_size, hidden_size), own) for part in ("gate", "up"))
+    return gate, up, Stored(f"{name}.down_proj.weight", (hidden_size, inner_size), columns=own)
 
 
 class GatedMlp:
     """stream += down(silu(gate(x)) × up(x)), where x is the normalised stream."""
 
     def __init__(
-        self,
-        context: Context,
-        name: str,
-        *,
-        norm: str,
-        epsilon: float,
-        hidden_size: int,
-        inner_size: int,
-        bias: bool = False,
+        self, context: Context, name: str, *, norm: RmsNorm, hidden_size: int, inner_size: int, bias: bool = False
     ) -> None:
-        own = context.parallel.share(inner_size)
-        gate_up = [Stored(f"{name}.{part}_proj.weight", (inner_size, hidden_size), own) for part in ("gate", "up")]
-        down = Stored(f"{name}.down_proj.weight", (hidden_size, inner_size), columns=own)
-        self._gate_up = Linear(context, gate_up, bias=bias, norm=(norm, epsilon), gated=True)
+        gate, up, down = mlp_weights(context, name, hidden_size, inner_size)
+        self._gate_up = Linear(context, [gate, up], bias=bias, norm=norm, gated=True)
         self._down = Linear(context, [down], bias=bias, residual=True)
 
     def __call__(self, stream: Tensor) -> None:

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from engine.errors import EngineError
 
+_UNITS = (128, 64, 32, 16, 8, 2, 1)
+
 
 def _share(count: int, index: int, parts: int) -> range:
     return range(count * index // parts, count * (index + 1) // parts)
@@ -19,6 +21,15 @@ class Parallel:
 
     def share(self, count: int) -> range:
         return _share(count, self.rank, self.size)
+
+    def share_columns(self, count: int) -> range:
+        """Cuts at the coarsest edges that leave the ranks about even, so that few groups of scales are split."""
+        for unit in _UNITS:
+            largest = -(-count // (unit * self.size)) * unit
+            if count % unit == 0 and count >= unit * self.size and (unit <= 8 or largest * self.size <= 1.15 * count):
+                own = self.share(count // unit)
+                return range(own.start * unit, own.stop * unit)
+        raise EngineError(f"A layer of width {count} cannot occupy {self.size} ranks. Use fewer ranks.")
 
     def share_heads(self, heads: int, kv_heads: int) -> tuple[range, range]:
         """This rank's query heads and KV heads. Ranks that outnumber the KV heads hold copies of them."""

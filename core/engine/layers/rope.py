@@ -39,12 +39,15 @@ class _Settings(msgspec.Struct, kw_only=True):
 class Rope:
     """One for a model: its layers share the table."""
 
-    def __init__(self, config: Config, head_size: int) -> None:
+    def __init__(self, config: Config, head_size: int, *, whole: bool = False) -> None:
+        """`whole` turns all of `head_size`, whatever partial_rotary_factor says."""
         dialects = config.read(_Dialects)
         nested = dialects.rope_parameters | dialects.rope_scaling
         if "type" in nested:
             nested.setdefault("rope_type", nested["type"])
-        self._settings = settings = Config(config.values | nested | {"text_config": None}).read(_Settings)
+        self.config = Config(config.values | nested)
+        """With the rope settings at the top level, whichever dialect they came in."""
+        self._settings = settings = self.config.read(_Settings)
         if settings.rope_type not in _KINDS:
             raise EngineError(
                 f"config.json asks for rope scaling of type {settings.rope_type!r}. "
@@ -55,7 +58,7 @@ class Rope:
         self._factor = settings.factor or 1.0
         self._trained = settings.original_max_position_embeddings or settings.max_position_embeddings
         self._table: Tensor | None = None
-        self.size = int(head_size * settings.partial_rotary_factor) // 2 * 2
+        self.size = int(head_size * (1 if whole else settings.partial_rotary_factor)) // 2 * 2
         stretched = self._trained * self._factor if settings.rope_type in ("linear", "yarn") else 0
         self.max_length = max(settings.max_position_embeddings, int(stretched))
 

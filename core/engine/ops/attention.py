@@ -24,18 +24,20 @@ class PagedAttentionSpec(Spec, frozen=True, kw_only=True):
     cache: CacheSpec
     head_norm: Norm | None = None
     """Applied to each query and key head, before rope."""
+    output_gate: bool = False
+    """The projection ends with a gate for each query element; the result is multiplied by its sigmoid."""
 
     @property
     def width(self) -> int:
         """Of the projection that feeds it."""
-        return (self.heads + 2 * self.kv_heads) * self.head_size
+        return (self.heads * (1 + self.output_gate) + 2 * self.kv_heads) * self.head_size
 
     @property
     def token_bytes(self) -> int:
         return self.width * self.dtype.itemsize
 
     def describe(self) -> str:
-        return f"{self.heads}/{self.kv_heads} heads of {self.head_size}, pages of {self.cache.page_size}"
+        return f"{self.heads}/{self.kv_heads} heads of {self.head_size}, {self.cache.summary}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +46,8 @@ class PagedAttentionWeights:
     """[positions, rotary_size], fp32: the cosines, then the sines."""
     head_norm: Tensor | None = None
     """[2, head_size], fp32: for queries, then for keys."""
+    cache_scales: Tensor | None = None
+    """[2], fp32, for an FP8 cache: it holds the keys, and the values, divided by these."""
 
 
 class PagedAttentionKernel(Kernel[PagedAttentionSpec], ABC):
@@ -55,5 +59,5 @@ class PagedAttentionKernel(Kernel[PagedAttentionSpec], ABC):
     def __call__(self, qkv: Tensor, weights: PagedAttentionWeights, cache: Tensor, batch: Batch) -> Tensor:
         """Writes the batch's keys and values to the cache, and returns [tokens, heads × head_size].
 
-        qkv is [tokens, width]: all queries, all keys, all values. It may be overwritten.
+        qkv is [tokens, width]: all queries, all keys, all values, any gates. It may be overwritten.
         """

@@ -35,6 +35,8 @@ class Kernel(Generic[S]):
     """The highest is chosen. The reference has 0 and the bundled families 100."""
     capturable: bool = True
     """Whether a graph can replay it: no synchronisation, and no branch on data that changes."""
+    rounds_inputs: bool = False
+    """Whether it rounds activations to FP8, as `WeightFormat.fp8_inputs` allows. The self-test expects that error."""
     workspace_bytes: int = 0
     """The most scratch memory that a call allocates, apart from what grows with its tokens."""
     variants: tuple[int, ...] = (1,)

@@ -16,8 +16,21 @@ class CacheSpec(Spec, frozen=True, kw_only=True):
     page_size: int
     dtype: torch.dtype
 
+    @property
+    def quantized(self) -> bool:
+        return self.dtype.itemsize == 1
+
+    @property
+    def storage_dtype(self) -> torch.dtype:
+        """FP8 is kept as bytes, since neither PyTorch nor Triton can index every flavour."""
+        return torch.uint8 if self.quantized else self.dtype
+
+    @property
+    def summary(self) -> str:
+        return f"{dtype_name(self.dtype) + ' ' if self.quantized else ''}pages of {self.page_size}"
+
     def describe(self) -> str:
-        return f"{self.vectors} × {self.size} {dtype_name(self.dtype)}, pages of {self.page_size}"
+        return f"{self.vectors} × {self.size}, {self.summary}"
 
 
 class KVLayout(ABC):
@@ -38,11 +51,11 @@ class KVLayout(ABC):
 
     @abstractmethod
     def write(self, cache: Tensor, slots: Tensor, entries: Tensor) -> None:
-        """Stores entries [tokens, vectors, size] at the int64 `slots`."""
+        """Stores entries [tokens, vectors, size], of the spec's dtype, at the int64 `slots`."""
 
     @abstractmethod
     def read(self, cache: Tensor, slots: Tensor) -> Tensor:
-        """The entries at the int64 `slots`, as [tokens, vectors, size]."""
+        """The entries at the int64 `slots`, as [tokens, vectors, size] of the spec's dtype."""
 
 
 def slots_of(pages: Tensor, length: int, page_size: int) -> Tensor:

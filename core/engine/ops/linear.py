@@ -58,7 +58,7 @@ class LinearKernel(Kernel[LinearSpec], ABC):
     """A weight packing and the product that reads it."""
 
     def pack(self, weights: LinearWeights) -> Any:
-        """Rearranges one layer's weights, once, into whatever `__call__` wants."""
+        """Rearranges one layer's weights, once, into whatever `__call__` wants. Quantized ones may be overwritten."""
         return weights
 
     @abstractmethod

@@ -37,15 +37,20 @@ class MoeSpec(Spec, frozen=True, kw_only=True):
     dtype: torch.dtype
     residual_dtype: torch.dtype
     """Of x and out."""
-    weight_format: WeightFormat = DENSE
+    gate_up_format: WeightFormat = DENSE
+    down_format: WeightFormat = DENSE
+    shared: bool = False
+    """One more expert follows the routed ones. Every token uses it, with weight 1."""
+    shared_gate: bool = False
+    """The router has one more row, whose sigmoid is the shared expert's weight."""
 
     @property
     def token_bytes(self) -> int:
-        return self.routing.top_k * max(self.hidden_size * self.residual_dtype.itemsize, 4 * self.expert_size)
+        return (self.routing.top_k + self.shared) * max(self.hidden_size * self.residual_dtype.itemsize, 2 * self.expert_size * self.dtype.itemsize)
 
     def describe(self) -> str:
-        stored = dtype_name(self.dtype) if self.weight_format == DENSE else self.weight_format.describe()
-        return f"{self.routing.top_k} of {self.experts} experts, {self.expert_size} wide, {stored}"
+        stored = dtype_name(self.dtype) if self.down_format == DENSE else self.down_format.describe()
+        return f"{self.routing.top_k} of {self.experts} experts{' and one shared' * self.shared}, {self.expert_size} wide, {stored}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,18 +58,18 @@ class MoeWeights:
     norm: Tensor
     """[hidden_size], fp32."""
     router: Tensor
-    """[experts, hidden_size], in `dtype`."""
+    """[experts + shared_gate, hidden_size], in `dtype`."""
     gate_up: Matrix
-    """[experts, 2 × expert_size, hidden_size], gate rows first."""
+    """[experts + shared, 2 × expert_size, hidden_size], gate rows first."""
     down: Matrix
-    """[experts, hidden_size, expert_size]"""
+    """[experts + shared, hidden_size, expert_size]"""
     router_bias: Tensor | None = None
     """[experts], fp32."""
 
 
 class MoeKernel(Kernel[MoeSpec], ABC):
     def pack(self, weights: MoeWeights) -> Any:
-        """Rearranges one layer's weights, once, into whatever `__call__` wants."""
+        """Rearranges one layer's weights, once, into whatever `__call__` wants. Quantized ones may be overwritten."""
         return weights
 
     @abstractmethod

@@ -1,7 +1,10 @@
 """Everything that is decided before a weight is read. Making a plan does not touch the device."""
 
+from collections.abc import Collection
+from engine.layers.delta import GatedDeltaNet
+from engine.quantization.settings import Quantization
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -12,6 +15,7 @@ from engine.layers.base import Context, Layer
 from engine.layers.config import Config
 from engine.layers.model import Model
 from engine.ops.base import Kernel, Spec, dtype_name
+from engine.ops.delta import DeltaRuleKernel
 from engine.ops.sampling import SamplingSpec
 from engine.options import Options
 from engine.planning.ranking import Operation, rank
@@ -19,6 +23,8 @@ from engine.registry import REFERENCE, Registry
 
 # Below this size, activations need no 64-bit offsets, and Triton's AMD back end needs no second build.
 _LARGEST_ACTIVATION = 2**31 - 1
+_STATE_SHARE = 0.5  # of the memory that the weights leave; the rest is for pages
+_CPU_STATE_BYTES = 2 * 2**30
 
 
 @dataclass
@@ -35,6 +41,8 @@ class Plan:
     page_size: int
     seats: int
     """The most requests that run at once."""
+    snapshots: int
+    """Slots for saved recurrent states, after the one that each seat has."""
     token_budget: int
     enforce_eager: bool
     notes: list[str]
@@ -55,12 +63,15 @@ class Plan:
         return None
 
 
-def make_plan(options: Options, config: Config, registry: Registry, placement: Placement) -> Plan:
+def make_plan(options: Options, config: Config, registry: Registry, placement: Placement, tensors: Collection[str] = ()) -> Plan:
+    """`tensors` names what the checkpoint holds, once that is known. It settles which weights are quantized."""
     notes = [*placement.notes, *(f"Skipped plugin {name}: {why}." for name, why in registry.skipped.items())]
     architecture = registry.architecture(config.architectures)
-    if "quantization_config" in config.values:
-        raise EngineError("This checkpoint is quantized, which is not supported. Use its bf16 or fp16 original.")
-    context = Context(_choose_dtype(options, config, placement, notes), options.block_size)
+    family = placement.family.family if placement.family else None
+    dtype = _choose_dtype(options, config, placement, notes)
+    cache_dtype = dtype if options.kv_cache_dtype == "auto" else family.fp8 if family else torch.float8_e4m3fn
+    quantization = Quantization(config.values.get("quantization_config"), tensors)
+    context = Context(dtype, cache_dtype, options.block_size, quantization)
     model = architecture.build(config, context)
     if options.max_model_len and options.max_model_len > model.max_length:
         raise EngineError(
@@ -83,13 +94,15 @@ def make_plan(options: Options, config: Config, registry: Registry, placement: P
     budget = _capped("--max-num-batched-tokens", wanted_budget, widest, notes)
     seats = _capped("--max-num-seqs", min(options.max_num_seqs, budget), model.head.spec.token_bytes, notes)
 
-    stored = [part for layer in context.layers for part in layer.stored if not part.optional]
-    weight_bytes = sum(part.wanted_shape.numel() for part in stored) * context.dtype.itemsize
-    if weight_bytes > placement.target.memory_bytes:
-        raise EngineError(
-            f"The weights take {size(weight_bytes)} in {dtype_name(context.dtype)}, and {placement.target.name} "
-            f"has {size(placement.target.memory_bytes)}. Use a smaller model."
-        )
+    weight_bytes = sum(layer.nbytes for layer in context.layers)
+    snapshots = 0
+    if state_bytes := _state_bytes(context.layers, operations):
+        spare = options.gpu_memory_utilization * placement.target.memory_bytes - weight_bytes
+        slots = int(_CPU_STATE_BYTES if on_cpu else _STATE_SHARE * spare) // state_bytes
+        snapshots = min(max(slots // 4, 2), max(seats, 16)) if options.enable_prefix_caching else 0
+        if seats > (most := max(slots - snapshots, 1)):
+            notes.append(f"Lowered --max-num-seqs from {seats} to {most}: each holds {size(state_bytes)} of state.")
+            seats = most
     return Plan(
         placement=placement,
         architecture=architecture.name,
@@ -102,10 +115,17 @@ def make_plan(options: Options, config: Config, registry: Registry, placement: P
         max_length=options.max_model_len or model.max_length,
         page_size=options.block_size,
         seats=seats,
+        snapshots=snapshots,
         token_budget=budget,
         enforce_eager=options.enforce_eager,
         notes=notes,
     )
+
+
+def _state_bytes(layers: list[Layer], operations: dict[Spec, Operation]) -> int:
+    """Of one request's recurrent state."""
+    kernels = [operations[layer.spec].chosen.kernel for layer in layers if isinstance(layer, GatedDeltaNet)]
+    return sum(cast(DeltaRuleKernel, kernel).allocate(1, torch.device("meta")).nbytes for kernel in kernels)
 
 
 def _capped(flag: str, wanted: int, bytes_each: int, notes: list[str]) -> int:

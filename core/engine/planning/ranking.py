@@ -8,12 +8,14 @@ from engine.hardware.target import Target
 from engine.ops.attention import PagedAttentionSpec
 from engine.ops.base import Kernel, Refusal, Spec
 from engine.ops.cache import KVLayout
+from engine.ops.delta import DeltaRuleSpec
+from engine.ops.latent import LatentAttentionSpec
 from engine.ops.linear import LinearSpec
 from engine.ops.moe import MoeSpec
 from engine.ops.sampling import SamplingSpec
 from engine.registry import Plugin
 
-_HOOKS = {LinearSpec: "quantization", PagedAttentionSpec: "attention", MoeSpec: "moe", SamplingSpec: "sampling"}
+_HOOKS = {LinearSpec: "quantization", PagedAttentionSpec: "attention", LatentAttentionSpec: "attention", DeltaRuleSpec: "attention", MoeSpec: "moe", SamplingSpec: "sampling"}
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,9 @@ def rank(spec: Spec, target: Target, plugins: Sequence[Plugin]) -> Operation:
                     operation.refusals.append(refusal)
         return found
 
-    if isinstance(spec, PagedAttentionSpec):
+    if isinstance(spec, DeltaRuleSpec):
+        found = ask("attention", Kernel, spec=spec, layout=None)
+    elif isinstance(spec, PagedAttentionSpec | LatentAttentionSpec):
         layouts = [layout for _, layout in ask("kv_layout", KVLayout, spec=spec.cache)]
         found = [answer for layout in layouts for answer in ask("attention", Kernel, spec=spec, layout=layout)]
     else:

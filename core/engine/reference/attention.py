@@ -21,22 +21,25 @@ class TokenMajor(KVLayout):
 
     def allocate(self, pages: int, device: torch.device) -> Tensor:
         spec = self.spec
-        return torch.empty(pages * spec.page_size, spec.vectors, spec.size, dtype=spec.dtype, device=device)
+        return torch.empty(pages * spec.page_size, spec.vectors, spec.size, dtype=spec.storage_dtype, device=device)
 
     def write(self, cache: Tensor, slots: Tensor, entries: Tensor) -> None:
-        cache.index_copy_(0, slots, entries.to(cache.dtype))
+        cache.index_copy_(0, slots, entries.view(cache.dtype))
 
     def read(self, cache: Tensor, slots: Tensor) -> Tensor:
-        return cache.index_select(0, slots)
+        return cache.index_select(0, slots).view(self.spec.dtype)
 
 
-def store_and_recall(layout: KVLayout, cache: Tensor, batch: Batch, entries: Tensor) -> Iterator[tuple[slice, Tensor]]:
+def store_and_recall(layout: KVLayout, cache: Tensor, batch: Batch, entries: Tensor, scales: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
     """Writes the batch's entries. Yields runs of its tokens, each with the entries up to its last one."""
+    if scales is not None:
+        scales, largest = scales.repeat_interleave(entries.shape[1] // len(scales))[:, None], torch.finfo(layout.spec.dtype).max
+        entries = (entries.float() / scales).clamp(-largest, largest).to(layout.spec.dtype)
     start = 0
     for seat, position, tokens in batch.spans:
         slots = slots_of(batch.page_table[seat], position + tokens, layout.spec.page_size)
         layout.write(cache, slots[position:], entries[start : start + tokens])
-        history = layout.read(cache, slots)
+        history = layout.read(cache, slots) if scales is None else layout.read(cache, slots).float() * scales
         for done in range(0, tokens, _QUERIES_AT_ONCE):
             end = min(done + _QUERIES_AT_ONCE, tokens)
             yield slice(start + done, start + end), history[: position + end]
@@ -74,7 +77,10 @@ class Attention(PagedAttentionKernel):
         turned.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1))
 
         out = queries.new_zeros(queries.shape)
-        for run, history in store_and_recall(self.layout, cache, batch, heads[:, spec.heads :]):
+        entries = heads[:, spec.heads : spec.heads + 2 * spec.kv_heads]
+        for run, history in store_and_recall(self.layout, cache, batch, entries, weights.cache_scales):
             keys, values = history.chunk(2, dim=1)
             out[run] = attend(queries[run], keys, values, spec.scale)
+        if spec.output_gate:
+            out *= heads[:, -spec.heads :].float().sigmoid()
         return out.flatten(1)

@@ -5,6 +5,7 @@ from torch.nn import functional
 
 from engine.ops.base import Norm
 from engine.ops.linear import LinearKernel, LinearWeights
+from engine.reference.weights import dequantize
 
 
 def rms_norm(x: Tensor, norm: Norm, weight: Tensor | None) -> Tensor:
@@ -22,7 +23,8 @@ class Linear(LinearKernel):
     priority = 0
 
     def __call__(self, x: Tensor, packed: LinearWeights, out: Tensor) -> None:
-        spec, weight, bias = self.spec, packed.matrix.values, packed.bias
+        spec, bias = self.spec, packed.bias
+        weight = dequantize(packed.matrix, spec.weight_format, spec.dtype)
         if spec.norm:
             x = rms_norm(x, spec.norm, packed.norm).to(spec.dtype)
         if spec.residual and spec.output_dtype != spec.dtype:

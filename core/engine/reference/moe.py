@@ -1,11 +1,14 @@
 """A mixture of experts, one expert at a time."""
 
+from operator import itemgetter
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from engine.ops.moe import MoeKernel, MoeWeights, Routing
 from engine.reference.linear import gate, rms_norm
+from engine.reference.weights import dequantize
 
 
 def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -33,11 +36,15 @@ class Moe(MoeKernel):
         spec = self.spec
         x = rms_norm(x, spec.norm, packed.norm).to(spec.dtype)
         logits = functional.linear(x.float(), packed.router.float())
-        weights, experts = route(logits, spec.routing, packed.router_bias)
+        weights, experts = route(logits[:, : spec.experts], spec.routing, packed.router_bias)
+        if spec.shared:
+            own = logits[:, -1:].sigmoid() if spec.shared_gate else torch.ones_like(logits[:, :1])
+            weights, experts = torch.cat([weights, own], dim=1), functional.pad(experts, (0, 1), value=spec.experts)
         total = torch.zeros_like(out, dtype=torch.float32)
         for expert in experts.unique().tolist():
             tokens, choice = torch.where(experts == expert)
-            inner = gate(functional.linear(x[tokens], packed.gate_up.values[expert]))
-            result = functional.linear(inner.to(out.dtype), packed.down.values[expert].to(out.dtype))
+            gate_up = dequantize(packed.gate_up.map(itemgetter(expert)), spec.gate_up_format, spec.dtype)
+            down = dequantize(packed.down.map(itemgetter(expert)), spec.down_format, out.dtype)
+            result = functional.linear(gate(functional.linear(x[tokens], gate_up)).to(out.dtype), down)
             total.index_add_(0, tokens, result * weights[tokens, choice, None])
         out.add_(total)

@@ -5,6 +5,10 @@ from engine.hooks import hookimpl
 from engine.ops.attention import PagedAttentionSpec
 from engine.ops.base import Spec
 from engine.ops.cache import CacheSpec, KVLayout
+from engine.ops.delta import DeltaRuleSpec
+from engine.ops.latent import LatentAttentionSpec
+from engine.reference.delta import DeltaRule
+from engine.reference.latent import LatentAttention
 from engine.ops.linear import LinearSpec
 from engine.ops.moe import MoeSpec
 from engine.ops.sampling import SamplingSpec
@@ -22,9 +26,13 @@ def engine_kv_layout(target: Target, spec: CacheSpec) -> KVLayout:
 
 
 @hookimpl
-def engine_attention(target: Target, spec: Spec, layout: KVLayout) -> Attention | None:
+def engine_attention(target: Target, spec: Spec, layout: KVLayout | None) -> Attention | LatentAttention | DeltaRule | None:
     if isinstance(spec, PagedAttentionSpec) and isinstance(layout, TokenMajor):
         return Attention(spec, layout)
+    if isinstance(spec, LatentAttentionSpec) and isinstance(layout, TokenMajor):
+        return LatentAttention(spec, layout)
+    if isinstance(spec, DeltaRuleSpec):
+        return DeltaRule(spec)
     return None
 
 

@@ -21,17 +21,20 @@ def capture(runner: Runner, pages: int) -> None:
     # The largest first, so that the others fit in the memory that it leaves in the pool.
     for size in reversed(graph_sizes(runner.plan.seats)):
         rows = max(min(size, pages // 2), 1)
-        inputs = runner.inputs.build(_trial(runner, rows, pages, position=0), size - rows)
-        runner.decode(inputs)
+        first, second = (_trial(runner, rows, pages, position) for position in (0, 1))
+        runner.decode(runner.inputs.build(first, size - rows))
+        eager = runner.decode(runner.inputs.build(second, size - rows))[:rows].nan_to_num()
+        torch.cuda.synchronize()  # the staging buffers take only two steps at a time
+        inputs = runner.inputs.build(first, size - rows)
         graph = graphs[size] = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool):
             runner.decode(inputs)
 
-        # Other inputs than those captured, which shows up whatever the graph has frozen.
-        inputs = runner.inputs.build(_trial(runner, rows, pages, position=1), size - rows)
+        # The second step has other inputs than those captured, which shows up whatever the graph has frozen.
+        graph.replay()
+        runner.inputs.build(second, size - rows)
         graph.replay()
         replayed = runner.logits[:rows].nan_to_num()
-        eager = runner.decode(inputs)[:rows].nan_to_num()
         if (replayed - eager).abs().max() > _TOLERANCE * eager.abs().max():
             log.warning("GRAPHS ARE OFF: the one for %d rows disagrees with an eager step. Decoding is slower.", size)
             return

@@ -15,6 +15,12 @@ _LESS_MEMORY = "lower --max-num-batched-tokens or --max-num-seqs, or stop other 
 
 def check_room(plan: Plan, options: Options) -> None:
     """Before loading, so that the answer comes in seconds."""
+    target = plan.placement.target
+    if plan.weight_bytes > target.memory_bytes:
+        raise EngineError(
+            f"The weights take {size(plan.weight_bytes)}, and {target.name} has {size(target.memory_bytes)}. "
+            "Use a smaller or a quantized model."
+        )
     if plan.placement.device.type == "cuda" and plan.weight_bytes > (room := _room(plan, options)):
         raise EngineError(
             f"The weights take {size(plan.weight_bytes)}, and only {size(max(room, 0))} of the GPU's memory is "

@@ -7,7 +7,8 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from engine.layers.attention import Attention
+from engine.layers.cached import CachedLayer
+from engine.layers.delta import GatedDeltaNet
 from engine.ops.sampling import SamplingKernel
 from engine.planning.plan import Plan
 from engine.runner.inputs import InputBuilder, Inputs
@@ -38,11 +39,14 @@ class Runner:
         self.graphs: dict[int, torch.cuda.CUDAGraph] = {}
         """By number of rows, in rising order."""
         self._sampler = Sampler(cast(SamplingKernel, plan.kernel(plan.sampling)), plan.seats, device)
-        self._cached = [layer for layer in plan.layers if isinstance(layer, Attention)]
+        self._cached = [layer for layer in plan.layers if isinstance(layer, CachedLayer)]
+        self._recurrent = [layer for layer in plan.layers if isinstance(layer, GatedDeltaNet)]
+        for layer in self._recurrent:
+            layer.states = layer.kernel.allocate(plan.seats + plan.snapshots, device)
 
     @property
     def page_bytes(self) -> int:
-        return sum(layer.kernel.layout.page_bytes for layer in self._cached)
+        return max(sum(int(layer.kernel.layout.page_bytes) for layer in self._cached), 1)  # some models cache nothing
 
     def allocate(self, pages: int) -> None:
         for layer in self._cached:
@@ -60,6 +64,8 @@ class Runner:
     def execute(self, step: Step) -> tuple[Draw, list[Tensor]]:
         for admission in step.admissions:
             self._sampler.admit(admission)
+            if admission.saved_state is not None:
+                self._copy_state(admission.saved_state, admission.seat)
         sampling = [row for row in step.rows if row.samples]
         draw = self._sampler.prepare(sampling)
         size = self._graph_size(step) if len(sampling) == len(step.rows) else None
@@ -71,6 +77,8 @@ class Runner:
             stream = self.plan.model(self.inputs.tokens(inputs), inputs.batch)
             if sampling:
                 self.plan.model.head(stream.index_select(0, inputs.sampled_at), logits)
+        for save in step.saves:
+            self._copy_state(save.seat, save.slot)
         if not sampling:
             return draw, []
         return draw, self._sampler.sample(logits, draw, inputs.extras, self.inputs.last_tokens)
@@ -79,6 +87,10 @@ class Runner:
         """What a graph holds: from one-token rows to their logits."""
         model, batch = self.plan.model, inputs.batch
         return model.head(model(self.inputs.tokens(inputs), batch), self.logits[: batch.decodes])
+
+    def _copy_state(self, source: int, destination: int) -> None:
+        for layer in self._recurrent:
+            layer.states[destination] = layer.states[source]
 
     def _graph_size(self, step: Step) -> int | None:
         sizes = list(self.graphs)

@@ -47,6 +47,9 @@ class Progress:
     """How many of its pages the prefix cache has been told about."""
     cached_tokens: int | None = None
     """Of the prompt, at the first admission."""
+    stops: list[int] = field(default_factory=list)
+    """Positions at which a row must end, so that its recurrent state can be saved."""
+    passing_key: bytes | None = None
     finished: bool = False
 
     @property

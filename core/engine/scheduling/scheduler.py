@@ -9,11 +9,14 @@ from collections import deque
 
 from engine.scheduling.pages import PagePool, page_key
 from engine.scheduling.request import FinishReason, Progress, Request, Update
+from engine.scheduling.snapshots import Snapshots
 from engine.scheduling.step import Admission, Grant, Row, Sampled, Step
 
 
 class Scheduler:
-    def __init__(self, *, pages: int, page_size: int, seats: int, token_budget: int, prefix_caching: bool) -> None:
+    def __init__(self, *, pages: int, page_size: int, seats: int, token_budget: int, prefix_caching: bool, snapshots: int = 0) -> None:
+        """A model with recurrent state needs `snapshots`, the slots after the seats' own, for prefix caching."""
+        self._snapshots = Snapshots(snapshots, seats, page_size) if snapshots and prefix_caching else None
         self.pool = PagePool(pages)
         self.preemptions = 0
         self._page_size, self._token_budget, self._prefix_caching = page_size, token_budget, prefix_caching
@@ -58,6 +61,11 @@ class Scheduler:
 
     def retire(self, step: Step, sampled: Sampled) -> list[Update]:
         """Steps retire in the order that they were scheduled."""
+        for save in step.saves:
+            progress, pages = self._seated[save.seat], save.position // self._page_size
+            key = self._keys(progress, pages)[pages - 1] if save.position <= len(progress.tokens) else None
+            if self._snapshots:
+                self._snapshots.saved(save, progress, key)
         updates, index = [], 0
         for row in step.rows:
             progress = self._seated[row.seat]
@@ -84,12 +92,14 @@ class Scheduler:
 
     def _advance(self, progress: Progress, budget: int, step: Step) -> int:
         start = progress.computed
-        end = min(progress.length, start + budget)
+        end = min(progress.length, start + budget, *progress.stops[:1])
         samples = end == progress.length
         step.rows.append(Row(progress.seat, start, None if progress.unseen else progress.tokens[start:end], samples))
         progress.computed = end
         progress.unseen += samples
         progress.steps_in_flight += 1
+        if self._snapshots and (save := self._snapshots.save(progress)):
+            step.saves.append(save)
         return end - start
 
     def _grow(self, progress: Progress, step: Step) -> bool:
@@ -113,6 +123,10 @@ class Scheduler:
         # The last token is always computed, for its logits.
         reusable = (progress.length - 1) // self._page_size if self._prefix_caching else 0
         shared = self.pool.lookup(self._keys(progress, reusable)[:reusable])
+        in_cache, saved_state = len(shared), None
+        if self._snapshots:
+            resumable, saved_state = self._snapshots.latest(progress.keys[:in_cache])
+            del shared[resumable:]
         pages = self.pool.take(self._pages_for(progress.length) - len(shared), shared)
         if pages is None:
             return False
@@ -120,10 +134,12 @@ class Scheduler:
         progress.published, progress.computed = len(shared), len(shared) * self._page_size
         if progress.cached_tokens is None:
             progress.cached_tokens = progress.computed
+        if self._snapshots:
+            self._snapshots.plan_stops(progress, in_cache)
         self._seated[progress.seat] = progress
         request = progress.request
         history = (request.prompt, progress.tokens[len(request.prompt) :]) if request.sampling.penalized else ([], [])
-        step.admissions.append(Admission(progress.seat, request.sampling, *history))
+        step.admissions.append(Admission(progress.seat, request.sampling, *history, saved_state))
         step.grants.append(Grant(progress.seat, 0, list(pages)))
         return True
 

@@ -31,6 +31,8 @@ class Admission(msgspec.Struct, frozen=True):
     prompt: list[int]
     reply: list[int]
     """`prompt` and `reply` are for the penalties, and are empty without them."""
+    saved_state: int | None = None
+    """Before the step, this slot's recurrent state is copied to the seat."""
 
 
 class Row(NamedTuple):
@@ -53,11 +55,22 @@ class Grant(NamedTuple):
     pages: list[int]
 
 
+class Save(NamedTuple):
+    """After the step, a seat's recurrent state is copied to a slot."""
+
+    seat: int
+    slot: int
+    position: int
+    passing: bool
+    """The request's next such save makes this one obsolete."""
+
+
 class Step(msgspec.Struct):
     rows: list[Row] = []
     """Rows of one token come first."""
     admissions: list[Admission] = []
     grants: list[Grant] = []
+    saves: list[Save] = []
 
 
 class Logprobs(msgspec.Struct, frozen=True, array_like=True):

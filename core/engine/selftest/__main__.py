@@ -7,7 +7,8 @@ import torch
 from engine.planning.ranking import rank
 from engine.process import connect_to_parent
 from engine.registry import Registry
-from engine.selftest.cases import MismatchError, compare
+from engine.selftest.cases import compare
+from engine.selftest.inputs import MismatchError
 from engine.selftest.verdicts import Trial, Verdict
 
 

@@ -23,21 +23,19 @@ _MOST_CHILDREN = 8
 _CHILD_BYTES = 2 * 2**30  # a process's own share of the GPU, before any weights
 
 
-def self_test(plan: Plan) -> bool:
-    """Returns whether the plan changed. The trials also fill the compiler's cache, in parallel."""
-    changed, untried = False, list(plan.operations.values())
+def self_test(plan: Plan) -> None:
+    """The trials also fill the compiler's cache, in parallel."""
+    untried = list(plan.operations.values())
     while untried := [operation for operation in untried if operation.chosen.plugin != REFERENCE]:
         failures = _failures(plan, untried)
         untried = [operation for operation in untried if operation.spec in failures]
         for operation in untried:
             label, (tokens, failure) = operation.chosen.label, failures[operation.spec]
             operation.demote(f"failed its self-test at {tokens} tokens: {failure}")
-            changed = True
             log.warning(
                 "SELF-TEST FAILED: %s, for %s: %s. Demoted it; using %s. To test again, delete %s",
                 *(label, operation.describe(), failure, operation.chosen.label, verdicts.folder()),
             )
-    return changed
 
 
 def _failures(plan: Plan, operations: Sequence[Operation]) -> dict[Any, tuple[int, str]]:
@@ -63,9 +61,9 @@ def _failures(plan: Plan, operations: Sequence[Operation]) -> dict[Any, tuple[in
 def _count_children(plan: Plan) -> int:
     count = min(len(os.sched_getaffinity(0)), _MOST_CHILDREN)
     if plan.placement.device.type == "cuda":
-        largest = max(sum(part.wanted_shape.numel() for part in layer.stored) for layer in plan.layers)
+        largest = max(layer.nbytes for layer in plan.layers)
         free, _ = torch.cuda.mem_get_info(plan.placement.device)
-        count = min(count, free // (_CHILD_BYTES + 3 * largest * plan.dtype.itemsize))
+        count = min(count, free // (_CHILD_BYTES + 2 * largest))
     return max(count, 1)
 
 

@@ -14,6 +14,8 @@ import torch
 from engine.hardware.target import Target
 from engine.ops.attention import PagedAttentionSpec
 from engine.ops.base import Kernel
+from engine.ops.delta import DeltaRuleSpec
+from engine.ops.latent import LatentAttentionSpec
 from engine.ops.linear import LinearSpec
 from engine.ops.moe import MoeSpec
 from engine.ops.sampling import SamplingSpec
@@ -22,7 +24,7 @@ from engine.ops.sampling import SamplingSpec
 class Trial(msgspec.Struct, frozen=True):
     target: Target
     device: str
-    spec: LinearSpec | PagedAttentionSpec | MoeSpec | SamplingSpec
+    spec: LinearSpec | PagedAttentionSpec | LatentAttentionSpec | DeltaRuleSpec | MoeSpec | SamplingSpec
     label: str
     tokens: int
 

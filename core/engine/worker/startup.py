@@ -9,11 +9,12 @@ from engine.checkpoint.source import Source
 from engine.console import log, size
 from engine.hardware.machine import detect
 from engine.hardware.placement import place
-from engine.layers.base import Reader
+from engine.checkpoint.stored import Reader
+from engine.quantization.settings import UNUSED
 from engine.layers.config import Config
 from engine.options import Options
 from engine.planning import report
-from engine.planning.plan import Plan, make_plan
+from engine.planning.plan import make_plan
 from engine.registry import Registry
 from engine.runner import graphs, memory
 from engine.runner.loading import load_weights
@@ -29,15 +30,21 @@ def start(options: Options, before_capture: Callable[[], None]) -> tuple[Schedul
     config = Config(source.read_config(options.hf_overrides))
     placement = place(detect(), registry, plugin=options.plugin, on_cpu=options.device == "cpu")
     plan = make_plan(options, config, registry, placement)
-    log.info("%s", report.describe(plan))
+    log.info("%s", announced := report.describe(plan))
     for note in plan.notes:
         log.warning("%s", note)
     on_gpu = placement.device.type == "cuda"
     if on_gpu:
         torch.cuda.set_device(placement.device)
     memory.check_room(plan, options)
-    reader = _open_weights(plan, options, source)
-    if self_test(plan):
+    reader: Reader = DummyReader(placement.device, plan.max_length)
+    if options.load_format != "dummy":
+        reader = FileReader(source.weight_files(), placement.device, plan.max_length)
+        if "quantization_config" in config.values:
+            plan = make_plan(options, config, registry, placement, reader.names)
+        reader.check((part for layer in plan.layers for part in layer.stored), (*plan.model.skipped, *UNUSED))
+    self_test(plan)
+    if report.describe(plan) != announced:
         log.info("%s", report.describe(plan))
     load_weights(plan, reader)
     del reader  # unmaps the files
@@ -61,13 +68,6 @@ def start(options: Options, before_capture: Callable[[], None]) -> tuple[Schedul
         seats=plan.seats,
         token_budget=plan.token_budget,
         prefix_caching=options.enable_prefix_caching,
+        snapshots=plan.snapshots,
     )
     return scheduler, runner, Ready(max_length, plan.sampling.vocab_size)
-
-
-def _open_weights(plan: Plan, options: Options, source: Source) -> Reader:
-    if options.load_format == "dummy":
-        return DummyReader(plan.placement.device, plan.max_length)
-    reader = FileReader(source.weight_files(), plan.placement.device, plan.max_length)
-    reader.check([part for layer in plan.layers for part in layer.stored], plan.model.skipped)
-    return reader

@@ -13,13 +13,13 @@ class HeadMajor(KVLayout):
 
     def allocate(self, pages: int, device: torch.device) -> Tensor:
         spec = self.spec
-        cache = torch.empty(pages, spec.vectors, spec.page_size, spec.size, dtype=spec.dtype, device=device)
+        cache = torch.empty(pages, spec.vectors, spec.page_size, spec.size, dtype=spec.storage_dtype, device=device)
         # Triton's AMD back end builds another kernel for tensors under 2 GiB. This rules that one out.
         cache.ptr_range = lambda: 2**63  # type: ignore[attr-defined]
         return cache
 
     def write(self, cache: Tensor, slots: Tensor, entries: Tensor) -> None:
-        cache[slots // self.spec.page_size, :, slots % self.spec.page_size] = entries.to(cache.dtype)
+        cache[slots // self.spec.page_size, :, slots % self.spec.page_size] = entries.view(cache.dtype)
 
     def read(self, cache: Tensor, slots: Tensor) -> Tensor:
-        return cache[slots // self.spec.page_size, :, slots % self.spec.page_size]
+        return cache[slots // self.spec.page_size, :, slots % self.spec.page_size].view(self.spec.dtype)

@@ -1,0 +1,64 @@
+"""A tensor in a checkpoint, and the interface for reading one."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+FLOATS = ("BF16", "F16", "F32", "F64")
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """A tensor that the checkpoint must hold, and the part of it that this rank wants."""
+
+    name: str
+    shape: tuple[int, ...]
+    rows: range | None = None
+    columns: range | None = None
+    expert: int | None = None
+    """Set for a tensor of [experts, rows, columns]."""
+    optional: bool = False
+    kinds: tuple[str, ...] = FLOATS
+    """The dtypes that it may have, as safetensors names them."""
+    other_shapes: tuple[tuple[int, ...], ...] = ()
+    """Accepted as well, for a tensor that is read whole."""
+
+    @property
+    def ranges(self) -> tuple[range, ...]:
+        sizes = self.shape if self.expert is None else self.shape[1:]
+        parts = (self.rows, self.columns, None)
+        return tuple(range(size) if part is None else part for size, part in zip(sizes, parts, strict=False))
+
+    @property
+    def wanted_shape(self) -> tuple[int, ...]:
+        return tuple(map(len, self.ranges))
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.wanted_shape)
+
+
+class Reader(ABC):
+    invents = False
+    """Whether it makes weights up, rather than reading them."""
+
+    def __init__(self, device: torch.device, positions: int) -> None:
+        self.device = device
+        self.positions = positions
+        """The longest request to prepare for."""
+
+    @abstractmethod
+    def holds(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def fetch(self, part: Stored, dtype: torch.dtype | None = None) -> Tensor:
+        """On the device, in `dtype` or else as it is stored."""
+
+    def read(self, parts: Sequence[Stored], dtype: torch.dtype) -> Tensor:
+        """The parts, joined along their rows."""
+        tensors = [self.fetch(part, dtype) for part in parts]
+        return torch.cat(tensors) if len(tensors) > 1 else tensors[0]

@@ -1,0 +1,1 @@
+"""The one place that knows how checkpoints store quantized weights. Plugins see only `WeightFormat`."""

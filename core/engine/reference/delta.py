@@ -1,0 +1,58 @@
+"""The gated delta rule, one token at a time."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.ops.batch import Batch
+from engine.ops.delta import DeltaRuleKernel, DeltaRuleWeights
+from engine.reference.linear import rms_norm
+
+
+class DeltaRule(DeltaRuleKernel):
+    """A slot holds the convolution's last inputs, then S."""
+
+    name = "delta rule"
+    priority = 0
+    capturable = False
+
+    @property
+    def _sizes(self) -> list[int]:
+        spec = self.spec
+        return [(spec.taps - 1) * spec.channels, spec.value_heads * spec.key_size * spec.value_size]
+
+    def allocate(self, slots: int, device: torch.device) -> Tensor:
+        return torch.empty(slots, sum(self._sizes), dtype=torch.float32, device=device)
+
+    def __call__(self, x: Tensor, weights: DeltaRuleWeights, states: Tensor, batch: Batch) -> Tensor:
+        out, start = x.new_zeros(len(x), self.spec.value_heads * self.spec.value_size), 0
+        for seat, position, tokens in batch.spans:
+            if position == 0:
+                states[seat] = 0
+            out[start : start + tokens] = self._row(x[start : start + tokens].float(), weights, states[seat])
+            start += tokens
+        return out
+
+    def _row(self, x: Tensor, weights: DeltaRuleWeights, slot: Tensor) -> Tensor:
+        spec, tokens = self.spec, len(x)
+        heads, keys = spec.value_heads, spec.key_heads * spec.key_size
+        recent, state = slot.split(self._sizes)
+        mixed, z, b, a = x.split([spec.channels, heads * spec.value_size, heads, heads], dim=1)
+        window = torch.cat([recent.view(-1, spec.channels), mixed])
+        recent.copy_(window[tokens:].flatten())
+        mixed = functional.silu((window.unfold(0, spec.taps, 1) * weights.convolution.T).sum(-1))
+
+        def unit(part: Tensor) -> Tensor:
+            part = part.reshape(tokens, spec.key_heads, 1, -1).repeat_interleave(heads // spec.key_heads, dim=1)
+            return part * (part.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+
+        q, k = unit(mixed[:, :keys]) * spec.key_size**-0.5, unit(mixed[:, keys : 2 * keys])
+        v = mixed[:, 2 * keys :].reshape(tokens, heads, 1, -1)
+        decay = (-weights.log_rate.exp() * functional.softplus(a + weights.bias)).exp()[..., None, None]
+        strength, state = b.sigmoid()[..., None, None], state.view(heads, spec.key_size, spec.value_size)
+        results = torch.empty_like(v)
+        for token in range(tokens):
+            state *= decay[token]
+            state += k[token].mT * (strength[token] * (v[token] - k[token] @ state))
+            results[token] = q[token] @ state
+        return rms_norm(results, spec.norm, weights.norm).flatten(1) * functional.silu(z)

@@ -1,0 +1,104 @@
+"""Cases for the kernels that remember: through a cache, or through a state. What they never wrote holds NaN."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.ops.attention import PagedAttentionKernel, PagedAttentionWeights
+from engine.ops.batch import Batch, Span
+from engine.ops.cache import slots_of
+from engine.ops.delta import DeltaRuleKernel, DeltaRuleWeights
+from engine.ops.latent import LatentAttentionKernel, LatentAttentionWeights
+from engine.reference.attention import Attention, TokenMajor
+from engine.reference.delta import DeltaRule
+from engine.reference.latent import LatentAttention
+from engine.selftest.inputs import FP8_ERROR, MismatchError, Random, make_batch, require_close
+
+_NAN_BYTES = {torch.float8_e4m3fn: 0x7F, torch.float8_e4m3fnuz: 0x80}
+_FP8_STEP = 0.13
+Call = Callable[[Any, Tensor, Batch], Tensor]
+
+
+def compare_attention(
+    kernel: PagedAttentionKernel | LatentAttentionKernel,
+    rows: Sequence[tuple[int, int]],
+    device: torch.device,
+    padding: int = 0,
+) -> None:
+    """`rows` gives each one's history and new tokens."""
+    spec, random = kernel.spec.cache, Random(device)
+    spans = [Span(len(rows) - 1 - row, history, new) for row, (history, new) in enumerate(rows)]
+    batch = make_batch(spans, spec.page_size, device, padding)
+    old = torch.cat([slots_of(batch.page_table[seat], history, spec.page_size) for seat, history, _ in spans])
+    new, pages = batch.slots[: len(batch.slots) - padding].long(), batch.page_table.numel()
+    history = random(len(old), spec.vectors, spec.size).to(spec.dtype)
+    make_case = _paged if isinstance(kernel, PagedAttentionKernel) else _latent
+    reference, call = make_case(kernel.spec, random, len(batch.slots), max(map(sum, rows)))
+
+    def run(attention: Any) -> tuple[Tensor, Tensor]:
+        cache = attention.layout.allocate(pages, device)
+        cache.fill_(torch.nan if cache.is_floating_point() else _NAN_BYTES.get(spec.dtype, -1))
+        attention.layout.write(cache, old, history)
+        result = call(attention, cache, batch)[: len(new)]
+        return result, attention.layout.read(cache, torch.arange(pages * spec.page_size, device=device)).float()
+
+    (got, got_cache), (expected, expected_cache) = run(kernel), run(reference)
+    require_close("result", got, expected, kernel.spec.dtype, FP8_ERROR * spec.quantized)
+    written = torch.cat([old, new])
+    require_close("cache", got_cache[written], expected_cache[written], kernel.spec.dtype, _FP8_STEP * spec.quantized)
+    if not torch.equal(got_cache.isnan(), expected_cache.isnan()):
+        raise MismatchError("it wrote to cache slots that are not the batch's")
+
+
+def _paged(spec: Any, random: Random, tokens: int, positions: int) -> tuple[Any, Call]:
+    qkv = random(tokens, spec.width, dtype=spec.dtype)
+    weights = PagedAttentionWeights(
+        random.rope(positions, spec.rotary_size),
+        random.gains(2, spec.head_size) if spec.head_norm else None,
+        torch.tensor([0.6, 1.7], device=qkv.device) if spec.cache.quantized else None,
+    )
+    return Attention(spec, TokenMajor(spec.cache)), lambda kernel, cache, batch: kernel(qkv.clone(), weights, cache, batch)
+
+
+def _latent(spec: Any, random: Random, tokens: int, positions: int) -> tuple[Any, Call]:
+    queries = random(tokens, spec.heads * (spec.plain_size + spec.rotary_size), dtype=spec.dtype)
+    projected = random(tokens, spec.offset + spec.cache.size, dtype=spec.dtype)
+    rows = spec.heads * (spec.plain_size + spec.value_size)
+    weights = LatentAttentionWeights(
+        random.rope(positions, spec.rotary_size),
+        random.gains(spec.latent_size),
+        random(rows, spec.latent_size, dtype=spec.dtype, spread=spec.latent_size**-0.5),
+        torch.tensor([0.6], device=queries.device) if spec.cache.quantized else None,
+    )
+
+    def call(kernel: LatentAttentionKernel, cache: Tensor, batch: Batch) -> Tensor:
+        return kernel(queries.clone(), projected, kernel.pack(weights), cache, batch)
+
+    return LatentAttention(spec, TokenMajor(spec.cache)), call
+
+
+def compare_delta_rule(kernel: DeltaRuleKernel, steps: Sequence[Sequence[int]], device: torch.device) -> None:
+    """A state's form is the kernel's own, so it is judged by later steps. Each gives the tokens of every seat."""
+    spec, random, reference = kernel.spec, Random(device), DeltaRule(kernel.spec)
+    weights = DeltaRuleWeights(
+        random(spec.taps, spec.channels, spread=0.5),
+        random(spec.value_heads, mean=-0.5),
+        random(spec.value_heads, mean=-2.5),  # slow decay, so that a lost state shows
+        random.gains(spec.value_size),
+    )
+    seats = len(steps[0])
+    states, expected_states = (each.allocate(seats + 1, device).fill_(torch.nan) for each in (kernel, reference))
+    positions = [0] * seats
+    for counts in steps:
+        spans = sorted((Span(seat, positions[seat], n) for seat, n in enumerate(counts) if n), key=lambda s: s.tokens > 1)
+        batch = make_batch(spans, 16, device, padding=int(max(counts) == 1))
+        x, tokens = random(len(batch.slots), spec.width, dtype=spec.dtype), sum(counts)
+        expected = reference(x, weights, expected_states, batch)[:tokens]
+        # The norm magnifies the rounding of a head whose result nearly cancels, so a step is judged as one row.
+        got = kernel(x, weights, states, batch)[:tokens]
+        require_close("result", got[None], expected[None], spec.dtype)
+        positions = [position + count for position, count in zip(positions, counts, strict=True)]
+    if not states[seats].isnan().all():
+        raise MismatchError("it wrote to a state that is not the batch's")

@@ -1,0 +1,124 @@
+"""DeepSeek-V3 and R1, and the models of the same build: Kimi K2 and Mistral Small 4. Text only."""
+
+import math
+from typing import Literal
+
+import msgspec
+
+from engine import EngineError
+from engine.layers import Config, Context, LatentAttention, Model, Moe, QueryGrowth, RmsNorm, Rope, Routing, SharedExpert
+from engine_models.decoder import Count, Decoder, FeedForward, Mixer, Shape, Size
+
+_TEXT = "language_model."
+
+
+class DeepseekShape(Shape, kw_only=True):
+    kv_lora_rank: Size
+    qk_nope_head_dim: Size
+    qk_rope_head_dim: Size
+    v_head_dim: Size
+    n_routed_experts: Size
+    num_experts_per_tok: Size
+    moe_intermediate_size: Size
+    routed_scaling_factor: float
+    first_k_dense_replace: Count
+    n_shared_experts: Count = 0
+    q_lora_rank: Size | None = None
+    n_group: Size = 1
+    topk_group: Size = 1
+    norm_topk_prob: bool = True
+    rope_interleave: bool = True
+    num_nextn_predict_layers: Count = 1
+    yarn_softmax_scale: bool | None = None
+    """Ours: whether YaRN sharpens the softmax. See `build_mistral4`."""
+    # Other values exist, and would give wrong results without a word.
+    attention_bias: bool = False
+    moe_layer_freq: Literal[1] = 1
+    scoring_func: Literal["sigmoid"] = "sigmoid"
+    topk_method: Literal["noaux_tc"] = "noaux_tc"
+
+
+class _Yarn(msgspec.Struct):
+    rope_type: str = "default"
+    factor: float = 1.0
+    mscale_all_dim: float = 0.0
+    llama_4_scaling_beta: float = 0.0
+    original_max_position_embeddings: Size = 8192
+
+
+def _build(config: Config, context: Context, *, mistral: bool, prefix: str = "", vision: tuple[str, ...] = ()) -> Model:
+    shape = config.read(DeepseekShape)
+    rope = Rope(config, shape.qk_rope_head_dim, whole=True)
+    if shape.attention_bias:
+        raise EngineError("config.json: attention_bias is not supported with latent attention. Use another model.")
+    yarn = rope.config.read(_Yarn)
+    scale = (shape.qk_nope_head_dim + shape.qk_rope_head_dim) ** -0.5
+    if yarn.rope_type != "default" and (not mistral if shape.yarn_softmax_scale is None else shape.yarn_softmax_scale):
+        scale *= (1 + 0.1 * yarn.mscale_all_dim * math.log(max(yarn.factor, 1))) ** 2
+    growth = QueryGrowth(yarn.llama_4_scaling_beta, yarn.original_max_position_embeddings)
+    routing = Routing(
+        top_k=shape.num_experts_per_tok,
+        scoring="softmax" if mistral else "sigmoid",
+        bias=not mistral,
+        groups=shape.n_group,
+        top_groups=shape.topk_group,
+        renormalize=shape.norm_topk_prob,
+        scale=shape.routed_scaling_factor,
+    )
+
+    def mixer(index: int, block: str, norm: RmsNorm) -> Mixer:
+        return LatentAttention(
+            context,
+            f"{block}.self_attn",
+            norm=norm,
+            hidden_size=shape.hidden_size,
+            heads=shape.num_attention_heads,
+            query_rank=shape.q_lora_rank,
+            latent_size=shape.kv_lora_rank,
+            plain_size=shape.qk_nope_head_dim,
+            value_size=shape.v_head_dim,
+            rope=rope,
+            interleaved=shape.rope_interleave,
+            scale=scale,
+            query_growth=growth if mistral and growth.rate else None,
+        )
+
+    def feed_forward(index: int, block: str, norm: RmsNorm) -> FeedForward:
+        if index < shape.first_k_dense_replace:
+            return shape.dense_mlp(context, block, norm)
+        shared_size = shape.n_shared_experts * shape.moe_intermediate_size
+        return Moe(
+            context,
+            f"{block}.mlp",
+            norm=norm,
+            hidden_size=shape.hidden_size,
+            expert_size=shape.moe_intermediate_size,
+            experts=shape.n_routed_experts,
+            routing=routing,
+            shared=SharedExpert(f"{block}.mlp.shared_experts", shared_size) if shared_size else None,
+            stacked=mistral,
+        )
+
+    first = shape.num_hidden_layers
+    drafting = [f"{prefix}model.layers.{first + extra}.*" for extra in range(shape.num_nextn_predict_layers)]
+    return Decoder(context, shape, mixer, feed_forward, max_length=rope.max_length, prefix=prefix, skipped=(*drafting, *vision))
+
+
+def build_deepseek_v3(config: Config, context: Context) -> Model:
+    return _build(config, context, mistral=False)
+
+
+def build_kimi_k25(config: Config, context: Context) -> Model:
+    return _build(config, context, mistral=False, prefix=_TEXT, vision=("vision_tower.*", "mm_projector.*"))
+
+
+def build_mistral4(config: Config, context: Context) -> Model:
+    """The softmax scale is the plain one, as in Mistral's own params.json. transformers sharpens it."""
+    return _build(config, context, mistral=True)
+
+
+def build_mistral3(config: Config, context: Context) -> Model:
+    """The wrapper that adds a vision tower to several of Mistral's text models."""
+    if (text := config.values.get("model_type")) != "mistral4":
+        raise EngineError(f"This checkpoint's text model is {text!r}. Of Mistral's, use Small 4 (mistral4).")
+    return _build(config, context, mistral=True, prefix=_TEXT, vision=("vision_tower.*", "multi_modal_projector.*"))
