@@ -51,7 +51,9 @@ def engine_kv_layout(target: Target, spec: CacheSpec) -> Answer[KVLayout]:
 
 
 @_hookspec
-def engine_attention(target: Target, spec: Spec, layout: KVLayout | None) -> Answer[PagedAttentionKernel | LatentAttentionKernel | DeltaRuleKernel]:
+def engine_attention(
+    target: Target, spec: Spec, layout: KVLayout | None
+) -> Answer[PagedAttentionKernel | LatentAttentionKernel | DeltaRuleKernel]:
     """Attention over a cache in `layout`; answer None for another plugin's. The delta rule has no layout."""
 
 

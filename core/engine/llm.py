@@ -82,7 +82,7 @@ class LLM:
         self.close()
 
     def _tokenize(self, prompt: Prompt) -> tuple[str | None, Sequence[int]]:
-        given = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        given: Any = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if isinstance(given, Mapping) and given.keys() <= {"prompt", "prompt_token_ids"}:
             text, tokens = given.get("prompt"), given.get("prompt_token_ids")
             if tokens is not None and hasattr(tokens, "__len__"):

@@ -6,7 +6,18 @@ from typing import Literal
 import msgspec
 
 from engine import EngineError
-from engine.layers import Config, Context, LatentAttention, Model, Moe, QueryGrowth, RmsNorm, Rope, Routing, SharedExpert
+from engine.layers import (
+    Config,
+    Context,
+    LatentAttention,
+    Model,
+    Moe,
+    QueryGrowth,
+    RmsNorm,
+    Rope,
+    Routing,
+    SharedExpert,
+)
 from engine_models.decoder import Count, Decoder, FeedForward, Mixer, Shape, Size
 
 _TEXT = "language_model."
@@ -101,7 +112,9 @@ def _build(config: Config, context: Context, *, mistral: bool, prefix: str = "",
 
     first = shape.num_hidden_layers
     drafting = [f"{prefix}model.layers.{first + extra}.*" for extra in range(shape.num_nextn_predict_layers)]
-    return Decoder(context, shape, mixer, feed_forward, max_length=rope.max_length, prefix=prefix, skipped=(*drafting, *vision))
+    return Decoder(
+        context, shape, mixer, feed_forward, max_length=rope.max_length, prefix=prefix, skipped=(*drafting, *vision)
+    )
 
 
 def build_deepseek_v3(config: Config, context: Context) -> Model:

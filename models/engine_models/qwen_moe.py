@@ -30,7 +30,9 @@ class MoeShape(LlamaShape, kw_only=True):
             expert_size=self.moe_intermediate_size,
             experts=self.num_experts,
             routing=Routing(top_k=self.num_experts_per_tok, renormalize=self.norm_topk_prob),
-            shared=SharedExpert(f"{name}.shared_expert", shared_size, f"{name}.shared_expert_gate") if shared_size else None,
+            shared=SharedExpert(f"{name}.shared_expert", shared_size, f"{name}.shared_expert_gate")
+            if shared_size
+            else None,
         )
 
 

@@ -9,7 +9,8 @@ from safetensors.torch import load_file, save_file
 from engine import LLM, EngineError
 from engine.options import parse_options
 from engine.worker.startup import start
-from support.checkpoints import QWEN3_8B, edit_json
+from support.published import QWEN3_8B
+from support.checkpoints import edit_json
 
 UP = "model.layers.1.mlp.up_proj.weight"
 

@@ -5,13 +5,14 @@ import torch
 
 from engine.plugin import Batch, CacheSpec, Norm, PagedAttentionSpec, PagedAttentionWeights, Span
 from engine.selftest.attention import compare_attention
+from support.offsets import far_page_equals_first
 from support.plugins import DEVICE, FAMILIES, HALVES, family, target_for
 
 MIXED = [(0, 1), (14, 1), (15, 1), (16, 1), (0, 17), (45, 2), (70, 21)]
 
 
-def make(name, dtype=torch.float16, *, heads=4, kv_heads=2, size=32, rotary=None, page=16, norm=True):
-    cache = CacheSpec(vectors=2 * kv_heads, size=size, page_size=page, dtype=dtype)
+def make(name, dtype=torch.float16, *, heads=4, kv_heads=2, size=32, rotary=None, page=16, norm=True, fp8=None, gate=False):
+    cache = CacheSpec(vectors=2 * kv_heads, size=size, page_size=page, dtype=fp8 or dtype)
     spec = PagedAttentionSpec(
         heads=heads,
         kv_heads=kv_heads,
@@ -21,6 +22,7 @@ def make(name, dtype=torch.float16, *, heads=4, kv_heads=2, size=32, rotary=None
         dtype=dtype,
         cache=cache,
         head_norm=Norm(1e-6) if norm else None,
+        output_gate=gate,
     )
     plugin, target = family(name), target_for(name)
     return plugin.engine_attention(target, spec, plugin.engine_kv_layout(target, cache))
@@ -53,6 +55,12 @@ def test_head_sizes(size, rotary):
     compare_attention(make("cdna4", heads=2, kv_heads=1, size=size, rotary=rotary), [(50, 1), (30, 9)], DEVICE)
 
 
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_an_fp8_cache_in_the_chips_flavour_and_an_output_gate(name, dtype):
+    compare_attention(make(name, dtype, fp8=family(name).family.fp8, gate=True), [(200, 1), *MIXED[3:]], DEVICE)
+
+
 def test_fp32():
     compare_attention(make("hopper", torch.float32), MIXED, DEVICE)
 
@@ -64,27 +72,8 @@ def test_long_contexts(name):
     compare_attention(kernel, [(40000, 1), *[(n, 1) for n in range(1, 900, 37)], (9000, 1500)], DEVICE)
 
 
-@pytest.mark.parametrize("tokens", [1, 5])
-def test_offsets_past_32_bits(tokens):
-    """The last page of a pool of over 2³¹ elements gives what the first does. Untouched memory costs nothing."""
+def test_offsets_past_32_bits():
     kernel = make("cdna3")
-    pages = 2**31 // (4 * 16 * 32) + 2
-    cache = kernel.layout.allocate(pages, DEVICE)
     weights = PagedAttentionWeights(torch.rand(16, 32, device=DEVICE), torch.ones(2, 32, device=DEVICE))
-    qkv = torch.randn(3 + tokens, kernel.spec.width, device=DEVICE).half()
-
-    def run(page, first, count):
-        def integers(values):
-            return torch.tensor(values, dtype=torch.int32, device=DEVICE)
-
-        places = range(first, first + count)
-        batch = Batch(
-            *map(integers, (places, [16 * page + p for p in places], [0], [0, count], [[page]], [first + 1])),
-            decodes=int(count == 1),
-            spans=(Span(0, first, count),),
-        )
-        return kernel(qkv[first : first + count].clone(), weights, cache, batch)
-
-    results = [torch.cat([run(page, 0, 3), run(page, 3, tokens)]) for page in (0, pages - 1)]
-    assert torch.equal(*results)
-    assert torch.equal(cache[0, :, : 3 + tokens], cache[-1, :, : 3 + tokens])
+    qkv = torch.randn(9, kernel.spec.width, device=DEVICE).half()
+    far_page_equals_first(kernel, lambda rows, cache, batch: kernel(qkv[rows].clone(), weights, cache, batch))

@@ -1,13 +1,13 @@
 import pytest
 
-from support.checkpoints import QWEN3_8B
+from support.published import QWEN3_8B
 from support.compiling import compile_for
 from support.plugins import AMD
 
 MULTIPLY = {"cdna2": "v_mfma", "cdna3": "v_mfma", "cdna4": "v_mfma", "rdna2": "v_dot2"}
 KERNELS = {
-    *("matvec", "matmul", "rms_norm", "finish_product", "decode", "merge_splits"),
-    *("turn_and_store", "turn_queries", "prefill", "summarize", "pick"),
+    *("matvec", "matmul", "prepare_input", "finish_product", "decode", "merge_splits"),
+    *("turn_and_store", "prefill", "summarize", "pick"),
 }
 
 

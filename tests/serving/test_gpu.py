@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from support import oracle
-from support.checkpoints import QWEN3_8B, random_prompts, write_checkpoint
+from support.published import QWEN3_8B
+from support.checkpoints import random_prompts, write_checkpoint
 from support.plugins import gated_product, install
 from support.servers import serve
 

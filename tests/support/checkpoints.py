@@ -21,19 +21,6 @@ TINY = {
     "bos_token_id": None,
     "eos_token_id": END,
 }
-QWEN3_8B = {
-    "architectures": ["Qwen3ForCausalLM"],
-    "vocab_size": 151936,
-    "hidden_size": 4096,
-    "intermediate_size": 12288,
-    "num_hidden_layers": 36,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "max_position_embeddings": 40960,
-    "rope_theta": 1000000,
-    "torch_dtype": "bfloat16",
-}
 _TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}<end>{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"

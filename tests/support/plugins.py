@@ -7,12 +7,23 @@ import textwrap
 import pytest
 import torch
 
+from engine.hardware.machine import detect
+from engine.plugin import WeightFormat
+
 AMD = ["cdna2", "cdna3", "cdna4", "rdna2"]
 FAMILIES = [*AMD, "hopper"]
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 # The interpreter has no bf16.
 HALVES = [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+FORMATS = {
+    "block fp8": WeightFormat("fp8", 128, 128, fp8_inputs=True),
+    "channel fp8": WeightFormat("fp8"),
+    "int4": WeightFormat("int4", 32),
+    "int4 with zero points": WeightFormat("int4", 96, zero_points=True),
+    "scattered int4": WeightFormat("int4", 64, zero_points=True, scattered=True),
+    "mxfp4": WeightFormat("mxfp4", 32),
+}
 
 
 def family(name):
@@ -21,8 +32,6 @@ def family(name):
 
 def target_for(name):
     """The GPU that is here, or else the family's first card."""
-    from engine.hardware.machine import detect
-
     return detect().gpus[0] if ON_GPU else family(name).family.cards[0]
 
 

@@ -50,7 +50,9 @@ class Attention(CachedLayer):
         self._qkv = projection(context, weights, norm, bias=qkv_bias)
         self._rope, self._scales = rope, CacheScales(name, "kv")
         self._norms = [RmsNorm(f"{name}.{part}_norm", norm.epsilon, norm.offset) for part in "qk" if head_norm]
-        cache = CacheSpec(vectors=2 * len(own_kv), size=head_size, page_size=context.page_size, dtype=context.cache_dtype)
+        cache = CacheSpec(
+            vectors=2 * len(own_kv), size=head_size, page_size=context.page_size, dtype=context.cache_dtype
+        )
         spec = PagedAttentionSpec(
             heads=len(own),
             kv_heads=len(own_kv),

@@ -47,7 +47,9 @@ class GatedDeltaNet(Layer):
             ]
 
         keys, values, gates = (own_keys, 1, key_size), (own, group, value_size), (own, group, 1)
-        self._input = projection(context, regrouped("qkvz", keys, keys, values, values) + regrouped("ba", gates, gates), norm)
+        self._input = projection(
+            context, regrouped("qkvz", keys, keys, values, values) + regrouped("ba", gates, gates), norm
+        )
         all_keys = key_heads * key_size
         spans = scaled(own_keys, key_size), scaled(own_keys, key_size, all_keys), scaled(own, value_size, 2 * all_keys)
         shape = (2 * all_keys + value_heads * value_size, 1, taps)
@@ -64,7 +66,9 @@ class GatedDeltaNet(Layer):
             dtype=context.dtype,
         )
         super().__init__(context, spec, [*self._convolution, *self._decay, self._norm.stored(value_size)])
-        output = Stored(f"{name}.out_proj.weight", (hidden_size, value_heads * value_size), columns=scaled(own, value_size))
+        output = Stored(
+            f"{name}.out_proj.weight", (hidden_size, value_heads * value_size), columns=scaled(own, value_size)
+        )
         self._output = Linear(context, [output], residual=True)
 
     def load(self, reader: Reader, kernel: DeltaRuleKernel) -> None:

@@ -66,7 +66,9 @@ class LatentAttention(CachedLayer):
             norm=self._norm.spec,
             offset=query_rank or 0,
             dtype=context.dtype,
-            cache=CacheSpec(vectors=1, size=latent_size + rope.size, page_size=context.page_size, dtype=context.cache_dtype),
+            cache=CacheSpec(
+                vectors=1, size=latent_size + rope.size, page_size=context.page_size, dtype=context.cache_dtype
+            ),
             query_growth=query_growth,
         )
         super().__init__(context, spec, [self._norm.stored(latent_size), *self._scales.stored], [self._expansion])

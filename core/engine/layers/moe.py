@@ -44,7 +44,9 @@ class Moe(Layer):
         """`stacked` experts are two tensors in the checkpoint, not three for each."""
         _check(routing, experts)
         if stacked:
-            weights = [_stacked(context, f"{name}.experts", e, experts, hidden_size, expert_size) for e in range(experts)]
+            weights = [
+                _stacked(context, f"{name}.experts", e, experts, hidden_size, expert_size) for e in range(experts)
+            ]
         else:
             weights = [mlp_weights(context, f"{name}.experts.{e}", hidden_size, expert_size) for e in range(experts)]
         self._parallel, self._norm = context.parallel, norm
@@ -122,7 +124,13 @@ def _stacked(
 ) -> tuple[Stored, Stored, Stored]:
     own = context.parallel.share_columns(size)
     gate, up = (
-        Stored(f"{name}.gate_up_proj", (experts, 2 * size, hidden_size), range(first + own.start, first + own.stop), None, expert)
+        Stored(
+            f"{name}.gate_up_proj",
+            (experts, 2 * size, hidden_size),
+            range(first + own.start, first + own.stop),
+            None,
+            expert,
+        )
         for first in (0, size)
     )
     return gate, up, Stored(f"{name}.down_proj", (experts, hidden_size, size), None, own, expert)

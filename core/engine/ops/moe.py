@@ -46,11 +46,14 @@ class MoeSpec(Spec, frozen=True, kw_only=True):
 
     @property
     def token_bytes(self) -> int:
-        return (self.routing.top_k + self.shared) * max(self.hidden_size * self.residual_dtype.itemsize, 2 * self.expert_size * self.dtype.itemsize)
+        return (self.routing.top_k + self.shared) * max(
+            self.hidden_size * self.residual_dtype.itemsize, 2 * self.expert_size * self.dtype.itemsize
+        )
 
     def describe(self) -> str:
         stored = dtype_name(self.dtype) if self.down_format == DENSE else self.down_format.describe()
-        return f"{self.routing.top_k} of {self.experts} experts{' and one shared' * self.shared}, {self.expert_size} wide, {stored}"
+        shared = " and one shared" if self.shared else ""
+        return f"{self.routing.top_k} of {self.experts} experts{shared}, {self.expert_size} wide, {stored}"
 
 
 @dataclass(frozen=True, slots=True)

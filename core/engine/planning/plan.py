@@ -1,8 +1,6 @@
 """Everything that is decided before a weight is read. Making a plan does not touch the device."""
 
 from collections.abc import Collection
-from engine.layers.delta import GatedDeltaNet
-from engine.quantization.settings import Quantization
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -13,12 +11,14 @@ from engine.errors import EngineError
 from engine.hardware.placement import Placement
 from engine.layers.base import Context, Layer
 from engine.layers.config import Config
+from engine.layers.delta import GatedDeltaNet
 from engine.layers.model import Model
 from engine.ops.base import Kernel, Spec, dtype_name
 from engine.ops.delta import DeltaRuleKernel
 from engine.ops.sampling import SamplingSpec
 from engine.options import Options
 from engine.planning.ranking import Operation, rank
+from engine.quantization.settings import Quantization
 from engine.registry import REFERENCE, Registry
 
 # Below this size, activations need no 64-bit offsets, and Triton's AMD back end needs no second build.
@@ -63,7 +63,9 @@ class Plan:
         return None
 
 
-def make_plan(options: Options, config: Config, registry: Registry, placement: Placement, tensors: Collection[str] = ()) -> Plan:
+def make_plan(
+    options: Options, config: Config, registry: Registry, placement: Placement, tensors: Collection[str] = ()
+) -> Plan:
     """`tensors` names what the checkpoint holds, once that is known. It settles which weights are quantized."""
     notes = [*placement.notes, *(f"Skipped plugin {name}: {why}." for name, why in registry.skipped.items())]
     architecture = registry.architecture(config.architectures)

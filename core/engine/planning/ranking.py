@@ -15,7 +15,14 @@ from engine.ops.moe import MoeSpec
 from engine.ops.sampling import SamplingSpec
 from engine.registry import Plugin
 
-_HOOKS = {LinearSpec: "quantization", PagedAttentionSpec: "attention", LatentAttentionSpec: "attention", DeltaRuleSpec: "attention", MoeSpec: "moe", SamplingSpec: "sampling"}
+_HOOKS = {
+    LinearSpec: "quantization",
+    PagedAttentionSpec: "attention",
+    LatentAttentionSpec: "attention",
+    DeltaRuleSpec: "attention",
+    MoeSpec: "moe",
+    SamplingSpec: "sampling",
+}
 
 
 @dataclass(frozen=True)

@@ -145,7 +145,9 @@ class Awq(Encoding):
         }
 
     def read(self, reader: Reader, weight: Stored, parts: dict[str, Stored], dtype: torch.dtype) -> Matrix:
-        values, zeros = (_codes(reader.fetch(parts[role]), weight.ranges[0], _AWQ_ORDER).T for role in ("values", "zeros"))
+        values, zeros = (
+            _codes(reader.fetch(parts[role]), weight.ranges[0], _AWQ_ORDER).T for role in ("values", "zeros")
+        )
         return Matrix(_paired(values), reader.fetch(parts["scales"], dtype).T, zeros)
 
 

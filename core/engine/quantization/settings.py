@@ -79,7 +79,10 @@ def _compressed_tensors(values: Json) -> Rules:
     for scheme in values.get("config_groups", {}).values():
         if not (weights := scheme.get("weights")):
             continue
-        weights = weights | {"format": scheme.get("format") or values.get("format"), "bits": f"{weights['type']}{weights['num_bits']}"}
+        weights = weights | {
+            "format": scheme.get("format") or values.get("format"),
+            "bits": f"{weights['type']}{weights['num_bits']}",
+        }
         _require(weights, "bits", "int4", "float8", "float4")
         encoding: Encoding
         if weights["bits"] == "int4":

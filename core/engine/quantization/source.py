@@ -40,7 +40,7 @@ class MatrixSource:
                 )
         self._zero_biases = [padding_bias(part) for part in parts if isinstance(self._encoding, Gptq) and not biased]
         rows, columns = sum(part.wanted_shape[0] for part in parts), parts[0].wanted_shape[1]
-        self.shape = (experts, rows // experts, columns) if experts else (rows, columns)
+        self.shape: tuple[int, ...] = (experts, rows // experts, columns) if experts else (rows, columns)
         self.form = self._fit(self._encoding.form, experts)
         if self.form.kind in ("int4", "mxfp4") and (columns | parts[0].ranges[1].start) % 2:
             raise EngineError(f"{parts[0].name} has 4-bit weights in an odd number of columns. Use another checkpoint.")

@@ -30,10 +30,15 @@ class TokenMajor(KVLayout):
         return cache.index_select(0, slots).view(self.spec.dtype)
 
 
-def store_and_recall(layout: KVLayout, cache: Tensor, batch: Batch, entries: Tensor, scales: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
+def store_and_recall(
+    layout: KVLayout, cache: Tensor, batch: Batch, entries: Tensor, scales: Tensor | None
+) -> Iterator[tuple[slice, Tensor]]:
     """Writes the batch's entries. Yields runs of its tokens, each with the entries up to its last one."""
     if scales is not None:
-        scales, largest = scales.repeat_interleave(entries.shape[1] // len(scales))[:, None], torch.finfo(layout.spec.dtype).max
+        scales, largest = (
+            scales.repeat_interleave(entries.shape[1] // len(scales))[:, None],
+            torch.finfo(layout.spec.dtype).max,
+        )
         entries = (entries.float() / scales).clamp(-largest, largest).to(layout.spec.dtype)
     start = 0
     for seat, position, tokens in batch.spans:

@@ -30,7 +30,9 @@ class LatentAttention(LatentAttentionKernel):
             low, high = x.chunk(2, dim=-1)
             return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
-        plain, rotary = queries.view(len(queries), spec.heads, -1).float().split([spec.plain_size, spec.rotary_size], -1)
+        plain, rotary = (
+            queries.view(len(queries), spec.heads, -1).float().split([spec.plain_size, spec.rotary_size], -1)
+        )
         queries = torch.cat([plain, turn(rotary)], dim=-1)
         if growth := spec.query_growth:
             queries *= 1 + growth.rate * (batch.positions.clamp(min=0) // growth.period).log1p()[:, None, None]
@@ -45,7 +47,9 @@ class LatentAttention(LatentAttentionKernel):
             for first in range(0, spec.heads, at_once):
                 heads = slice(first, first + at_once)
                 expanded = functional.linear(latent[:, 0], expansion[heads].flatten(0, 1).float())
-                keys, values = expanded.unflatten(1, (-1, expansion.shape[1])).split([spec.plain_size, spec.value_size], -1)
+                keys, values = expanded.unflatten(1, (-1, expansion.shape[1])).split(
+                    [spec.plain_size, spec.value_size], -1
+                )
                 keys = torch.cat([keys, key.expand(-1, keys.shape[1], -1)], dim=-1)
                 out[run, heads] = attend(queries[run, heads], keys, values, spec.scale)
         return out.flatten(1)

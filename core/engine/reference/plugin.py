@@ -7,12 +7,12 @@ from engine.ops.base import Spec
 from engine.ops.cache import CacheSpec, KVLayout
 from engine.ops.delta import DeltaRuleSpec
 from engine.ops.latent import LatentAttentionSpec
-from engine.reference.delta import DeltaRule
-from engine.reference.latent import LatentAttention
 from engine.ops.linear import LinearSpec
 from engine.ops.moe import MoeSpec
 from engine.ops.sampling import SamplingSpec
 from engine.reference.attention import Attention, TokenMajor
+from engine.reference.delta import DeltaRule
+from engine.reference.latent import LatentAttention
 from engine.reference.linear import Linear
 from engine.reference.moe import Moe
 from engine.reference.sampling import Sampler
@@ -26,7 +26,9 @@ def engine_kv_layout(target: Target, spec: CacheSpec) -> KVLayout:
 
 
 @hookimpl
-def engine_attention(target: Target, spec: Spec, layout: KVLayout | None) -> Attention | LatentAttention | DeltaRule | None:
+def engine_attention(
+    target: Target, spec: Spec, layout: KVLayout | None
+) -> Attention | LatentAttention | DeltaRule | None:
     if isinstance(spec, PagedAttentionSpec) and isinstance(layout, TokenMajor):
         return Attention(spec, layout)
     if isinstance(spec, LatentAttentionSpec) and isinstance(layout, TokenMajor):

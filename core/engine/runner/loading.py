@@ -1,7 +1,7 @@
 """Fills a plan's layers with weights."""
 
-from engine.console import progress
 from engine.checkpoint.stored import Reader
+from engine.console import progress
 from engine.planning.plan import Plan
 
 

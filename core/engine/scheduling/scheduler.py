@@ -14,7 +14,9 @@ from engine.scheduling.step import Admission, Grant, Row, Sampled, Step
 
 
 class Scheduler:
-    def __init__(self, *, pages: int, page_size: int, seats: int, token_budget: int, prefix_caching: bool, snapshots: int = 0) -> None:
+    def __init__(
+        self, *, pages: int, page_size: int, seats: int, token_budget: int, prefix_caching: bool, snapshots: int = 0
+    ) -> None:
         """A model with recurrent state needs `snapshots`, the slots after the seats' own, for prefix caching."""
         self._snapshots = Snapshots(snapshots, seats, page_size) if snapshots and prefix_caching else None
         self.pool = PagePool(pages)

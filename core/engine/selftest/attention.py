@@ -59,7 +59,9 @@ def _paged(spec: Any, random: Random, tokens: int, positions: int) -> tuple[Any,
         random.gains(2, spec.head_size) if spec.head_norm else None,
         torch.tensor([0.6, 1.7], device=qkv.device) if spec.cache.quantized else None,
     )
-    return Attention(spec, TokenMajor(spec.cache)), lambda kernel, cache, batch: kernel(qkv.clone(), weights, cache, batch)
+    return Attention(spec, TokenMajor(spec.cache)), lambda kernel, cache, batch: kernel(
+        qkv.clone(), weights, cache, batch
+    )
 
 
 def _latent(spec: Any, random: Random, tokens: int, positions: int) -> tuple[Any, Call]:
@@ -92,7 +94,9 @@ def compare_delta_rule(kernel: DeltaRuleKernel, steps: Sequence[Sequence[int]], 
     states, expected_states = (each.allocate(seats + 1, device).fill_(torch.nan) for each in (kernel, reference))
     positions = [0] * seats
     for counts in steps:
-        spans = sorted((Span(seat, positions[seat], n) for seat, n in enumerate(counts) if n), key=lambda s: s.tokens > 1)
+        spans = sorted(
+            (Span(seat, positions[seat], n) for seat, n in enumerate(counts) if n), key=lambda s: s.tokens > 1
+        )
         batch = make_batch(spans, 16, device, padding=int(max(counts) == 1))
         x, tokens = random(len(batch.slots), spec.width, dtype=spec.dtype), sum(counts)
         expected = reference(x, weights, expected_states, batch)[:tokens]

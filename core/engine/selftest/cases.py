@@ -59,7 +59,9 @@ def _moe(kernel: MoeKernel, tokens: int, device: torch.device) -> None:
         random(spec.experts, mean=-0.8, spread=0.1) if spec.routing.bias else None,
     )
     # Small, so that the residual does not hide the experts' part.
-    expected = _decided(spec, weights, random(4 * tokens + 32, hidden, dtype=spec.residual_dtype, spread=0.05), random)[:tokens]
+    expected = _decided(spec, weights, random(4 * tokens + 32, hidden, dtype=spec.residual_dtype, spread=0.05), random)[
+        :tokens
+    ]
     got = expected.clone()
     Moe(spec)(expected, weights, expected)
     kernel(got, kernel.pack(weights), got)

@@ -54,7 +54,10 @@ class Random:
 
 def make_batch(spans: Sequence[Span], page_size: int, device: torch.device, padding: int = 0) -> Batch:
     """Its pages are shuffled. Padding rows name seat 0, as the runner's do."""
-    seats, columns = max(span.seat for span in spans) + 1, -(-max(span.position + span.tokens for span in spans) // page_size)
+    seats, columns = (
+        max(span.seat for span in spans) + 1,
+        -(-max(span.position + span.tokens for span in spans) // page_size),
+    )
     table = torch.randperm(seats * columns, generator=torch.Generator().manual_seed(0)).view(seats, columns)
     slots = [slots_of(table[seat], first + count, page_size)[first:] for seat, first, count in spans]
 

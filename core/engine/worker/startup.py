@@ -6,15 +6,15 @@ import torch
 
 from engine.checkpoint.readers import DummyReader, FileReader
 from engine.checkpoint.source import Source
+from engine.checkpoint.stored import Reader
 from engine.console import log, size
 from engine.hardware.machine import detect
 from engine.hardware.placement import place
-from engine.checkpoint.stored import Reader
-from engine.quantization.settings import UNUSED
 from engine.layers.config import Config
 from engine.options import Options
 from engine.planning import report
 from engine.planning.plan import make_plan
+from engine.quantization.settings import UNUSED
 from engine.registry import Registry
 from engine.runner import graphs, memory
 from engine.runner.loading import load_weights

@@ -3,7 +3,7 @@
 import torch
 
 from engine.plugin import Family, Target
-from engine_kernels import DecodeTile, MatmulTile, MatvecTile, PrefillTile, Tiles, TritonPlugin
+from engine_kernels import DecodeTile, DeltaTile, LatentTile, MatmulTile, MatvecTile, PrefillTile, Tiles, TritonPlugin
 
 __all__ = ["plugin"]
 
@@ -25,6 +25,7 @@ plugin = TritonPlugin(
     ),
     Tiles(
         matvec=MatvecTile(rows=4, columns=2048, warps=4),
+        packed_matvec=MatvecTile(rows=4, columns=4096, warps=4),
         matmul=(
             MatmulTile(tokens=16, rows=64, depth=128, warps=4, stages=2, programs_per_unit=2),
             MatmulTile(tokens=32, rows=64, depth=128, warps=4, stages=2, programs_per_unit=2),
@@ -34,6 +35,12 @@ plugin = TritonPlugin(
         library_from=65,
         decode=DecodeTile(keys=64, warps=4, programs_per_unit=4),
         prefill=PrefillTile(queries=64, keys=32, warps=4),
+        latent_decode=(
+            LatentTile(queries=16, keys=32, warps=4, programs_per_unit=2),
+            LatentTile(queries=32, keys=32, warps=4, programs_per_unit=1),
+        ),
+        latent_prefill=PrefillTile(queries=64, keys=32, warps=4),
+        delta=DeltaTile(tokens=64, columns=32, warps=4, step_warps=4),
         dot_options={"matrix_instr_nonkdim": 16, "kpack": 2},
     ),
 )

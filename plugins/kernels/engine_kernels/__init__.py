@@ -5,6 +5,16 @@ Importing this package does not import Triton, so a plugin can say why it cannot
 
 from engine_kernels.launcher import launch
 from engine_kernels.plugin import TritonPlugin
-from engine_kernels.tiles import DecodeTile, MatmulTile, MatvecTile, PrefillTile, Tiles
+from engine_kernels.tiles import DecodeTile, DeltaTile, LatentTile, MatmulTile, MatvecTile, PrefillTile, Tiles
 
-__all__ = ["DecodeTile", "MatmulTile", "MatvecTile", "PrefillTile", "Tiles", "TritonPlugin", "launch"]
+__all__ = [
+    "DecodeTile",
+    "DeltaTile",
+    "LatentTile",
+    "MatmulTile",
+    "MatvecTile",
+    "PrefillTile",
+    "Tiles",
+    "TritonPlugin",
+    "launch",
+]

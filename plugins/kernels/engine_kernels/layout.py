@@ -6,6 +6,12 @@ from torch import Tensor
 from engine.plugin import KVLayout
 
 
+def any_size(pool: Tensor) -> Tensor:
+    """Triton's AMD back end builds another kernel for tensors under 2 GiB. This rules that one out."""
+    pool.ptr_range = lambda: 2**63  # type: ignore[attr-defined]
+    return pool
+
+
 class HeadMajor(KVLayout):
     """[pages, vectors, page_size, size]: a program reads one head, so a head's part of a page is one run."""
 
@@ -13,10 +19,9 @@ class HeadMajor(KVLayout):
 
     def allocate(self, pages: int, device: torch.device) -> Tensor:
         spec = self.spec
-        cache = torch.empty(pages, spec.vectors, spec.page_size, spec.size, dtype=spec.storage_dtype, device=device)
-        # Triton's AMD back end builds another kernel for tensors under 2 GiB. This rules that one out.
-        cache.ptr_range = lambda: 2**63  # type: ignore[attr-defined]
-        return cache
+        return any_size(
+            torch.empty(pages, spec.vectors, spec.page_size, spec.size, dtype=spec.storage_dtype, device=device)
+        )
 
     def write(self, cache: Tensor, slots: Tensor, entries: Tensor) -> None:
         cache[slots // self.spec.page_size, :, slots % self.spec.page_size] = entries.view(cache.dtype)

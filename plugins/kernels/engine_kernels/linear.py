@@ -1,99 +1,94 @@
 """Chooses among the three ways to multiply: one token, a tile of tokens, or the vendor's library."""
 
-import dataclasses
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from engine.plugin import LinearKernel, LinearSpec, LinearWeights, Target
+from engine.plugin import LinearKernel, LinearSpec, LinearWeights
+from engine_kernels.chip import Chip
 from engine_kernels.device import products, rows
 from engine_kernels.launcher import launch
-from engine_kernels.tiles import MatmulTile, MatvecTile, Tiles, ceil_div, next_power_of_two
+from engine_kernels.operand import Operand, Packed
+from engine_kernels.tiles import MatmulTile, ceil_div
 
 _MOST_SPLITS = 8
 _FEWEST_STEPS = 4  # of a split's loop; with fewer, its loads never overlap
 _FINISH_BLOCK = 1024
 
 
+class Weights(NamedTuple):
+    matrix: Packed
+    bias: Tensor | None
+    norm: Tensor | None
+
+
 class Linear(LinearKernel):
     name = "linear"
 
-    def __init__(self, spec: LinearSpec, target: Target, tiles: Tiles) -> None:
+    def __init__(self, spec: LinearSpec, chip: Chip) -> None:
         super().__init__(spec)
-        self._options = tiles.dot_options
-        self._shape = {"INPUTS": spec.in_features, "OUTPUTS": spec.out_features}
-        self._epilogue = {"GATED": spec.gated, "RESIDUAL": spec.residual}
-        self._matvec = _fit_matvec(tiles.matvec, spec)
+        self._operand = operand = Operand(spec.weight_format, spec.in_features, spec.dtype, chip)
+        self.rounds_inputs, self._options = operand.packing.fp8_inputs, chip.tiles.dot_options
+        self._epsilon = spec.norm.epsilon if spec.norm else 0.0
+        self._constants = {
+            "PACKING": operand.packing,
+            "OUTPUTS": spec.out_features,
+            "GATED": spec.gated,
+            "RESIDUAL": spec.residual,
+        }
+        self._matvec = operand.matvec_tile(spec.weight_rows, gated=spec.gated)
         # The library rounds its result to `dtype`, which a wider output is there to avoid.
-        self._library_from = tiles.library_from if spec.output_dtype == spec.dtype else None
+        suits_library = spec.output_dtype == spec.dtype and spec.weight_format.kind == "dense"
+        self._library_from = chip.tiles.library_from if suits_library else None
         self._matmuls: list[tuple[MatmulTile, int]] = []
-        variants = [1, 2]
-        for tile in tiles.matmul:
+        variants, tiles = [1, 2], operand.matmul_tiles
+        for tile in tiles:
             if self._library_from and variants[-1] >= self._library_from:
                 break
-            tile = dataclasses.replace(tile, depth=max(tile.depth * 2 // spec.dtype.itemsize, 16))
-            last = tile.tokens == tiles.matmul[-1].tokens
-            self._matmuls.append((tile, 1 if last else _count_splits(tile, spec, target)))
+            self._matmuls.append((tile, 1 if tile is tiles[-1] else _count_splits(tile, spec, chip)))
             variants.append(tile.tokens + 1)
         self.variants = (*variants[:-1], *([self._library_from] if self._library_from else []))
         parts = [tile.tokens * splits for tile, splits in self._matmuls if splits > 1]
         self.workspace_bytes = 4 * spec.weight_rows * max(parts, default=0)
 
     def describe(self) -> str:
-        return f"{self._matvec} {self._matmuls} {self._library_from} {self._options}"
+        return f"{self._operand.packing} {self._matvec} {self._matmuls} {self._library_from} {self._options}"
 
-    def __call__(self, x: Tensor, packed: LinearWeights, out: Tensor) -> None:
+    def pack(self, weights: LinearWeights) -> Weights:
+        return Weights(self._operand.pack(weights.matrix), weights.bias, weights.norm if self.spec.norm else None)
+
+    def __call__(self, x: Tensor, packed: Weights, out: Tensor) -> None:
         count = x.shape[0]
         if count == 1:
             self._one_token(x, packed, out)
             return
-        if self.spec.norm and packed.norm is not None:
-            x = normalize(x, packed.norm, self.spec.norm.epsilon, self.spec.dtype)
+        x, scales = self._operand.prepare(x, packed.norm, self._epsilon)
         if self._library_from and count >= self._library_from:
             self._library(x, packed, out)
         else:
-            self._tiled(x, packed, out)
+            self._tiled(x, scales, packed, out)
 
-    def _one_token(self, x: Tensor, packed: LinearWeights, out: Tensor) -> None:
-        spec, tile = self.spec, self._matvec
-        launch(
-            products.matvec,
-            (ceil_div(spec.weight_rows, tile.rows),),
-            *(x, packed.matrix.values, packed.bias, packed.norm, out),
-            EPSILON=spec.norm.epsilon if spec.norm else 0.0,
-            **self._shape,
-            **self._epilogue,
-            ROWS=tile.rows,
-            COLUMNS=tile.columns,
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-        )
+    def _one_token(self, x: Tensor, packed: Weights, out: Tensor) -> None:
+        tile = self._matvec
+        grid = (ceil_div(self.spec.weight_rows, tile.rows),)
+        given = (x, *packed.matrix, packed.bias, packed.norm, out)
+        launch(products.matvec, grid, *given, EPSILON=self._epsilon, **self._constants, **tile.constants)
 
-    def _tiled(self, x: Tensor, packed: LinearWeights, out: Tensor) -> None:
+    def _tiled(self, x: Tensor, scales: Tensor | None, packed: Weights, out: Tensor) -> None:
         count, width = x.shape[0], self.spec.weight_rows
         tile, splits = next((each for each in self._matmuls if count <= each[0].tokens), self._matmuls[-1])
         parts = out if splits == 1 else x.new_empty(count, splits, width, dtype=torch.float32)
-        launch(
-            products.matmul,
-            (ceil_div(count, tile.tokens) * ceil_div(width, tile.rows), splits),
-            *(x, packed.matrix.values, packed.bias, parts, count),
-            **self._shape,
-            **self._epilogue,
-            SPLITS=splits,
-            TOKENS=tile.tokens,
-            ROWS=tile.rows,
-            DEPTH=tile.depth,
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-            **self._options,
-        )
+        grid = (ceil_div(count, tile.tokens) * ceil_div(width, tile.rows), splits)
+        given = (x, scales, *packed.matrix, packed.bias, parts, count)
+        launch(products.matmul, grid, *given, **self._constants, SPLITS=splits, **tile.constants, **self._options)
         if splits > 1:
-            self._finish(parts, splits, packed.bias, out)
+            finish(parts, splits, packed.bias, out, gated=self.spec.gated, residual=self.spec.residual)
 
-    def _library(self, x: Tensor, packed: LinearWeights, out: Tensor) -> None:
-        spec, weight = self.spec, packed.matrix.values.T
+    def _library(self, x: Tensor, packed: Weights, out: Tensor) -> None:
+        spec, weight = self.spec, packed.matrix[0].T
         if spec.gated or (spec.residual and spec.bias):
-            self._finish(x @ weight, 1, packed.bias, out)
+            finish(x @ weight, 1, packed.bias, out, gated=spec.gated, residual=spec.residual)
         elif spec.residual:
             out.addmm_(x, weight)
         elif packed.bias is not None:
@@ -101,41 +96,23 @@ class Linear(LinearKernel):
         else:
             torch.mm(x, weight, out=out)
 
-    def _finish(self, parts: Tensor, splits: int, bias: Tensor | None, out: Tensor) -> None:
-        count, outputs = out.shape
-        grid = (count, ceil_div(outputs, _FINISH_BLOCK))
-        launch(
-            rows.finish_product,
-            grid,
-            parts,
-            bias,
-            out,
-            OUTPUTS=outputs,
-            SPLITS=splits,
-            **self._epilogue,
-            BLOCK=_FINISH_BLOCK,
-        )
+
+def finish(parts: Tensor, splits: int, bias: Tensor | None, out: Tensor, *, gated: bool, residual: bool) -> None:
+    count, outputs = out.shape
+    launch(
+        rows.finish_product,
+        (count, ceil_div(outputs, _FINISH_BLOCK)),
+        *(parts, bias, out),
+        OUTPUTS=outputs,
+        SPLITS=splits,
+        GATED=gated,
+        RESIDUAL=residual,
+        BLOCK=_FINISH_BLOCK,
+    )
 
 
-def normalize(x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
-    out, (count, width) = torch.empty_like(x, dtype=dtype), x.shape
-    block = next_power_of_two(width)
-    warps = min(max(block // 512, 1), 8)
-    launch(rows.rms_norm, (count,), x, weight, out, EPSILON=epsilon, WIDTH=width, BLOCK=block, num_warps=warps)
-    return out
-
-
-def _fit_matvec(tile: MatvecTile, spec: LinearSpec) -> MatvecTile:
-    """Keeps the tile's size, in a shape that wastes little at the end of a row."""
-    columns = min(tile.columns, next_power_of_two(spec.in_features))
-    while columns > 256 and -spec.in_features % columns > spec.in_features // 8:
-        columns //= 2
-    rows = min(tile.rows * tile.columns // columns, 64)
-    return dataclasses.replace(tile, rows=max(rows, 1 + spec.gated), columns=columns)
-
-
-def _count_splits(tile: MatmulTile, spec: LinearSpec, target: Target) -> int:
+def _count_splits(tile: MatmulTile, spec: LinearSpec, chip: Chip) -> int:
     steps = ceil_div(spec.in_features, tile.depth)
-    room = target.compute_units * tile.programs_per_unit // ceil_div(spec.weight_rows, tile.rows)
+    room = chip.target.compute_units * tile.programs_per_unit // ceil_div(spec.weight_rows, tile.rows)
     most = max(min(room, steps // _FEWEST_STEPS, _MOST_SPLITS), 1)
     return next(splits for splits in range(most, 0, -1) if steps % splits == 0)

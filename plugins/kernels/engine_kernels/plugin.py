@@ -1,14 +1,21 @@
 """The hooks of a family that runs the shared kernels."""
 
 import dataclasses
+from typing import Any
+
+import torch
 
 from engine.plugin import (
     CacheSpec,
+    DeltaRuleSpec,
     Family,
+    Kernel,
     KVLayout,
+    LatentAttentionSpec,
     LinearKernel,
     LinearSpec,
-    PagedAttentionKernel,
+    MoeKernel,
+    MoeSpec,
     PagedAttentionSpec,
     Refusal,
     SamplingKernel,
@@ -16,8 +23,10 @@ from engine.plugin import (
     Spec,
     Target,
     Toolchain,
+    WeightFormat,
     hookimpl,
 )
+from engine_kernels.chip import Chip
 from engine_kernels.layout import HeadMajor
 from engine_kernels.tiles import Tiles
 from engine_kernels.toolchain import TritonToolchain
@@ -31,9 +40,14 @@ class TritonPlugin:
     def __init__(self, family: Family, tiles: Tiles) -> None:
         self.family, self.tiles = family, tiles
 
-    def _tiles_for(self, target: Target) -> Tiles:
-        # With --plugin, an AMD family's tiles can run on a GPU whose back end would reject these options.
-        return self.tiles if target.arch.startswith("gfx") else dataclasses.replace(self.tiles, dot_options={})
+    def _chip(self, target: Target) -> Chip:
+        # A family's tiles also run in the interpreter, or with --plugin on another GPU, without its instructions.
+        tiles = self.tiles
+        if target.arch not in self.family.archs or TritonToolchain().interpreted:
+            tiles = dataclasses.replace(tiles, fp8_matmul=(), scaled_dot=False)
+        if not target.arch.startswith("gfx"):
+            tiles = dataclasses.replace(tiles, dot_options={})
+        return Chip(target, tiles, fnuz=self.family.fp8 == torch.float8_e4m3fnuz)
 
     @hookimpl
     def engine_family(self) -> Family:
@@ -48,23 +62,38 @@ class TritonPlugin:
         return HeadMajor(spec)
 
     @hookimpl
-    def engine_attention(self, target: Target, spec: Spec, layout: KVLayout) -> PagedAttentionKernel | None:
+    def engine_attention(self, target: Target, spec: Spec, layout: KVLayout | None) -> Kernel[Any] | None:
         from engine_kernels.attention import PagedAttention
+        from engine_kernels.delta import DeltaRule
+        from engine_kernels.latent import LatentAttention
 
         if isinstance(spec, PagedAttentionSpec) and isinstance(layout, HeadMajor):
-            return PagedAttention(spec, layout, target, self._tiles_for(target))
-        return None
+            return PagedAttention(spec, layout, self._chip(target))
+        if isinstance(spec, LatentAttentionSpec) and isinstance(layout, HeadMajor):
+            return LatentAttention(spec, layout, self._chip(target))
+        return DeltaRule(spec, self._chip(target)) if isinstance(spec, DeltaRuleSpec) else None
 
     @hookimpl
     def engine_quantization(self, target: Target, spec: LinearSpec) -> LinearKernel | Refusal:
         from engine_kernels.linear import Linear
 
-        if spec.weight_format.kind != "dense":
-            return Refusal(Linear.name, f"it has no kernel for {spec.weight_format.describe()} weights")
-        return Linear(spec, target, self._tiles_for(target))
+        return _unknown(Linear.name, spec.weight_format) or Linear(spec, self._chip(target))
+
+    @hookimpl
+    def engine_moe(self, target: Target, spec: MoeSpec) -> MoeKernel | Refusal:
+        from engine_kernels.moe import Moe
+
+        return _unknown(Moe.name, spec.gate_up_format, spec.down_format) or Moe(spec, self._chip(target))
 
     @hookimpl
     def engine_sampling(self, target: Target, spec: SamplingSpec) -> SamplingKernel:
         from engine_kernels.sampling import Sampler
 
         return Sampler(spec)
+
+
+def _unknown(name: str, *formats: WeightFormat) -> Refusal | None:
+    from engine_kernels.operand import KINDS
+
+    reasons = [f"it has no kernel for {each.describe()} weights" for each in formats if each.kind not in KINDS]
+    return Refusal(name, reasons[0]) if reasons else None

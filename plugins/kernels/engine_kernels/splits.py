@@ -14,15 +14,18 @@ _MERGE_BLOCK = 32
 
 
 class Splitter:
-    def __init__(self, *, heads: int, size: int, keys: int, shares: int) -> None:
-        """A whole batch's context is cut into about `shares` pieces, of whole tiles of `keys`."""
-        self._heads, self._size, self._shares = heads, size, max(shares, 1)
-        self.constants = {"SHARES": self._shares, "KEYS": keys}
-        self.workspace_bytes = 4 * heads * (size + 1) * _HEADROOM * self._shares
+    def __init__(self, *, heads: int, size: int, keys: int, shares: int, own: bool) -> None:
+        """A whole batch's context is cut into about `shares` pieces, of whole tiles of `keys`.
+
+        `own` says whether a row's new token is among the keys that are split.
+        """
+        self._heads, self._size, self.shares = heads, size, max(shares, 1)
+        self._constants = {"OWN": int(own), "SHARES": self.shares, "KEYS": keys}
+        self.workspace_bytes = 4 * heads * (size + 1) * _HEADROOM * self.shares
 
     def allocate(self, batch: Batch) -> tuple[Tensor, Tensor, int]:
         """The parts, their masses, and the most splits that a row can have."""
-        most = min(max(_HEADROOM * self._shares // batch.decodes, _FEWEST_SPLITS), self._shares, _MOST_SPLITS)
+        most = min(max(_HEADROOM * self.shares // batch.decodes, _FEWEST_SPLITS), self.shares, _MOST_SPLITS)
         masses = batch.positions.new_empty(batch.decodes, self._heads, most, dtype=torch.float32)
         return masses.new_empty(*masses.shape, self._size), masses, most
 
@@ -33,7 +36,7 @@ class Splitter:
             *(parts, masses, batch.positions, batch.decode_context, out, masses.shape[2]),
             HEADS=self._heads,
             SIZE=self._size,
-            **self.constants,
+            **self._constants,
             SPLITS=_MOST_SPLITS,
             BLOCK=_MERGE_BLOCK,
         )

@@ -1,18 +1,28 @@
 """How a family cuts up each kernel's work. Sizes are powers of two, stated for 16-bit values."""
 
+import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
+
+SMALLEST_DOT = 16
+FP8_DEPTH = 128
+"""Activations in FP8 have a scale for so many columns, and a tile takes just those at a time."""
+
+_SIZES = ("tokens", "rows", "columns", "depth", "queries", "keys")
 
 
 def next_power_of_two(value: int) -> int:
     return 1 << (value - 1).bit_length()
 
 
+def dot_size(value: int) -> int:
+    return max(next_power_of_two(value), SMALLEST_DOT)
+
+
 def ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)
-
-
-_SIZES = ("tokens", "rows", "columns", "depth", "queries", "keys", "warps")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,11 +31,27 @@ class _Tile:
     stages: int = 1
 
     def __post_init__(self) -> None:
-        for name in (each.name for each in fields(self)):
-            value = getattr(self, name)
-            if not isinstance(value, int) or value < 1 or (name in _SIZES and value != next_power_of_two(value)):
-                wanted = "a power of two" if name in _SIZES else "a positive integer"
+        for name, value in dataclasses.asdict(self).items():
+            power = name in _SIZES or name.endswith("warps")
+            if not isinstance(value, int) or value < 1 or (power and value != next_power_of_two(value)):
+                wanted = "a power of two" if power else "a positive integer"
                 raise ValueError(f"{type(self).__name__}.{name} must be {wanted}, not {value!r}")
+
+    @cached_property
+    def constants(self) -> dict[str, int]:
+        sizes = {name.upper(): getattr(self, name) for name in _SIZES if hasattr(self, name)}
+        return sizes | {"num_warps": self.warps, "num_stages": self.stages}
+
+
+T = TypeVar("T", bound=_Tile)
+
+
+def shrunk(tile: T, factor: int) -> T:
+    """For heads that take `factor` times the bytes that the tile is stated for."""
+    names = [name for name in ("queries", "keys", "tokens") if hasattr(tile, name)]
+    changes: dict[str, Any] = {name: max(getattr(tile, name) // max(factor, 1), SMALLEST_DOT) for name in names}
+    # Once a tile can shrink no further, only fewer stages keep it within LDS.
+    return dataclasses.replace(tile, **changes, stages=1 if factor > 2 else tile.stages)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +83,14 @@ class DecodeTile(_Tile):
 
 
 @dataclass(frozen=True, kw_only=True)
+class LatentTile(DecodeTile):
+    """`queries` heads by `keys` latents of 512. Scores are taken `depth` columns at a time."""
+
+    queries: int
+    depth: int = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
 class PrefillTile(_Tile):
     """`queries` and `keys` are for heads of 128; wider heads get fewer."""
 
@@ -65,20 +99,43 @@ class PrefillTile(_Tile):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DeltaTile(_Tile):
+    """Prefill goes in chunks of `tokens`, with `columns` of the state to a program."""
+
+    tokens: int
+    columns: int
+    step_warps: int
+    """For decoding, where a program holds a head's whole state."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Tiles:
     matvec: MatvecTile
+    packed_matvec: MatvecTile
+    """For quantized weights."""
     matmul: tuple[MatmulTile, ...]
-    """By rising `tokens`. A batch takes the first that holds it; the last takes all larger ones."""
+    """By rising `tokens`. A batch, or an expert's share of it, takes the first that holds it, or else the last."""
     library_from: int | None
-    """From this many tokens on, products go to the vendor's library. None: never."""
+    """From this many tokens on, dense products go to the vendor's library. None: never."""
     decode: DecodeTile
     prefill: PrefillTile
+    latent_decode: tuple[LatentTile, ...]
+    """By rising `queries`. A model takes the first that holds its heads, or else the last."""
+    latent_prefill: PrefillTile
+    delta: DeltaTile
+    fp8_matmul: tuple[MatmulTile, ...] = ()
+    """For a chip with FP8 instructions: `matmul`'s counterparts when both sides are FP8. Their depth is 128."""
+    scaled_dot: bool = False
+    """Whether the chip has instructions for MXFP4."""
     dot_options: Mapping[str, int] = field(default_factory=dict)
     """Options of Triton's AMD back end, for the kernels that use matrix instructions."""
 
     def __post_init__(self) -> None:
-        tokens = [tile.tokens for tile in self.matmul]
-        if not tokens or tokens != sorted(set(tokens)):
-            raise ValueError(f"Tiles.matmul needs tiles with rising `tokens`, not {tokens}")
+        tokens, heads = [tile.tokens for tile in self.matmul], [tile.queries for tile in self.latent_decode]
+        for name, sizes in (("matmul", tokens), ("latent_decode", heads)):
+            if not sizes or sizes != sorted(set(sizes)):
+                raise ValueError(f"Tiles.{name} needs tiles of rising size, not {sizes}")
+        if self.fp8_matmul and [(t.tokens, t.depth) for t in self.fp8_matmul] != [(t, FP8_DEPTH) for t in tokens]:
+            raise ValueError(f"Tiles.fp8_matmul needs tiles of depth {FP8_DEPTH} for {tokens} tokens")
         if self.library_from is not None and self.library_from < 2:
             raise ValueError(f"Tiles.library_from must be None or at least 2, not {self.library_from}")

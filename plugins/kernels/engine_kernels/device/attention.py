@@ -1,56 +1,64 @@
-"""Grouped-query attention over a cache of [pages, 2 × KV_HEADS, PAGE, SIZE], keys first.
+"""Grouped-query attention over a cache of [pages, 2 × kv_heads, page, size], keys first.
 
-qkv is [tokens, HEADS + 2 × KV_HEADS, SIZE] and out [tokens, HEADS, SIZE]. BLOCK is SIZE rounded up to a power
-of two. Each key's page is looked up on its own, so tiles have nothing to do with the page size. Slots past a
-request's end are never loaded: they may hold NaN, which a weight of zero would not remove.
+qkv is [tokens, width] and out [tokens, heads, size]. Each key's page is looked up on its own, so tiles have
+nothing to do with the page size. Slots past a request's end are never loaded: they may hold NaN, which a weight
+of zero would not remove.
 """
 
 import triton
 import triton.language as tl
 
+from engine_kernels.device.formats import from_cache, load_inside, to_cache
+from engine_kernels.device.rope import turned
 from engine_kernels.device.softmax import NO_SCORE, accumulate, find_block, split_context, store_split
 
 
 @triton.jit
-def _turned(
-    heads: tl.tensor,
-    real: tl.tensor,
-    gains: tl.tensor,
-    angles: tl.tensor,
-    EPSILON: tl.constexpr,
-    SIZE: tl.constexpr,
-    ROTARY: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tl.tensor:
-    """The heads that start at the pointers [n, 1], after the norm (if there are `gains`) and rope, in fp32."""
-    HALF: tl.constexpr = ROTARY // 2
-    columns = tl.arange(0, BLOCK)[None, :]
-    low, turns = columns < HALF, columns < ROTARY
-    partners = tl.where(low, columns + HALF, columns - HALF)
-    own = tl.load(heads + columns, real & (columns < SIZE), 0).to(tl.float32)
-    other = tl.load(heads + partners, real & turns, 0).to(tl.float32)
-    pairs = tl.where(low, columns, partners)
-    cos, sin = tl.load(angles + pairs, turns, 1), tl.load(angles + HALF + pairs, turns, 0)
-    sin = tl.where(low, -sin, sin)
-    if gains is not None:
-        cos *= tl.load(gains + columns, columns < SIZE, 0)
-        sin *= tl.load(gains + partners, turns, 0)
-    result = own * cos + other * sin
-    if gains is not None:
-        result *= tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / SIZE + EPSILON)
-    return result
+def _turned(heads: tl.tensor, real: tl.tensor, gains: tl.tensor, angles: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    result = turned(heads, real, gains, angles, SHAPE.epsilon, SHAPE.size, SHAPE.rotary, SHAPE.block, False)
+    return result.to(heads.dtype.element_ty)
 
 
 @triton.jit
-def _key_offset(
-    page: tl.tensor,
-    place: tl.tensor,
-    kv_head: tl.tensor,
-    KV_HEADS: tl.constexpr,
-    PAGE: tl.constexpr,
-    SIZE: tl.constexpr,
-) -> tl.tensor:
-    return page.to(tl.int64) * (2 * KV_HEADS * PAGE * SIZE) + (kv_head * PAGE + place) * SIZE
+def _key_offset(page: tl.tensor, place: tl.tensor, kv_head: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    return page.to(tl.int64) * (2 * SHAPE.to_values) + (kv_head * SHAPE.page + place) * SHAPE.size
+
+
+@triton.jit
+def _scales(cache_scales: tl.tensor, SHAPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """For the scores, and for the result."""
+    if cache_scales is None:
+        return SHAPE.scale, 1.0
+    else:
+        return SHAPE.scale * tl.load(cache_scales), tl.load(cache_scales + 1)
+
+
+@triton.jit
+def _store(
+    token: tl.tensor,
+    kv_heads: tl.tensor,
+    real: tl.tensor,
+    gains: tl.tensor,
+    angles: tl.tensor,
+    cache: tl.tensor,
+    cache_scales: tl.tensor,
+    slot: tl.tensor,
+    writes: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Puts these KV heads of a token in the cache, and returns them as it holds them."""
+    columns = tl.arange(0, SHAPE.block)[None, :]
+    own = token + (SHAPE.heads + kv_heads) * SHAPE.size
+    keys = to_cache(
+        _turned(own, real, None if gains is None else gains + SHAPE.size, angles, SHAPE), cache_scales, SHAPE
+    )
+    inside = real & (columns < SHAPE.size)
+    values = tl.load(own + SHAPE.kv_heads * SHAPE.size + columns, inside, 0)
+    values = to_cache(values, None if cache_scales is None else cache_scales + 1, SHAPE)
+    entries = cache + _key_offset(slot // SHAPE.page, slot % SHAPE.page, kv_heads, SHAPE) + columns
+    tl.store(entries, keys, inside & writes)
+    tl.store(entries + SHAPE.to_values, values, inside & writes)
+    return keys, values
 
 
 @triton.jit
@@ -59,36 +67,30 @@ def _attend(
     total: tl.tensor,
     sums: tl.tensor,
     queries: tl.tensor,
-    query_positions: tl.tensor,
+    last_seen: tl.tensor,
     cache: tl.tensor,
     pages: tl.tensor,
     kv_head: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
-    SCALE: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    PAGE: tl.constexpr,
-    SIZE: tl.constexpr,
+    scale: tl.tensor,
+    SHAPE: tl.constexpr,
     KEYS: tl.constexpr,
-    MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Takes in the keys from start up to end. Unless MASKED, they are whole tiles that every query sees."""
-    columns = tl.arange(0, queries.shape[1])[None, :]
+    """Takes in the keys from start up to end. Without `last_seen`, they are whole tiles that every query sees."""
+    columns = tl.arange(0, SHAPE.block)[None, :]
     for first in range(start, end, KEYS):
         positions = first + tl.arange(0, KEYS)
         # Past the end, the last key stands in, which spares the loads a mask.
-        places = tl.minimum(positions, end - 1) if MASKED else positions
-        page = tl.load(pages + places // PAGE)
-        pointers = cache + _key_offset(page, places % PAGE, kv_head, KV_HEADS, PAGE, SIZE)[:, None] + columns
-        if queries.shape[1] == SIZE:
-            keys, values = tl.load(pointers), tl.load(pointers + KV_HEADS * PAGE * SIZE)
-        else:
-            keys = tl.load(pointers, columns < SIZE, 0)
-            values = tl.load(pointers + KV_HEADS * PAGE * SIZE, columns < SIZE, 0)
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE
-        if MASKED:
-            scores = tl.where(positions[None, :] <= query_positions, scores, -float("inf"))
-        highest, total, sums = accumulate(highest, total, sums, scores, values)
+        places = positions if last_seen is None else tl.minimum(positions, end - 1)
+        page = tl.load(pages + places // SHAPE.page)
+        pointers = cache + _key_offset(page, places % SHAPE.page, kv_head, SHAPE)[:, None] + columns
+        keys = load_inside(pointers, columns < SHAPE.size, SHAPE.block == SHAPE.size)
+        values = load_inside(pointers + SHAPE.to_values, columns < SHAPE.size, SHAPE.block == SHAPE.size)
+        scores = tl.dot(queries, tl.trans(from_cache(keys, queries.dtype, SHAPE)), input_precision="ieee") * scale
+        if last_seen is not None:
+            scores = tl.where(positions[None, :] <= last_seen, scores, -float("inf"))
+        highest, total, sums = accumulate(highest, total, sums, scores, from_cache(values, queries.dtype, SHAPE))
     return highest, total, sums
 
 
@@ -98,6 +100,7 @@ def decode(
     rope: tl.tensor,
     gains: tl.tensor,
     cache: tl.tensor,
+    cache_scales: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
     seats: tl.tensor,
@@ -108,14 +111,7 @@ def decode(
     out: tl.tensor,
     table_width: tl.tensor,
     most: tl.tensor,
-    SCALE: tl.constexpr,
-    EPSILON: tl.constexpr,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    ROTARY: tl.constexpr,
-    PAGE: tl.constexpr,
-    BLOCK: tl.constexpr,
+    SHAPE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     SHARES: tl.constexpr,
@@ -126,55 +122,45 @@ def decode(
     here too, since a launch costs more than they do. The first split starts from the new token itself, so
     no program reads what another has just written.
     """
-    GROUP: tl.constexpr = HEADS // KV_HEADS
-    kv_head, tile = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
+    GROUP: tl.constexpr = SHAPE.heads // SHAPE.kv_heads
+    kv_head, tile = tl.program_id(0) % SHAPE.kv_heads, tl.program_id(0) // SHAPE.kv_heads
     row, split = tl.program_id(1), tl.program_id(2)
     position, slot, seat = tl.load(positions + row), tl.load(slots + row), tl.load(seats + row)
     count, span = split_context(position, context, most, SHARES, KEYS)
     if split < count:
         members = tile * QUERIES + tl.arange(0, QUERIES)
         heads, real = kv_head * GROUP + members, members < GROUP
-        token = qkv + row * ((HEADS + 2 * KV_HEADS) * SIZE)
-        angles = rope + tl.maximum(position, 0) * ROTARY
-        dtype: tl.constexpr = qkv.dtype.element_ty
-        queries = _turned(token + heads[:, None] * SIZE, real[:, None], gains, angles, EPSILON, SIZE, ROTARY, BLOCK).to(
-            dtype
+        token, angles = qkv + row * SHAPE.width, rope + tl.maximum(position, 0) * SHAPE.rotary
+        queries = _turned(token + heads[:, None] * SHAPE.size, real[:, None], gains, angles, SHAPE)
+        writes = (split == 0) & (tile == 0) & (slot >= 0)
+        stored_key, stored_value = _store(
+            token, kv_head, split >= 0, gains, angles, cache, cache_scales, slot, writes, SHAPE
         )
+        key, value = from_cache(stored_key, tl.float32, SHAPE), from_cache(stored_value, tl.float32, SHAPE)
 
-        columns = tl.arange(0, BLOCK)[None, :]
-        own = token + (HEADS + kv_head) * SIZE
-        key_gains = None if gains is None else gains + SIZE
-        key = _turned(own, True, key_gains, angles, EPSILON, SIZE, ROTARY, BLOCK).to(dtype)
-        value = tl.load(own + KV_HEADS * SIZE + columns, columns < SIZE, 0)
-        entry = cache + _key_offset(slot // PAGE, slot % PAGE, kv_head, KV_HEADS, PAGE, SIZE) + columns
-        writes = (split == 0) & (tile == 0) & (slot >= 0) & (columns < SIZE)
-        tl.store(entry, key, writes)
-        tl.store(entry + KV_HEADS * PAGE * SIZE, value, writes)
-
-        highest = tl.where(split == 0, tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1) * SCALE, NO_SCORE)
+        scale, value_scale = _scales(cache_scales, SHAPE)
+        highest = tl.where(split == 0, tl.sum(queries.to(tl.float32) * key, 1) * scale, NO_SCORE)
         total = tl.zeros((QUERIES,), tl.float32) + (split == 0)
-        sums = tl.zeros((QUERIES, BLOCK), tl.float32) + tl.where(split == 0, value.to(tl.float32), 0)
+        sums = tl.zeros((QUERIES, SHAPE.block), tl.float32) + tl.where(split == 0, value, 0)
         start, end = split * span, tl.minimum(split * span + span, position)
         pages = table + seat.to(tl.int64) * table_width
         highest, total, sums = _attend(
+            highest, total, sums, queries, end - 1, cache, pages, kv_head, start, end, scale, SHAPE, KEYS
+        )
+        store_split(
+            parts,
+            masses,
+            out,
+            row * SHAPE.heads + heads,
+            real,
+            split,
+            count,
+            most,
             highest,
             total,
-            sums,
-            queries,
-            end - 1,
-            cache,
-            pages,
-            kv_head,
-            start,
-            end,
-            SCALE,
-            KV_HEADS,
-            PAGE,
-            SIZE,
-            KEYS,
-            True,
+            sums * value_scale,
+            SHAPE.size,
         )
-        store_split(parts, masses, out, row * HEADS + heads, real, split, count, most, highest, total, sums, SIZE)
 
 
 @triton.jit(do_not_specialize=["first_token"])
@@ -183,64 +169,35 @@ def turn_and_store(
     rope: tl.tensor,
     gains: tl.tensor,
     cache: tl.tensor,
+    cache_scales: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
-    first_token: tl.tensor,
-    EPSILON: tl.constexpr,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    ROTARY: tl.constexpr,
-    PAGE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    AT_ONCE: tl.constexpr,
-) -> None:
-    """Before `prefill`: turns a token's keys and puts them and its values in the cache, AT_ONCE heads a program."""
-    token = first_token + tl.program_id(0)
-    heads = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None]
-    columns = tl.arange(0, BLOCK)[None, :]
-    slot, angles = tl.load(slots + token), rope + tl.load(positions + token) * ROTARY
-    own = qkv + (token * (HEADS + 2 * KV_HEADS) + HEADS + heads) * SIZE
-    key_gains = None if gains is None else gains + SIZE
-    keys = _turned(own, heads < KV_HEADS, key_gains, angles, EPSILON, SIZE, ROTARY, BLOCK)
-    inside = (heads < KV_HEADS) & (columns < SIZE)
-    entries = cache + _key_offset(slot // PAGE, slot % PAGE, heads, KV_HEADS, PAGE, SIZE) + columns
-    tl.store(entries, keys, inside)
-    tl.store(entries + KV_HEADS * PAGE * SIZE, tl.load(own + KV_HEADS * SIZE + columns, inside), inside)
-
-
-@triton.jit(do_not_specialize=["first_token"])
-def turn_queries(
-    qkv: tl.tensor,
-    rope: tl.tensor,
-    gains: tl.tensor,
-    positions: tl.tensor,
     out: tl.tensor,
     first_token: tl.tensor,
-    EPSILON: tl.constexpr,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    ROTARY: tl.constexpr,
-    BLOCK: tl.constexpr,
+    SHAPE: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
-    """Before `prefill`: leaves a token's turned queries in `out`, where its results will replace them."""
-    token = first_token + tl.program_id(0)
-    heads = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None]
-    columns = tl.arange(0, BLOCK)[None, :]
-    own, angles = (
-        qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * SIZE,
-        rope + tl.load(positions + token) * ROTARY,
-    )
-    queries = _turned(own, heads < HEADS, gains, angles, EPSILON, SIZE, ROTARY, BLOCK)
-    tl.store(out + (token * HEADS + heads) * SIZE + columns, queries, (heads < HEADS) & (columns < SIZE))
+    """Before `prefill`, AT_ONCE heads of a token a program. The turned queries wait in `out` for their results."""
+    QUERY_TILES: tl.constexpr = (SHAPE.heads + AT_ONCE - 1) // AT_ONCE
+    token, tile = first_token + tl.program_id(0), tl.program_id(1)
+    own, angles = qkv + token * SHAPE.width, rope + tl.load(positions + token) * SHAPE.rotary
+    heads, columns = tile * AT_ONCE + tl.arange(0, AT_ONCE)[:, None], tl.arange(0, SHAPE.block)[None, :]
+    if tile < QUERY_TILES:
+        queries = _turned(own + heads * SHAPE.size, heads < SHAPE.heads, gains, angles, SHAPE)
+        places = (token * SHAPE.heads + heads) * SHAPE.size + columns
+        tl.store(out + places, queries, (heads < SHAPE.heads) & (columns < SHAPE.size))
+    else:
+        heads -= QUERY_TILES * AT_ONCE
+        _store(
+            own, heads, heads < SHAPE.kv_heads, gains, angles, cache, cache_scales, tl.load(slots + token), True, SHAPE
+        )
 
 
 @triton.jit(do_not_specialize=["table_width", "first_row", "rows"])
 def prefill(
     out: tl.tensor,
     cache: tl.tensor,
+    cache_scales: tl.tensor,
     positions: tl.tensor,
     seats: tl.tensor,
     starts: tl.tensor,
@@ -248,12 +205,7 @@ def prefill(
     table_width: tl.tensor,
     first_row: tl.tensor,
     rows: tl.tensor,
-    SCALE: tl.constexpr,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    PAGE: tl.constexpr,
-    BLOCK: tl.constexpr,
+    SHAPE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
@@ -262,60 +214,41 @@ def prefill(
     Packing a group's heads into the tile fills it whatever the group size, and keeps its tokens close
     together, so few key tiles need the causal mask. The last blocks have the most keys, so they start first.
     """
-    GROUP: tl.constexpr = HEADS // KV_HEADS
+    GROUP: tl.constexpr = SHAPE.heads // SHAPE.kv_heads
     program = tl.num_programs(0) - 1 - tl.program_id(0)
-    kv_head = program % KV_HEADS
-    row, block = find_block(starts, first_row, rows, program // KV_HEADS, GROUP, QUERIES)
+    kv_head = program % SHAPE.kv_heads
+    row, block = find_block(starts, first_row, rows, program // SHAPE.kv_heads, GROUP, QUERIES)
     start = tl.load(starts + row)
     pairs = (tl.load(starts + row + 1) - start) * GROUP
     if block * QUERIES < pairs:
         index = block * QUERIES + tl.arange(0, QUERIES)[:, None]
-        columns = tl.arange(0, BLOCK)[None, :]
-        places = out + ((start + index // GROUP) * HEADS + kv_head * GROUP + index % GROUP) * SIZE + columns
-        inside = (index < pairs) & (columns < SIZE)
+        columns = tl.arange(0, SHAPE.block)[None, :]
+        places = out + ((start + index // GROUP) * SHAPE.heads + kv_head * GROUP + index % GROUP) * SHAPE.size + columns
+        inside = (index < pairs) & (columns < SHAPE.size)
         queries = tl.load(places, inside, 0)
 
         history = tl.load(positions + start)
         seen_by_all = (history + block * QUERIES // GROUP + 1) // KEYS * KEYS
         end = history + (tl.minimum(block * QUERIES + QUERIES, pairs) - 1) // GROUP + 1
         pages = table + tl.load(seats + row).to(tl.int64) * table_width
+        scale, value_scale = _scales(cache_scales, SHAPE)
         highest = tl.full((QUERIES,), NO_SCORE, tl.float32)
-        total, sums = tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, BLOCK), tl.float32)
+        total, sums = tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, SHAPE.block), tl.float32)
         highest, total, sums = _attend(
-            highest,
-            total,
-            sums,
-            queries,
-            None,
-            cache,
-            pages,
-            kv_head,
-            0,
-            seen_by_all,
-            SCALE,
-            KV_HEADS,
-            PAGE,
-            SIZE,
-            KEYS,
-            False,
+            highest, total, sums, queries, None, cache, pages, kv_head, 0, seen_by_all, scale, SHAPE, KEYS
         )
         own = history + index // GROUP
         highest, total, sums = _attend(
-            highest,
-            total,
-            sums,
-            queries,
-            own,
-            cache,
-            pages,
-            kv_head,
-            seen_by_all,
-            end,
-            SCALE,
-            KV_HEADS,
-            PAGE,
-            SIZE,
-            KEYS,
-            True,
+            highest, total, sums, queries, own, cache, pages, kv_head, seen_by_all, end, scale, SHAPE, KEYS
         )
-        tl.store(places, sums / total[:, None], inside)
+        tl.store(places, sums * (value_scale / total)[:, None], inside)
+
+
+@triton.jit
+def gate_output(qkv: tl.tensor, out: tl.tensor, SHAPE: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """Multiplies the results by the sigmoid of the gates at the end of qkv."""
+    WIDTH: tl.constexpr = SHAPE.heads * SHAPE.size
+    token, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    gates = tl.load(qkv + (token + 1) * SHAPE.width - WIDTH + columns, columns < WIDTH, 0).to(tl.float32)
+    places = out + token * WIDTH + columns
+    tl.store(places, tl.load(places, columns < WIDTH, 0).to(tl.float32) * tl.sigmoid(gates), columns < WIDTH)

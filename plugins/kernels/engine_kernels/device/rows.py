@@ -5,16 +5,36 @@ import triton.language as tl
 
 
 @triton.jit
-def rms_norm(
-    x: tl.tensor, weight: tl.tensor, out: tl.tensor, EPSILON: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+def prepare_input(
+    x: tl.tensor,
+    gains: tl.tensor,
+    out: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    EPSILON: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    GROUP: tl.constexpr,
+    LARGEST: tl.constexpr,
 ) -> None:
-    """x and out are [tokens, WIDTH]. A program holds one row in registers, so it reads it once."""
-    columns = tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    places = tl.program_id(0) * WIDTH + columns
+    """Normalises x [tokens, WIDTH] if there are `gains`; a program then holds a whole row, and reads it once.
+
+    The result goes to `out`, and to `codes` in FP8 with a scale for each GROUP columns. Either may be None.
+    """
+    token, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    places, inside = token * WIDTH + columns, columns < WIDTH
     values = tl.load(x + places, inside, 0).to(tl.float32)
-    gains = tl.load(weight + columns, inside, 0)
-    tl.store(out + places, values * tl.rsqrt(tl.sum(values * values) / WIDTH + EPSILON) * gains, inside)
+    if gains is not None:
+        values *= tl.rsqrt(tl.sum(values * values) / WIDTH + EPSILON) * tl.load(gains + columns, inside, 0)
+    if out is not None:
+        tl.store(out + places, values, inside)
+    if codes is not None:
+        grouped = tl.reshape(values, (BLOCK // GROUP, GROUP))
+        scale = tl.maximum(tl.max(tl.abs(grouped), 1), 1e-20) / LARGEST
+        groups = tl.program_id(1) * (BLOCK // GROUP) + tl.arange(0, BLOCK // GROUP)
+        tl.store(scales + token * (WIDTH // GROUP) + groups, scale, groups < WIDTH // GROUP)
+        rounded = tl.clamp(grouped * (1 / scale)[:, None], -LARGEST, LARGEST)
+        tl.store(codes + places, tl.reshape(rounded, BLOCK), inside)
 
 
 @triton.jit
@@ -35,7 +55,7 @@ def _summed(
 ) -> tl.tensor:
     total = tl.load(parts + columns, inside, 0).to(tl.float32)
     for split in tl.static_range(1, SPLITS):
-        total += tl.load(parts + split * WIDTH + columns, inside, 0)
+        total += tl.load(parts + split * WIDTH + columns, inside, 0).to(tl.float32)
     if bias is not None:
         total += tl.load(bias + columns, inside, 0).to(tl.float32)
     return total

@@ -47,6 +47,7 @@ def merge_splits(
     most: tl.tensor,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    OWN: tl.constexpr,
     SHARES: tl.constexpr,
     KEYS: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -57,7 +58,7 @@ def merge_splits(
     A program reads all splits of a few columns at once, because latency is all that this costs.
     """
     row, head = tl.program_id(0), tl.program_id(1)
-    count, _ = split_context(tl.load(positions + row), context, most, SHARES, KEYS)
+    count, _ = split_context(tl.load(positions + row) + OWN, context, most, SHARES, KEYS)
     if count > 1:
         splits = tl.arange(0, SPLITS)
         columns = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)

@@ -1,0 +1,126 @@
+"""Launches the gated delta rule: one fused kernel for a batch's one-token rows, chunks for the rest."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from engine.plugin import Batch, DeltaRuleKernel, DeltaRuleSpec, DeltaRuleWeights
+from engine_kernels.chip import Chip
+from engine_kernels.device import delta
+from engine_kernels.launcher import launch
+from engine_kernels.layout import any_size
+from engine_kernels.tiles import ceil_div, dot_size, shrunk
+
+_CONVOLVED_AT_ONCE = 32  # tokens
+_AT_ONCE = 1024  # elements, in the kernels that only move them
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The kernels' constants. A block is its size, padded for a dot."""
+
+    key_heads: int
+    value_heads: int
+    key: int
+    key_block: int
+    value: int
+    value_block: int
+    taps: int
+    channels: int
+    width: int
+    ring: int
+    """Where in a slot the convolution's inputs start."""
+    slot: int
+    epsilon: float
+
+
+class DeltaRule(DeltaRuleKernel):
+    name = "delta rule"
+    variants = (1, 2)
+
+    def __init__(self, spec: DeltaRuleSpec, chip: Chip) -> None:
+        super().__init__(spec)
+        ring = spec.value_heads * spec.key_size * spec.value_size
+        self._shape = Shape(
+            key_heads=spec.key_heads,
+            value_heads=spec.value_heads,
+            key=spec.key_size,
+            key_block=dot_size(spec.key_size),
+            value=spec.value_size,
+            value_block=dot_size(spec.value_size),
+            taps=spec.taps,
+            channels=spec.channels,
+            width=spec.width,
+            ring=ring,
+            slot=ring + spec.taps * spec.channels,
+            epsilon=spec.norm.epsilon,
+        )
+        self._tile = shrunk(chip.tiles.delta, self._shape.key_block * spec.dtype.itemsize // 256)
+        self._options = chip.tiles.dot_options
+
+    def describe(self) -> str:
+        return f"{self._tile} {self._options}"
+
+    def allocate(self, slots: int, device: torch.device) -> Tensor:
+        return any_size(torch.empty(slots, self._shape.slot, dtype=torch.float32, device=device))
+
+    def __call__(self, x: Tensor, weights: DeltaRuleWeights, states: Tensor, batch: Batch) -> Tensor:
+        out = x.new_empty(x.shape[0], self.spec.value_heads * self.spec.value_size)
+        if batch.decodes:
+            launch(
+                delta.step_delta,
+                (self.spec.value_heads, batch.decodes),
+                *(x, weights.convolution, weights.log_rate, weights.bias, weights.norm),
+                *(states, batch.positions, batch.seats, out),
+                SHAPE=self._shape,
+                num_warps=self._tile.step_warps,
+            )
+        if x.shape[0] > batch.decodes:
+            self._run_chunks(x, self._convolve(x, weights, states, batch), weights, states, batch, out)
+        return out
+
+    def _convolve(self, x: Tensor, weights: DeltaRuleWeights, states: Tensor, batch: Batch) -> Tensor:
+        spec, first = self.spec, batch.decodes
+        rows, mixed = batch.seats.shape[0] - first, x.new_empty(x.shape[0], spec.channels)
+        where = (states, batch.positions, batch.seats, batch.starts)
+        for keyed, heads in ((True, 2 * spec.key_heads), (False, spec.value_heads)):
+            grid = ((x.shape[0] - first) // _CONVOLVED_AT_ONCE + rows, heads)
+            given = (x, weights.convolution, *where, mixed, first, rows)
+            launch(delta.convolve, grid, *given, SHAPE=self._shape, KEYED=keyed, TOKENS=_CONVOLVED_AT_ONCE, num_warps=8)
+        grid = (rows, ceil_div(spec.channels, _AT_ONCE))
+        launch(delta.remember_inputs, grid, x, *where, first, SHAPE=self._shape, BLOCK=_AT_ONCE)
+        return mixed
+
+    def _run_chunks(
+        self, x: Tensor, mixed: Tensor, weights: DeltaRuleWeights, states: Tensor, batch: Batch, out: Tensor
+    ) -> None:
+        spec, tile, first = self.spec, self._tile, batch.decodes
+        tokens, heads, rows = x.shape[0], spec.value_heads, batch.seats.shape[0] - first
+        sizes = (spec.key_size, spec.value_size, tile.tokens)
+        solved = (
+            x.new_empty(tokens, heads, dtype=torch.float32),
+            *(x.new_empty(tokens, heads, size) for size in sizes),
+        )
+        launch(
+            delta.solve_chunks,
+            ((tokens - first) // tile.tokens + rows, heads),
+            *(x, mixed, weights.log_rate, weights.bias, batch.starts, *solved, first, rows),
+            SHAPE=self._shape,
+            TOKENS=tile.tokens,
+            num_warps=tile.warps,
+            num_stages=1,
+            **self._options,
+        )
+        results = torch.empty_like(out)
+        launch(
+            delta.scan_chunks,
+            (ceil_div(spec.value_size, tile.columns), heads, rows),
+            *(mixed, *solved, states, batch.positions, batch.seats, batch.starts, results, first),
+            SHAPE=self._shape,
+            **tile.constants,
+            **self._options,
+        )
+        at_once = max(_AT_ONCE // self._shape.value_block, 1)
+        grid = (tokens - first, ceil_div(heads, at_once))
+        launch(delta.gated_norm, grid, results, x, weights.norm, out, first, SHAPE=self._shape, AT_ONCE=at_once)

@@ -1,0 +1,315 @@
+"""Latent attention over a cache of [slots, latent + rotary].
+
+One-token rows never expand their history: the keys' matrix is absorbed into the query, and the values' matrix is
+applied to the result. Longer rows do expand it, because with many queries that takes a third of the arithmetic.
+queries is [tokens, heads, plain + rotary], `rotated` [tokens, heads, rotary] and out [tokens, heads, value].
+"""
+
+import triton
+import triton.language as tl
+
+from engine_kernels.device.formats import from_cache, load_inside, to_cache
+from engine_kernels.device.rope import turned
+from engine_kernels.device.softmax import NO_SCORE, accumulate, find_block, split_context, store_split
+
+
+@triton.jit
+def _load(starts: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    columns = tl.arange(0, BLOCK)[None, :]
+    return load_inside(starts + columns, columns < SIZE, SIZE == BLOCK)
+
+
+@triton.jit
+def _turned(heads: tl.tensor, real: tl.tensor, angles: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    result = turned(heads, real, None, angles, 0.0, SHAPE.rotary, SHAPE.rotary, SHAPE.rotary_block, SHAPE.interleaved)
+    return result.to(heads.dtype.element_ty)
+
+
+@triton.jit
+def _score_scale(positions: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    if SHAPE.growth_rate:
+        return SHAPE.scale * (1 + SHAPE.growth_rate * tl.log(1.0 + tl.maximum(positions, 0) // SHAPE.growth_period))
+    else:
+        return SHAPE.scale
+
+
+@triton.jit
+def _entries(cache: tl.tensor, pages: tl.tensor, positions: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    slots = tl.load(pages + positions // SHAPE.page).to(tl.int64) * SHAPE.page + positions % SHAPE.page
+    return cache + slots * (SHAPE.latent + SHAPE.rotary)
+
+
+@triton.jit
+def turn_and_store_latent(
+    queries: tl.tensor,
+    projected: tl.tensor,
+    rope: tl.tensor,
+    gains: tl.tensor,
+    cache: tl.tensor,
+    cache_scale: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    rotated: tl.tensor,
+    SHAPE: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+) -> None:
+    """A token's first program writes its cache entry. The others turn AT_ONCE of its queries each."""
+    token, tile = tl.program_id(0), tl.program_id(1)
+    angles = rope + tl.maximum(tl.load(positions + token), 0) * SHAPE.rotary
+    turning = tl.arange(0, SHAPE.rotary_block)[None, :]
+    if tile == 0:
+        slot, columns = tl.load(slots + token), tl.arange(0, SHAPE.latent_block)[None, :]
+        own = projected + token * (SHAPE.offset + SHAPE.latent + SHAPE.rotary) + SHAPE.offset
+        latent = _load(own, SHAPE.latent, SHAPE.latent_block).to(tl.float32)
+        latent *= tl.rsqrt(tl.sum(latent * latent) / SHAPE.latent + SHAPE.epsilon) * _load(
+            gains, SHAPE.latent, SHAPE.latent_block
+        )
+        entry = cache + slot.to(tl.int64) * (SHAPE.latent + SHAPE.rotary)
+        stored = to_cache(latent.to(projected.dtype.element_ty), cache_scale, SHAPE)
+        tl.store(entry + columns, stored, (slot >= 0) & (columns < SHAPE.latent))
+        key = to_cache(_turned(own + SHAPE.latent, slot >= 0, angles, SHAPE), cache_scale, SHAPE)
+        tl.store(entry + SHAPE.latent + turning, key, (slot >= 0) & (turning < SHAPE.rotary))
+    else:
+        heads = (tile - 1) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None]
+        index, real = token * SHAPE.heads + heads, heads < SHAPE.heads
+        result = _turned(queries + index * (SHAPE.plain + SHAPE.rotary) + SHAPE.plain, real, angles, SHAPE)
+        tl.store(rotated + index * SHAPE.rotary + turning, result, real & (turning < SHAPE.rotary))
+
+
+@triton.jit(do_not_specialize=["count"])
+def by_head(
+    x: tl.tensor,
+    expansion: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    SHAPE: tl.constexpr,
+    ABSORB: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """Each head's own small product: with its keys' matrix if ABSORB, or else with its values'."""
+    INPUTS: tl.constexpr = SHAPE.plain if ABSORB else SHAPE.latent
+    OUTPUTS: tl.constexpr = SHAPE.latent if ABSORB else SHAPE.value
+    STRIDE: tl.constexpr = SHAPE.plain + SHAPE.rotary if ABSORB else SHAPE.latent
+    tokens, head = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None], tl.program_id(2)
+    outputs = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    index = tokens * SHAPE.heads + head
+    expansion += head * ((SHAPE.plain + SHAPE.value) * SHAPE.latent)
+    sums = tl.zeros((TOKENS, COLUMNS), tl.float32)
+    for first in range(0, INPUTS, DEPTH):
+        inner = first + tl.arange(0, DEPTH)
+        inputs = tl.load(x + index * STRIDE + inner[None, :], (tokens < count) & (inner[None, :] < INPUTS), 0)
+        if ABSORB:
+            places = inner[:, None] * SHAPE.latent + outputs
+        else:
+            places = (SHAPE.plain + outputs) * SHAPE.latent + inner[:, None]
+        matrix = tl.load(expansion + places, (inner[:, None] < INPUTS) & (outputs < OUTPUTS), 0)
+        sums = tl.dot(inputs, matrix, sums, input_precision="ieee")
+    tl.store(out + index * OUTPUTS + outputs, sums, (tokens < count) & (outputs < OUTPUTS))
+
+
+@triton.jit(do_not_specialize=["table_width", "most"])
+def decode_latent(
+    absorbed: tl.tensor,
+    rotated: tl.tensor,
+    cache: tl.tensor,
+    cache_scale: tl.tensor,
+    positions: tl.tensor,
+    seats: tl.tensor,
+    table: tl.tensor,
+    context: tl.tensor,
+    parts: tl.tensor,
+    masses: tl.tensor,
+    out: tl.tensor,
+    table_width: tl.tensor,
+    most: tl.tensor,
+    SHAPE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SHARES: tl.constexpr,
+) -> None:
+    """A program takes one split of a row's context for QUERIES heads; absorbed and out are [rows, heads, latent].
+
+    One tile of latents serves as both keys and values. A chip whose dots keep their whole depth in registers
+    takes the scores in slices of DEPTH instead.
+    """
+    row, split = tl.program_id(1), tl.program_id(2)
+    position = tl.load(positions + row)
+    count, span = split_context(position + 1, context, most, SHARES, KEYS)
+    if split < count:
+        dtype: tl.constexpr = absorbed.dtype.element_ty
+        heads = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
+        index = row * SHAPE.heads + tl.minimum(heads, SHAPE.heads - 1)[:, None]
+        turning = _load(rotated + index * SHAPE.rotary, SHAPE.rotary, SHAPE.rotary_block)
+        if DEPTH >= SHAPE.latent:
+            queries = _load(absorbed + index * SHAPE.latent, SHAPE.latent, SHAPE.latent_block)
+        stored_scale = 1.0 if cache_scale is None else tl.load(cache_scale)
+        scale = _score_scale(position, SHAPE) * stored_scale
+        pages = table + tl.load(seats + row).to(tl.int64) * table_width
+        highest = tl.full((QUERIES,), NO_SCORE, tl.float32)
+        total = tl.zeros((QUERIES,), tl.float32) + (position < 0)  # a padding row has no keys
+        sums = tl.zeros((QUERIES, SHAPE.latent_block), tl.float32)
+        end = tl.minimum(split * span + span, position + 1)
+        for first in range(split * span, end, KEYS):
+            keys = first + tl.arange(0, KEYS)
+            entries = _entries(cache, pages, tl.minimum(keys, end - 1), SHAPE)[:, None]
+            shared = from_cache(_load(entries + SHAPE.latent, SHAPE.rotary, SHAPE.rotary_block), dtype, SHAPE)
+            scores = tl.dot(turning, tl.trans(shared), input_precision="ieee")
+            if DEPTH < SHAPE.latent:
+                for done in range(0, SHAPE.latent, DEPTH):
+                    columns = done + tl.arange(0, DEPTH)[None, :]
+                    own = load_inside(
+                        absorbed + index * SHAPE.latent + columns, columns < SHAPE.latent, SHAPE.latent % DEPTH == 0
+                    )
+                    theirs = load_inside(entries + columns, columns < SHAPE.latent, SHAPE.latent % DEPTH == 0)
+                    scores = tl.dot(own, tl.trans(from_cache(theirs, dtype, SHAPE)), scores, input_precision="ieee")
+            latents = from_cache(_load(entries, SHAPE.latent, SHAPE.latent_block), dtype, SHAPE)
+            if DEPTH >= SHAPE.latent:
+                scores = tl.dot(queries, tl.trans(latents), scores, input_precision="ieee")
+            scores = tl.where(keys[None, :] < end, scores * scale, -float("inf"))
+            highest, total, sums = accumulate(highest, total, sums, scores, latents)
+        real = heads < SHAPE.heads
+        store_split(
+            parts,
+            masses,
+            out,
+            row * SHAPE.heads + heads,
+            real,
+            split,
+            count,
+            most,
+            highest,
+            total,
+            sums * stored_scale,
+            SHAPE.latent,
+        )
+
+
+@triton.jit(do_not_specialize=["table_width", "first_row", "rows", "first_key", "keys"])
+def gather_latents(
+    cache: tl.tensor,
+    cache_scale: tl.tensor,
+    seats: tl.tensor,
+    table: tl.tensor,
+    ends: tl.tensor,
+    latents: tl.tensor,
+    shared: tl.tensor,
+    table_width: tl.tensor,
+    first_row: tl.tensor,
+    rows: tl.tensor,
+    first_key: tl.tensor,
+    keys: tl.tensor,
+    SHAPE: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+) -> None:
+    """The longer rows' contexts lie end to end, up to `ends`. Copies `keys` of those entries, from `first_key` on."""
+    index = tl.program_id(0) * AT_ONCE + tl.arange(0, AT_ONCE)
+    places = first_key + tl.minimum(index, keys - 1)
+    low, step = tl.zeros((AT_ONCE,), tl.int32), rows
+    while step > 1:  # a binary search for each one's row
+        middle = low + step // 2
+        low = tl.where(tl.load(ends + middle - 1) <= places, middle, low)
+        step -= step // 2
+    pages = table + tl.load(seats + first_row + low).to(tl.int64) * table_width
+    entries = _entries(cache, pages, places - tl.load(ends + low - 1, low > 0, 0), SHAPE)[:, None]
+    scale = 1.0 if cache_scale is None else tl.load(cache_scale)
+    columns, turning = tl.arange(0, SHAPE.latent_block)[None, :], tl.arange(0, SHAPE.rotary_block)[None, :]
+    latent = from_cache(_load(entries, SHAPE.latent, SHAPE.latent_block), tl.float32, SHAPE) * scale
+    tl.store(latents + index[:, None] * SHAPE.latent + columns, latent, columns < SHAPE.latent)
+    key = from_cache(_load(entries + SHAPE.latent, SHAPE.rotary, SHAPE.rotary_block), tl.float32, SHAPE) * scale
+    tl.store(shared + index[:, None] * SHAPE.rotary + turning, key, turning < SHAPE.rotary)
+
+
+@triton.jit
+def _attend(
+    highest: tl.tensor,
+    total: tl.tensor,
+    sums: tl.tensor,
+    plain: tl.tensor,
+    turning: tl.tensor,
+    last_seen: tl.tensor,
+    expanded: tl.tensor,
+    shared: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    scale: tl.tensor,
+    SHAPE: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Takes in the gathered keys from start up to end. Without `last_seen`, they are whole tiles that all see."""
+    for first in range(start, end, KEYS):
+        keys = first + tl.arange(0, KEYS)
+        places = (keys if last_seen is None else tl.minimum(keys, end - 1))[:, None]
+        own = expanded + places * (SHAPE.heads * (SHAPE.plain + SHAPE.value))
+        scores = tl.dot(plain, tl.trans(_load(own, SHAPE.plain, SHAPE.plain_block)), input_precision="ieee")
+        common = _load(shared + places * SHAPE.rotary, SHAPE.rotary, SHAPE.rotary_block)
+        scores = tl.dot(turning, tl.trans(common), scores, input_precision="ieee") * scale
+        if last_seen is not None:
+            scores = tl.where(keys[None, :] <= last_seen, scores, -float("inf"))
+        values = _load(own + SHAPE.plain, SHAPE.value, SHAPE.value_block)
+        highest, total, sums = accumulate(highest, total, sums, scores, values)
+    return highest, total, sums
+
+
+@triton.jit(do_not_specialize=["first_row", "rows", "first_key", "keys"])
+def prefill_latent(
+    queries: tl.tensor,
+    rotated: tl.tensor,
+    expanded: tl.tensor,
+    shared: tl.tensor,
+    positions: tl.tensor,
+    starts: tl.tensor,
+    ends: tl.tensor,
+    carried: tl.tensor,
+    masses: tl.tensor,
+    out: tl.tensor,
+    first_row: tl.tensor,
+    rows: tl.tensor,
+    first_key: tl.tensor,
+    keys: tl.tensor,
+    SHAPE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """One pass, over the `keys` that were gathered and expanded. A program takes QUERIES tokens of one head.
+
+    A context may span passes, which is what bounds the memory; `carried` and `masses` link them.
+    """
+    head = tl.program_id(1)
+    row, block = find_block(starts, first_row, rows, tl.num_programs(0) - 1 - tl.program_id(0), 1, QUERIES)
+    start = tl.load(starts + row)
+    length, history = tl.load(starts + row + 1) - start, tl.load(positions + start)
+    # From here on, keys count from the start of this pass.
+    origin = tl.load(ends + row - first_row) - history - length - first_key
+    needed = origin + history + tl.minimum(block * QUERIES + QUERIES, length)
+    low, high = tl.maximum(origin, 0), tl.minimum(needed, keys)
+    if (block * QUERIES < length) & (low < high):
+        tokens = block * QUERIES + tl.arange(0, QUERIES)
+        clamped = tl.minimum(tokens, length - 1)
+        index = (start + clamped) * SHAPE.heads + head
+        plain = _load(queries + index[:, None] * (SHAPE.plain + SHAPE.rotary), SHAPE.plain, SHAPE.plain_block)
+        turning = _load(rotated + index[:, None] * SHAPE.rotary, SHAPE.rotary, SHAPE.rotary_block)
+        columns = tl.arange(0, SHAPE.value_block)[None, :]
+        places, inside = index[:, None] * SHAPE.value + columns, (tokens < length)[:, None] & (columns < SHAPE.value)
+        highest = tl.full((QUERIES,), NO_SCORE, tl.float32)
+        total, sums = tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, SHAPE.value_block), tl.float32)
+        if origin < 0:
+            highest, total, sums = tl.load(masses + index), total + 1, tl.load(carried + places, inside, 0)
+
+        scale, own = _score_scale(history + clamped[:, None], SHAPE), expanded + head * (SHAPE.plain + SHAPE.value)
+        seen_by_all = low + tl.maximum(tl.minimum(origin + history + block * QUERIES + 1, high) - low, 0) // KEYS * KEYS
+        highest, total, sums = _attend(
+            highest, total, sums, plain, turning, None, own, shared, low, seen_by_all, scale, SHAPE, KEYS
+        )
+        last_seen = tl.minimum(origin + history + clamped, high - 1)[:, None]
+        highest, total, sums = _attend(
+            highest, total, sums, plain, turning, last_seen, own, shared, seen_by_all, high, scale, SHAPE, KEYS
+        )
+        result = sums / total[:, None]
+        if high == needed:
+            tl.store(out + places, result, inside)
+        else:
+            tl.store(carried + places, result, inside)
+            tl.store(masses + index, highest + tl.log2(total), tokens < length)

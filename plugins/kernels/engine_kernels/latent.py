@@ -1,0 +1,199 @@
+"""Launches latent attention: absorbed for a batch's one-token rows, expanded in passes for the rest."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from engine.plugin import (
+    Batch,
+    KVLayout,
+    LatentAttentionKernel,
+    LatentAttentionSpec,
+    LatentAttentionWeights,
+    LinearSpec,
+    LinearWeights,
+    Matrix,
+)
+from engine_kernels.chip import Chip
+from engine_kernels.device import latent
+from engine_kernels.launcher import launch
+from engine_kernels.linear import Linear
+from engine_kernels.splits import Splitter
+from engine_kernels.tiles import SMALLEST_DOT, ceil_div, dot_size, shrunk
+
+_PASS_BYTES = 512 * 2**20
+_TURNED_AT_ONCE, _GATHERED_AT_ONCE = 32, 8
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The kernels' constants. A block is its size, padded for a dot."""
+
+    heads: int
+    latent: int
+    latent_block: int
+    plain: int
+    plain_block: int
+    rotary: int
+    rotary_block: int
+    value: int
+    value_block: int
+    offset: int
+    page: int
+    scale: float
+    """For scores in base 2."""
+    epsilon: float
+    interleaved: bool
+    growth_rate: float
+    growth_period: int
+    fnuz: bool
+    native: bool
+
+
+class LatentAttention(LatentAttentionKernel):
+    name = "latent attention"
+    variants = (1, 2)
+
+    def __init__(self, spec: LatentAttentionSpec, layout: KVLayout, chip: Chip, pass_bytes: int = _PASS_BYTES) -> None:
+        super().__init__(spec, layout)
+        tiles, growth = chip.tiles, spec.query_growth
+        self._shape = shape = Shape(
+            heads=spec.heads,
+            latent=spec.latent_size,
+            latent_block=dot_size(spec.latent_size),
+            plain=spec.plain_size,
+            plain_block=dot_size(spec.plain_size),
+            rotary=spec.rotary_size,
+            rotary_block=dot_size(spec.rotary_size),
+            value=spec.value_size,
+            value_block=dot_size(spec.value_size),
+            offset=spec.offset,
+            page=spec.cache.page_size,
+            scale=spec.scale * math.log2(math.e),
+            epsilon=spec.norm.epsilon,
+            interleaved=spec.interleaved,
+            growth_rate=growth.rate if growth else 0.0,
+            growth_period=growth.period if growth else 1,
+            fnuz=spec.cache.dtype == torch.float8_e4m3fnuz,
+            native=chip.native_fp8,
+        )
+        self._options, itemsize = tiles.dot_options, spec.dtype.itemsize
+        decode = next((tile for tile in tiles.latent_decode if spec.heads <= tile.queries), tiles.latent_decode[-1])
+        self._decode = shrunk(decode, shape.latent_block * itemsize // 1024)
+        self._prefill = shrunk(tiles.latent_prefill, max(shape.plain_block, shape.value_block) * itemsize // 256)
+        self._by_head = {"TOKENS": SMALLEST_DOT, "COLUMNS": 64, "DEPTH": min(tiles.matmul[0].depth, 256 // itemsize)}
+        self._head_tiles = ceil_div(spec.heads, self._decode.queries)
+        shares = chip.target.compute_units * self._decode.programs_per_unit // self._head_tiles
+        self._splitter = Splitter(
+            heads=spec.heads, size=spec.latent_size, keys=self._decode.keys, shares=shares, own=True
+        )
+
+        # A pass's size follows the contexts, not the batch, so its product must be one that suits every size.
+        one_tile = dataclasses.replace(
+            tiles, matmul=tiles.matmul[-1:], fp8_matmul=(), library_from=tiles.library_from and 2
+        )
+        width, dtype = spec.heads * (spec.plain_size + spec.value_size), spec.dtype
+        product = LinearSpec(in_features=spec.latent_size, out_features=width, dtype=dtype, input_dtype=dtype, output_dtype=dtype)
+        self._expand = Linear(product, dataclasses.replace(chip, tiles=one_tile))
+        self._pass_keys = (
+            max(pass_bytes // ((width + spec.cache.size) * itemsize * _GATHERED_AT_ONCE), 1) * _GATHERED_AT_ONCE
+        )
+        self.workspace_bytes = pass_bytes + self._splitter.workspace_bytes
+
+    def describe(self) -> str:
+        return f"{self._shape} {self._decode} {self._prefill} {self._by_head} {self._expand.describe()}"
+
+    def __call__(
+        self, queries: Tensor, projected: Tensor, packed: LatentAttentionWeights, cache: Tensor, batch: Batch
+    ) -> Tensor:
+        spec, tokens = self.spec, queries.shape[0]
+        rotated, out = (queries.new_empty(tokens, spec.heads * size) for size in (spec.rotary_size, spec.value_size))
+        launch(
+            latent.turn_and_store_latent,
+            (tokens, 1 + ceil_div(spec.heads, _TURNED_AT_ONCE)),
+            *(queries, projected, packed.rope, packed.norm, cache, packed.cache_scales),
+            *(batch.positions, batch.slots, rotated),
+            SHAPE=self._shape,
+            AT_ONCE=_TURNED_AT_ONCE,
+        )
+        if batch.decodes:
+            self._attend_one_token_rows(queries, rotated, packed, cache, batch, out)
+        if tokens > batch.decodes:
+            self._attend_longer_rows(queries, rotated, packed, cache, batch, out)
+        return out
+
+    def _multiply_heads(self, x: Tensor, expansion: Tensor, out: Tensor, rows: int, *, absorb: bool) -> None:
+        columns = self.spec.latent_size if absorb else self.spec.value_size
+        grid = (ceil_div(rows, self._by_head["TOKENS"]), ceil_div(columns, self._by_head["COLUMNS"]), self.spec.heads)
+        launch(
+            latent.by_head,
+            grid,
+            x,
+            expansion,
+            out,
+            rows,
+            SHAPE=self._shape,
+            ABSORB=absorb,
+            **self._by_head,
+            **self._options,
+        )
+
+    def _attend_one_token_rows(
+        self, queries: Tensor, rotated: Tensor, packed: LatentAttentionWeights, cache: Tensor, batch: Batch, out: Tensor
+    ) -> None:
+        rows = batch.decodes
+        absorbed, results = (queries.new_empty(rows, self.spec.heads, self.spec.latent_size) for _ in range(2))
+        self._multiply_heads(queries, packed.expansion, absorbed, rows, absorb=True)
+        parts, masses, most = self._splitter.allocate(batch)
+        launch(
+            latent.decode_latent,
+            (self._head_tiles, rows, most),
+            *(absorbed, rotated, cache, packed.cache_scales, batch.positions, batch.seats, batch.page_table),
+            *(batch.decode_context, parts, masses, results, batch.page_table.shape[1], most),
+            SHAPE=self._shape,
+            SHARES=self._splitter.shares,
+            **self._decode.constants,
+            **self._options,
+        )
+        self._splitter.merge(parts, masses, batch, results)
+        self._multiply_heads(results, packed.expansion, out, rows, absorb=False)
+
+    def _attend_longer_rows(
+        self, queries: Tensor, rotated: Tensor, packed: LatentAttentionWeights, cache: Tensor, batch: Batch, out: Tensor
+    ) -> None:
+        spec, first, table = self.spec, batch.decodes, batch.page_table
+        tokens, rows = queries.shape[0], batch.seats.shape[0] - first
+        total = sum(span.position + span.tokens for span in batch.spans[first:])  # only decode steps are captured
+        ends = (batch.positions[batch.starts[first + 1 :] - 1] + 1).cumsum(0, dtype=torch.int32)
+        carried, masses = (
+            torch.empty_like(out, dtype=torch.float32),
+            out.new_empty(tokens, spec.heads, dtype=torch.float32),
+        )
+        expansion = self._expand.pack(LinearWeights(Matrix(packed.expansion)))
+        room = min(ceil_div(total, _GATHERED_AT_ONCE) * _GATHERED_AT_ONCE, self._pass_keys)
+        sizes = (spec.latent_size, spec.rotary_size, self._expand.spec.out_features)
+        latents, shared, expanded = (out.new_empty(room, size) for size in sizes)
+        for first_key in range(0, total, room):
+            keys = min(total - first_key, room)
+            programs = ceil_div(keys, _GATHERED_AT_ONCE)
+            launch(
+                latent.gather_latents,
+                (programs,),
+                *(cache, packed.cache_scales, batch.seats, table, ends, latents, shared),
+                *(table.shape[1], first, rows, first_key, keys),
+                SHAPE=self._shape,
+                AT_ONCE=_GATHERED_AT_ONCE,
+            )
+            self._expand(latents[: programs * _GATHERED_AT_ONCE], expansion, expanded[: programs * _GATHERED_AT_ONCE])
+            launch(
+                latent.prefill_latent,
+                ((tokens - first) // self._prefill.queries + rows, spec.heads),
+                *(queries, rotated, expanded, shared, batch.positions, batch.starts, ends, carried, masses, out),
+                *(first, rows, first_key, keys),
+                SHAPE=self._shape,
+                **self._prefill.constants,
+                **self._options,
+            )

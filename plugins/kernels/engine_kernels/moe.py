@@ -1,0 +1,194 @@
+"""Launches a mixture of experts: matrix-vector products for one token, grouped products for more."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine.plugin import LinearSpec, LinearWeights, Matrix, MoeKernel, MoeSpec, MoeWeights
+from engine_kernels import linear
+from engine_kernels.chip import Chip
+from engine_kernels.device import experts
+from engine_kernels.launcher import launch
+from engine_kernels.operand import Operand, Packed
+from engine_kernels.tiles import MatmulTile, ceil_div, next_power_of_two
+
+
+@dataclass(frozen=True)
+class Router:
+    """`route`'s constants. Experts are laid out as groups × members."""
+
+    groups: int
+    group_block: int
+    members: int
+    member_block: int
+    top_groups: int
+    top_k: int
+    slots: int
+    slot_block: int
+    width: int
+    softmax: bool
+    renormalize: bool
+    scale: float
+    shared_gate: bool
+
+
+class Weights(NamedTuple):
+    norm: Tensor
+    router: linear.Weights
+    normed_router: linear.Weights
+    bias: Tensor | None
+    gate_up: Packed
+    down: Packed
+
+
+class Moe(MoeKernel):
+    name = "moe"
+
+    def __init__(self, spec: MoeSpec, chip: Chip) -> None:
+        super().__init__(spec)
+        routing, hidden = spec.routing, spec.hidden_size
+        self._slots, self._held = routing.top_k + spec.shared, spec.experts + spec.shared
+        members = spec.experts // routing.groups
+        self._router = Router(
+            groups=routing.groups,
+            group_block=next_power_of_two(routing.groups),
+            members=members,
+            member_block=next_power_of_two(members),
+            top_groups=routing.top_groups,
+            top_k=routing.top_k,
+            slots=self._slots,
+            slot_block=next_power_of_two(self._slots),
+            width=spec.experts + spec.shared_gate,
+            softmax=routing.scoring == "softmax",
+            renormalize=routing.renormalize,
+            scale=routing.scale,
+            shared_gate=spec.shared_gate,
+        )
+        # One token's router does the norm itself. More tokens are normalised once, for it and the experts.
+        self._one_router, self._many_router = (
+            linear.Linear(
+                LinearSpec(
+                    in_features=hidden,
+                    out_features=self._router.width,
+                    dtype=spec.dtype,
+                    input_dtype=spec.residual_dtype if norm else spec.dtype,
+                    output_dtype=torch.float32,
+                    norm=norm,
+                ),
+                chip,
+            )
+            for norm in (spec.norm, None)
+        )
+        self._gate_up = Operand(spec.gate_up_format, hidden, spec.dtype, chip)
+        self._down = Operand(spec.down_format, spec.expert_size, spec.dtype, chip)
+        self._matvecs = (
+            self._gate_up.matvec_tile(self._slots * 2 * spec.expert_size, gated=True),
+            self._down.matvec_tile(self._slots * hidden, gated=False),
+        )
+        self.rounds_inputs = self._gate_up.packing.fp8_inputs or self._down.packing.fp8_inputs
+        self._options = chip.tiles.dot_options
+        # Both products work through one list of tiles, so they need tiles of as many tokens.
+        downs = self._down.matmul_tiles
+        self._tiles = [(up, down) for up in self._gate_up.matmul_tiles for down in downs if up.tokens == down.tokens]
+        changes = (max(self._most_tokens(up), 1) + 1 for up, _ in self._tiles[:-1])
+        self.variants = tuple(sorted({*self._many_router.variants, *changes}))
+
+    def describe(self) -> str:
+        parts = (self._gate_up.packing, self._down.packing, self._matvecs, self._tiles, self._many_router.describe())
+        return " ".join(map(str, parts))
+
+    def pack(self, weights: MoeWeights) -> Weights:
+        router = LinearWeights(Matrix(weights.router), norm=weights.norm)
+        routers = self._many_router.pack(router), self._one_router.pack(router)
+        matrices = self._gate_up.pack(weights.gate_up), self._down.pack(weights.down)
+        return Weights(weights.norm, *routers, weights.router_bias, *matrices)
+
+    def __call__(self, x: Tensor, packed: Weights, out: Tensor) -> None:
+        parts = self._one_token(x, packed) if x.shape[0] == 1 else self._many_tokens(x, packed)
+        linear.finish(parts, self._slots, None, out, gated=False, residual=True)
+
+    def _most_tokens(self, tile: MatmulTile) -> int:
+        """The largest batch in which an average expert's queue still leaves a third of this tile spare."""
+        return 2 * tile.tokens * self.spec.experts // (3 * self.spec.routing.top_k)
+
+    def _route(
+        self, logits: Tensor, packed: Weights, choices: Tensor | None, counts: Tensor | None, queues: Tensor | None
+    ) -> Tensor:
+        tokens = logits.shape[0]
+        weights = logits.new_empty(tokens, self._slots)
+        given = (logits, packed.bias, choices, weights, counts, queues, tokens)
+        launch(experts.route, (tokens,), *given, ROUTER=self._router, num_warps=1)
+        return weights
+
+    def _one_token(self, x: Tensor, packed: Weights) -> Tensor:
+        spec, slots, (up, down) = self.spec, self._slots, self._matvecs
+        logits, choices = x.new_empty(1, self._router.width, dtype=torch.float32), x.new_empty(slots, dtype=torch.int32)
+        self._one_router(x, packed.normed_router, logits)
+        weights = self._route(logits, packed, choices, None, None)
+        inner, parts = x.new_empty(slots, spec.expert_size, dtype=spec.dtype), logits.new_empty(slots, spec.hidden_size)
+        launch(
+            experts.few_gate_up,
+            (ceil_div(2 * spec.expert_size, up.rows), slots),
+            *(x, packed.norm, *packed.gate_up, choices, inner),
+            EPSILON=spec.norm.epsilon,
+            PACKING=self._gate_up.packing,
+            OUTPUTS=spec.expert_size,
+            **up.constants,
+        )
+        launch(
+            experts.few_down,
+            (ceil_div(spec.hidden_size, down.rows), slots),
+            *(inner, *packed.down, choices, weights, parts),
+            PACKING=self._down.packing,
+            OUTPUTS=spec.hidden_size,
+            **down.constants,
+        )
+        return parts
+
+    def _many_tokens(self, x: Tensor, packed: Weights) -> Tensor:
+        spec, tokens, held = self.spec, x.shape[0], self._held
+        normed, logits = (
+            torch.empty_like(x, dtype=spec.dtype),
+            x.new_empty(tokens, self._router.width, dtype=torch.float32),
+        )
+        inputs = self._gate_up.prepare(x, packed.norm, spec.norm.epsilon, keep=normed)
+        self._many_router(normed, packed.router, logits)
+        counts, queues = x.new_zeros(held, dtype=torch.int32), x.new_empty(held, tokens, dtype=torch.int32)
+        weights = self._route(logits, packed, None, counts, queues)
+
+        up, down = next((pair for pair in self._tiles if tokens <= self._most_tokens(pair[0])), self._tiles[-1])
+        pairs = tokens * self._slots
+        busy = min(pairs, held)  # each may end on a tile that is all but empty
+        most_tiles = busy + (pairs - busy) // up.tokens
+        tiles = counts.new_empty(1 + 2 * most_tiles)
+        launch(
+            experts.list_tiles,
+            (held,),
+            counts,
+            tiles,
+            EXPERTS=held,
+            BLOCK=next_power_of_two(held),
+            TOKENS=up.tokens,
+            num_warps=1,
+        )
+
+        def multiply(
+            operand: Operand, tile: MatmulTile, given: tuple[object, ...], weights: Tensor | None, out: Tensor
+        ) -> None:
+            launch(
+                experts.grouped,
+                (most_tiles * ceil_div(out.shape[1] * (2 if weights is None else 1), tile.rows),),
+                *(*given, counts, queues, tiles, weights, out, tokens),
+                PACKING=operand.packing,
+                OUTPUTS=out.shape[1],
+                SLOTS=self._slots,
+                **tile.constants,
+                **self._options,
+            )
+
+        inner, parts = normed.new_empty(pairs, spec.expert_size), x.new_empty(pairs, spec.hidden_size)
+        multiply(self._gate_up, up, (*inputs, *packed.gate_up), None, inner)
+        multiply(self._down, down, (*self._down.prepare(inner), *packed.down), weights, parts)
+        return parts

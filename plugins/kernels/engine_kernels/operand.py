@@ -1,0 +1,122 @@
+"""The host's side of one weight format: packing it, fitting tiles to it, and preparing its inputs."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from engine.plugin import Matrix, WeightFormat
+from engine_kernels.chip import Chip
+from engine_kernels.device import rows as row_kernels
+from engine_kernels.launcher import launch
+from engine_kernels.tiles import FP8_DEPTH, MatmulTile, MatvecTile, ceil_div, next_power_of_two
+
+KINDS = ("dense", "fp8", "int4", "mxfp4")
+Packed = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
+
+_CONVERTED_AT_ONCE = 2**26  # bytes
+_ROW_BLOCK = 2048
+
+
+@dataclass(frozen=True)
+class Packing:
+    """A kernel's constants for a weight."""
+
+    kind: str
+    inputs: int
+    row_length: int
+    """In stored elements."""
+    group: int
+    groups: int
+    unit: int
+    """The largest power of two of columns that always share a scale."""
+    block_rows: int
+    fnuz: bool
+    native: bool
+    fp8_inputs: bool
+    scaled_dot: bool
+
+
+class Operand:
+    def __init__(self, form: WeightFormat, inputs: int, dtype: torch.dtype, chip: Chip) -> None:
+        self._dtype, self._chip = dtype, chip
+        group = form.group or next_power_of_two(inputs)
+        fp8, half = form.kind == "fp8", dtype.itemsize == 2
+        whole_steps = inputs % FP8_DEPTH == 0 and group % FP8_DEPTH == 0
+        self.packing = Packing(
+            kind=form.kind,
+            inputs=inputs,
+            row_length=inputs // 2 if form.kind in ("int4", "mxfp4") else inputs,
+            group=group,
+            groups=ceil_div(inputs, group),
+            unit=1 if form.scattered else group & -group,
+            block_rows=form.block_rows,
+            fnuz=fp8 and chip.fnuz,
+            native=fp8 and chip.native_fp8,
+            fp8_inputs=fp8 and chip.native_fp8 and form.fp8_inputs and half and whole_steps,
+            scaled_dot=form.kind == "mxfp4" and chip.tiles.scaled_dot and half and group == 32,
+        )
+        self._fp8 = torch.float8_e4m3fnuz if chip.fnuz else torch.float8_e4m3fn
+
+    def pack(self, matrix: Matrix) -> Packed:
+        values, scales, zero_points, groups = matrix.tensors
+        if self.packing.kind == "fp8" and scales is not None:
+            values = values.view(torch.uint8)
+            if self.packing.fnuz and not values.is_meta:
+                # The same bits mean half as much in e4m3fnuz, and those of -0 mean NaN.
+                for part in values.view(-1).split(_CONVERTED_AT_ONCE):
+                    part.masked_fill_(part == 0x80, 0)
+                scales = scales * 2
+            if self.packing.native:
+                values = values.view(self._fp8)
+        return values, scales, zero_points, groups
+
+    def matvec_tile(self, weight_rows: int, *, gated: bool) -> MatvecTile:
+        """Keeps the family's size, in a shape that wastes little at the end of a row and occupies the card."""
+        tile, inputs = self._chip.tiles.matvec, self.packing.inputs
+        if self.packing.kind != "dense":
+            tile = self._chip.tiles.packed_matvec
+        columns = min(tile.columns, max(next_power_of_two(inputs), 32))
+        while columns > 256 and -inputs % columns > inputs // 8:
+            columns //= 2
+        rows = min(tile.rows * tile.columns // columns, 64)
+        while rows > 2 and columns >= 512 and weight_rows < rows * self._chip.target.compute_units:
+            rows //= 2
+        return dataclasses.replace(tile, rows=max(rows, 1 + gated), columns=columns)
+
+    @property
+    def matmul_tiles(self) -> list[MatmulTile]:
+        if self.packing.fp8_inputs:
+            return list(self._chip.tiles.fp8_matmul)
+        least = 64 if self.packing.scaled_dot else 16
+        return [
+            dataclasses.replace(tile, depth=max(tile.depth * 2 // self._dtype.itemsize, least))
+            for tile in self._chip.tiles.matmul
+        ]
+
+    def prepare(
+        self, x: Tensor, norm: Tensor | None = None, epsilon: float = 0.0, *, keep: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """A tiled product's input and, if that is FP8, its scales. `keep` also gets it, not rounded to FP8."""
+        (count, width), codes, scales = x.shape, None, None
+        if self.packing.fp8_inputs:
+            codes = torch.empty_like(x, dtype=self._fp8)
+            scales = x.new_empty(count, width // FP8_DEPTH, dtype=torch.float32)
+        elif norm is None:
+            return x, None
+        elif keep is None:
+            keep = torch.empty_like(x, dtype=self._dtype)
+        block = next_power_of_two(width) if norm is not None else min(next_power_of_two(width), _ROW_BLOCK)
+        launch(
+            row_kernels.prepare_input,
+            (count, ceil_div(width, block)),
+            *(x, norm, keep, codes, scales),
+            EPSILON=epsilon,
+            WIDTH=width,
+            BLOCK=block,
+            GROUP=FP8_DEPTH,
+            LARGEST=torch.finfo(self._fp8).max,
+            num_warps=min(max(block // 512, 1), 8),
+        )
+        return next(each for each in (codes, keep) if each is not None), scales

@@ -1,0 +1,56 @@
+"""The reference is the oracle here; the model tests hold it to transformers."""
+
+import pytest
+import torch
+
+from engine.plugin import DeltaRuleSpec, DeltaRuleWeights, Norm, Span
+from engine.reference.delta import DeltaRule
+from engine.selftest.attention import compare_delta_rule
+from engine.selftest.inputs import Random, make_batch, require_close
+from support.plugins import DEVICE, FAMILIES, HALVES, family, target_for
+
+
+def make(name, dtype=torch.float16, *, key_heads=1, value_heads=2, key=32, value=16, taps=4):
+    spec = DeltaRuleSpec(key_heads=key_heads, value_heads=value_heads, key_size=key, value_size=value, taps=taps, norm=Norm(1e-6), dtype=dtype)
+    return family(name).engine_attention(target_for(name), spec, None)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_chunks_and_steps_hand_over_the_state(name, dtype):
+    compare_delta_rule(make(name, dtype, key=128, value=128), [(65, 1, 0), (1, 2, 1), (1, 1, 1), (3, 17, 1)], DEVICE)
+
+
+@pytest.mark.parametrize("shape", [{"key_heads": 3, "value_heads": 3, "key": 24, "value": 40}, {"value_heads": 3, "taps": 2}, {"taps": 1}])
+def test_other_shapes(shape):
+    compare_delta_rule(make("cdna3", **shape), [(15, 1), (1, 1), (16, 2), (1, 1)], DEVICE)
+
+
+def test_fp32():
+    compare_delta_rule(make("hopper", torch.float32), [(130, 2), (1, 1)], DEVICE)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_one_token_repeated_without_decay(dtype):
+    """Equal keys at full strength make the powers of a chunk's matrix huge, though its inverse is small."""
+    kernel, random = make("hopper", dtype), Random(DEVICE)
+    x = random(1, kernel.spec.width, dtype=dtype).repeat(128, 1)
+    x[:, -4:-2] = 20
+    weights = DeltaRuleWeights(random(4, kernel.spec.channels), random(2, mean=-20), random(2), random.gains(16))
+    batch = make_batch([Span(0, 0, 128)], 16, DEVICE)
+    got, expected = (each(x, weights, each.allocate(1, DEVICE), batch) for each in (kernel, DeltaRule(kernel.spec)))
+    require_close("result", got[None], expected[None], dtype)
+
+
+def test_offsets_past_32_bits():
+    kernel, random = make("cdna3"), Random(DEVICE)
+    slots = 2**31 // kernel.allocate(1, DEVICE).numel() + 2
+    states, x = kernel.allocate(slots, DEVICE), random(6, kernel.spec.width, dtype=torch.float16)
+    weights = DeltaRuleWeights(random(4, kernel.spec.channels), random(2), random(2), random.gains(16))
+
+    def run(seat, first, count):
+        batch = make_batch([Span(0, first, count)], 16, DEVICE)
+        batch.seats.fill_(seat)
+        return kernel(x[first : first + count].clone(), weights, states, batch)
+
+    assert torch.equal(*(torch.cat([run(seat, 0, 5), run(seat, 5, 1)]) for seat in (0, slots - 1)))

@@ -1,0 +1,58 @@
+"""The reference is the oracle here; the model tests hold it to transformers."""
+
+import pytest
+import torch
+
+from engine.plugin import MoeSpec, MoeWeights, Norm, Routing
+from engine.selftest.cases import compare
+from engine.selftest.inputs import Random
+from support.plugins import DEVICE, FAMILIES, FORMATS, HALVES, family, target_for
+
+GROUPED = Routing(top_k=3, scoring="sigmoid", bias=True, groups=3, top_groups=2, scale=2.5)
+
+
+def make(name, dtype=torch.float16, *, hidden=64, inner=24, experts=9, routing=GROUPED, **features):
+    residual = torch.float32 if dtype == torch.float16 else dtype
+    spec = MoeSpec(hidden_size=hidden, expert_size=inner, experts=experts, routing=routing, norm=Norm(1e-6), dtype=dtype, residual_dtype=residual, **features)
+    return family(name).engine_moe(target_for(name), spec)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_variant(name, dtype):
+    kernel = make(name, dtype, experts=3, routing=Routing(top_k=2), shared=True, shared_gate=True)
+    for tokens in kernel.variants:
+        compare(kernel, tokens, DEVICE)
+
+
+@pytest.mark.parametrize(
+    ("experts", "routing"),
+    [(1, Routing(top_k=1)), (9, GROUPED), (70, Routing(top_k=10, renormalize=False)), (6, Routing(top_k=6, scoring="sigmoid"))],
+)
+@pytest.mark.parametrize("shared", [False, True])
+def test_routings(experts, routing, shared):
+    for tokens in (1, 5):
+        compare(make("cdna3", experts=experts, routing=routing, shared=shared), tokens, DEVICE)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("name", ["cdna3", "hopper"])
+def test_quantized_experts(name, form, dtype):
+    formats = {"gate_up_format": FORMATS[form], "down_format": FORMATS[form]}
+    kernel = make(name, dtype, hidden=128, inner=128, experts=3, routing=Routing(top_k=2), **formats)
+    for tokens in (1, 4):
+        compare(kernel, tokens, DEVICE)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_token_of_nan_harms_no_other():
+    kernel, random = make("cdna2"), Random(DEVICE)
+    matrices = [random.matrix(kernel.spec.down_format, 9, *shape, dtype=torch.float16) for shape in ((48, 64), (64, 24))]
+    packed = kernel.pack(MoeWeights(random.gains(64), random(9, 64, dtype=torch.float16), *matrices, random(9)))
+    clean = random(4, 64)
+    spoiled = clean.clone()
+    spoiled[0] = torch.nan
+    for x in (clean, spoiled):
+        kernel(x, packed, x)
+    assert torch.equal(clean[1:], spoiled[1:])

@@ -1,0 +1,103 @@
+"""Products in each weight format, against the reference's dequantized weights in fp64."""
+
+import dataclasses
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from engine.plugin import LinearSpec, LinearWeights, Matrix, Norm, WeightFormat
+from engine.reference.weights import dequantize
+from engine.selftest.cases import compare
+from engine.selftest.inputs import Random
+from engine_kernels import TritonPlugin
+from engine_kernels.device.formats import narrow_fp8, widen_fp8
+from support.plugins import DEVICE, FAMILIES, FORMATS, HALVES, family, target_for
+
+FLAVOURS = [torch.float8_e4m3fn, torch.float8_e4m3fnuz]
+
+
+@dataclasses.dataclass(frozen=True)
+class Flavour:
+    fnuz: bool
+    native: bool = False
+
+
+@triton.jit
+def _convert(source, out, WIDEN: tl.constexpr, FLAVOUR: tl.constexpr, SIZE: tl.constexpr):
+    values = tl.load(source + tl.arange(0, SIZE))
+    tl.store(out + tl.arange(0, SIZE), widen_fp8(values, FLAVOUR) if WIDEN else narrow_fp8(values, FLAVOUR))
+
+
+@pytest.mark.parametrize("fp8", FLAVOURS)
+def test_fp8_conversions_equal_pytorchs(fp8):
+    flavour, codes = Flavour(fp8 == torch.float8_e4m3fnuz), torch.arange(256, dtype=torch.uint8)
+    exact, wide = codes.view(fp8).float(), torch.empty(256, device=DEVICE)
+    _convert[(1,)](codes.to(DEVICE), wide, True, flavour, 256)
+    assert torch.equal(wide.cpu()[~exact.isnan()], exact[~exact.isnan()])
+
+    ordered = exact.nan_to_num().sort().values
+    ties = (ordered + ordered.roll(1)) / 2
+    values, narrow = torch.cat([ordered * 1.5, ties, ties * 1.0001, ties * 0.9999]), torch.empty(1024, dtype=torch.uint8, device=DEVICE)
+    _convert[(1,)](values.to(DEVICE), narrow, False, flavour, 1024)
+    largest = torch.finfo(fp8).max
+    assert torch.equal(narrow.cpu().view(fp8).float(), values.clamp(-largest, largest).to(fp8).float())
+
+
+def make(plugin, form, inputs, outputs, dtype, **features):
+    spec = LinearSpec(in_features=inputs, out_features=outputs, dtype=dtype, input_dtype=dtype, output_dtype=dtype, weight_format=form, **features)
+    return plugin.engine_quantization(target_for("hopper"), spec)
+
+
+def test_all_256_bytes_keep_their_value_in_fnuz():
+    codes = torch.arange(256, dtype=torch.uint8).view(1, 256).view(torch.float8_e4m3fn)
+    exact = 3 * codes.float()
+    packed = make(family("cdna3"), WeightFormat("fp8"), 256, 1, torch.float16).pack(LinearWeights(Matrix(codes, torch.tensor([[3.0]]))))
+    values, scales, *_ = packed.matrix
+    converted = values.view(torch.float8_e4m3fnuz).float() * scales
+    assert values.element_size() == 1
+    assert not converted.isnan().any()
+    assert torch.equal(converted[~exact.isnan()], exact[~exact.isnan()])
+
+
+def check(kernel, tokens):
+    spec, random = kernel.spec, Random(DEVICE)
+    matrix = random.matrix(spec.weight_format, spec.weight_rows, spec.in_features, dtype=spec.dtype)
+    x = random(tokens, spec.in_features, dtype=spec.dtype)
+    seen = x.double()
+    if kernel.rounds_inputs and tokens > 1:
+        groups = x.float().view(tokens, -1, 128)
+        scales = groups.abs().amax(-1, keepdim=True) / 448
+        seen = ((groups * (1 / scales)).to(torch.float8_e4m3fn).double() * scales).flatten(1)
+    exact, out = seen @ dequantize(matrix, spec.weight_format, torch.float64).T, x.new_empty(tokens, spec.out_features)
+    kernel(x, kernel.pack(LinearWeights(matrix)), out)
+    # Where a value lies half-way between two FP8 numbers, the last bit of its scale decides.
+    allowed = 0.015 if kernel.rounds_inputs else 1.5 * torch.finfo(spec.dtype).eps
+    assert (out - exact).abs().max() <= allowed * exact.abs().max()
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_format_on_every_family(name, form, dtype):
+    for inputs, tokens in ((352, 1), (352, 3), (1024, 3), (256, 70)):
+        check(make(family(name), FORMATS[form], inputs, 136, dtype), tokens)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("form", FORMATS)
+def test_with_norm_gate_and_bias(form, dtype):
+    kernel = make(family("hopper"), FORMATS[form], 256, 72, dtype, norm=Norm(1e-5), gated=True, bias=True)
+    for tokens in kernel.variants:
+        compare(kernel, tokens, DEVICE)
+
+
+@pytest.mark.gpu
+def test_cdna4s_scaled_dot_where_the_compiler_emulates_it():
+    cdna4 = family("cdna4")
+    here = TritonPlugin(type(cdna4.family)(archs=(target_for("hopper").arch,), cards=(), dtypes=()), cdna4.tiles)
+    kernel = make(here, FORMATS["mxfp4"], 1024, 136, torch.bfloat16)
+    assert "scaled_dot=True" in kernel.describe()
+    for tokens in (3, 70):
+        check(kernel, tokens)

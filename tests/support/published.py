@@ -1,0 +1,95 @@
+"""The figures in the published models' config.json files."""
+
+
+def _yarn(factor, length, **more):
+    return {"type": "yarn", "factor": factor, "original_max_position_embeddings": length, "mscale": 1.0, "mscale_all_dim": 1.0, **more}
+
+
+QWEN3_8B = {
+    "architectures": ["Qwen3ForCausalLM"],
+    "vocab_size": 151936,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+    "rope_theta": 1000000,
+    "torch_dtype": "bfloat16",
+}
+QWEN3_30B = QWEN3_8B | {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "hidden_size": 2048,
+    "num_hidden_layers": 48,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+QWEN3_NEXT = QWEN3_30B | {
+    "architectures": ["Qwen3NextForCausalLM"],
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "partial_rotary_factor": 0.25,
+    "max_position_embeddings": 262144,
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+_DEEPSEEK_TEXT = {
+    "vocab_size": 129280,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "num_hidden_layers": 61,
+    "num_attention_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 3,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 2048,
+    "n_group": 8,
+    "topk_group": 4,
+    "routed_scaling_factor": 2.5,
+    "max_position_embeddings": 163840,
+    "rope_scaling": _yarn(40, 4096),
+    "torch_dtype": "bfloat16",
+}
+BLOCK_FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+TENSOR_FP8 = {"quant_method": "fp8", "activation_scheme": "static", "modules_to_not_convert": ["lm_head"]}
+EXPERTS_INT4 = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "ignore": ["re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|down)_proj.*", "re:.*lm_head.*"],
+    "config_groups": {
+        "group_0": {"targets": ["Linear"], "weights": {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32}}
+    },
+}
+DEEPSEEK_R1 = {"architectures": ["DeepseekV3ForCausalLM"], "quantization_config": BLOCK_FP8, **_DEEPSEEK_TEXT}
+KIMI_K27 = {
+    "architectures": ["KimiK25ForConditionalGeneration"],
+    "text_config": _DEEPSEEK_TEXT
+    | {"vocab_size": 163840, "num_attention_heads": 64, "first_k_dense_replace": 1, "n_routed_experts": 384}
+    | {"n_group": 1, "topk_group": 1, "rope_scaling": _yarn(64, 4096), "quantization_config": EXPERTS_INT4},
+}
+MISTRAL_SMALL_4 = {
+    "architectures": ["Mistral3ForConditionalGeneration"],
+    "quantization_config": TENSOR_FP8,
+    "text_config": _DEEPSEEK_TEXT
+    | {"model_type": "mistral4", "vocab_size": 131072, "hidden_size": 4096, "num_hidden_layers": 36}
+    | {"num_attention_heads": 32, "q_lora_rank": 1024, "kv_lora_rank": 256, "qk_nope_head_dim": 64}
+    | {"first_k_dense_replace": 0, "n_routed_experts": 128, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1}
+    | {"rope_scaling": _yarn(128, 8192, llama_4_scaling_beta=0.1)},
+}
