@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 from engine import LLM, EngineError
 from engine.options import parse_options
 from engine.worker.startup import start
-from support.published import QWEN3_8B
 from support.checkpoints import edit_json
+from support.published import QWEN3_8B
 
 UP = "model.layers.1.mlp.up_proj.weight"
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from engine.plugin import Batch, CacheSpec, Norm, PagedAttentionSpec, PagedAttentionWeights, Span
+from engine.plugin import CacheSpec, Norm, PagedAttentionSpec, PagedAttentionWeights
 from engine.selftest.attention import compare_attention
 from support.offsets import far_page_equals_first
 from support.plugins import DEVICE, FAMILIES, HALVES, family, target_for
@@ -11,7 +11,9 @@ from support.plugins import DEVICE, FAMILIES, HALVES, family, target_for
 MIXED = [(0, 1), (14, 1), (15, 1), (16, 1), (0, 17), (45, 2), (70, 21)]
 
 
-def make(name, dtype=torch.float16, *, heads=4, kv_heads=2, size=32, rotary=None, page=16, norm=True, fp8=None, gate=False):
+def make(
+    name, dtype=torch.float16, *, heads=4, kv_heads=2, size=32, rotary=None, page=16, norm=True, fp8=None, gate=False
+):
     cache = CacheSpec(vectors=2 * kv_heads, size=size, page_size=page, dtype=fp8 or dtype)
     spec = PagedAttentionSpec(
         heads=heads,

@@ -1,8 +1,8 @@
 import pytest
 
-from support.published import QWEN3_8B
 from support.compiling import compile_for
 from support.plugins import AMD
+from support.published import QWEN3_8B
 
 MULTIPLY = {"cdna2": "v_mfma", "cdna3": "v_mfma", "cdna4": "v_mfma", "rdna2": "v_dot2"}
 KERNELS = {

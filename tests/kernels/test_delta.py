@@ -11,7 +11,15 @@ from support.plugins import DEVICE, FAMILIES, HALVES, family, target_for
 
 
 def make(name, dtype=torch.float16, *, key_heads=1, value_heads=2, key=32, value=16, taps=4):
-    spec = DeltaRuleSpec(key_heads=key_heads, value_heads=value_heads, key_size=key, value_size=value, taps=taps, norm=Norm(1e-6), dtype=dtype)
+    spec = DeltaRuleSpec(
+        key_heads=key_heads,
+        value_heads=value_heads,
+        key_size=key,
+        value_size=value,
+        taps=taps,
+        norm=Norm(1e-6),
+        dtype=dtype,
+    )
     return family(name).engine_attention(target_for(name), spec, None)
 
 
@@ -21,7 +29,9 @@ def test_chunks_and_steps_hand_over_the_state(name, dtype):
     compare_delta_rule(make(name, dtype, key=128, value=128), [(65, 1, 0), (1, 2, 1), (1, 1, 1), (3, 17, 1)], DEVICE)
 
 
-@pytest.mark.parametrize("shape", [{"key_heads": 3, "value_heads": 3, "key": 24, "value": 40}, {"value_heads": 3, "taps": 2}, {"taps": 1}])
+@pytest.mark.parametrize(
+    "shape", [{"key_heads": 3, "value_heads": 3, "key": 24, "value": 40}, {"value_heads": 3, "taps": 2}, {"taps": 1}]
+)
 def test_other_shapes(shape):
     compare_delta_rule(make("cdna3", **shape), [(15, 1), (1, 1), (16, 2), (1, 1)], DEVICE)
 

@@ -30,7 +30,9 @@ def test_the_published_sizes(name, quantized, dtype):
 
 @pytest.mark.parametrize("heads", [1, 6, 8, 16, 32, 64, 128])
 def test_any_number_of_heads(heads):
-    compare_attention(make("hopper" if ON_GPU else "cdna3", heads=heads, latent=256 if ON_GPU else 32), [(70, 1), (3, 3)], DEVICE)
+    compare_attention(
+        make("hopper" if ON_GPU else "cdna3", heads=heads, latent=256 if ON_GPU else 32), [(70, 1), (3, 3)], DEVICE
+    )
 
 
 @pytest.mark.parametrize("page", [1, 24, 272])
@@ -56,6 +58,10 @@ def test_fp32():
 
 def test_offsets_past_32_bits():
     kernel = make("cdna3")
-    weights = LatentAttentionWeights(torch.rand(16, 8, device=DEVICE), torch.ones(48, device=DEVICE), torch.randn(128, 48, device=DEVICE).half() / 7)
+    weights = LatentAttentionWeights(
+        torch.rand(16, 8, device=DEVICE), torch.ones(48, device=DEVICE), torch.randn(128, 48, device=DEVICE).half() / 7
+    )
     queries, projected = torch.randn(9, 64, device=DEVICE).half(), torch.randn(9, 88, device=DEVICE).half()
-    far_page_equals_first(kernel, lambda rows, cache, batch: kernel(queries[rows].clone(), projected[rows].clone(), weights, cache, batch))
+    far_page_equals_first(
+        kernel, lambda rows, cache, batch: kernel(queries[rows].clone(), projected[rows].clone(), weights, cache, batch)
+    )

@@ -13,7 +13,16 @@ GROUPED = Routing(top_k=3, scoring="sigmoid", bias=True, groups=3, top_groups=2,
 
 def make(name, dtype=torch.float16, *, hidden=64, inner=24, experts=9, routing=GROUPED, **features):
     residual = torch.float32 if dtype == torch.float16 else dtype
-    spec = MoeSpec(hidden_size=hidden, expert_size=inner, experts=experts, routing=routing, norm=Norm(1e-6), dtype=dtype, residual_dtype=residual, **features)
+    spec = MoeSpec(
+        hidden_size=hidden,
+        expert_size=inner,
+        experts=experts,
+        routing=routing,
+        norm=Norm(1e-6),
+        dtype=dtype,
+        residual_dtype=residual,
+        **features,
+    )
     return family(name).engine_moe(target_for(name), spec)
 
 
@@ -27,7 +36,12 @@ def test_every_variant(name, dtype):
 
 @pytest.mark.parametrize(
     ("experts", "routing"),
-    [(1, Routing(top_k=1)), (9, GROUPED), (70, Routing(top_k=10, renormalize=False)), (6, Routing(top_k=6, scoring="sigmoid"))],
+    [
+        (1, Routing(top_k=1)),
+        (9, GROUPED),
+        (70, Routing(top_k=10, renormalize=False)),
+        (6, Routing(top_k=6, scoring="sigmoid")),
+    ],
 )
 @pytest.mark.parametrize("shared", [False, True])
 def test_routings(experts, routing, shared):
@@ -48,7 +62,9 @@ def test_quantized_experts(name, form, dtype):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_token_of_nan_harms_no_other():
     kernel, random = make("cdna2"), Random(DEVICE)
-    matrices = [random.matrix(kernel.spec.down_format, 9, *shape, dtype=torch.float16) for shape in ((48, 64), (64, 24))]
+    matrices = [
+        random.matrix(kernel.spec.down_format, 9, *shape, dtype=torch.float16) for shape in ((48, 64), (64, 24))
+    ]
     packed = kernel.pack(MoeWeights(random.gains(64), random(9, 64, dtype=torch.float16), *matrices, random(9)))
     clean = random(4, 64)
     spoiled = clean.clone()

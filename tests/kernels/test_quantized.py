@@ -11,7 +11,7 @@ from engine.plugin import LinearSpec, LinearWeights, Matrix, Norm, WeightFormat
 from engine.reference.weights import dequantize
 from engine.selftest.cases import compare
 from engine.selftest.inputs import Random
-from engine_kernels import TritonPlugin
+from engine_kernels import TritonPlugin, launch
 from engine_kernels.device.formats import narrow_fp8, widen_fp8
 from support.plugins import DEVICE, FAMILIES, FORMATS, HALVES, family, target_for
 
@@ -34,26 +34,39 @@ def _convert(source, out, WIDEN: tl.constexpr, FLAVOUR: tl.constexpr, SIZE: tl.c
 def test_fp8_conversions_equal_pytorchs(fp8):
     flavour, codes = Flavour(fp8 == torch.float8_e4m3fnuz), torch.arange(256, dtype=torch.uint8)
     exact, wide = codes.view(fp8).float(), torch.empty(256, device=DEVICE)
-    _convert[(1,)](codes.to(DEVICE), wide, True, flavour, 256)
+    launch(_convert, (1,), codes.to(DEVICE), wide, WIDEN=True, FLAVOUR=flavour, SIZE=256)
     assert torch.equal(wide.cpu()[~exact.isnan()], exact[~exact.isnan()])
 
     ordered = exact.nan_to_num().sort().values
     ties = (ordered + ordered.roll(1)) / 2
-    values, narrow = torch.cat([ordered * 1.5, ties, ties * 1.0001, ties * 0.9999]), torch.empty(1024, dtype=torch.uint8, device=DEVICE)
-    _convert[(1,)](values.to(DEVICE), narrow, False, flavour, 1024)
+    values, narrow = (
+        torch.cat([ordered * 1.5, ties, ties * 1.0001, ties * 0.9999]),
+        torch.empty(1024, dtype=torch.uint8, device=DEVICE),
+    )
+    launch(_convert, (1,), values.to(DEVICE), narrow, WIDEN=False, FLAVOUR=flavour, SIZE=1024)
     largest = torch.finfo(fp8).max
     assert torch.equal(narrow.cpu().view(fp8).float(), values.clamp(-largest, largest).to(fp8).float())
 
 
 def make(plugin, form, inputs, outputs, dtype, **features):
-    spec = LinearSpec(in_features=inputs, out_features=outputs, dtype=dtype, input_dtype=dtype, output_dtype=dtype, weight_format=form, **features)
+    spec = LinearSpec(
+        in_features=inputs,
+        out_features=outputs,
+        dtype=dtype,
+        input_dtype=dtype,
+        output_dtype=dtype,
+        weight_format=form,
+        **features,
+    )
     return plugin.engine_quantization(target_for("hopper"), spec)
 
 
 def test_all_256_bytes_keep_their_value_in_fnuz():
     codes = torch.arange(256, dtype=torch.uint8).view(1, 256).view(torch.float8_e4m3fn)
     exact = 3 * codes.float()
-    packed = make(family("cdna3"), WeightFormat("fp8"), 256, 1, torch.float16).pack(LinearWeights(Matrix(codes, torch.tensor([[3.0]]))))
+    packed = make(family("cdna3"), WeightFormat("fp8"), 256, 1, torch.float16).pack(
+        LinearWeights(Matrix(codes, torch.tensor([[3.0]])))
+    )
     values, scales, *_ = packed.matrix
     converted = values.view(torch.float8_e4m3fnuz).float() * scales
     assert values.element_size() == 1

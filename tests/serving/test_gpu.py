@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from support import oracle
-from support.published import QWEN3_8B
 from support.checkpoints import random_prompts, write_checkpoint
 from support.plugins import gated_product, install
+from support.published import QWEN3_8B
 from support.servers import serve
 
 pytestmark = pytest.mark.gpu

@@ -2,7 +2,14 @@
 
 
 def _yarn(factor, length, **more):
-    return {"type": "yarn", "factor": factor, "original_max_position_embeddings": length, "mscale": 1.0, "mscale_all_dim": 1.0, **more}
+    return {
+        "type": "yarn",
+        "factor": factor,
+        "original_max_position_embeddings": length,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        **more,
+    }
 
 
 QWEN3_8B = {
@@ -74,7 +81,10 @@ EXPERTS_INT4 = {
     "format": "pack-quantized",
     "ignore": ["re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|down)_proj.*", "re:.*lm_head.*"],
     "config_groups": {
-        "group_0": {"targets": ["Linear"], "weights": {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32}}
+        "group_0": {
+            "targets": ["Linear"],
+            "weights": {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32},
+        }
     },
 }
 DEEPSEEK_R1 = {"architectures": ["DeepseekV3ForCausalLM"], "quantization_config": BLOCK_FP8, **_DEEPSEEK_TEXT}

@@ -22,9 +22,9 @@ class Shape:
 
     key_heads: int
     value_heads: int
-    key: int
+    key_size: int
     key_block: int
-    value: int
+    value_size: int
     value_block: int
     taps: int
     channels: int
@@ -45,9 +45,9 @@ class DeltaRule(DeltaRuleKernel):
         self._shape = Shape(
             key_heads=spec.key_heads,
             value_heads=spec.value_heads,
-            key=spec.key_size,
+            key_size=spec.key_size,
             key_block=dot_size(spec.key_size),
-            value=spec.value_size,
+            value_size=spec.value_size,
             value_block=dot_size(spec.value_size),
             taps=spec.taps,
             channels=spec.channels,

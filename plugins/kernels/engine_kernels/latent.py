@@ -39,7 +39,7 @@ class Shape:
     plain_block: int
     rotary: int
     rotary_block: int
-    value: int
+    value_size: int
     value_block: int
     offset: int
     page: int
@@ -68,7 +68,7 @@ class LatentAttention(LatentAttentionKernel):
             plain_block=dot_size(spec.plain_size),
             rotary=spec.rotary_size,
             rotary_block=dot_size(spec.rotary_size),
-            value=spec.value_size,
+            value_size=spec.value_size,
             value_block=dot_size(spec.value_size),
             offset=spec.offset,
             page=spec.cache.page_size,
@@ -96,7 +96,9 @@ class LatentAttention(LatentAttentionKernel):
             tiles, matmul=tiles.matmul[-1:], fp8_matmul=(), library_from=tiles.library_from and 2
         )
         width, dtype = spec.heads * (spec.plain_size + spec.value_size), spec.dtype
-        product = LinearSpec(in_features=spec.latent_size, out_features=width, dtype=dtype, input_dtype=dtype, output_dtype=dtype)
+        product = LinearSpec(
+            in_features=spec.latent_size, out_features=width, dtype=dtype, input_dtype=dtype, output_dtype=dtype
+        )
         self._expand = Linear(product, dataclasses.replace(chip, tiles=one_tile))
         self._pass_keys = (
             max(pass_bytes // ((width + spec.cache.size) * itemsize * _GATHERED_AT_ONCE), 1) * _GATHERED_AT_ONCE

@@ -1,5 +1,7 @@
 """The one place where kernels are launched, or only compiled."""
 
+import dataclasses
+import functools
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -61,8 +63,26 @@ def compile_only(target: Target) -> list[Build]:
     return _recording.builds
 
 
+@functools.cache
+def _for_compiler(record: Any) -> Any:
+    """Triton takes a constant's attributes as they are, and accepts plain numbers only in some places."""
+    import triton.language as tl
+
+    names = [each.name for each in dataclasses.fields(record)]
+    kind = dataclasses.make_dataclass(type(record).__name__, names, frozen=True, eq=False)
+    return kind(*(tl.constexpr(getattr(record, name)) for name in names))
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: object) -> None:
-    """Use it in place of `kernel[grid](...)`, so that the kernel can be compiled without its card."""
+    """Use it in place of `kernel[grid](...)`, so that the kernel can be compiled without its card.
+
+    A constant may be a frozen dataclass, whose fields the kernel then reads as constants. None may be named `value`
+    or `type`, which are Triton's own.
+    """
+    if hasattr(kernel, "device_caches"):  # not the interpreter's
+        for name, constant in constants.items():
+            if hasattr(constant, "__dataclass_fields__"):
+                constants[name] = _for_compiler(constant)
     if _recording:
         _recording.add(kernel.warmup(*arguments, grid=grid, **constants))
     else:

@@ -61,7 +61,7 @@ def _gates(
 @triton.jit
 def _gated_norm(results: tl.tensor, z: tl.tensor, gains: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
     z = z.to(tl.float32)
-    scale = tl.rsqrt(tl.sum(results * results, 1, keep_dims=True) / SHAPE.value + SHAPE.epsilon)
+    scale = tl.rsqrt(tl.sum(results * results, 1, keep_dims=True) / SHAPE.value_size + SHAPE.epsilon)
     return results * scale * gains * z * tl.sigmoid(z)
 
 
@@ -80,18 +80,18 @@ def step_delta(
 ) -> None:
     """One-token rows, from the convolution to the gated norm. A program keeps one head's whole state in registers."""
     GROUP: tl.constexpr = SHAPE.value_heads // SHAPE.key_heads
-    KEYS: tl.constexpr = SHAPE.key_heads * SHAPE.key
+    KEYS: tl.constexpr = SHAPE.key_heads * SHAPE.key_size
     head, row = tl.program_id(0), tl.program_id(1)
     position, token = tl.load(positions + row), x + row * SHAPE.width
     slot = states + tl.load(seats + row).to(tl.int64) * SHAPE.slot
     ring = slot + SHAPE.ring
     down, across = tl.arange(0, SHAPE.key_block)[:, None], tl.arange(0, SHAPE.value_block)[None, :]
-    keyed, valued = (down < SHAPE.key) & (position >= 0), (across < SHAPE.value) & (position >= 0)
-    places = slot + (head * SHAPE.key + down) * SHAPE.value + across
+    keyed, valued = (down < SHAPE.key_size) & (position >= 0), (across < SHAPE.value_size) & (position >= 0)
+    places = slot + (head * SHAPE.key_size + down) * SHAPE.value_size + across
     state = tl.load(places, keyed & valued & (position > 0), 0)
 
-    q_channels = head // GROUP * SHAPE.key + tl.minimum(down, SHAPE.key - 1)
-    v_channels = 2 * KEYS + head * SHAPE.value + tl.minimum(across, SHAPE.value - 1)
+    q_channels = head // GROUP * SHAPE.key_size + tl.minimum(down, SHAPE.key_size - 1)
+    v_channels = 2 * KEYS + head * SHAPE.value_size + tl.minimum(across, SHAPE.value_size - 1)
     q = _convolved(token, 0, position, ring, weight, q_channels, keyed, SHAPE, True)
     k = _convolved(token, 0, position, ring, weight, KEYS + q_channels, keyed, SHAPE, True)
     v = _convolved(token, 0, position, ring, weight, v_channels, valued, SHAPE, True)
@@ -100,18 +100,18 @@ def step_delta(
     tl.store(line + KEYS + q_channels, tl.load(token + KEYS + q_channels), first_of_group)
     tl.store(line + v_channels, tl.load(token + v_channels), valued)
 
-    q *= tl.rsqrt((tl.sum(q * q) + 1e-6) * SHAPE.key)
+    q *= tl.rsqrt((tl.sum(q * q) + 1e-6) * SHAPE.key_size)
     k *= tl.rsqrt(tl.sum(k * k) + 1e-6)
     strength, log_decay = _gates(token, head, position >= 0, log_rate, bias, SHAPE)
     state *= tl.exp(log_decay)
     state += k * (strength * (v - tl.sum(state * k, 0, keep_dims=True)))
     tl.store(places, state, keyed & valued)
     z, own = (
-        tl.load(token + v_channels + SHAPE.value_heads * SHAPE.value),
-        tl.load(gains + across, across < SHAPE.value, 0),
+        tl.load(token + v_channels + SHAPE.value_heads * SHAPE.value_size),
+        tl.load(gains + across, across < SHAPE.value_size, 0),
     )
     result = _gated_norm(tl.sum(state * q, 0, keep_dims=True), z, own, SHAPE)
-    tl.store(out + (row * SHAPE.value_heads + head) * SHAPE.value + across, result, across < SHAPE.value)
+    tl.store(out + (row * SHAPE.value_heads + head) * SHAPE.value_size + across, result, across < SHAPE.value_size)
 
 
 @triton.jit(do_not_specialize=["first_row", "rows"])
@@ -130,8 +130,8 @@ def convolve(
     TOKENS: tl.constexpr,
 ) -> None:
     """TOKENS tokens of one head of q and k, or else of v, into mixed [tokens, channels]. q and k are scaled."""
-    SIZE: tl.constexpr = SHAPE.key if KEYED else SHAPE.value
-    FIRST: tl.constexpr = 0 if KEYED else 2 * SHAPE.key_heads * SHAPE.key
+    SIZE: tl.constexpr = SHAPE.key_size if KEYED else SHAPE.value_size
+    FIRST: tl.constexpr = 0 if KEYED else 2 * SHAPE.key_heads * SHAPE.key_size
     head = tl.program_id(1)
     row, block = find_block(starts, first_row, rows, tl.program_id(0), 1, TOKENS)
     start = tl.load(starts + row)
@@ -208,7 +208,7 @@ def solve_chunks(
     TOKENS: tl.constexpr,
 ) -> None:
     """One chunk of one value head. Per token and head: g, the two halves of the update, and q·k within the chunk."""
-    KEYS: tl.constexpr = SHAPE.key_heads * SHAPE.key
+    KEYS: tl.constexpr = SHAPE.key_heads * SHAPE.key_size
     dtype: tl.constexpr = mixed.dtype.element_ty
     head = tl.program_id(1)
     row, chunk = find_block(starts, first_row, rows, tl.program_id(0), 1, TOKENS)
@@ -221,10 +221,10 @@ def solve_chunks(
         g = tl.cumsum(log_decay, 0)
         tl.store(decays + index, g, real)
         between = tl.exp(tl.where(i >= j, g[:, None] - g[None, :], -float("inf")))
-        own = tokens * SHAPE.channels + head // (SHAPE.value_heads // SHAPE.key_heads) * SHAPE.key
+        own = tokens * SHAPE.channels + head // (SHAPE.value_heads // SHAPE.key_heads) * SHAPE.key_size
         q, k = (
-            _tile(mixed, own, real, SHAPE.key, SHAPE.key_block),
-            _tile(mixed + KEYS, own, real, SHAPE.key, SHAPE.key_block),
+            _tile(mixed, own, real, SHAPE.key_size, SHAPE.key_block),
+            _tile(mixed + KEYS, own, real, SHAPE.key_size, SHAPE.key_block),
         )
         _store_tile(overlaps, index * TOKENS, real, _dot(q, tl.trans(k), dtype) * between, TOKENS)
         lower = tl.where(i > j, _dot(k, tl.trans(k), dtype) * between * strength[:, None], 0)
@@ -239,9 +239,15 @@ def solve_chunks(
             inverse -= _dot(_dot(inverse, corners, fine), inverse, fine)
             size *= 2
         inverse *= strength[None, :]
-        _store_tile(recalls, index * SHAPE.key, real, _dot(inverse * tl.exp(g)[None, :], k, dtype), SHAPE.key)
-        v = _tile(mixed + 2 * KEYS + head * SHAPE.value, tokens * SHAPE.channels, real, SHAPE.value, SHAPE.value_block)
-        _store_tile(updates, index * SHAPE.value, real, _dot(inverse, v, dtype), SHAPE.value)
+        _store_tile(recalls, index * SHAPE.key_size, real, _dot(inverse * tl.exp(g)[None, :], k, dtype), SHAPE.key_size)
+        v = _tile(
+            mixed + 2 * KEYS + head * SHAPE.value_size,
+            tokens * SHAPE.channels,
+            real,
+            SHAPE.value_size,
+            SHAPE.value_block,
+        )
+        _store_tile(updates, index * SHAPE.value_size, real, _dot(inverse, v, dtype), SHAPE.value_size)
 
 
 @triton.jit(do_not_specialize=["first_row"])
@@ -262,27 +268,32 @@ def scan_chunks(
     COLUMNS: tl.constexpr,
 ) -> None:
     """Carries COLUMNS columns of one head's S through a row. Columns are independent, which is all that is parallel."""
-    KEYS: tl.constexpr = SHAPE.key_heads * SHAPE.key
+    KEYS: tl.constexpr = SHAPE.key_heads * SHAPE.key_size
     dtype: tl.constexpr = mixed.dtype.element_ty
     head, row = tl.program_id(1), first_row + tl.program_id(2)
     start, end = tl.load(starts + row), tl.load(starts + row + 1)
     down, across = tl.arange(0, SHAPE.key_block)[:, None], tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    places = states + tl.load(seats + row).to(tl.int64) * SHAPE.slot + (head * SHAPE.key + down) * SHAPE.value + across
-    held = (down < SHAPE.key) & (across < SHAPE.value)
+    places = (
+        states
+        + tl.load(seats + row).to(tl.int64) * SHAPE.slot
+        + (head * SHAPE.key_size + down) * SHAPE.value_size
+        + across
+    )
+    held = (down < SHAPE.key_size) & (across < SHAPE.value_size)
     state = tl.load(places, held & (tl.load(positions + start) > 0), 0)
     for first in range(start, end, TOKENS):
         tokens = first + tl.arange(0, TOKENS)
         real, index = tokens < end, tokens * SHAPE.value_heads + head
-        outputs, inside = index[:, None] * SHAPE.value + across, real[:, None] & (across < SHAPE.value)
-        own = tokens * SHAPE.channels + head // (SHAPE.value_heads // SHAPE.key_heads) * SHAPE.key
+        outputs, inside = index[:, None] * SHAPE.value_size + across, real[:, None] & (across < SHAPE.value_size)
+        own = tokens * SHAPE.channels + head // (SHAPE.value_heads // SHAPE.key_heads) * SHAPE.key_size
         last = tl.load(decays + (tl.minimum(first + TOKENS, end) - 1) * SHAPE.value_heads + head)
         g = tl.load(decays + index, real, 0)[:, None]
-        recalled = _dot(_tile(recalls, index * SHAPE.key, real, SHAPE.key, SHAPE.key_block), state, dtype)
+        recalled = _dot(_tile(recalls, index * SHAPE.key_size, real, SHAPE.key_size, SHAPE.key_block), state, dtype)
         update = tl.load(updates + outputs, inside, 0).to(tl.float32) - recalled
-        result = _dot(_tile(mixed, own, real, SHAPE.key, SHAPE.key_block), state, dtype) * tl.exp(g)
+        result = _dot(_tile(mixed, own, real, SHAPE.key_size, SHAPE.key_block), state, dtype) * tl.exp(g)
         result += _dot(_tile(overlaps, index * TOKENS, real, TOKENS, TOKENS), update, dtype)
         tl.store(results + outputs, result, inside)
-        k = _tile(mixed + KEYS, own, real, SHAPE.key, SHAPE.key_block)
+        k = _tile(mixed + KEYS, own, real, SHAPE.key_size, SHAPE.key_block)
         state = state * tl.exp(last) + _dot(tl.trans(k), update * tl.exp(last - g), dtype)
     tl.store(places, state, held)
 
@@ -299,12 +310,18 @@ def gated_norm(
 ) -> None:
     token, heads = first_token + tl.program_id(0), tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
     index, real, columns = (
-        (token * SHAPE.value_heads + heads) * SHAPE.value,
+        (token * SHAPE.value_heads + heads) * SHAPE.value_size,
         heads < SHAPE.value_heads,
         tl.arange(0, SHAPE.value_block)[None, :],
     )
-    z = _tile(x + token * SHAPE.width + SHAPE.channels, heads * SHAPE.value, real, SHAPE.value, SHAPE.value_block)
-    own = _tile(results, index, real, SHAPE.value, SHAPE.value_block).to(tl.float32)
+    z = _tile(
+        x + token * SHAPE.width + SHAPE.channels, heads * SHAPE.value_size, real, SHAPE.value_size, SHAPE.value_block
+    )
+    own = _tile(results, index, real, SHAPE.value_size, SHAPE.value_block).to(tl.float32)
     _store_tile(
-        out, index, real, _gated_norm(own, z, tl.load(gains + columns, columns < SHAPE.value, 0), SHAPE), SHAPE.value
+        out,
+        index,
+        real,
+        _gated_norm(own, z, tl.load(gains + columns, columns < SHAPE.value_size, 0), SHAPE),
+        SHAPE.value_size,
     )

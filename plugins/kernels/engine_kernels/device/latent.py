@@ -27,7 +27,7 @@ def _turned(heads: tl.tensor, real: tl.tensor, angles: tl.tensor, SHAPE: tl.cons
 
 @triton.jit
 def _score_scale(positions: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    if SHAPE.growth_rate:
+    if SHAPE.growth_rate != 0:
         return SHAPE.scale * (1 + SHAPE.growth_rate * tl.log(1.0 + tl.maximum(positions, 0) // SHAPE.growth_period))
     else:
         return SHAPE.scale
@@ -90,12 +90,12 @@ def by_head(
 ) -> None:
     """Each head's own small product: with its keys' matrix if ABSORB, or else with its values'."""
     INPUTS: tl.constexpr = SHAPE.plain if ABSORB else SHAPE.latent
-    OUTPUTS: tl.constexpr = SHAPE.latent if ABSORB else SHAPE.value
+    OUTPUTS: tl.constexpr = SHAPE.latent if ABSORB else SHAPE.value_size
     STRIDE: tl.constexpr = SHAPE.plain + SHAPE.rotary if ABSORB else SHAPE.latent
     tokens, head = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None], tl.program_id(2)
     outputs = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     index = tokens * SHAPE.heads + head
-    expansion += head * ((SHAPE.plain + SHAPE.value) * SHAPE.latent)
+    expansion += head * ((SHAPE.plain + SHAPE.value_size) * SHAPE.latent)
     sums = tl.zeros((TOKENS, COLUMNS), tl.float32)
     for first in range(0, INPUTS, DEPTH):
         inner = first + tl.arange(0, DEPTH)
@@ -242,13 +242,13 @@ def _attend(
     for first in range(start, end, KEYS):
         keys = first + tl.arange(0, KEYS)
         places = (keys if last_seen is None else tl.minimum(keys, end - 1))[:, None]
-        own = expanded + places * (SHAPE.heads * (SHAPE.plain + SHAPE.value))
+        own = expanded + places * (SHAPE.heads * (SHAPE.plain + SHAPE.value_size))
         scores = tl.dot(plain, tl.trans(_load(own, SHAPE.plain, SHAPE.plain_block)), input_precision="ieee")
         common = _load(shared + places * SHAPE.rotary, SHAPE.rotary, SHAPE.rotary_block)
         scores = tl.dot(turning, tl.trans(common), scores, input_precision="ieee") * scale
         if last_seen is not None:
             scores = tl.where(keys[None, :] <= last_seen, scores, -float("inf"))
-        values = _load(own + SHAPE.plain, SHAPE.value, SHAPE.value_block)
+        values = _load(own + SHAPE.plain, SHAPE.value_size, SHAPE.value_block)
         highest, total, sums = accumulate(highest, total, sums, scores, values)
     return highest, total, sums
 
@@ -292,13 +292,16 @@ def prefill_latent(
         plain = _load(queries + index[:, None] * (SHAPE.plain + SHAPE.rotary), SHAPE.plain, SHAPE.plain_block)
         turning = _load(rotated + index[:, None] * SHAPE.rotary, SHAPE.rotary, SHAPE.rotary_block)
         columns = tl.arange(0, SHAPE.value_block)[None, :]
-        places, inside = index[:, None] * SHAPE.value + columns, (tokens < length)[:, None] & (columns < SHAPE.value)
+        places, inside = (
+            index[:, None] * SHAPE.value_size + columns,
+            (tokens < length)[:, None] & (columns < SHAPE.value_size),
+        )
         highest = tl.full((QUERIES,), NO_SCORE, tl.float32)
         total, sums = tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, SHAPE.value_block), tl.float32)
         if origin < 0:
             highest, total, sums = tl.load(masses + index), total + 1, tl.load(carried + places, inside, 0)
 
-        scale, own = _score_scale(history + clamped[:, None], SHAPE), expanded + head * (SHAPE.plain + SHAPE.value)
+        scale, own = _score_scale(history + clamped[:, None], SHAPE), expanded + head * (SHAPE.plain + SHAPE.value_size)
         seen_by_all = low + tl.maximum(tl.minimum(origin + history + block * QUERIES + 1, high) - low, 0) // KEYS * KEYS
         highest, total, sums = _attend(
             highest, total, sums, plain, turning, None, own, shared, low, seen_by_all, scale, SHAPE, KEYS
