@@ -91,6 +91,9 @@ def main() -> None:
         extras = "[dev]" if ask(python, "import triton; print(1)") else "[dev,offline]"
     plugins = sorted(str(path.parent) for path in ROOT.glob("plugins/*/pyproject.toml"))
     run(python, "-m", "pip", "install", *(f"--editable={path}" for path in (f"{ROOT}{extras}", *plugins)))
+    if arguments.dev:
+        # Their dependencies are large, and would replace PyTorch and transformers.
+        run(python, "-m", "pip", "install", "--no-deps", "-r", str(ROOT / "tests" / "packers.txt"))
 
 
 if __name__ == "__main__":

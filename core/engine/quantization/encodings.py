@@ -156,7 +156,7 @@ class Gptq(Awq):
     """Transposed, with eight columns a word."""
 
     zero_offset: int = 1
-    """The first version of the format stores each zero point less one."""
+    """The first version of the format stores each zero point less one, by subtracting from the whole word."""
 
     def tensors(self, weight: Stored, held: Collection[str]) -> dict[str, Stored]:
         (rows, columns), (outputs, inputs) = weight.ranges, weight.shape[-2:]
@@ -173,10 +173,12 @@ class Gptq(Awq):
             plain = torch.arange(len(groups), device=groups.device) // (self.form.group or len(groups))
             if (groups != plain).any():
                 raise EngineError(f"{parts['groups'].name} reorders columns. Set desc_act in config.json to true.")
+        # A zero point of 0 has borrowed from its neighbour, and the carry pays that back.
+        zeros = reader.fetch(parts["zeros"], torch.int64) + self.zero_offset * 0x11111111
         return Matrix(
             _paired(_codes(reader.fetch(parts["values"]).T, columns)),
             reader.fetch(parts["scales"], dtype).T,
-            _codes(reader.fetch(parts["zeros"]), rows).T + self.zero_offset,
+            _codes(zeros, rows).T,
             groups if self.form.scattered else None,
         )
 
