@@ -1,0 +1,182 @@
+"""Tiny checkpoints of the large models, in their publishers' layouts, each with transformers on the same weights.
+
+The reference gets the dequantized weights: transformers' own quantized loading is wrong for these on a CPU.
+"""
+
+import copy
+import json
+import re
+import tempfile
+import zlib
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+from support import published
+from support.checkpoints import END, VOCAB
+
+_BASE = {
+    **{"vocab_size": VOCAB, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "rms_norm_eps": 1e-6},
+    **{
+        "max_position_embeddings": 2560,
+        "tie_word_embeddings": False,
+        "bos_token_id": 1,
+        "eos_token_id": END,
+        "pad_token_id": 0,
+    },
+}
+_QWEN = _BASE | {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 32, "rope_theta": 1e4}
+_QWEN_MOE = _QWEN | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 48, "norm_topk_prob": True}
+_NEXT = _QWEN_MOE | {
+    **{"architectures": ["Qwen3NextForCausalLM"], "model_type": "qwen3_next", "partial_rotary_factor": 0.25},
+    **{"num_hidden_layers": 3, "full_attention_interval": 2, "shared_expert_intermediate_size": 48},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 32, "linear_value_head_dim": 16},
+}
+# Trained on 32 positions, so that the tests' prompts reach the stretched range.
+_YARN = {"type": "yarn", "factor": 80.0, "original_max_position_embeddings": 32, "mscale": 1.0, "mscale_all_dim": 1.0}
+_LATENT = _BASE | {
+    **{"num_attention_heads": 3, "num_key_value_heads": 3, "q_lora_rank": 48, "kv_lora_rank": 64},
+    **{"qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32, "moe_intermediate_size": 64},
+    **{"n_routed_experts": 6, "n_shared_experts": 1, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1},
+    **{"norm_topk_prob": True, "first_k_dense_replace": 1, "routed_scaling_factor": 2.5},
+}
+_DEEPSEEK = _LATENT | {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3", "rope_scaling": _YARN}
+_DEEPSEEK |= {"rope_theta": 1e4, "n_group": 3, "topk_group": 2}
+_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+_MISTRAL = {
+    **{"architectures": ["Mistral3ForConditionalGeneration"], "model_type": "mistral3", "tie_word_embeddings": False},
+    "vision_config": _TOWER | {"model_type": "pixtral", "head_dim": 16, "image_size": 56, "patch_size": 14},
+    "text_config": _LATENT
+    | {"model_type": "mistral4", "qk_nope_head_dim": 16, "head_dim": 32, "first_k_dense_replace": 0}
+    | {"rope_parameters": _YARN | {"rope_type": "yarn", "rope_theta": 1e4, "llama_4_scaling_beta": 0.1}},
+}
+_KIMI = {
+    **{"architectures": ["KimiK25ForConditionalGeneration"], "model_type": "kimi_k25", "tie_word_embeddings": False},
+    **{"projection_hidden_size": 32, "vision_config": _TOWER | {"pos_emb_height": 4, "pos_emb_width": 4}},
+    "text_config": _DEEPSEEK | {"model_type": "kimi_k2", "rms_norm_eps": 1e-5, "n_group": 1, "topk_group": 1},
+}
+
+
+def _uneven(scales, name):
+    """So that a scale from the wrong block or expert shows."""
+    return scales * (0.5 + torch.rand(scales.shape, generator=_generator(name + "scale")))
+
+
+def _block_fp8(name, weight):
+    if not re.search(r"proj(_with_mqa|_qkvz)?\.weight$", name):
+        return None
+    scales = _uneven(torch.full([-(-size // 128) for size in weight.shape], float(weight.std()) / 64), name)
+    codes = (weight / weight.std() * 64).clamp(-448, 448).to(torch.float8_e4m3fn)
+    spread = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[: len(weight), : weight.shape[1]]
+    return {name: codes, f"{name}_scale_inv": scales}, codes.float() * spread
+
+
+def _tensor_fp8(name, weight):
+    if not re.match(r"language_model\..*proj", name):
+        return None
+    shape = (len(weight), 1, 1) if weight.ndim == 3 else ()
+    scales = _uneven(torch.full(shape, float(weight.std()) / 64), name).bfloat16()
+    codes = (weight / weight.std() * 64).clamp(-448, 448).to(torch.float8_e4m3fn)
+    calibration = f"{name}_activation_scale" if shape else name.replace(".weight", ".activation_scale")
+    return {
+        name: codes,
+        f"{name}_scale_inv": scales,
+        calibration: torch.ones(shape[:1]),
+    }, codes.float() * scales.float()
+
+
+def _experts_int4(name, weight):
+    if ".experts." not in name:
+        return None
+    scales = _uneven(torch.full((len(weight), weight.shape[1] // 32), float(weight.std()) / 3), name).bfloat16()
+    codes = (weight / weight.std() * 3).round().clamp(-8, 7)
+    words = ((codes.long() + 8).unflatten(1, (-1, 8)) << torch.arange(0, 32, 4)).sum(-1).int()
+    stored = {f"{name}_packed": words, f"{name}_scale": scales, f"{name}_shape": torch.tensor(weight.shape)}
+    return stored, codes * scales.float().repeat_interleave(32, 1)
+
+
+_WIDE = {"hidden_size": 128, "intermediate_size": 256, "moe_intermediate_size": 128}
+# name: (config, quantizer, quantization_config)
+MODELS = {
+    "qwen3_moe": (
+        _QWEN_MOE | {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "mlp_only_layers": [0]},
+        None,
+        None,
+    ),
+    "qwen3_next": (_NEXT, None, None),
+    # Its shared expert is of another width, and in_proj_ba is not quantized like the weight beside it.
+    "qwen3_next_fp8": (_NEXT | _WIDE | {"shared_expert_intermediate_size": 80}, _block_fp8, published.BLOCK_FP8),
+    "deepseek_v3": (_DEEPSEEK | {"q_lora_rank": None, "n_shared_experts": 2}, None, None),
+    "deepseek_v3_fp8": (_DEEPSEEK | _WIDE | {"q_lora_rank": 128, "kv_lora_rank": 128}, _block_fp8, published.BLOCK_FP8),
+    "mistral4": (_MISTRAL, None, None),
+    "mistral4_fp8": (_MISTRAL, _tensor_fp8, published.TENSOR_FP8),
+    "kimi_k25": (_KIMI, None, None),
+    "kimi_k25_int4": (_KIMI, _experts_int4, published.EXPERTS_INT4),
+}
+_DRAFTING = {"deepseek_v3": "model.layers.2.eh_proj.weight", "qwen3_next": "mtp.fc.weight"}
+
+
+def _generator(name):
+    return torch.Generator().manual_seed(zlib.crc32(name.encode()))
+
+
+def _draw(name, shape, zero_centred):
+    """No norm, bias or gate is left at a value that would hide its being skipped."""
+    values = torch.randn(shape, generator=_generator(name))
+    if name.endswith("correction_bias"):
+        return 0.2 * values - 0.8  # negative, so that masking a group with 0 would show
+    if name.endswith(("A_log", "dt_bias")):
+        values -= 1.5  # slow decay, so that a lost state would show
+    elif len(shape) == 1:
+        values = 0.25 * values + (not zero_centred or "linear_attn" in name)
+    elif "embed_tokens" not in name:
+        values *= (2 if "lm_head" in name or ".gate." in name else 1) * shape[-1] ** -0.5
+    return values.bfloat16()
+
+
+def _auto(config):
+    return AutoModelForImageTextToText if "text_config" in config else AutoModelForCausalLM
+
+
+def _write(folder, config, tensors):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    # In turns, so that a weight and its scale are often in different files.
+    files = {name: f"part-{index % 2}.safetensors" for index, name in enumerate(sorted(tensors))}
+    for file in set(files.values()):
+        save_file({name: tensors[name] for name in files if files[name] == file}, folder / file, {"format": "pt"})
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+
+
+class Tiny:
+    def __init__(self, name, folder):
+        self._config, quantize, quantization = MODELS[name]
+        self.folder, self._plain, self.quantized = folder / "published", folder / "plain", []
+        settings = copy.deepcopy(self._config)
+        kind = settings.pop("model_type")
+        with tempfile.TemporaryDirectory() as saved:
+            _auto(settings).from_config(AutoConfig.for_model(kind, **settings)).save_pretrained(saved)
+            shapes = {key: tensor.shape for key, tensor in load_file(Path(saved, "model.safetensors")).items()}
+        stored, plain = {}, {}
+        for key, shape in shapes.items():
+            # transformers does not save Kimi under its published names.
+            key = key.replace("language_model.model.blocks.", "language_model.model.layers.")
+            key = key.replace("model.mm_projector.", "mm_projector.").replace("encoder.patch_embed.", "patch_embed.")
+            weight = _draw(key, shape, kind == "qwen3_next")
+            own, plain[key] = (quantize and quantize(key, weight.float())) or ({key: weight}, weight)
+            stored |= own
+        if kind in _DRAFTING:
+            stored[_DRAFTING[kind]] = torch.zeros(1)
+        _write(self._plain, self._config, plain)
+        _write(self.folder, self._config | {"quantization_config": quantization, "dtype": "bfloat16"}, stored)
+
+    def load(self, dtype=torch.float32, device="cpu", *, sharpened=False):
+        eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+        model, report = _auto(self._config).from_pretrained(self._plain, dtype=dtype, output_loading_info=True, **eager)
+        assert not any(report.values()), report
+        for module in model.modules():
+            if type(module).__name__ == "Mistral4Attention" and not sharpened:
+                module.scaling = module.qk_head_dim**-0.5
+        return model.to(device)
