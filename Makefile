@@ -27,6 +27,6 @@ $(VENV)/.ready: $(PROJECTS)
 	$(PYTHON) scripts/setup_env.py $(VENV)
 	touch $@
 
-$(VENV)/.ready-dev: $(PROJECTS)
+$(VENV)/.ready-dev: $(PROJECTS) tests/packers.txt
 	$(PYTHON) scripts/setup_env.py $(VENV) --dev
 	touch $@ $(VENV)/.ready
