@@ -1,5 +1,6 @@
 import pytest
 
+from support import published
 from support.compiling import compile_for
 from support.plugins import AMD
 from support.published import QWEN3_8B
@@ -33,3 +34,21 @@ def test_any_head_size_fits_lds(name, size):
     result = compile_for(name, config, max_num_batched_tokens=2, block_size=24)
     assert {"decode", "prefill"} <= {build["name"] for build in result["builds"]}
     assert max(build["lds_bytes"] for build in result["builds"]) <= result["card"]["lds_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "instruction"),
+    [
+        ("cdna2", published.KIMI_K27, "v_mfma_f32_16x16x16bf16"),
+        ("cdna3", published.DEEPSEEK_R1, "_fp8_fp8"),
+        ("cdna4", published.MISTRAL_SMALL_4, "_f8f6f4"),
+        ("rdna2", published.QWEN3_NEXT, "v_dot2"),
+    ],
+)
+def test_the_large_models_fit_too(name, config, instruction):
+    result = compile_for(name, config, kv_cache_dtype="fp8", max_num_batched_tokens=16)
+    for build in result["builds"]:
+        assert (build["name"], build["scratch_bytes"]) == (build["name"], 0)
+        assert build["lds_bytes"] <= result["card"]["lds_bytes"], build["name"]
+    grouped = [build["assembly"] for build in result["builds"] if build["name"] == "grouped"]
+    assert [instruction in assembly for assembly in grouped] == [True, True]

@@ -43,6 +43,6 @@ plugin = TritonPlugin(
         prefill=PrefillTile(queries=32, keys=16, warps=8),
         latent_decode=(LatentTile(queries=16, keys=16, depth=64, warps=16, programs_per_unit=2),),
         latent_prefill=PrefillTile(queries=16, keys=16, warps=8),
-        delta=DeltaTile(tokens=16, columns=16, warps=8, step_warps=8),
+        delta=DeltaTile(tokens=16, columns=16, warps=8, step_warps=16),
     ),
 )
