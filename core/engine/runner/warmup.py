@@ -29,6 +29,7 @@ def _steps(plan: Plan, to_peak: bool) -> Iterator[Step]:
         if 1 < count <= plan.token_budget:
             yield _step(plan, _lengths(plan, count, rows=1))
     if to_peak:
+        yield _step(plan, [1] * plan.seats)
         yield _step(plan, _lengths(plan, plan.token_budget, plan.seats))
 
 
