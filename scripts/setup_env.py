@@ -82,7 +82,7 @@ def main() -> None:
     if sys.version_info < (3, 11):  # noqa: UP036 (this script runs before anything is installed)
         sys.exit("engine needs Python 3.11 or later. Name one: make serve PYTHON=python3.12")
     python = str(arguments.folder.resolve() / "bin" / "python")
-    if not ask(python, "import pip; print(1)"):
+    if not Path(python).exists() or not ask(python, "import pip; print(1)"):
         run(sys.executable, "-m", "venv", str(arguments.folder))
     provide_torch(python)
     extras = ""
