@@ -23,7 +23,7 @@ def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
     from rich.progress import Progress
 
     console = Console(stderr=True)
-    with Progress(console=console, redirect_stdout=False) as bar:
+    with Progress(console=console, redirect_stdout=False, disable=not log.isEnabledFor(logging.INFO)) as bar:
         task = bar.add_task(title, total=total)
         last_line = time.monotonic()
 

@@ -54,6 +54,20 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     num_gpu_blocks_override: Annotated[Count | None, _help("Size of the KV cache in pages.")] = None
     enable_prefix_caching: Annotated[bool, _help("Reuse the cache of prompts that start alike.")] = True
+    tensor_parallel_size: Annotated[Count, _help("GPUs that share each layer.")] = 1
+    pipeline_parallel_size: Annotated[Count, _help("Groups of GPUs that each take a run of the layers.")] = 1
+    data_parallel_size: Annotated[Count, _help("Copies of the model behind the one port.")] = 1
+    enable_expert_parallel: Annotated[bool, _help("Give each tensor-parallel GPU whole experts, not slices.")] = False
+    nnodes: Annotated[Count, _help("Hosts. Run the same command on each.")] = 1
+    node_rank: Annotated[Annotated[int, Meta(ge=0)], _help("This host's number. Host 0 serves the requests.")] = 0
+    master_addr: Annotated[str, _help("The address at which the others reach host 0.")] = "127.0.0.1"
+    master_port: Annotated[Annotated[int, Meta(ge=1, le=65535)], _help("And the port.")] = 29501
+    distributed_backend: Annotated[
+        Literal["auto", "gloo"], _help("auto is RCCL on GPUs. gloo is slow, but lets ranks share a GPU.")
+    ] = "auto"
+    distributed_timeout_seconds: Annotated[
+        Count | None, _help("How long a rank may be silent, stuck or missing, in place of the usual limits.")
+    ] = None
     enforce_eager: Annotated[bool, _help("Capture no graphs.")] = False
     seed: Annotated[int, _help("Seeds the requests that bring no seed of their own.")] = 0
     max_logprobs: Annotated[Annotated[int, Meta(ge=0)], _help("Most logprobs a request may ask for.")] = 20

@@ -1,5 +1,6 @@
-"""Child processes that exchange typed messages with their parent, and never outlive it."""
+"""Typed messages between processes, and child processes that never outlive their parent."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -7,13 +8,15 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
 import msgspec
 
 _SECONDS_BETWEEN_CHECKS = 0.5
+_LONGEST_GREETING = 2**20
+_encode = msgspec.msgpack.Encoder(enc_hook=str).encode
 
 
 class Channel:
@@ -21,37 +24,72 @@ class Channel:
 
     def __init__(self, descriptor: int, incoming: Any, decode: Callable[[type, Any], Any] | None = None) -> None:
         self.connection = Connection(descriptor)
-        self._encoder = msgspec.msgpack.Encoder(enc_hook=str)
+        self.expect(incoming, decode)
+
+    def expect(self, incoming: Any, decode: Callable[[type, Any], Any] | None = None) -> None:
         self._decoder = msgspec.msgpack.Decoder(incoming, dec_hook=decode)
 
     def send(self, message: msgspec.Struct) -> None:
-        self.connection.send_bytes(self._encoder.encode(message))
+        self.connection.send_bytes(_encode(message))
 
-    def receive(self) -> Any:
+    @staticmethod
+    def send_to_all(channels: Sequence["Channel"], message: msgspec.Struct) -> None:
+        encoded = _encode(message) if channels else b""
+        for channel in channels:
+            channel.connection.send_bytes(encoded)
+
+    def receive(self, longest: int | None = None) -> Any:
         try:
-            return self._decoder.decode(self.connection.recv_bytes())
+            return self._decoder.decode(self.connection.recv_bytes(longest))
         except OSError:
             raise EOFError from None
+
+    def receive_within(self, seconds: float) -> Any:
+        """The first message from a stranger."""
+        if not self.connection.poll(seconds):
+            raise EOFError
+        return self.receive(_LONGEST_GREETING)
 
     def poll(self) -> bool:
         return self.connection.poll()
 
+    def close(self) -> None:
+        """Also wakes a thread that is blocked in `send`."""
+        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self.connection.fileno())) as duplicate:
+            duplicate.shutdown(socket.SHUT_RDWR)
+
+
+def listen(host: str, port: int = 0) -> socket.socket:
+    return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+
+
+def over_tcp(connection: socket.socket) -> int:
+    """A descriptor for a `Channel`, on which small messages leave at once and a host that vanishes is noticed."""
+    connection.setblocking(True)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in ((socket.TCP_NODELAY, 1), (socket.TCP_KEEPIDLE, 10), (socket.TCP_KEEPINTVL, 5)):
+        connection.setsockopt(socket.IPPROTO_TCP, option, value)
+    return connection.detach()
+
+
+def spawn(module: str, descriptor: int) -> subprocess.Popen[bytes]:
+    """Runs `python -m module`. Unlike multiprocessing, that does not import the user's script again."""
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", module, str(descriptor), str(os.getpid())],
+        pass_fds=[descriptor],
+        stdin=subprocess.DEVNULL,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+    )
+
 
 class Child(Channel):
-    """Runs `python -m module`. Unlike multiprocessing, that does not import the user's script again."""
-
     def __init__(self, module: str, incoming: Any) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, str(theirs.fileno()), str(os.getpid())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            )
+            self.process = spawn(module, theirs.fileno())
         super().__init__(ours.detach(), incoming)
 
-    def kill(self) -> None:
+    def close(self) -> None:
         self.process.kill()
         self.process.wait()
 

@@ -59,18 +59,16 @@ class Decoder(Model):
 
         self.max_length, self.skipped = max_length, ("*.rotary_emb.inv_freq", *skipped)
         sizes = {"vocab_size": shape.vocab_size, "hidden_size": shape.hidden_size}
-        self._embedding = Embedding(context, f"{prefix}model.embed_tokens", **sizes)
+        self.embedding = Embedding(context, f"{prefix}model.embed_tokens", **sizes)
         self._blocks = []
-        for index in range(shape.num_hidden_layers):
+        for index in context.parallel.blocks(shape.num_hidden_layers):
             block = f"{prefix}model.layers.{index}"
             first = mixer(index, block, norm(f"{block}.input_layernorm"))
             self._blocks.append((first, feed_forward(index, block, norm(f"{block}.post_attention_layernorm"))))
         final = norm(f"{prefix}model.norm")
-        self.head = Head(context, f"{prefix}lm_head", self._embedding, norm=final, tied=shape.tie_word_embeddings)
+        self.head = Head(context, f"{prefix}lm_head", self.embedding, norm=final, tied=shape.tie_word_embeddings)
 
-    def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:
-        stream = self._embedding(tokens)
+    def __call__(self, stream: Tensor, batch: Batch) -> None:
         for mixer, feed_forward in self._blocks:
             mixer(stream, batch)
             feed_forward(stream)
-        return stream

@@ -26,13 +26,18 @@ def alone(request):
 
 
 class Loop:
-    def __init__(self, *, pages=64, page_size=4, seats=4, token_budget=16, prefix_caching=True):
+    def __init__(self, *, pages=64, page_size=4, seats=4, token_budget=16, prefix_caching=True, stages=1):
         self.scheduler = Scheduler(
-            pages=pages, page_size=page_size, seats=seats, token_budget=token_budget, prefix_caching=prefix_caching
+            pages=pages,
+            page_size=page_size,
+            seats=seats,
+            token_budget=token_budget,
+            prefix_caching=prefix_caching,
+            stages=stages,
         )
         self.page_size, self.token_budget = page_size, token_budget
         self.cache, self.table, self.last, self.replies, self.cached = {}, {}, {}, {}, {}
-        self.in_flight, self.computed = None, 0
+        self.in_flight, self.depth, self.computed = [], max(stages, 2), 0
 
     def execute(self, step):
         assert sum(row.length for row in step.rows) <= self.token_budget
@@ -54,8 +59,9 @@ class Loop:
     def turn(self):
         step = self.scheduler.schedule()
         assert step or self.in_flight or self.scheduler.idle, "stuck"
-        previous, self.in_flight = self.in_flight, step and self.execute(step)
-        for update in self.scheduler.retire(*previous) if previous else []:
+        self.in_flight += [self.execute(step)] if step else []
+        due = self.in_flight and (not step or len(self.in_flight) == self.depth)
+        for update in self.scheduler.retire(*self.in_flight.pop(0)) if due else []:
             self.replies.setdefault(update.id, []).append(update.token)
             self.cached[update.id] = update.cached_tokens
 
@@ -77,6 +83,7 @@ def test_any_traffic_gives_each_request_what_it_gets_alone(seed):
         seats=generator.randint(1, 8),
         token_budget=generator.choice([1, 5, 64]),
         prefix_caching=seed % 4 > 0,
+        stages=seed % 3 + 1,
     )
     stems = [generator.choices(range(9), k=32) for _ in range(3)]
     requests, aborted = [], set()
@@ -108,6 +115,16 @@ def test_equal_pages_after_different_starts_are_not_shared():
     loop.run(Request(id=0, prompt=[1] * 4 + [2] * 5, max_tokens=1))
     loop.run(Request(id=1, prompt=[2] * 9, max_tokens=1))
     assert loop.cached[1] == 0
+
+
+def test_a_pipeline_has_a_batch_in_every_stage():
+    loop = Loop(seats=6, token_budget=64, stages=3)
+    for id_ in range(6):
+        loop.scheduler.add(Request(id=id_, prompt=[id_], max_tokens=20))
+    for _ in range(12):
+        loop.turn()
+    batches = [step for step, _ in loop.in_flight] + [loop.scheduler.schedule()]
+    assert [len(step.rows) for step in batches] == [2, 2, 2]
 
 
 def test_a_full_pool_preempts():

@@ -22,7 +22,7 @@ def folder(tiny, tmp_path):
 
 def failure(folder, **options):
     with pytest.raises(EngineError) as caught:
-        start(parse_options({"model": str(folder), "device": "cpu", **options}), lambda: None)
+        start(parse_options({"model": str(folder), "device": "cpu", **options}))
     return str(caught.value)
 
 

@@ -59,6 +59,12 @@ def test_quantized_experts(name, form, dtype):
         compare(kernel, tokens, DEVICE)
 
 
+@pytest.mark.parametrize("held", [(0, 2), (4, 5)])
+def test_a_rank_with_some_of_the_experts(held):
+    for tokens in (1, 6):
+        compare(make("cdna2", held=held), tokens, DEVICE)
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_token_of_nan_harms_no_other():
     kernel, random = make("cdna2"), Random(DEVICE)

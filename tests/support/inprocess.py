@@ -14,7 +14,8 @@ from engine.worker import startup
 def greedy(folder, prompts, tokens, **options):
     """Returns the runner, and runs as `oracle.greedy` does."""
     with mock.patch.object(startup, "self_test"):
-        scheduler, runner, _ = startup.start(parse_options({"model": str(folder), **options}), lambda: None)
+        rank = startup.start(parse_options({"model": str(folder), **options}))
+    scheduler, runner = rank.scheduler, rank.runner
     runs = [(prompt, [], []) for prompt in prompts]
     for id_, prompt in enumerate(prompts):
         scheduler.add(Request(id=id_, prompt=prompt, max_tokens=tokens, sampling=Sampling(logprobs=10)))

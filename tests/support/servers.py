@@ -40,9 +40,14 @@ class Server:
         return self._log.read_text()
 
     @property
+    def workers(self):
+        """By rank."""
+        return sorted(psutil.Process(self.process.pid).children(), key=lambda child: (child.create_time(), child.pid))
+
+    @property
     def worker(self):
-        (child,) = psutil.Process(self.process.pid).children()
-        return child
+        (only,) = self.workers
+        return only
 
     def greedy(self, prompts, tokens):
         """As `oracle.greedy`."""

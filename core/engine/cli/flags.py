@@ -11,6 +11,8 @@ from msgspec import NODEFAULT, inspect
 from engine.errors import EngineError
 from engine.options import Options, parse_options
 
+_SHORT = {"tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"], "data_parallel_size": ["-dp"]}
+
 
 def count(text: str) -> int:
     """An integer, or a size: 8k is 8000 and 8K is 8192; likewise m and g."""
@@ -54,7 +56,8 @@ def add_engine_flags(parser: argparse.ArgumentParser, defaults: dict[str, Any] |
             settings = dict(zip(("type", "metavar"), forms.get(type(kind), (str, "NAME")), strict=True))
         if default is not None and default is not False:
             text = f"{text.partition(' Default:')[0]} Default: {'on' if default is True else default}."
-        group.add_argument(f"--{field.name.replace('_', '-')}", default=default, help=text, **settings)
+        names = [f"--{field.name.replace('_', '-')}", *_SHORT.get(field.name, ())]
+        group.add_argument(*names, default=default, help=text, **settings)
 
 
 def engine_options(arguments: argparse.Namespace) -> Options:

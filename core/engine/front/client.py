@@ -1,71 +1,146 @@
-"""The front's end of the worker process."""
+"""The front's end of the worker processes."""
 
 import contextlib
 import weakref
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import msgspec
 
 from engine.console import log
+from engine.distributed.layout import count_ranks, posts_here, ranks_per_replica
 from engine.errors import EngineError
+from engine.front.hosts import OtherHosts
+from engine.front.routing import Router
+from engine.front.supervisor import Supervisor
 from engine.options import Options
-from engine.process import Child
-from engine.scheduling.request import Update
-from engine.worker.messages import Capturing, Failed, FromWorker, Ready, Start, ToWorker, Updates
+from engine.process import Channel, Child
+from engine.scheduling.request import Request, Update
+from engine.worker.messages import Abort, Capturing, FromWorker, Offer, Offers, Ready, Start, Submit, ToWorker, Updates
+
+# Of silence. A compiler or a cold disk can hold the interpreter lock for long, and so hold up a rank's pulse.
+_SECONDS_WHILE_STARTING, _SECONDS_WHILE_SERVING = 180, 20
+
+
+def _end(channels: list[Channel]) -> None:
+    for channel in channels:
+        if isinstance(channel, Child):
+            channel.process.kill()
+    while channels:
+        channels.pop().close()
 
 
 class WorkerClient:
-    """Starts the worker at once; `wait_until_ready` can come later."""
+    """Starts the ranks at once; `wait_until_ready` can come later."""
 
     def __init__(self, options: Options) -> None:
-        # If sending blocked the caller, it and a worker that is sending too could wait for each other.
-        self._sender = ThreadPoolExecutor(1)
-        self._spawn(options)
-
-    def _spawn(self, options: Options) -> None:
-        self._options, self._child = options, Child("engine.worker", FromWorker)
-        self._kill = weakref.finalize(self, self._child.kill)
+        self._options, self._size = options, ranks_per_replica(options)
+        self._router = Router(options.data_parallel_size, by_prefix=options.enable_prefix_caching)
+        # If sending blocked the caller, it and a rank that is sending too could wait for each other.
+        self._senders = [ThreadPoolExecutor(1) for _ in range(options.data_parallel_size)]
+        self._channels: list[Channel] = []
         self._failure: str | None = None
-        self.send(Start(options))
+        self._hosts = OtherHosts(options) if options.nnodes > 1 else None
+        weakref.finalize(self, _end, self._channels)
+        self._dismiss_hosts = weakref.finalize(self, self._hosts.stop, None) if self._hosts else None
+        with self._fatal():
+            self._launch(enforce_eager=options.enforce_eager)
+
+    def _launch(self, *, enforce_eager: bool) -> None:
+        _end(self._channels)
+        options, hosts = self._options, self._hosts
+        posts = posts_here(options, hosts.address if hosts else "127.0.0.1")
+        ranks = hosts.launch(count_ranks(options) - len(posts)) if hosts else []
+        ranks += [(Child("engine.worker", FromWorker), options, post) for post in posts]
+        for channel, own, post in sorted(ranks, key=lambda rank: rank[2].rank):
+            channel.expect(FromWorker)
+            self._channels.append(channel)
+            self._send(post.rank, Start(msgspec.structs.replace(own, enforce_eager=enforce_eager), post))
+        self._supervisor = Supervisor(self._channels, options.distributed_timeout_seconds or _SECONDS_WHILE_STARTING)
+
+    @contextlib.contextmanager
+    def _fatal(self) -> Iterator[None]:
+        if self._failure:
+            raise EngineError(self._failure)
+        try:
+            yield
+        except EngineError as error:
+            self._failure = str(error)
+            if self._hosts:
+                self._hosts.stop(self._failure)
+            self.close()
+            raise
 
     def close(self) -> None:
         self._failure = self._failure or "The engine was closed."
-        self._kill()
+        if self._dismiss_hosts:
+            self._dismiss_hosts()
+        _end(self._channels)
 
     def fileno(self) -> int:
-        return self._child.connection.fileno()
+        return self._supervisor.fileno()
 
-    def send(self, message: ToWorker) -> None:
-        """Never blocks, and never fails: `receive` reports a worker that is gone."""
-        with contextlib.suppress(RuntimeError):  # the interpreter is shutting down
-            self._sender.submit(self._child.send, message)
+    def _send(self, rank: int, message: ToWorker) -> None:
+        """Never blocks, and never fails: the supervisor reports a rank that is gone."""
+        if self._channels:
+            with contextlib.suppress(RuntimeError):  # the interpreter is shutting down
+                self._senders[rank // self._size].submit(self._channels[rank].send, message)
 
     def wait_until_ready(self) -> Ready:
-        message = self._next()
-        if isinstance(message, Capturing):
-            try:
-                message = self._next()
-            except EngineError as error:
-                log.warning("GRAPH CAPTURE FAILED. %s Starting again without graphs, which is slower.", error)
-                self._spawn(msgspec.structs.replace(self._options, enforce_eager=True))
-                message = self._next()
-        if not isinstance(message, Ready):
-            raise EngineError(f"The worker sent {message!r} before it was ready.")
-        return message
+        with self._fatal():
+            while (ready := self._start_up()) is None:
+                self._launch(enforce_eager=True)
+        self._supervisor.patience = self._options.distributed_timeout_seconds or _SECONDS_WHILE_SERVING
+        return ready
 
-    def receive(self) -> list[Update]:
-        """One step's updates. Raises EngineError if the worker is gone."""
-        message = self._next()
-        return message.updates if isinstance(message, Updates) else []
+    def _start_up(self) -> Ready | None:
+        """None if graph capture failed."""
+        ready: list[Ready] = []
+        offers: defaultdict[int, dict[int, Any]] = defaultdict(dict)
+        capturing = False
+        try:
+            while len(ready) < len(self._channels):
+                for rank, message in self._supervisor.poll(wait=True):
+                    capturing |= isinstance(message, Capturing)
+                    if isinstance(message, Ready):
+                        ready.append(message)
+                    elif isinstance(message, Offer):
+                        own = offers[rank // self._size]
+                        own[rank] = message.value
+                        if len(own) == self._size:
+                            for member in own:
+                                self._send(member, Offers([own[each] for each in sorted(own)]))
+                            own.clear()
+        except EngineError as error:
+            if not capturing:
+                raise
+            log.warning("GRAPH CAPTURE FAILED. %s\nStarting again without graphs, which is slower.", error)
+            return None
+        return min(ready, key=lambda each: each.max_length)
 
-    def _next(self) -> FromWorker:
-        if self._failure is None:
-            try:
-                message: FromWorker = self._child.receive()
-            except EOFError:
-                message = Failed(f"The worker process {self._child.cause_of_death()}; see the log above.")
-            if not isinstance(message, Failed):
-                return message
-            self._failure = message.message
-            self.close()
-        raise EngineError(self._failure)
+    def submit(self, requests: Sequence[Request]) -> None:
+        shares = defaultdict(list)
+        for request in requests:
+            shares[self._router.assign(request.id, request.prompt)].append(request)
+        for replica, share in shares.items():
+            self._send(replica * self._size, Submit(share))
+
+    def abort(self, ids: Sequence[int]) -> None:
+        shares = defaultdict(list)
+        for id_ in ids:
+            if (replica := self._router.release(id_)) is not None:
+                shares[replica].append(id_)
+        for replica, share in shares.items():
+            self._send(replica * self._size, Abort(share))
+
+    def receive(self, *, wait: bool) -> list[Update]:
+        """New tokens, possibly none. Raises EngineError once a rank has failed."""
+        with self._fatal():
+            messages = self._supervisor.poll(wait=wait)
+        updates = [update for _, message in messages if isinstance(message, Updates) for update in message.updates]
+        for update in updates:
+            if update.finish_reason:
+                self._router.release(update.id)
+        return updates

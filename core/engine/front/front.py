@@ -2,20 +2,22 @@
 
 import itertools
 import random
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from engine.checkpoint.source import Source
 from engine.console import log
+from engine.distributed.layout import settle_hosts
 from engine.errors import EngineError, RequestError
 from engine.front.client import WorkerClient
+from engine.front.hosts import run_as_other_host
 from engine.front.reply import Reply
 from engine.front.tokenizer import Tokenizer
 from engine.options import Options
 from engine.sampling_params import SamplingParams
 from engine.scheduling.request import Request
 from engine.scheduling.step import Sampling
-from engine.worker.messages import Abort, Submit
 
 _SUGGESTED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
@@ -24,6 +26,10 @@ class Front:
     """Not thread-safe, except for `tokenizer`."""
 
     def __init__(self, options: Options) -> None:
+        options = settle_hosts(options)
+        if options.node_rank:  # only the first host takes requests
+            run_as_other_host(options)
+            sys.exit()
         self._options, self._ids, self._seeds = options, itertools.count(), random.Random(options.seed)
         self._open: dict[int, Reply] = {}
         source = Source(options.model, options.revision)
@@ -100,17 +106,17 @@ class Front:
 
     def submit(self, replies: Sequence[Reply]) -> None:
         self._open.update((reply.request.id, reply) for reply in replies)
-        self.worker.send(Submit([reply.request for reply in replies]))
+        self.worker.submit([reply.request for reply in replies])
 
     def abort(self, replies: Iterable[Reply]) -> None:
         """Does nothing to replies that have finished."""
         if ids := [reply.request.id for reply in replies if self._open.pop(reply.request.id, None)]:
-            self.worker.send(Abort(ids))
+            self.worker.abort(ids)
 
-    def receive(self) -> list[Reply]:
-        """Waits for a step, and returns the replies that it changed."""
+    def receive(self, *, wait: bool = True) -> list[Reply]:
+        """The replies that a step has changed. It waits at most a second, so there may be none."""
         changed = []
-        for update in self.worker.receive():
+        for update in self.worker.receive(wait=wait):
             if reply := self._open.get(update.id):
                 reply.add(update)
                 changed.append(reply)

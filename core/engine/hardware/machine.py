@@ -10,6 +10,7 @@ import torch
 from engine.hardware.target import Target
 
 _KFD_NODES = "sys/devices/virtual/kfd/kfd/topology/nodes"
+_XGMI = 11
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,8 @@ class DriverGpu:
     arch: str
     denied: tuple[str, ...] = ()
     """Device files that this user needs and cannot open."""
+    hive: int = 0
+    """The same for cards that XGMI joins. 0: it has only PCIe."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,10 @@ class Machine:
 
 def detect() -> Machine:
     build: Any = "ROCm" if torch.version.hip else "CUDA" if torch.version.cuda else "CPU"
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    try:
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    except RuntimeError:  # visibility variables that contradict each other; placement quotes them
+        count = 0
     gpus = tuple(describe_gpu(torch.cuda.get_device_properties(index), build) for index in range(count))
     return Machine(build, gpus, read_driver(Path("/")))
 
@@ -47,19 +53,36 @@ def describe_gpu(properties: Any, torch_build: str) -> Target:
     )
 
 
+def _read_properties(path: Path) -> dict[str, int]:
+    try:
+        return {line.split()[0]: int(line.split()[1]) for line in path.read_text().splitlines()}
+    except (OSError, ValueError, IndexError):
+        return {}  # a container may list cards that it was not given
+
+
 def read_driver(root: Path) -> tuple[DriverGpu, ...]:
+    nodes = {int(path.name): path for path in (root / _KFD_NODES).glob("[0-9]*")}
+    hives = {node: {node} for node in nodes}
+    for node, folder in nodes.items():
+        for link in map(_read_properties, folder.glob("*_links/*/properties")):
+            peer = link.get("node_to", -1)
+            # XGMI can also lead to a CPU, which joins no GPUs.
+            if link.get("type") == _XGMI and all(_is_gpu(nodes.get(end)) for end in (node, peer)):
+                joined = hives[node] | hives[peer]
+                hives.update(dict.fromkeys(joined, joined))
     gpus = []
-    for path in sorted((root / _KFD_NODES).glob("*/properties")):
-        try:
-            values = {line.split()[0]: int(line.split()[1]) for line in path.read_text().splitlines()}
-        except (OSError, ValueError, IndexError):
-            continue  # a container may list cards that it was not given
+    for node, folder in sorted(nodes.items()):
+        values = _read_properties(folder / "properties")
         if values.get("simd_count") and (version := values.get("gfx_target_version")):
             arch = f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
             files = ("dev/kfd", f"dev/dri/renderD{values.get('drm_render_minor')}")
             denied = tuple(f"/{file}" for file in files if not os.access(root / file, os.R_OK | os.W_OK))
-            gpus.append(DriverGpu(arch, denied))
+            gpus.append(DriverGpu(arch, denied, 1 + min(hives[node]) if len(hives[node]) > 1 else 0))
     return tuple(gpus)
+
+
+def _is_gpu(folder: Path | None) -> bool:
+    return bool(folder and _read_properties(folder / "properties").get("simd_count"))
 
 
 def cpu() -> Target:

@@ -8,6 +8,7 @@ import torch
 from engine.errors import EngineError
 from engine.hardware.machine import Machine, cpu
 from engine.hardware.target import Target
+from engine.hardware.topology import order_by_hive, visible_cards
 from engine.registry import REFERENCE, Plugin, Registry
 
 # Only for naming the plugin that is not installed. Installed ones state their own archs.
@@ -24,13 +25,34 @@ class Placement:
     family: Plugin | None = None
     """None leaves everything to plugins without a family, such as the reference."""
     notes: tuple[str, ...] = ()
+    neighbours: int = 1
+    """Ranks on this host."""
+    sharers: int = 1
+    """Ranks on this GPU."""
 
 
-def place(machine: Machine, registry: Registry, *, plugin: str | None = None, on_cpu: bool = False) -> Placement:
+@dataclass(frozen=True)
+class Demand:
+    """One of this host's ranks."""
+
+    rank: int = 0
+    ranks: int = 1
+    group_size: int = 1
+    may_share: bool = False
+
+
+_ALONE = Demand()
+
+
+def place(
+    machine: Machine, registry: Registry, *, plugin: str | None = None, on_cpu: bool = False, demand: Demand = _ALONE
+) -> Placement:
     forced = None if plugin in (None, REFERENCE) else _named(registry, plugin or "")
     if forced and forced.family and forced.toolchain and forced.toolchain.interpreted:
         note = "Kernels are interpreted on the CPU. That is for testing, and very slow."
-        return _checked(Placement(forced.family.cards[0], _CPU, forced, (note,)))
+        return _checked(Placement(forced.family.cards[0], _CPU, forced, (note,), demand.ranks))
+    uses_amd = machine.torch_build == "ROCm" and not on_cpu
+    cards = visible_cards(machine.driver_gpus, os.environ) if uses_amd else None
     if on_cpu or not machine.gpus:
         if not on_cpu and plugin != REFERENCE:
             _explain_unseen_cards(machine, registry)
@@ -39,15 +61,15 @@ def place(machine: Machine, registry: Registry, *, plugin: str | None = None, on
                 f"Plugin {plugin} needs a GPU, and none is in use. Leave out --plugin to run on the CPU, "
                 "or set TRITON_INTERPRET=1 to test its kernels there."
             )
-        return Placement(cpu(), _CPU)
+        return Placement(cpu(), _CPU, neighbours=demand.ranks)
 
     def preference(index: int) -> tuple[bool, bool]:
         arch = machine.gpus[index].arch
         return bool(forced and forced.family and arch in forced.family.archs), _is_served(registry, arch)
 
-    index = max(range(len(machine.gpus)), key=preference)
+    target = machine.gpus[max(range(len(machine.gpus)), key=preference)]
+    index, sharers, notes = _choose_gpu(machine, target.arch, demand, cards)
     target = machine.gpus[index]
-    notes = [f"Passed over GPU {i} ({machine.gpus[i].arch}) for GPU {index} ({target.arch})." for i in range(index)]
     family = forced or (None if plugin == REFERENCE else registry.family_for(target.arch))
     if family is None and plugin != REFERENCE:
         if name := _BUNDLED.get(target.arch):
@@ -60,7 +82,35 @@ def place(machine: Machine, registry: Registry, *, plugin: str | None = None, on
         notes.append(f"Plugin {family.name} was not written for {target.arch}.")
     if family and family.toolchain and family.toolchain.interpreted:
         raise EngineError(f"TRITON_INTERPRET is set. Unset it to use the GPU, or pass --plugin {family.name}.")
-    return _checked(Placement(target, torch.device("cuda", index), family, tuple(notes)))
+    return _checked(Placement(target, torch.device("cuda", index), family, tuple(notes), demand.ranks, sharers))
+
+
+def _choose_gpu(machine: Machine, arch: str, demand: Demand, cards: list[int] | None) -> tuple[int, int, list[str]]:
+    """This rank's GPU, how many ranks share it, and what to tell the operator."""
+    alike = [index for index, gpu in enumerate(machine.gpus) if gpu.arch == arch]
+    others = [f"GPU {index} ({gpu.arch})" for index, gpu in enumerate(machine.gpus) if gpu.arch != arch]
+    if demand.ranks > len(alike) and not demand.may_share:
+        mixed = f" One model cannot mix that with {', '.join(others)}." if others else ""
+        raise EngineError(
+            f"{demand.ranks} ranks need a GPU each on this host, and it has {len(alike)} of {arch}.{mixed} "
+            f"Use --tensor-parallel-size {len(alike)}, or more hosts with --nnodes."
+        )
+    known = cards is not None and len(cards) == len(machine.gpus)
+    hives = {index: machine.driver_gpus[card].hive for index, card in enumerate(cards or ()) if known}
+    order = order_by_hive(alike, hives, demand.group_size)
+    used = [order[rank % len(order)] for rank in range(demand.ranks)]
+    index = used[demand.rank]
+    notes = [f"Passed over {', '.join(others)} for GPU {index} ({arch})."] if others else []
+    if cards and known and cards[index] != index:
+        notes.append(f"GPU {index} is physical card {cards[index]}.")
+    for group in (used[first : first + demand.group_size] for first in range(0, len(used), demand.group_size)):
+        own = {hives.get(gpu) for gpu in group}
+        if hives and len(set(group)) > 1 and (len(own) > 1 or own == {0}):
+            notes.append(
+                f"GPUs {group} share each layer but no XGMI hive, so every all-reduce crosses PCIe. "
+                "--pipeline-parallel-size in place of some of --tensor-parallel-size sends far less."
+            )
+    return index, used.count(index), notes
 
 
 def _is_served(registry: Registry, arch: str) -> bool:

@@ -38,7 +38,7 @@ class Attention(CachedLayer):
         """`head_norm` is of the same kind as `norm`. With `output_gate`, q_proj has a gate after each query."""
         if heads % kv_heads:
             raise EngineError(f"config.json: {kv_heads} KV heads do not divide {heads} heads. Correct either.")
-        own, own_kv = context.parallel.share_heads(heads, kv_heads)
+        own, own_kv, spare = context.parallel.share_heads(heads, kv_heads)
 
         def rows(part: str, count: int, span: range) -> Stored:
             return Stored(f"{name}.{part}_proj.weight", (count * head_size, hidden_size), scaled(span, head_size))
@@ -66,7 +66,7 @@ class Attention(CachedLayer):
         )
         super().__init__(context, spec, [*(each.stored(head_size) for each in self._norms), *self._scales.stored])
         output = Stored(f"{name}.o_proj.weight", (hidden_size, heads * head_size), columns=scaled(own, head_size))
-        self._output = Linear(context, [output], bias=output_bias, residual=True)
+        self._output = Linear(context, [output], bias=output_bias, residual=True, spare=spare)
 
     def load(self, reader: Reader, kernel: PagedAttentionKernel) -> None:
         self.kernel = kernel

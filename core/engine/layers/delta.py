@@ -34,7 +34,7 @@ class GatedDeltaNet(Layer):
     ) -> None:
         if value_heads % key_heads:
             raise EngineError(f"config.json: {key_heads} linear key heads do not divide {value_heads}. Correct either.")
-        own, own_keys = context.parallel.share_heads(value_heads, key_heads)
+        own, own_keys, spare = context.parallel.share_heads(value_heads, key_heads)
         group = value_heads // key_heads
 
         def regrouped(part: str, *fields: tuple[range, int, int]) -> list[Stored]:
@@ -69,7 +69,7 @@ class GatedDeltaNet(Layer):
         output = Stored(
             f"{name}.out_proj.weight", (hidden_size, value_heads * value_size), columns=scaled(own, value_size)
         )
-        self._output = Linear(context, [output], residual=True)
+        self._output = Linear(context, [output], residual=True, spare=spare)
 
     def load(self, reader: Reader, kernel: DeltaRuleKernel) -> None:
         convolution = reader.read(self._convolution, torch.float32)[:, 0].T.contiguous()

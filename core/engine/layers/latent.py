@@ -39,7 +39,7 @@ class LatentAttention(CachedLayer):
         query_growth: QueryGrowth | None = None,
     ) -> None:
         """Without a `query_rank`, the queries come from the stream in one product."""
-        own, _ = context.parallel.share_heads(heads, heads)
+        own, _, spare = context.parallel.share_heads(heads, heads)
         query_size, expanded_size = plain_size + rope.size, plain_size + value_size
         down = [Stored(f"{name}.kv_a_proj_with_mqa.weight", (latent_size + rope.size, hidden_size))]
         if query_rank:
@@ -74,7 +74,7 @@ class LatentAttention(CachedLayer):
         super().__init__(context, spec, [self._norm.stored(latent_size), *self._scales.stored], [self._expansion])
         self.nbytes += expansion.count * context.dtype.itemsize - self._expansion.nbytes
         output = Stored(f"{name}.o_proj.weight", (hidden_size, heads * value_size), columns=scaled(own, value_size))
-        self._output = Linear(context, [output], residual=True)
+        self._output = Linear(context, [output], residual=True, spare=spare)
 
     def load(self, reader: Reader, kernel: LatentAttentionKernel) -> None:
         weights = LatentAttentionWeights(

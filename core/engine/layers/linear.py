@@ -28,13 +28,14 @@ class Linear(Layer):
         residual: bool = False,
         output_dtype: torch.dtype | None = None,
         usually_dense: bool = False,
+        spare: bool = False,
     ) -> None:
         """With a `norm`, its input is the residual stream, unless `reads_stream` says otherwise."""
         self._source = source = MatrixSource(
             context.quantization, weights, context.dtype, usually_dense=usually_dense, biased=bias
         )
         rows, in_features = source.shape
-        self._parallel, self._norm = context.parallel, norm
+        self._parallel, self._norm, self._spare = context.parallel, norm, spare
         biases = [Stored(w.name.removesuffix("weight") + "bias", w.shape[:1], w.rows) for w in weights if bias]
         # Partial results are summed over the ranks, so only one of them may add the bias.
         self._biases = [] if residual and context.parallel.rank else biases
@@ -71,7 +72,8 @@ class Linear(Layer):
         """For a `residual` layer: adds the product, summed over the ranks, to the residual stream."""
         if self._parallel.rank:
             stream.zero_()
-        self._kernel(x, self._packed, stream)
+        if not self._spare:
+            self._kernel(x, self._packed, stream)
         self._parallel.sum(stream)
 
 

@@ -5,11 +5,12 @@ from torch import Tensor
 from engine.checkpoint.stored import Stored
 from engine.layers.base import Context, RmsNorm
 from engine.layers.linear import Linear
+from engine.layers.parallel import Parallel
 
 
-def mlp_weights(context: Context, name: str, hidden_size: int, inner_size: int) -> tuple[Stored, Stored, Stored]:
+def mlp_weights(parallel: Parallel, name: str, hidden_size: int, inner_size: int) -> tuple[Stored, Stored, Stored]:
     """This rank's part of gate, up and down."""
-    own = context.parallel.share_columns(inner_size)
+    own = parallel.share_columns(inner_size)
     gate, up = (Stored(f"{name}.{part}_proj.weight", (inner_size, hidden_size), own) for part in ("gate", "up"))
     return gate, up, Stored(f"{name}.down_proj.weight", (hidden_size, inner_size), columns=own)
 
@@ -20,7 +21,7 @@ class GatedMlp:
     def __init__(
         self, context: Context, name: str, *, norm: RmsNorm, hidden_size: int, inner_size: int, bias: bool = False
     ) -> None:
-        gate, up, down = mlp_weights(context, name, hidden_size, inner_size)
+        gate, up, down = mlp_weights(context.parallel, name, hidden_size, inner_size)
         self._gate_up = Linear(context, [gate, up], bias=bias, norm=norm, gated=True)
         self._down = Linear(context, [down], bias=bias, residual=True)
 

@@ -8,11 +8,14 @@ from torch import Tensor
 
 from engine.layers.base import Context
 from engine.layers.config import Config
-from engine.layers.embedding import Head
+from engine.layers.embedding import Embedding, Head
 from engine.ops.batch import Batch
 
 
 class Model(ABC):
+    """Builds the blocks that `context.parallel.blocks` gives it, and both ends, whichever its stage."""
+
+    embedding: Embedding
     head: Head
     max_length: int
     """The longest context that the checkpoint supports."""
@@ -20,8 +23,8 @@ class Model(ABC):
     """Shell patterns for tensors that a checkpoint may hold and the model does not use."""
 
     @abstractmethod
-    def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:
-        """The residual stream after the last block: [tokens, hidden_size]."""
+    def __call__(self, stream: Tensor, batch: Batch) -> None:
+        """Runs its blocks on the residual stream, [tokens, hidden_size], in place."""
 
 
 @dataclass(frozen=True)

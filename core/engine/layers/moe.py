@@ -10,6 +10,7 @@ from engine.errors import EngineError
 from engine.layers.base import Context, Layer, RmsNorm
 from engine.layers.linear import Linear
 from engine.layers.mlp import mlp_weights
+from engine.layers.parallel import Parallel
 from engine.ops.moe import MoeKernel, MoeSpec, MoeWeights, Routing
 from engine.quantization.source import MatrixSource
 
@@ -43,22 +44,23 @@ class Moe(Layer):
     ) -> None:
         """`stacked` experts are two tensors in the checkpoint, not three for each."""
         _check(routing, experts)
+        parallel, sizes = context.parallel, (hidden_size, expert_size)
+        dealt = parallel.whole_experts and parallel.size > 1
+        held, slicing = (parallel.shares(experts)[parallel.rank], Parallel()) if dealt else (range(experts), parallel)
         if stacked:
-            weights = [
-                _stacked(context, f"{name}.experts", e, experts, hidden_size, expert_size) for e in range(experts)
-            ]
+            weights = [_stacked(slicing, f"{name}.experts", expert, experts, *sizes) for expert in held]
         else:
-            weights = [mlp_weights(context, f"{name}.experts.{e}", hidden_size, expert_size) for e in range(experts)]
+            weights = [mlp_weights(slicing, f"{name}.experts.{expert}", *sizes) for expert in held]
         self._parallel, self._norm = context.parallel, norm
         self._router = [Stored(f"{name}.gate.weight", (experts, hidden_size))]
         self._bias = [Stored(f"{name}.gate.e_score_correction_bias", (experts,))] if routing.bias else []
         self._apart: _SeparateExpert | None = None
         if shared:
-            own = mlp_weights(context, shared.name, hidden_size, shared.size)
+            own = mlp_weights(parallel, shared.name, hidden_size, shared.size)
             gate = [Stored(f"{shared.gate}.weight", (1, hidden_size))] if shared.gate else []
             encodings = [list(map(context.quantization.encoding, each)) for each in (own, weights[0])]
             # As one more expert it needs no launches of its own.
-            if shared.size == expert_size and encodings[0] == encodings[1]:
+            if shared.size == expert_size and encodings[0] == encodings[1] and not dealt:
                 weights.append(own)
                 self._router += gate
             else:
@@ -77,7 +79,8 @@ class Moe(Layer):
             residual_dtype=context.residual_dtype,
             gate_up_format=self._gate_up.form,
             down_format=self._down.form,
-            shared=len(weights) > experts,
+            shared=len(weights) > len(held),
+            held=(held.start, len(held)) if dealt else None,
             shared_gate=len(self._router) > 1,
         )
         # An expert that runs apart accounts for the norm.
@@ -120,9 +123,9 @@ class _SeparateExpert:
 
 
 def _stacked(
-    context: Context, name: str, expert: int, experts: int, hidden_size: int, size: int
+    parallel: Parallel, name: str, expert: int, experts: int, hidden_size: int, size: int
 ) -> tuple[Stored, Stored, Stored]:
-    own = context.parallel.share_columns(size)
+    own = parallel.share_columns(size)
     gate, up = (
         Stored(
             f"{name}.gate_up_proj",

@@ -43,6 +43,14 @@ class MoeSpec(Spec, frozen=True, kw_only=True):
     """One more expert follows the routed ones. Every token uses it, with weight 1."""
     shared_gate: bool = False
     """The router has one more row, whose sigmoid is the shared expert's weight."""
+    held: tuple[int, int] | None = None
+    """With expert parallelism: the first and the number of this rank's experts. The others add nothing here."""
+
+    @property
+    def own(self) -> range:
+        """The experts whose weights the kernel is given."""
+        first, count = self.held or (0, self.experts + self.shared)
+        return range(first, first + count)
 
     @property
     def token_bytes(self) -> int:
@@ -52,7 +60,7 @@ class MoeSpec(Spec, frozen=True, kw_only=True):
 
     def describe(self) -> str:
         stored = dtype_name(self.dtype) if self.down_format == DENSE else self.down_format.describe()
-        shared = " and one shared" if self.shared else ""
+        shared = " and one shared" if self.shared else f", {len(self.own)} of them here" if self.held else ""
         return f"{self.routing.top_k} of {self.experts} experts{shared}, {self.expert_size} wide, {stored}"
 
 
@@ -63,9 +71,9 @@ class MoeWeights:
     router: Tensor
     """[experts + shared_gate, hidden_size], in `dtype`."""
     gate_up: Matrix
-    """[experts + shared, 2 × expert_size, hidden_size], gate rows first."""
+    """[own experts, 2 × expert_size, hidden_size], gate rows first."""
     down: Matrix
-    """[experts + shared, hidden_size, expert_size]"""
+    """[own experts, hidden_size, expert_size]"""
     router_bias: Tensor | None = None
     """[experts], fp32."""
 

@@ -13,6 +13,7 @@ from engine.layers.base import Context, Layer
 from engine.layers.config import Config
 from engine.layers.delta import GatedDeltaNet
 from engine.layers.model import Model
+from engine.layers.parallel import Parallel
 from engine.ops.base import Kernel, Spec, dtype_name
 from engine.ops.delta import DeltaRuleKernel
 from engine.ops.sampling import SamplingSpec
@@ -30,6 +31,8 @@ _CPU_STATE_BYTES = 2 * 2**30
 @dataclass
 class Plan:
     placement: Placement
+    parallel: Parallel
+    backend: str
     architecture: str
     dtype: torch.dtype
     model: Model
@@ -57,6 +60,8 @@ class Plan:
             return "this is a CPU"
         if self.enforce_eager:
             return "--enforce-eager"
+        if self.backend == "gloo" and self.parallel.size > 1:
+            return "gloo cannot be captured"
         for operation in self.operations.values():
             if operation.spec != self.sampling and not operation.chosen.kernel.capturable:
                 return f"{operation.chosen.label} cannot be captured"
@@ -64,7 +69,12 @@ class Plan:
 
 
 def make_plan(
-    options: Options, config: Config, registry: Registry, placement: Placement, tensors: Collection[str] = ()
+    options: Options,
+    config: Config,
+    registry: Registry,
+    placement: Placement,
+    tensors: Collection[str] = (),
+    parallel: Parallel | None = None,
 ) -> Plan:
     """`tensors` names what the checkpoint holds, once that is known. It settles which weights are quantized."""
     notes = [*placement.notes, *(f"Skipped plugin {name}: {why}." for name, why in registry.skipped.items())]
@@ -73,15 +83,16 @@ def make_plan(
     dtype = _choose_dtype(options, config, placement, notes)
     cache_dtype = dtype if options.kv_cache_dtype == "auto" else family.fp8 if family else torch.float8_e4m3fn
     quantization = Quantization(config.values.get("quantization_config"), tensors)
-    context = Context(dtype, cache_dtype, options.block_size, quantization)
+    context = Context(dtype, cache_dtype, options.block_size, quantization, parallel or Parallel())
     model = architecture.build(config, context)
+    _drop_other_stages_ends(context, model)
     if options.max_model_len and options.max_model_len > model.max_length:
         raise EngineError(
             f"--max-model-len {options.max_model_len} is more than the {model.max_length} positions that "
             "config.json allows. Lower it, or turn on the model's rope scaling with --hf-overrides."
         )
 
-    sampling = SamplingSpec(vocab_size=model.head.spec.out_features)
+    sampling = SamplingSpec(vocab_size=model.embedding.vocab_size)
     specs = dict.fromkeys([*(layer.spec for layer in context.layers if layer.spec), sampling])
     plugins = [
         plugin
@@ -94,12 +105,12 @@ def make_plan(
     widest = max(layer.spec.token_bytes for layer in context.layers if layer.spec and layer is not model.head)
     wanted_budget = options.max_num_batched_tokens or (2048 if on_cpu else 8192)
     budget = _capped("--max-num-batched-tokens", wanted_budget, widest, notes)
-    seats = _capped("--max-num-seqs", min(options.max_num_seqs, budget), model.head.spec.token_bytes, notes)
+    seats = _capped("--max-num-seqs", min(options.max_num_seqs, budget), 4 * sampling.vocab_size, notes)
 
     weight_bytes = sum(layer.nbytes for layer in context.layers)
     snapshots = 0
     if state_bytes := _state_bytes(context.layers, operations):
-        spare = options.gpu_memory_utilization * placement.target.memory_bytes - weight_bytes
+        spare = options.gpu_memory_utilization * placement.target.memory_bytes / placement.sharers - weight_bytes
         slots = int(_CPU_STATE_BYTES if on_cpu else _STATE_SHARE * spare) // state_bytes
         snapshots = min(max(slots // 4, 2), max(seats, 16)) if options.enable_prefix_caching else 0
         if seats > (most := max(slots - snapshots, 1)):
@@ -107,6 +118,8 @@ def make_plan(
             seats = most
     return Plan(
         placement=placement,
+        parallel=context.parallel,
+        backend="gloo" if on_cpu or options.distributed_backend == "gloo" else "nccl",
         architecture=architecture.name,
         dtype=context.dtype,
         model=model,
@@ -122,6 +135,14 @@ def make_plan(
         enforce_eager=options.enforce_eager,
         notes=notes,
     )
+
+
+def _drop_other_stages_ends(context: Context, model: Model) -> None:
+    parallel = context.parallel
+    if not parallel.first_stage and not (parallel.last_stage and model.head.tied_to):
+        context.layers.remove(model.embedding)
+    if not parallel.last_stage:
+        context.layers.remove(model.head)
 
 
 def _state_bytes(layers: list[Layer], operations: dict[Spec, Operation]) -> int:

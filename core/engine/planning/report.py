@@ -14,6 +14,10 @@ def describe(plan: Plan) -> str:
         f"{plan.seats} requests and {plan.token_budget} tokens a step",
         f"  graphs: {f'off ({plan.why_eager})' if plan.why_eager else 'on'}",
     ]
+    if (parallel := plan.parallel).size * parallel.stages > 1:
+        lines.append(
+            f"  this is the first of {parallel.size} tensor × {parallel.stages} pipeline ranks, over {plan.backend}"
+        )
     width = max(len(operation.describe()) for operation in plan.operations.values())
     for operation in plan.operations.values():
         ranking = ", then ".join(candidate.label for candidate in operation.candidates)

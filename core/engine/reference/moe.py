@@ -41,10 +41,12 @@ class Moe(MoeKernel):
             own = logits[:, -1:].sigmoid() if spec.shared_gate else torch.ones_like(logits[:, :1])
             weights, experts = torch.cat([weights, own], dim=1), functional.pad(experts, (0, 1), value=spec.experts)
         total = torch.zeros_like(out, dtype=torch.float32)
-        for expert in experts.unique().tolist():
+        for expert in sorted(set(experts.flatten().tolist()).intersection(spec.own)):
             tokens, choice = torch.where(experts == expert)
-            gate_up = dequantize(packed.gate_up.map(itemgetter(expert)), spec.gate_up_format, spec.dtype)
-            down = dequantize(packed.down.map(itemgetter(expert)), spec.down_format, out.dtype)
+            gate_up = dequantize(
+                packed.gate_up.map(itemgetter(expert - spec.own.start)), spec.gate_up_format, spec.dtype
+            )
+            down = dequantize(packed.down.map(itemgetter(expert - spec.own.start)), spec.down_format, out.dtype)
             result = functional.linear(gate(functional.linear(x[tokens], gate_up)).to(out.dtype), down)
             total.index_add_(0, tokens, result * weights[tokens, choice, None])
         out.add_(total)

@@ -2,7 +2,6 @@
 
 import torch
 
-from engine.console import log
 from engine.runner.runner import Runner
 from engine.scheduling.step import Grant, Row, Step
 
@@ -15,9 +14,9 @@ def graph_sizes(seats: int) -> list[int]:
     return [size for size in sizes if size < seats] + [min(seats, _LARGEST)]
 
 
-def capture(runner: Runner, pages: int) -> None:
-    """Leaves the runner without graphs if one of them disagrees with an eager step."""
-    pool, graphs = torch.cuda.graph_pool_handle(), {}
+def capture(runner: Runner, pages: int) -> tuple[dict[int, torch.cuda.CUDAGraph], list[int]]:
+    """The graphs by size, and the sizes that disagree with an eager step. Other ranks rely on it to try them all."""
+    pool, graphs, wrong = torch.cuda.graph_pool_handle(), {}, []
     # The largest first, so that the others fit in the memory that it leaves in the pool.
     for size in reversed(graph_sizes(runner.plan.seats)):
         rows = max(min(size, pages // 2), 1)
@@ -27,18 +26,17 @@ def capture(runner: Runner, pages: int) -> None:
         torch.cuda.synchronize()  # the staging buffers take only two steps at a time
         inputs = runner.inputs.build(first, size - rows)
         graph = graphs[size] = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool):
-            runner.decode(inputs)
+        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):  # RCCL has threads of its own
+            result = runner.decode(inputs)
 
         # The second step has other inputs than those captured, which shows up whatever the graph has frozen.
         graph.replay()
         runner.inputs.build(second, size - rows)
         graph.replay()
-        replayed = runner.logits[:rows].nan_to_num()
+        replayed = result[:rows].nan_to_num()
         if (replayed - eager).abs().max() > _TOLERANCE * eager.abs().max():
-            log.warning("GRAPHS ARE OFF: the one for %d rows disagrees with an eager step. Decoding is slower.", size)
-            return
-    runner.graphs = dict(sorted(graphs.items()))
+            wrong.append(size)
+    return dict(sorted(graphs.items())), wrong
 
 
 def _trial(runner: Runner, rows: int, pages: int, position: int) -> Step:

@@ -19,13 +19,20 @@ def check_room(plan: Plan, options: Options) -> None:
     if plan.weight_bytes > target.memory_bytes:
         raise EngineError(
             f"The weights take {size(plan.weight_bytes)}, and {target.name} has {size(target.memory_bytes)}. "
-            "Use a smaller or a quantized model."
+            f"Use --tensor-parallel-size {_ranks_needed(plan, options)}, or a smaller or quantized model."
         )
     if plan.placement.device.type == "cuda" and plan.weight_bytes > (room := _room(plan, options)):
         raise EngineError(
             f"The weights take {size(plan.weight_bytes)}, and only {size(max(room, 0))} of the GPU's memory is "
-            "available. Raise --gpu-memory-utilization, stop other programs on this GPU, or use a smaller model."
+            "available. Raise --gpu-memory-utilization, stop other programs on this GPU, or use more GPUs."
         )
+
+
+def _ranks_needed(plan: Plan, options: Options) -> int:
+    ranks, room = plan.parallel.size, 0.9 * options.gpu_memory_utilization * plan.placement.target.memory_bytes
+    while plan.weight_bytes * plan.parallel.size > ranks * room:
+        ranks *= 2
+    return ranks
 
 
 def count_pages(plan: Plan, options: Options, page_bytes: int) -> int:
@@ -50,6 +57,7 @@ def _room(plan: Plan, options: Options) -> int:
     free, total = torch.cuda.mem_get_info(plan.placement.device)
     sized = options.num_gpu_blocks_override or options.kv_cache_memory_bytes
     share = total if sized else int(total * options.gpu_memory_utilization)
+    share //= plan.placement.sharers
     workspace = max(plan.kernel(spec).workspace_bytes for spec in plan.operations)
     return min(share - torch.cuda.memory_reserved(plan.placement.device), free) - workspace - _RESERVE_BYTES
 

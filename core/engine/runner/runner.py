@@ -1,6 +1,7 @@
 """Runs steps on the device without waiting for them."""
 
 from bisect import bisect_left
+from collections import deque
 from dataclasses import dataclass
 from typing import cast
 
@@ -30,15 +31,20 @@ class InFlight:
 
 
 class Runner:
-    """At most one step may be in flight when the next is launched."""
-
     def __init__(self, plan: Plan, device: torch.device) -> None:
         self.plan, self.device = plan, device
         self.inputs = InputBuilder(plan, device)
         self.logits = torch.empty(plan.seats, plan.sampling.vocab_size, dtype=torch.float32, device=device)
         self.graphs: dict[int, torch.cuda.CUDAGraph] = {}
         """By number of rows, in rising order."""
-        self._sampler = Sampler(cast(SamplingKernel, plan.kernel(plan.sampling)), plan.seats, device)
+        self._sampler = Sampler(cast(SamplingKernel, plan.kernel(plan.sampling)), plan.seats, device, plan.parallel)
+        # Between pipeline stages. Graphs need them at fixed addresses.
+        embedding, parallel = plan.model.embedding, plan.parallel
+        self._received, self._handed_on = (
+            torch.ones(rows, embedding.hidden_size, dtype=embedding.dtype, device=device)
+            for rows in (0 if parallel.first_stage else plan.token_budget, 0 if parallel.last_stage else plan.seats)
+        )
+        self._unfinished: deque[torch.cuda.Event] = deque(maxlen=2)
         self._cached = [layer for layer in plan.layers if isinstance(layer, CachedLayer)]
         self._recurrent = [layer for layer in plan.layers if isinstance(layer, GatedDeltaNet)]
         for layer in self._recurrent:
@@ -53,12 +59,15 @@ class Runner:
             layer.cache = layer.kernel.layout.allocate(pages, self.device)
 
     def launch(self, step: Step) -> InFlight:
+        if len(self._unfinished) == self._unfinished.maxlen:
+            self._unfinished[0].synchronize()  # its staging buffer is the one that this step takes
         draw, results = self.execute(step)
         done = None
         if self.device.type == "cuda":
             results = [result.to("cpu", non_blocking=True) for result in results]
             done = torch.cuda.Event()
             done.record()
+            self._unfinished.append(done)
         return InFlight(step, draw, results, done)
 
     def execute(self, step: Step) -> tuple[Draw, list[Tensor]]:
@@ -70,23 +79,39 @@ class Runner:
         draw = self._sampler.prepare(sampling)
         size = self._graph_size(step) if len(sampling) == len(step.rows) else None
         inputs = self.inputs.build(step, size - len(step.rows) if size else 0, draw.sections)
-        logits = self.logits[: len(sampling)]
+        model, parallel, logits = self.plan.model, self.plan.parallel, self.logits[: len(sampling)]
+        if parallel.collectives and not parallel.first_stage:
+            parallel.collectives.receive(self._received[: len(inputs.batch.slots)])
         if size:
             self.graphs[size].replay()
+            stream = self._handed_on[:size]
         else:
-            stream = self.plan.model(self.inputs.tokens(inputs), inputs.batch)
-            if sampling:
-                self.plan.model.head(stream.index_select(0, inputs.sampled_at), logits)
+            stream = self._run_blocks(inputs)
+            if sampling and parallel.last_stage:
+                model.head.logits(stream.index_select(0, inputs.sampled_at), logits)
+        if parallel.collectives and not parallel.last_stage:
+            parallel.collectives.send_on(stream)
         for save in step.saves:
             self._copy_state(save.seat, save.slot)
-        if not sampling:
+        if not sampling or not parallel.last_stage:
             return draw, []
         return draw, self._sampler.sample(logits, draw, inputs.extras, self.inputs.last_tokens)
 
     def decode(self, inputs: Inputs) -> Tensor:
-        """What a graph holds: from one-token rows to their logits."""
-        model, batch = self.plan.model, inputs.batch
-        return model.head(model(self.inputs.tokens(inputs), batch), self.logits[: batch.decodes])
+        """What a graph holds: from one-token rows to their logits, or to the stream for the next stage."""
+        stream, rows = self._run_blocks(inputs), inputs.batch.decodes
+        if self.plan.parallel.last_stage:
+            return self.plan.model.head.logits(stream, self.logits[:rows])
+        return self._handed_on[:rows].copy_(stream)
+
+    def _run_blocks(self, inputs: Inputs) -> Tensor:
+        model = self.plan.model
+        if self.plan.parallel.first_stage:
+            stream = model.embedding(self.inputs.tokens(inputs))
+        else:
+            stream = self._received[: len(inputs.batch.slots)].clone()
+        model(stream, inputs.batch)
+        return stream
 
     def _copy_state(self, source: int, destination: int) -> None:
         for layer in self._recurrent:

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from engine.layers.parallel import Parallel
 from engine.ops.sampling import SamplingBatch, SamplingKernel
 from engine.runner.staging import Integers, upload
 from engine.scheduling.step import Admission, Logprobs, Row, Sampled
@@ -43,7 +44,8 @@ class Draw:
 
 
 class Sampler:
-    def __init__(self, kernel: SamplingKernel, seats: int, device: torch.device) -> None:
+    def __init__(self, kernel: SamplingKernel, seats: int, device: torch.device, parallel: Parallel) -> None:
+        self._parallel = parallel
         self._kernel, self._device, self._vocab_size = kernel, device, kernel.spec.vocab_size
         self._filters = np.zeros((seats, 4), np.float32)
         self._penalties = np.zeros((seats, 3), np.float32)
@@ -89,6 +91,7 @@ class Sampler:
         if len(penalized):
             self._penalize(logits, penalized, seats[penalized], penalties.view(torch.float32).view(-1, 3))
         tokens = self._kernel(logits, SamplingBatch(filters.view(torch.float32).view(-1, 4), keys.view(-1, 2)))
+        self._parallel.copy_from_first(tokens)  # ranks with other kernels could round a close draw differently
         # The next step is already planned, so even a failed row needs a token that can be embedded.
         usable = tokens.clamp(min=0)
         last_tokens.index_put_((seats,), usable)

@@ -3,7 +3,7 @@
 They also reach a step's peak memory. On meta tensors, they show what a plan would compile.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from engine.planning.plan import Plan
 from engine.runner.runner import Runner
@@ -12,25 +12,27 @@ from engine.scheduling.step import Admission, Grant, Row, Sampling, Step
 _COSTLIEST = Sampling(temperature=1, top_k=2, top_p=0.9, presence_penalty=1, logprobs=1)
 
 
-def warm_up(runner: Runner, *, to_peak: bool) -> None:
+def variants(plan: Plan) -> list[int]:
+    return sorted({count for spec in plan.operations for count in plan.kernel(spec).variants})
+
+
+def warm_up(runner: Runner, counts: Iterable[int]) -> None:
     runner.allocate(1)
-    for step in _steps(runner.plan, to_peak):
+    for step in _steps(runner.plan, counts):
         if runner.device.type == "meta":
             runner.execute(step)
         else:
             runner.launch(step).wait()
 
 
-def _steps(plan: Plan, to_peak: bool) -> Iterator[Step]:
-    counts = {count for spec in plan.operations for count in plan.kernel(spec).variants}
+def _steps(plan: Plan, counts: Iterable[int]) -> Iterator[Step]:
     for count in sorted(counts):
         if count <= plan.seats:
             yield _step(plan, [1] * count)
         if 1 < count <= plan.token_budget:
             yield _step(plan, _lengths(plan, count, rows=1))
-    if to_peak:
-        yield _step(plan, [1] * plan.seats)
-        yield _step(plan, _lengths(plan, plan.token_budget, plan.seats))
+    yield _step(plan, [1] * plan.seats)
+    yield _step(plan, _lengths(plan, plan.token_budget, plan.seats))
 
 
 def _lengths(plan: Plan, tokens: int, rows: int) -> list[int]:

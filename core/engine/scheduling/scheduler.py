@@ -15,12 +15,20 @@ from engine.scheduling.step import Admission, Grant, Row, Sampled, Step
 
 class Scheduler:
     def __init__(
-        self, *, pages: int, page_size: int, seats: int, token_budget: int, prefix_caching: bool, snapshots: int = 0
+        self,
+        *,
+        pages: int,
+        page_size: int,
+        seats: int,
+        token_budget: int,
+        prefix_caching: bool,
+        snapshots: int = 0,
+        stages: int = 1,
     ) -> None:
         """A model with recurrent state needs `snapshots`, the slots after the seats' own, for prefix caching."""
         self._snapshots = Snapshots(snapshots, seats, page_size) if snapshots and prefix_caching else None
         self.pool = PagePool(pages)
-        self.preemptions = 0
+        self.preemptions, self._stages = 0, stages
         self._page_size, self._token_budget, self._prefix_caching = page_size, token_budget, prefix_caching
         self._free_seats = list(reversed(range(seats)))
         self._open: dict[int, Progress] = {}
@@ -44,8 +52,12 @@ class Scheduler:
     def schedule(self) -> Step | None:
         """The next step, or None if nothing can run until a step retires or a request arrives."""
         step, budget = Step(), self._token_budget
+        # In a pipeline, a token is known only once its step retires. Requests take turns, so that every stage has work.
+        most_rows = -(-len(self._seated) // self._stages)
         for progress in list(self._seated.values()):
             if progress.seat < 0 or progress.finished or progress.length == progress.limit:
+                continue
+            if self._stages > 1 and (progress.unseen or len(step.rows) == most_rows):
                 continue
             if not budget or not self._grow(progress, step):
                 budget = 0  # a newcomer would take the pages that this one waits for

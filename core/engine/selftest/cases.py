@@ -50,7 +50,7 @@ def _linear(kernel: LinearKernel, tokens: int, device: torch.device) -> None:
 @compare.register
 def _moe(kernel: MoeKernel, tokens: int, device: torch.device) -> None:
     spec, random = kernel.spec, Random(device)
-    hidden, inner, held = spec.hidden_size, spec.expert_size, spec.experts + spec.shared
+    hidden, inner, held = spec.hidden_size, spec.expert_size, len(spec.own)
     weights = MoeWeights(
         random.gains(hidden),
         random(spec.experts + spec.shared_gate, hidden, dtype=spec.dtype, spread=hidden**-0.5),

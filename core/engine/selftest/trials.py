@@ -59,11 +59,11 @@ def _failures(plan: Plan, operations: Sequence[Operation]) -> dict[Any, tuple[in
 
 
 def _count_children(plan: Plan) -> int:
-    count = min(len(os.sched_getaffinity(0)), _MOST_CHILDREN)
+    count = min(len(os.sched_getaffinity(0)) // plan.placement.neighbours, _MOST_CHILDREN)
     if plan.placement.device.type == "cuda":
         largest = max(layer.nbytes for layer in plan.layers)
         free, _ = torch.cuda.mem_get_info(plan.placement.device)
-        count = min(count, free // (_CHILD_BYTES + 2 * largest))
+        count = min(count, free // plan.placement.sharers // (_CHILD_BYTES + 2 * largest))
     return max(count, 1)
 
 
@@ -78,7 +78,7 @@ def _run(plan: Plan, trials: Sequence[Trial]) -> Iterator[Verdict]:
             child = Child("engine.selftest", Verdict)
         verdict = _ask(child, trial, patience)
         if verdict.failure:
-            child.kill()  # a kernel that failed may have damaged its process
+            child.close()  # a kernel that failed may have damaged its process
         else:
             idle.put(child)
         return verdict
@@ -88,7 +88,7 @@ def _run(plan: Plan, trials: Sequence[Trial]) -> Iterator[Verdict]:
             yield from threads.map(attempt, trials)
     finally:
         while not idle.empty():
-            idle.get().kill()
+            idle.get().close()
 
 
 def _ask(child: Child, trial: Trial, patience: float | None) -> Verdict:

@@ -24,10 +24,17 @@ class Dispatcher:
 
     def start(self) -> None:
         asyncio.get_running_loop().add_reader(self.front.worker, self._deliver)
+        self._tick()
+
+    def _tick(self) -> None:
+        """A rank's silence shows only if somebody looks."""
+        if not self.failure:
+            self._deliver()
+            asyncio.get_running_loop().call_later(1, self._tick)
 
     def _deliver(self) -> None:
         try:
-            for reply in self.front.receive():
+            for reply in self.front.receive(wait=False):
                 mailbox = self._mailboxes[reply]
                 mailbox.changed[reply] = None
                 mailbox.flag.set()

@@ -1,5 +1,6 @@
 """Starts the engine and serves it until a signal comes or the worker dies."""
 
+import asyncio
 import signal
 import socket
 import sys
@@ -7,16 +8,22 @@ import time
 from collections.abc import Sequence
 
 from engine.console import log
+from engine.distributed.layout import settle_hosts
 from engine.errors import EngineError
 from engine.front.front import Front
+from engine.front.hosts import run_as_other_host
 from engine.options import Options
 
+_SECONDS_OF_503 = 2
 _SECONDS_TO_FINISH = 5  # for open requests, at shutdown
 
 
 def serve(options: Options, host: str, port: int, names: Sequence[str]) -> None:
     began = time.monotonic()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # unwinds, which ends the worker
+    if (settled := settle_hosts(options)).node_rank:
+        run_as_other_host(settled)
+        return
     with _bind(host, port) as listener:
         front = Front(options)
         try:
@@ -35,7 +42,8 @@ def _run(front: Front, listener: socket.socket, names: Sequence[str]) -> None:
     from engine.server.dispatch import Dispatcher
 
     def stop() -> None:
-        server.should_exit = True
+        # Not at once, so that a health probe gets its 503 rather than a closed port.
+        asyncio.get_running_loop().call_later(_SECONDS_OF_503, setattr, server, "should_exit", True)
 
     dispatcher = Dispatcher(front, stop)
     config = uvicorn.Config(

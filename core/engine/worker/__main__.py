@@ -1,32 +1,54 @@
-"""The worker process, which owns the device."""
+"""A worker process: one rank, which owns one device."""
 
 import contextlib
 import gc
+import logging
+import sys
+import time
+import traceback
 
+from engine.console import log
 from engine.errors import EngineError
-from engine.process import connect_to_parent
-from engine.worker.messages import Capturing, Failed, ToWorker
+from engine.process import Channel, connect_to_parent
+from engine.worker.link import Link
+from engine.worker.messages import Failed, Start, ToWorker
+
+
+def _work(front: Channel, link: Link, start: Start) -> None:
+    # Imported once the pulse has begun: this takes seconds.
+    import torch
+
+    from engine.worker import loop, startup
+
+    try:
+        with torch.inference_mode():
+            rank = startup.start(start.options, start.post, link)
+            gc.freeze()  # or a full collection would stall a step for as long as fifty of them take
+            link.send(rank.ready)
+            if rank.team.leader:
+                loop.follow(rank.team.leader, link, rank.runner)
+            loop.lead(front, link, rank.team.followers, rank.scheduler, rank.runner)
+    except torch.OutOfMemoryError:
+        fixes = "Lower --gpu-memory-utilization or --max-num-batched-tokens, or stop other programs on it."
+        raise EngineError(f"The GPU ran out of memory. {fixes}") from None
 
 
 def main() -> None:
-    channel = connect_to_parent(ToWorker)
-    # Imported once the parent is being watched: this takes seconds.
-    import torch
-
-    from engine.worker.loop import serve
-    from engine.worker.startup import start
-
-    with contextlib.suppress(EOFError, BrokenPipeError, ConnectionResetError), torch.inference_mode():
+    front = connect_to_parent(ToWorker)
+    with contextlib.suppress(EOFError, OSError):
+        start: Start = front.receive()
+        if start.post.rank:
+            log.setLevel(logging.WARNING)
+        link = Link(front, start.options.distributed_timeout_seconds)
         try:
-            scheduler, runner, ready = start(channel.receive().options, lambda: channel.send(Capturing()))
-            gc.freeze()  # or a full collection would stall a step for as long as fifty of them take
-            channel.send(ready)
-            serve(channel, scheduler, runner)
+            _work(front, link, start)
         except EngineError as error:
-            channel.send(Failed(str(error)))
-        except torch.OutOfMemoryError:
-            fixes = "Lower --gpu-memory-utilization or --max-num-batched-tokens, or stop other programs on it."
-            channel.send(Failed(f"The GPU ran out of memory. {fixes}"))
+            link.send(Failed(str(error)))
+        except Exception:
+            link.send(Failed(traceback.format_exc().strip(), expected=False))
+        # Leaving now would break the other ranks' collectives, and bury this error under theirs.
+        time.sleep(60)
+    sys.exit(1)
 
 
 main()

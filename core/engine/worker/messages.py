@@ -1,13 +1,17 @@
-"""What the front and the worker say to each other."""
+"""What the front and the ranks say to each other."""
+
+from typing import Any
 
 import msgspec
 
+from engine.distributed.layout import Post
 from engine.options import Options
 from engine.scheduling.request import Request, Update
 
 
 class Start(msgspec.Struct, tag=True):
     options: Options
+    post: Post
 
 
 class Submit(msgspec.Struct, tag=True):
@@ -18,8 +22,26 @@ class Abort(msgspec.Struct, tag=True):
     ids: list[int]
 
 
+class Offer(msgspec.Struct, tag=True):
+    """The front answers once every rank of the replica has made one."""
+
+    value: Any
+
+
+class Offers(msgspec.Struct, tag=True):
+    values: list[Any]
+
+
+class Pulse(msgspec.Struct, tag=True):
+    """A sign of life, however slow the work."""
+
+    activity: str | None = None
+    """Set while the rank does something that has a time limit."""
+    overdue: bool = False
+
+
 class Capturing(msgspec.Struct, tag=True):
-    """If the worker dies between this and `Ready`, it is worth starting again without graphs."""
+    """If a rank fails between this and `Ready`, it is worth starting again without graphs."""
 
 
 class Ready(msgspec.Struct, tag=True):
@@ -29,11 +51,13 @@ class Ready(msgspec.Struct, tag=True):
 
 class Failed(msgspec.Struct, tag=True):
     message: str
+    expected: bool = True
+    """Otherwise it is a traceback, which may only be the echo of another rank's death."""
 
 
 class Updates(msgspec.Struct, tag=True):
     updates: list[Update]
 
 
-ToWorker = Start | Submit | Abort
-FromWorker = Capturing | Ready | Failed | Updates
+ToWorker = Start | Submit | Abort | Offers
+FromWorker = Offer | Pulse | Capturing | Ready | Failed | Updates

@@ -1,6 +1,7 @@
-"""From options to a runner that is ready: plan, self-test, load, warm up, capture."""
+"""From options to a rank that is ready: plan, meet the others, self-test, load, warm up, capture."""
 
-from collections.abc import Callable
+import os
+from dataclasses import dataclass
 
 import torch
 
@@ -8,60 +9,63 @@ from engine.checkpoint.readers import DummyReader, FileReader
 from engine.checkpoint.source import Source
 from engine.checkpoint.stored import Reader
 from engine.console import log, size
+from engine.distributed.layout import Post, ranks_per_replica
+from engine.errors import EngineError
 from engine.hardware.machine import detect
-from engine.hardware.placement import place
+from engine.hardware.placement import Demand, place
 from engine.layers.config import Config
+from engine.layers.parallel import Parallel
 from engine.options import Options
 from engine.planning import report
-from engine.planning.plan import make_plan
+from engine.planning.plan import Plan, make_plan
 from engine.quantization.settings import UNUSED
 from engine.registry import Registry
-from engine.runner import graphs, memory
+from engine.runner import graphs, memory, warmup
 from engine.runner.loading import load_weights
 from engine.runner.runner import Runner
-from engine.runner.warmup import warm_up
 from engine.scheduling.scheduler import Scheduler
 from engine.selftest.trials import self_test
-from engine.worker.messages import Ready
+from engine.worker.link import Link
+from engine.worker.messages import Capturing, Ready
+from engine.worker.team import Team, assemble
+
+_SECONDS_TO_WARM_UP = 900  # kernels are compiled by now, but a cold disk or library can still be slow
 
 
-def start(options: Options, before_capture: Callable[[], None]) -> tuple[Scheduler, Runner, Ready]:
-    source, registry = Source(options.model, options.revision), Registry.load()
-    config = Config(source.read_config(options.hf_overrides))
-    placement = place(detect(), registry, plugin=options.plugin, on_cpu=options.device == "cpu")
-    plan = make_plan(options, config, registry, placement)
-    log.info("%s", announced := report.describe(plan))
-    for note in plan.notes:
-        log.warning("%s", note)
-    on_gpu = placement.device.type == "cuda"
-    if on_gpu:
-        torch.cuda.set_device(placement.device)
-    memory.check_room(plan, options)
-    reader: Reader = DummyReader(placement.device, plan.max_length)
-    if options.load_format != "dummy":
-        reader = FileReader(source.weight_files(), placement.device, plan.max_length)
-        if "quantization_config" in config.values:
-            plan = make_plan(options, config, registry, placement, reader.names)
-        reader.check((part for layer in plan.layers for part in layer.stored), (*plan.model.skipped, *UNUSED))
+@dataclass(frozen=True)
+class Rank:
+    scheduler: Scheduler
+    runner: Runner
+    team: Team
+    ready: Ready
+
+
+def start(options: Options, post: Post | None = None, link: Link | None = None) -> Rank:
+    post, link = post or Post(), link or Link()
+    plan, reader = _plan(options, post)
+    _agree_on_limits(plan, link)
+    team = assemble(plan, post, link)
+    announced = report.describe(plan)
     self_test(plan)
     if report.describe(plan) != announced:
         log.info("%s", report.describe(plan))
     load_weights(plan, reader)
     del reader  # unmaps the files
 
-    runner = Runner(plan, placement.device)
-    if on_gpu:
+    runner = Runner(plan, plan.placement.device)
+    # Steps hold collectives, so every rank must run the same ones.
+    offers = link.agree((warmup.variants(plan), plan.why_eager))
+    if runner.device.type == "cuda":
         torch.cuda.empty_cache()
-        warm_up(runner, to_peak=True)
-    pages = memory.count_pages(plan, options, runner.page_bytes)
+        with link.limited("the warm-up", _SECONDS_TO_WARM_UP):
+            warmup.warm_up(runner, {count for counts, _ in offers for count in counts})
+    pages = min(link.agree(memory.count_pages(plan, options, runner.page_bytes)))
     max_length = memory.fit_context(plan, options, pages)
     torch.cuda.empty_cache()
     runner.allocate(pages)
     log.info("KV cache: %d tokens in %s", pages * plan.page_size, size(pages * runner.page_bytes))
-    if not plan.why_eager:
-        before_capture()
-        graphs.capture(runner, pages)
-        log.info("Captured %d decode graphs", len(runner.graphs))
+    if not any(why_eager for _, why_eager in offers):
+        _capture(runner, pages, link)
     scheduler = Scheduler(
         pages=pages,
         page_size=plan.page_size,
@@ -69,5 +73,57 @@ def start(options: Options, before_capture: Callable[[], None]) -> tuple[Schedul
         token_budget=plan.token_budget,
         prefix_caching=options.enable_prefix_caching,
         snapshots=plan.snapshots,
+        stages=plan.parallel.stages,
     )
-    return scheduler, runner, Ready(max_length, plan.sampling.vocab_size)
+    return Rank(scheduler, runner, team, Ready(max_length, plan.sampling.vocab_size))
+
+
+def _plan(options: Options, post: Post) -> tuple[Plan, Reader]:
+    source, registry = Source(options.model, options.revision), Registry.load()
+    config, group = Config(source.read_config(options.hf_overrides)), options.tensor_parallel_size
+    demand = Demand(post.local_rank, post.local_ranks, group, may_share=options.distributed_backend == "gloo")
+    placement = place(detect(), registry, plugin=options.plugin, on_cpu=options.device == "cpu", demand=demand)
+    stage, rank = divmod(post.rank % ranks_per_replica(options), group)
+    parallel = Parallel(rank, group, stage, options.pipeline_parallel_size, options.enable_expert_parallel)
+    plan = make_plan(options, config, registry, placement, parallel=parallel)
+    log.info("%s", announced := report.describe(plan))
+    for note in plan.notes if post.local_rank == 0 else ():
+        log.warning("%s", note)
+    if placement.device.type == "cuda":
+        torch.cuda.set_device(placement.device)
+    elif "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(torch.get_num_threads() // post.local_ranks, 1))
+    memory.check_room(plan, options)
+    if options.load_format == "dummy":
+        return plan, DummyReader(placement.device, plan.max_length)
+
+    reader = FileReader(source.weight_files(), placement.device, plan.max_length)
+    if "quantization_config" in config.values:
+        plan = make_plan(options, config, registry, placement, reader.names, parallel)
+        if report.describe(plan) != announced:
+            log.info("%s", report.describe(plan))
+    # A tensor that this rank does not know may be another's, so the check is against the whole model.
+    whole = plan if ranks_per_replica(options) == 1 else make_plan(options, config, registry, placement, reader.names)
+    reader.check((part for layer in whole.layers for part in layer.stored), (*plan.model.skipped, *UNUSED))
+    return plan, reader
+
+
+def _agree_on_limits(plan: Plan, link: Link) -> None:
+    offers = link.agree((plan.placement.target.arch, plan.seats, plan.token_budget, plan.snapshots))
+    archs, *limits, snapshots = zip(*offers, strict=True)
+    if len(set(archs)) > 1:
+        found = ", ".join(sorted(set(archs)))
+        raise EngineError(f"The ranks of one model have different GPUs: {found}. Use hosts with the same kind.")
+    plan.seats, plan.token_budget = map(min, limits)
+    plan.snapshots = min(filter(None, snapshots), default=0)  # a stage without recurrent layers has none
+
+
+def _capture(runner: Runner, pages: int, link: Link) -> None:
+    link.send(Capturing())
+    with link.limited("graph capture", _SECONDS_TO_WARM_UP):
+        captured, wrong = graphs.capture(runner, pages)
+    if wrong := [rows for each in link.agree(wrong) for rows in each]:
+        log.warning("GRAPHS ARE OFF: the one for %d rows disagrees with an eager step. Decoding is slower.", wrong[0])
+    else:
+        runner.graphs = captured
+        log.info("Captured %d decode graphs", len(captured))

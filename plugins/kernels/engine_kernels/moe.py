@@ -32,6 +32,8 @@ class Router:
     renormalize: bool
     scale: float
     shared_gate: bool
+    first: int
+    held: int
 
 
 class Weights(NamedTuple):
@@ -49,7 +51,7 @@ class Moe(MoeKernel):
     def __init__(self, spec: MoeSpec, chip: Chip) -> None:
         super().__init__(spec)
         routing, hidden = spec.routing, spec.hidden_size
-        self._slots, self._held = routing.top_k + spec.shared, spec.experts + spec.shared
+        self._slots, self._held = routing.top_k + spec.shared, len(spec.own)
         members = spec.experts // routing.groups
         self._router = Router(
             groups=routing.groups,
@@ -65,6 +67,8 @@ class Moe(MoeKernel):
             renormalize=routing.renormalize,
             scale=routing.scale,
             shared_gate=spec.shared_gate,
+            first=spec.own.start,
+            held=self._held,
         )
         # One token's router does the norm itself. More tokens are normalised once, for it and the experts.
         self._one_router, self._many_router = (
@@ -109,6 +113,10 @@ class Moe(MoeKernel):
         parts = self._one_token(x, packed) if x.shape[0] == 1 else self._many_tokens(x, packed)
         linear.finish(parts, self._slots, None, out, gated=False, residual=True)
 
+    def _parts(self, like: Tensor, pairs: int) -> Tensor:
+        """Nothing writes the rows of another rank's experts."""
+        return (like.new_zeros if self.spec.held else like.new_empty)(pairs, self.spec.hidden_size)
+
     def _most_tokens(self, tile: MatmulTile) -> int:
         """The largest batch in which an average expert's queue still leaves a third of this tile spare."""
         return 2 * tile.tokens * self.spec.experts // (3 * self.spec.routing.top_k)
@@ -127,7 +135,7 @@ class Moe(MoeKernel):
         logits, choices = x.new_empty(1, self._router.width, dtype=torch.float32), x.new_empty(slots, dtype=torch.int32)
         self._one_router(x, packed.normed_router, logits)
         weights = self._route(logits, packed, choices, None, None)
-        inner, parts = x.new_empty(slots, spec.expert_size, dtype=spec.dtype), logits.new_empty(slots, spec.hidden_size)
+        inner, parts = x.new_empty(slots, spec.expert_size, dtype=spec.dtype), self._parts(logits, slots)
         launch(
             experts.few_gate_up,
             (ceil_div(2 * spec.expert_size, up.rows), slots),
@@ -188,7 +196,7 @@ class Moe(MoeKernel):
                 **self._options,
             )
 
-        inner, parts = normed.new_empty(pairs, spec.expert_size), x.new_empty(pairs, spec.hidden_size)
+        inner, parts = normed.new_empty(pairs, spec.expert_size), self._parts(x, pairs)
         multiply(self._gate_up, up, (*inputs, *packed.gate_up), None, inner)
         multiply(self._down, down, (*self._down.prepare(inner), *packed.down), weights, parts)
         return parts

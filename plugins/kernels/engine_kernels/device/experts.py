@@ -71,9 +71,12 @@ def route(
     own = tl.sigmoid(tl.load(logits + token * ROUTER.width + ROUTER.width - 1)) if ROUTER.shared_gate else 1.0
     pairs, used = token * ROUTER.slots + slots, slots < ROUTER.slots
     tl.store(weights + pairs, tl.where(slots < ROUTER.top_k, shares * ROUTER.scale, own), used)
+    chosen -= ROUTER.first
+    here = (chosen >= 0) & (chosen < ROUTER.held)
     if counts is None:
-        tl.store(choices + pairs, chosen, used)
+        tl.store(choices + pairs, tl.where(here, chosen, -1), used)
     else:
+        used &= here
         tl.store(queues + chosen * tokens + tl.atomic_add(counts + chosen, 1, used, sem="relaxed"), pairs, used)
 
 
@@ -96,6 +99,8 @@ def few_gate_up(
     """For one token, whose experts share no reads: a matrix-vector product for each, into out [SLOTS, OUTPUTS]."""
     slot = tl.program_id(1)
     expert = tl.load(choices + slot)
+    if expert < 0:  # another rank's
+        return
     rows = expert * (2 * OUTPUTS) + weight_rows(tl.program_id(0), OUTPUTS, True, ROWS)
     own_groups = None if groups is None else groups + expert * PACKING.inputs
     result = row_sums(x, norm, values, scales, zeros, own_groups, rows, EPSILON, PACKING, COLUMNS)
@@ -122,6 +127,8 @@ def few_down(
     """Likewise, from x [SLOTS, inputs] into the weighted parts out [SLOTS, OUTPUTS]."""
     slot = tl.program_id(1)
     expert = tl.load(choices + slot)
+    if expert < 0:  # another rank's
+        return
     rows = expert * OUTPUTS + weight_rows(tl.program_id(0), OUTPUTS, False, ROWS)
     own_groups = None if groups is None else groups + expert * PACKING.inputs
     result = row_sums(x + slot * PACKING.inputs, None, values, scales, zeros, own_groups, rows, 0.0, PACKING, COLUMNS)

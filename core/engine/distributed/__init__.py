@@ -1,0 +1,1 @@
+"""Many GPUs: which rank does what, and how ranks exchange tensors."""

@@ -1,0 +1,45 @@
+"""Chooses a data-parallel replica for each request."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+_SLACK = 4  # requests by which a replica may be busier than the idlest, and still be chosen for its cache
+_CHUNK, _CHUNKS_REMEMBERED = 16, 2**16
+
+
+class Router:
+    """Remembers which prompts went where. That is only a guess at the caches, and a wrong one only costs time."""
+
+    def __init__(self, replicas: int, *, by_prefix: bool) -> None:
+        self._by_prefix = by_prefix and replicas > 1
+        self._loads = [0] * replicas
+        self._seen: list[OrderedDict[int, None]] = [OrderedDict() for _ in range(replicas)]
+        self._replica_of: dict[int, int] = {}
+
+    def assign(self, id_: int, prompt: Sequence[int]) -> int:
+        keys: list[int] = []
+        for end in range(_CHUNK, len(prompt) + 1, _CHUNK) if self._by_prefix else ():
+            keys.append(hash((keys[-1] if keys else 0, *prompt[end - _CHUNK : end])))
+        least = min(self._loads)
+
+        def merit(replica: int) -> tuple[int, int]:
+            cached = next((count for count, key in enumerate(keys) if key not in self._seen[replica]), len(keys))
+            # A shared system prompt alone is not worth a queue.
+            return cached if 2 * cached > len(keys) else 0, -self._loads[replica]
+
+        allowed = [replica for replica, load in enumerate(self._loads) if load < least + max(_SLACK, least // 4)]
+        replica = self._replica_of[id_] = max(allowed, key=merit)
+        self._loads[replica] += 1
+        seen = self._seen[replica]
+        for key in reversed(keys):
+            seen[key] = None
+            seen.move_to_end(key)
+        while len(seen) > _CHUNKS_REMEMBERED:
+            seen.popitem(last=False)
+        return replica
+
+    def release(self, id_: int) -> int | None:
+        """The replica that had the request, unless it was released before."""
+        if (replica := self._replica_of.pop(id_, None)) is not None:
+            self._loads[replica] -= 1
+        return replica

@@ -1,0 +1,60 @@
+"""Two "hosts": separate launches on loopback."""
+
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+
+from support import oracle
+from support.checkpoints import random_prompts
+from support.servers import ENGINE, run_engine, serve
+
+FLAGS = ["--device", "cpu", "--skip-tokenizer-init"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return str(listener.getsockname()[1])
+
+
+@contextmanager
+def launched(command):
+    with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+def test_with_flags(tiny):
+    flags = [*FLAGS, "-tp", 2, "--nnodes", 2, "--master-port", free_port()]
+    with launched([*ENGINE, "serve", tiny, *flags, "--node-rank", 1]) as second:
+        with serve(tiny, *flags) as server:
+            runs = server.greedy(random_prompts(3, 40), 6)
+        assert second.wait(10) == 0
+    oracle.assert_exact(oracle.load(tiny), runs)
+
+
+def test_under_torchrun(tiny):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
+    torchrun.append(f"--master-port={free_port()}")
+    with (
+        launched([*torchrun, "--node-rank=1", "-m", "engine", "serve", tiny, *FLAGS, "-pp", 2]),
+        serve(tiny, *FLAGS, "-pp", 2, engine=[*torchrun, "--node-rank=0", "-m", "engine"]) as server,
+    ):
+        runs = server.greedy(random_prompts(3, 40), 6)
+    oracle.assert_exact(oracle.load(tiny), runs)
+
+
+def test_hosts_that_disagree_both_say_so(tiny):
+    command = ["serve", tiny, *FLAGS, "-tp", 2, "--port", 0, "--nnodes", 2, "--master-port", free_port()]
+    with launched([*ENGINE, *command, "--node-rank", 1, "--block-size", 8]) as second:
+        first = run_engine(*command)
+        assert (first.returncode, second.wait(10)) == (1, 1)
+        for log in (first.stderr, second.stderr.read()):
+            assert "Host 1 has --block-size 8, and host 0 has 16" in log
+
+
+def test_a_host_that_never_comes(tiny):
+    flags = ["-tp", 2, "--port", 0, "--nnodes", 2, "--master-port", free_port(), "--distributed-timeout-seconds", 1]
+    assert "No host with --node-rank 1 came" in run_engine("serve", tiny, *FLAGS, *flags).stderr

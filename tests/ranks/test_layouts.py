@@ -1,0 +1,46 @@
+"""Every way of spreading a model gives transformers' logprobs, as one rank does."""
+
+import pytest
+
+from engine import LLM, EngineError
+from support import oracle
+from support.checkpoints import random_prompts, write_checkpoint
+from support.tiny import MODELS, Tiny
+
+TP, PP, DP = (f"{kind}_parallel_size" for kind in ("tensor", "pipeline", "data"))
+EP = {"enable_expert_parallel": True}
+
+
+def check(folder, model, layout):
+    options = {"max_num_batched_tokens": 24, "block_size": 8, "num_gpu_blocks_override": 12}
+    with LLM(folder, device="cpu", skip_tokenizer_init=True, **options, **layout) as llm:
+        prompts = random_prompts(50, 1, 17, 30)
+        oracle.assert_exact(model, oracle.greedy(llm, prompts, 8) + oracle.greedy(llm, prompts[:1], 2))
+
+
+def _layouts():
+    # Three ranks divide nothing evenly, so every model gets those.
+    cases = [(name, {TP: 3}) for name in MODELS]
+    cases += [("deepseek_v3_fp8", {TP: 8}), ("qwen3_next", {TP: 8}), ("qwen3_next_fp8", {TP: 2} | EP)]
+    cases += [("mistral4_fp8", {TP: 2} | EP), ("qwen3_next", {PP: 3}), ("kimi_k25_int4", {TP: 2, PP: 2})]
+    return [pytest.param(name, layout, id=f"{name} {layout}") for name, layout in cases]
+
+
+@pytest.mark.parametrize(("name", "layout"), _layouts())
+def test_the_large_architectures(name, layout, tmp_path):
+    tiny = Tiny(name, tmp_path)
+    check(tiny.folder, tiny.load(), layout)
+
+
+@pytest.mark.parametrize("layout", [{TP: 6}, {TP: 2, PP: 2}, {DP: 2, TP: 2}], ids=str)
+def test_shapes_that_do_not_divide(layout, tmp_path):
+    shape = {"num_attention_heads": 8, "num_key_value_heads": 2, "vocab_size": 1001}
+    folder = write_checkpoint(tmp_path, "Llama", **shape, tie_word_embeddings=True, attention_bias=True, mlp_bias=True)
+    check(folder, oracle.load(folder), layout)
+
+
+def test_a_layout_that_cannot_work_names_one_that_does(tiny):
+    with pytest.raises(EngineError, match="Use --pipeline-parallel-size 2"):
+        LLM(tiny, device="cpu", skip_tokenizer_init=True, pipeline_parallel_size=3)
+    with pytest.raises(EngineError, match="Use a multiple of 2"):
+        LLM(tiny, nnodes=2, tensor_parallel_size=3)
