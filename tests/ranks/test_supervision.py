@@ -48,7 +48,8 @@ def test_idle_ranks_sleep_on_loopback_and_a_dead_one_ends_the_server(tiny):
     with serve(tiny, *FLAGS) as server:
         server.greedy([[1]], 2)
         everyone = [psutil.Process(server.process.pid), *server.workers]
-        assert {each.laddr.ip for process in everyone for each in process.net_connections("tcp")} == {"127.0.0.1"}
+        addresses = {each.laddr.ip for process in everyone for each in process.net_connections("tcp")}
+        assert addresses - {"::ffff:127.0.0.1"} == {"127.0.0.1"}
         before = [sum(process.cpu_times()[:2]) for process in everyone]
         time.sleep(10)
         assert all(sum(each.cpu_times()[:2]) - used < 0.2 for each, used in zip(everyone, before, strict=True))

@@ -1,4 +1,4 @@
-"""NVIDIA Hopper (sm_90), on which the shared kernels are run and timed. The tiles are tuned on an H200."""
+"""NVIDIA Hopper (sm_90), on which the shared kernels are run and timed. The tiles are tuned on an H100 and an H200."""
 
 import torch
 
@@ -24,12 +24,12 @@ plugin = TritonPlugin(
     ),
     Tiles(
         matvec=MatvecTile(rows=8, columns=1024, warps=4),
-        packed_matvec=MatvecTile(rows=4, columns=2048, warps=4),
+        packed_matvec=MatvecTile(rows=8, columns=1024, warps=4),
         matmul=(
-            MatmulTile(tokens=16, rows=64, depth=128, warps=4, stages=4, programs_per_unit=2),
-            MatmulTile(tokens=32, rows=64, depth=128, warps=4, stages=4, programs_per_unit=2),
+            MatmulTile(tokens=16, rows=64, depth=128, warps=4, stages=3, programs_per_unit=2),
+            MatmulTile(tokens=32, rows=64, depth=128, warps=4, stages=3, programs_per_unit=2),
             MatmulTile(tokens=64, rows=64, depth=128, warps=4, stages=3, programs_per_unit=2),
-            MatmulTile(tokens=128, rows=128, depth=64, warps=8, stages=3),
+            MatmulTile(tokens=128, rows=256, depth=64, warps=8, stages=3),
         ),
         library_from=33,
         decode=DecodeTile(keys=64, warps=4, stages=3, programs_per_unit=4),
@@ -40,12 +40,12 @@ plugin = TritonPlugin(
             LatentTile(queries=64, keys=64, warps=8, stages=3, programs_per_unit=1),
         ),
         latent_prefill=PrefillTile(queries=128, keys=64, warps=8, stages=3),
-        delta=DeltaTile(tokens=64, columns=32, warps=4, stages=2, step_warps=8),
+        delta=DeltaTile(tokens=64, columns=32, warps=4, stages=3, step_warps=8),
         fp8_matmul=(
-            MatmulTile(tokens=16, rows=64, depth=128, warps=4, stages=4, programs_per_unit=2),
-            MatmulTile(tokens=32, rows=64, depth=128, warps=4, stages=4, programs_per_unit=2),
-            MatmulTile(tokens=64, rows=64, depth=128, warps=4, stages=4, programs_per_unit=2),
-            MatmulTile(tokens=128, rows=128, depth=128, warps=8, stages=4),
+            MatmulTile(tokens=16, rows=64, depth=128, warps=4, stages=3, programs_per_unit=2),
+            MatmulTile(tokens=32, rows=64, depth=128, warps=4, stages=3, programs_per_unit=2),
+            MatmulTile(tokens=64, rows=128, depth=128, warps=4, stages=3, programs_per_unit=2),
+            MatmulTile(tokens=64, rows=128, depth=128, warps=4, stages=3),
         ),
     ),
 )

@@ -12,6 +12,7 @@ from engine_kernels.launcher import launch
 from engine_kernels.layout import any_size
 from engine_kernels.tiles import ceil_div, dot_size, shrunk
 
+_SMALLEST_BLOCK = 64  # with narrower operands, Triton 3.6's code for Hopper reads out of bounds
 _CONVOLVED_AT_ONCE = 32  # tokens
 _AT_ONCE = 1024  # elements, in the kernels that only move them
 
@@ -46,9 +47,9 @@ class DeltaRule(DeltaRuleKernel):
             key_heads=spec.key_heads,
             value_heads=spec.value_heads,
             key_size=spec.key_size,
-            key_block=dot_size(spec.key_size),
+            key_block=max(dot_size(spec.key_size), _SMALLEST_BLOCK),
             value_size=spec.value_size,
-            value_block=dot_size(spec.value_size),
+            value_block=max(dot_size(spec.value_size), _SMALLEST_BLOCK),
             taps=spec.taps,
             channels=spec.channels,
             width=spec.width,

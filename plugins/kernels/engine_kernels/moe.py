@@ -94,8 +94,8 @@ class Moe(MoeKernel):
         self.rounds_inputs = self._gate_up.packing.fp8_inputs or self._down.packing.fp8_inputs
         self._options = chip.tiles.dot_options
         # Both products work through one list of tiles, so they need tiles of as many tokens.
-        downs = self._down.matmul_tiles
-        self._tiles = [(up, down) for up in self._gate_up.matmul_tiles for down in downs if up.tokens == down.tokens]
+        ups, downs = ({tile.tokens: tile for tile in each.matmul_tiles} for each in (self._gate_up, self._down))
+        self._tiles = [(up, downs[tokens]) for tokens, up in ups.items() if tokens in downs]
         changes = (max(self._most_tokens(up), 1) + 1 for up, _ in self._tiles[:-1])
         self.variants = tuple(sorted({*self._many_router.variants, *changes}))
 

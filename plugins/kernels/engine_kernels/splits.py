@@ -6,11 +6,12 @@ from torch import Tensor
 from engine.plugin import Batch
 from engine_kernels.device.softmax import merge_splits
 from engine_kernels.launcher import launch
+from engine_kernels.tiles import next_power_of_two
 
 _MOST_SPLITS = 128
 _FEWEST_SPLITS = 4
 _HEADROOM = 2  # a row may take this many times an even share of the programs
-_MERGE_BLOCK = 32
+_MERGED_AT_ONCE = 4096  # elements
 
 
 class Splitter:
@@ -32,11 +33,12 @@ class Splitter:
     def merge(self, parts: Tensor, masses: Tensor, batch: Batch, out: Tensor) -> None:
         launch(
             merge_splits,
-            (batch.decodes, self._heads, -(-self._size // _MERGE_BLOCK)),
+            (batch.decodes, self._heads),
             *(parts, masses, batch.positions, batch.decode_context, out, masses.shape[2]),
             HEADS=self._heads,
             SIZE=self._size,
             **self._constants,
             SPLITS=_MOST_SPLITS,
-            BLOCK=_MERGE_BLOCK,
+            AT_ONCE=min(max(_MERGED_AT_ONCE // next_power_of_two(self._size), 1), _MOST_SPLITS),
+            BLOCK=next_power_of_two(self._size),
         )

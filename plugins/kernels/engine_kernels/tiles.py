@@ -124,7 +124,10 @@ class Tiles:
     latent_prefill: PrefillTile
     delta: DeltaTile
     fp8_matmul: tuple[MatmulTile, ...] = ()
-    """For a chip with FP8 instructions: `matmul`'s counterparts when both sides are FP8. Their depth is 128."""
+    """For a chip with FP8 instructions: `matmul`'s counterparts when both sides are FP8. Their depth is 128.
+
+    The last never splits the columns, so it may repeat the `tokens` of the one before.
+    """
     scaled_dot: bool = False
     """Whether the chip has instructions for MXFP4."""
     dot_options: Mapping[str, int] = field(default_factory=dict)
@@ -135,7 +138,8 @@ class Tiles:
         for name, sizes in (("matmul", tokens), ("latent_decode", heads)):
             if not sizes or sizes != sorted(set(sizes)):
                 raise ValueError(f"Tiles.{name} needs tiles of rising size, not {sizes}")
-        if self.fp8_matmul and [(t.tokens, t.depth) for t in self.fp8_matmul] != [(t, FP8_DEPTH) for t in tokens]:
-            raise ValueError(f"Tiles.fp8_matmul needs tiles of depth {FP8_DEPTH} for {tokens} tokens")
+        fp8 = [tile.tokens for tile in self.fp8_matmul]
+        if fp8 != sorted(fp8) or set(fp8) - set(tokens) or any(tile.depth != FP8_DEPTH for tile in self.fp8_matmul):
+            raise ValueError(f"Tiles.fp8_matmul needs tiles of depth {FP8_DEPTH}, with rising `tokens` out of {tokens}")
         if self.library_from is not None and self.library_from < 2:
             raise ValueError(f"Tiles.library_from must be None or at least 2, not {self.library_from}")

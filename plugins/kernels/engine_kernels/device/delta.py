@@ -90,18 +90,17 @@ def step_delta(
     places = slot + (head * SHAPE.key_size + down) * SHAPE.value_size + across
     state = tl.load(places, keyed & valued & (position > 0), 0)
 
-    q_channels = head // GROUP * SHAPE.key_size + tl.minimum(down, SHAPE.key_size - 1)
+    # q and k as one tensor: apart, they are so small that every thread would load all that its rows of S need.
+    both = head // GROUP * SHAPE.key_size + tl.minimum(down, SHAPE.key_size - 1) + KEYS * tl.arange(0, 2)[None, :]
     v_channels = 2 * KEYS + head * SHAPE.value_size + tl.minimum(across, SHAPE.value_size - 1)
-    q = _convolved(token, 0, position, ring, weight, q_channels, keyed, SHAPE, True)
-    k = _convolved(token, 0, position, ring, weight, KEYS + q_channels, keyed, SHAPE, True)
+    qk = _convolved(token, 0, position, ring, weight, both, keyed, SHAPE, True)
     v = _convolved(token, 0, position, ring, weight, v_channels, valued, SHAPE, True)
-    line, first_of_group = ring + position % SHAPE.taps * SHAPE.channels, keyed & (head % GROUP == 0)
-    tl.store(line + q_channels, tl.load(token + q_channels), first_of_group)
-    tl.store(line + KEYS + q_channels, tl.load(token + KEYS + q_channels), first_of_group)
+    line = ring + position % SHAPE.taps * SHAPE.channels
+    tl.store(line + both, tl.load(token + both), keyed & (head % GROUP == 0))
     tl.store(line + v_channels, tl.load(token + v_channels), valued)
 
-    q *= tl.rsqrt((tl.sum(q * q) + 1e-6) * SHAPE.key_size)
-    k *= tl.rsqrt(tl.sum(k * k) + 1e-6)
+    q, k = tl.split(qk * tl.rsqrt(tl.sum(qk * qk, 0, keep_dims=True) + 1e-6))
+    q, k = q[:, None] * SHAPE.key_size**-0.5, k[:, None]
     strength, log_decay = _gates(token, head, position >= 0, log_rate, bias, SHAPE)
     state *= tl.exp(log_decay)
     state += k * (strength * (v - tl.sum(state * k, 0, keep_dims=True)))

@@ -51,23 +51,25 @@ def merge_splits(
     SHARES: tl.constexpr,
     KEYS: tl.constexpr,
     SPLITS: tl.constexpr,
+    AT_ONCE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Averages parts [rows, HEADS, most, SIZE] by the base-2 masses [rows, HEADS, most], into out.
 
-    A program reads all splits of a few columns at once, because latency is all that this costs.
+    One program a head, because most of them have nothing to do in a large batch, and should be few.
     """
     row, head = tl.program_id(0), tl.program_id(1)
     count, _ = split_context(tl.load(positions + row) + OWN, context, most, SHARES, KEYS)
     if count > 1:
-        splits = tl.arange(0, SPLITS)
-        columns = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
-        places = (row * HEADS + head) * most + splits
-        mass = tl.load(masses + places, splits < count, NO_SCORE)
-        inside = (splits < count)[:, None] & (columns < SIZE)[None, :]
-        values = tl.load(parts + places[:, None] * SIZE + columns[None, :], inside, 0)
-        weights = tl.exp2(mass - tl.max(mass))
-        result = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
+        origin, columns = (row * HEADS + head) * most, tl.arange(0, BLOCK)
+        mass = tl.load(masses + origin + tl.arange(0, SPLITS), tl.arange(0, SPLITS) < count, NO_SCORE)
+        highest, sums = tl.max(mass), tl.zeros((AT_ONCE, BLOCK), tl.float32)
+        for first in range(0, count, AT_ONCE):
+            splits = first + tl.arange(0, AT_ONCE)[:, None]
+            inside = (splits < count) & (columns < SIZE)[None, :]
+            values = tl.load(parts + (origin + splits) * SIZE + columns[None, :], inside, 0)
+            sums += values * tl.exp2(tl.load(masses + origin + splits, splits < count, NO_SCORE) - highest)
+        result = tl.sum(sums, 0) / tl.sum(tl.exp2(mass - highest))
         tl.store(out + (row * HEADS + head) * SIZE + columns, result, columns < SIZE)
 
 
