@@ -106,6 +106,14 @@ def test_with_norm_gate_and_bias(form, dtype):
         compare(kernel, tokens, DEVICE)
 
 
+@pytest.mark.parametrize(
+    ("kind", "group", "inputs"), [("int4", 8, 24), ("fp8", 2, 22), ("mxfp4", 16, 48), ("fp8", 32, 160)]
+)
+def test_the_small_groups_that_shards_leave(kind, group, inputs):
+    for tokens in (1, 3):
+        check(make(family("hopper"), WeightFormat(kind, group, fp8_inputs=True), inputs, 21, torch.float16), tokens)
+
+
 @pytest.mark.gpu
 def test_cdna4s_scaled_dot_where_the_compiler_emulates_it():
     cdna4 = family("cdna4")

@@ -21,7 +21,7 @@ def check(folder, model, layout):
 def _layouts():
     # Three ranks divide nothing evenly, so every model gets those.
     cases = [(name, {TP: 3}) for name in MODELS]
-    cases += [("deepseek_v3_fp8", {TP: 8}), ("qwen3_next", {TP: 8}), ("qwen3_next_fp8", {TP: 2} | EP)]
+    cases += [("qwen3_next", {TP: 8}), ("qwen3_next_fp8", {TP: 2} | EP)]
     cases += [("mistral4_fp8", {TP: 2} | EP), ("qwen3_next", {PP: 3}), ("kimi_k25_int4", {TP: 2, PP: 2})]
     return [pytest.param(name, layout, id=f"{name} {layout}") for name, layout in cases]
 
@@ -30,6 +30,12 @@ def _layouts():
 def test_the_large_architectures(name, layout, tmp_path):
     tiny = Tiny(name, tmp_path)
     check(tiny.folder, tiny.load(), layout)
+
+
+@pytest.mark.parametrize(("width", "ranks"), [(1536, 8), (640, 2), (640, 4)])
+def test_a_shard_cuts_a_quantization_block(width, ranks, tmp_path):
+    tiny = Tiny("deepseek_v3_fp8", tmp_path, moe_intermediate_size=width)
+    check(tiny.folder, tiny.load(), {TP: ranks})
 
 
 @pytest.mark.parametrize("layout", [{TP: 6}, {TP: 2, PP: 2}, {DP: 2, TP: 2}], ids=str)

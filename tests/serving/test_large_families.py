@@ -40,3 +40,15 @@ def test_matches_transformers(name, model, tmp_path):
     assert bool(runner.graphs) == ON_GPU
     alter = with_fp8_inputs if any(each.kernel.rounds_inputs for each in chosen) else None
     oracle.assert_within_rounding(tiny, runner.plan.dtype, runs, routed=True, alter=alter)
+
+
+@pytest.mark.parametrize(("name", "model"), [("cdna3", "mistral4"), ("hopper", "qwen3_moe")])
+def test_an_fp8_cache_costs_no_more_than_on_the_reference(name, model, tmp_path):
+    tiny = Tiny(model, tmp_path)
+    prompts, tokens = (random_prompts(9, 33, 150), 16) if ON_GPU else (random_prompts(5, 20), 3)
+    options = {"kv_cache_dtype": "fp8", "max_num_batched_tokens": 16, "max_num_seqs": 4, "num_gpu_blocks_override": 160}
+    ours, reference = (
+        oracle.errors(tiny.load(), inprocess.greedy(tiny.folder, prompts, tokens, plugin=each, **options)[1]).median()
+        for each in (name, "reference")
+    )
+    assert ours <= 2 * reference

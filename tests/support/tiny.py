@@ -151,9 +151,10 @@ def _write(folder, config, tensors):
 
 
 class Tiny:
-    def __init__(self, name, folder):
-        self._config, quantize, quantization = MODELS[name]
-        self.folder, self._plain, self.quantized = folder / "published", folder / "plain", []
+    def __init__(self, name, folder, **changes):
+        config, quantize, quantization = MODELS[name]
+        self._config = config | changes
+        self.folder, self._plain = folder / "published", folder / "plain"
         settings = copy.deepcopy(self._config)
         kind = settings.pop("model_type")
         with tempfile.TemporaryDirectory() as saved:

@@ -58,7 +58,9 @@ class WorkerClient:
             channel.expect(FromWorker)
             self._channels.append(channel)
             self._send(post.rank, Start(msgspec.structs.replace(own, enforce_eager=enforce_eager), post))
-        self._supervisor = Supervisor(self._channels, options.distributed_timeout_seconds or _SECONDS_WHILE_STARTING)
+        self._supervisor = Supervisor(
+            self._channels, self._size, options.distributed_timeout_seconds or _SECONDS_WHILE_STARTING
+        )
 
     @contextlib.contextmanager
     def _fatal(self) -> Iterator[None]:

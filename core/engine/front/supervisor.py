@@ -22,7 +22,8 @@ class Watched:
 
 
 class Supervisor:
-    def __init__(self, channels: list[Channel], patience: float) -> None:
+    def __init__(self, channels: list[Channel], replica_size: int, patience: float) -> None:
+        self._replica_size = replica_size
         self.ranks = [Watched(rank, channel) for rank, channel in enumerate(channels)]
         self.patience = patience
         """Seconds of silence."""
@@ -81,10 +82,9 @@ class Supervisor:
         if silent := [watched for watched in self.ranks if watched.silence > self.patience + _TICK_SECONDS]:
             raise EngineError(f"{self._name(*silent)} gave no sign of life for {self.patience:.0f} s. {longer}")
         if stuck := [watched for watched in self.ranks if watched.pulse.overdue]:
-            activity = stuck[0].pulse.activity
-            absent = [
-                each for each in self.ranks if each.pulse.activity != activity or each.silence > 3 * _TICK_SECONDS
-            ]
-            who = f"{self._name(*absent)} did not join" if absent else f"{self._name(*self.ranks)} did not finish"
-            links = " If the GPUs' direct links are at fault, NCCL_P2P_DISABLE=1 avoids them." * (len(self.ranks) > 1)
+            activity, size = stuck[0].pulse.activity, self._replica_size
+            replica = self.ranks[stuck[0].rank // size * size :][:size]
+            absent = [each for each in replica if each.pulse.activity != activity or each.silence > 3 * _TICK_SECONDS]
+            who = f"{self._name(*absent)} did not join" if absent else f"{self._name(*replica)} did not finish"
+            links = " If the GPUs' direct links are at fault, NCCL_P2P_DISABLE=1 avoids them." * (size > 1)
             raise EngineError(f"{who} {activity} in time.{links} {longer}")

@@ -12,7 +12,7 @@ from engine_kernels.launcher import launch
 from engine_kernels.layout import any_size
 from engine_kernels.tiles import ceil_div, dot_size, shrunk
 
-_SMALLEST_BLOCK = 64  # with narrower operands, Triton 3.6's code for Hopper reads out of bounds
+_SMALLEST_BLOCK = 64  # with values 16 wide, what Triton 3.6 builds for Hopper is wrong, and can fault
 _CONVOLVED_AT_ONCE = 32  # tokens
 _AT_ONCE = 1024  # elements, in the kernels that only move them
 
