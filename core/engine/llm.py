@@ -20,7 +20,7 @@ Conversation = Sequence[dict[str, Any]]
 
 
 class LLM:
-    """Takes the options of `engine serve`, with underscores. The model runs in a child process."""
+    """Takes the options of `engine serve`, with underscores. The model runs in child processes."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         for name, value in options.items():
@@ -72,7 +72,7 @@ class LLM:
         return self._front.tokenizer.original
 
     def close(self) -> None:
-        """Ends the child process and frees its memory. So do garbage collection and the end of the program."""
+        """Ends the child processes and frees their memory. So do garbage collection and the end of the program."""
         self._front.worker.close()
 
     def __enter__(self) -> Self:
