@@ -5,7 +5,7 @@ import torch
 
 from support import oracle
 from support.checkpoints import random_prompts
-from support.plugins import FAMILIES, ON_GPU
+from support.plugins import FAMILIES, ON_GPU, install
 from support.servers import serve
 
 
@@ -19,3 +19,30 @@ def test_matches_transformers(tiny, name):
         assert server.log.count(f"  {name}/") == 7
         assert "FAILED" not in server.log
     oracle.assert_within_rounding(tiny, dtype, runs)
+
+
+def test_a_wrong_attention_kernel_is_demoted_and_the_mixed_plan_serves(tiny, tmp_path):
+    source = """
+        import msgspec
+        from engine.plugin import hookimpl
+        from engine_hopper import plugin
+
+        api_version = 1
+        engine_family = hookimpl(lambda: plugin.engine_family())
+        engine_toolchain = hookimpl(lambda: plugin.engine_toolchain())
+        engine_kv_layout = hookimpl(lambda target, spec: plugin.engine_kv_layout(target, spec))
+        engine_sampling = hookimpl(lambda target, spec: plugin.engine_sampling(target, spec))
+
+        @hookimpl
+        def engine_attention(target, spec, layout):
+            if kernel := plugin.engine_attention(target, msgspec.structs.replace(spec, scale=1.0), layout):
+                kernel.spec = spec
+            return kernel
+    """
+    flags = ("--plugin", "third", "--max-num-batched-tokens", 16, "--num-gpu-blocks-override", 40)
+    with serve(tiny, *flags, env=install(tmp_path, "third", source)) as server:
+        assert "SELF-TEST FAILED: third/attention" in server.log
+        assert "third/sampling" in server.log
+        assert not ON_GPU or "graphs: off (reference/" in server.log
+        runs = server.greedy(random_prompts(1, 20, 45), 12)
+    oracle.assert_within_rounding(tiny, torch.bfloat16 if ON_GPU else torch.float16, runs)

@@ -47,26 +47,3 @@ def test_a_bad_kernel_costs_only_speed(tiny, tmp_path, misdeed, expected):
         assert expected in server.log
         runs = server.greedy(random_prompts(1, 20, 45), 12)
     oracle.assert_within_rounding(tiny, torch.bfloat16, runs)
-
-
-def test_a_mixed_plan_with_the_references_attention(tiny, tmp_path):
-    source = """
-        from engine.plugin import hookimpl
-        from engine_hopper import plugin
-
-        api_version = 1
-        engine_kv_layout = hookimpl(lambda target, spec: plugin.engine_kv_layout(target, spec))
-        engine_quantization = hookimpl(lambda target, spec: plugin.engine_quantization(target, spec))
-        engine_family = hookimpl(lambda: plugin.family)
-
-        @hookimpl
-        def engine_attention(target, spec, layout):
-            if kernel := plugin.engine_attention(target, spec, layout):
-                kernel._read["SCALE"] *= 2
-            return kernel
-    """
-    with serve(tiny, *SMALL, "--plugin", "third", env=install(tmp_path, "third", source)) as server:
-        assert "SELF-TEST FAILED: third/attention" in server.log
-        assert "graphs: off (reference/attention on token-major cannot be captured)" in server.log
-        runs = server.greedy(random_prompts(1, 20, 45), 12)
-    oracle.assert_within_rounding(tiny, torch.bfloat16, runs)
