@@ -74,11 +74,11 @@ def test_a_missing_plugin_gets_its_install_command(registry):
         ("CUDA", (), "PyTorch is a CUDA build.*rocm7.2"),
         ("CPU", (), "PyTorch is a CPU build"),
         ("ROCm", ("/dev/kfd",), "cannot open /dev/kfd.*usermod"),
-        ("ROCm", (), "HIP_VISIBLE_DEVICES='7'"),
+        ("ROCm", (), "HIP_VISIBLE_DEVICES=''"),
     ],
 )
 def test_an_unseen_card_is_no_silent_cpu_run(registry, monkeypatch, build, denied, expected):
-    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "7")
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "")
     machine = Machine(build, driver_gpus=(DriverGpu("gfx90a", denied),))
     with pytest.raises(EngineError, match=expected):
         place(machine, registry)
