@@ -62,27 +62,24 @@ def _read_properties(path: Path) -> dict[str, int]:
 
 def read_driver(root: Path) -> tuple[DriverGpu, ...]:
     nodes = {int(path.name): path for path in (root / _KFD_NODES).glob("[0-9]*")}
-    hives = {node: {node} for node in nodes}
-    for node, folder in nodes.items():
-        for link in map(_read_properties, folder.glob("*_links/*/properties")):
+    properties = {node: _read_properties(folder / "properties") for node, folder in sorted(nodes.items())}
+    cards = {node: values for node, values in properties.items() if values.get("simd_count")}
+    hives = {node: {node} for node in cards}
+    for node in cards:
+        for link in map(_read_properties, nodes[node].glob("*_links/*/properties")):
             peer = link.get("node_to", -1)
             # XGMI can also lead to a CPU, which joins no GPUs.
-            if link.get("type") == _XGMI and all(_is_gpu(nodes.get(end)) for end in (node, peer)):
+            if link.get("type") == _XGMI and peer in cards:
                 joined = hives[node] | hives[peer]
                 hives.update(dict.fromkeys(joined, joined))
     gpus = []
-    for node, folder in sorted(nodes.items()):
-        values = _read_properties(folder / "properties")
-        if values.get("simd_count") and (version := values.get("gfx_target_version")):
+    for node, values in cards.items():
+        if version := values.get("gfx_target_version"):
             arch = f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
             files = ("dev/kfd", f"dev/dri/renderD{values.get('drm_render_minor')}")
             denied = tuple(f"/{file}" for file in files if not os.access(root / file, os.R_OK | os.W_OK))
             gpus.append(DriverGpu(arch, denied, 1 + min(hives[node]) if len(hives[node]) > 1 else 0))
     return tuple(gpus)
-
-
-def _is_gpu(folder: Path | None) -> bool:
-    return bool(folder and _read_properties(folder / "properties").get("simd_count"))
 
 
 def cpu() -> Target:
