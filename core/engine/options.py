@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from engine.errors import EngineError
+from engine.foreign import without_foreign
 
 Count = Annotated[int, Meta(ge=1)]
 Dtype = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
@@ -71,10 +72,21 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     enforce_eager: Annotated[bool, _help("Capture no graphs.")] = False
     seed: Annotated[int, _help("Seeds the requests that bring no seed of their own.")] = 0
     max_logprobs: Annotated[Annotated[int, Meta(ge=0)], _help("Most logprobs a request may ask for.")] = 20
+    chat_template: Annotated[
+        str | None, _help("A Jinja file, or the template itself, in place of the model's chat template.")
+    ] = None
+    default_chat_template_kwargs: Annotated[
+        dict[str, Any], _help("JSON of variables for the chat template. A request's own win.")
+    ] = {}
+    enable_auto_tool_choice: Annotated[
+        bool, _help("Require a tool call parser. Without this, one is used if the model's format is known.")
+    ] = False
+    tool_call_parser: Annotated[str | None, _help("The format of tool calls. Default: the model's.")] = None
+    reasoning_parser: Annotated[str | None, _help("The format of reasoning. Default: the model's.")] = None
 
 
 def parse_options(values: dict[str, Any]) -> Options:
-    names = Options.__struct_fields__
+    values, names = without_foreign(values), Options.__struct_fields__
     for name in values.keys() - set(names):
         nearest = difflib.get_close_matches(name, names, n=1)
         hint = f"Did you mean {nearest[0]!r}?" if nearest else "`engine serve --help` lists the options."

@@ -1,16 +1,20 @@
 """`engine bench`: three fixed workloads of random tokens, decoded greedily to their full length."""
 
+import argparse
 import json
 import random
 import statistics
 import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from engine.cli.flags import add_engine_flags, engine_options
 from engine.errors import EngineError
-from engine.front.front import Front
 from engine.options import Options
 from engine.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from engine.front.front import Front
 
 
 class Workload(NamedTuple):
@@ -34,7 +38,21 @@ ENGINE_DEFAULTS = {
 _TOKEN_IDS = 30000
 
 
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--workload", action="append", choices=WORKLOADS, help="Repeatable. Default: all.")
+    parser.add_argument("--repeats", type=int, default=3, metavar="N", help="Timed runs of each. Default: 3.")
+    parser.add_argument("--json", action="store_true", help="Print JSON.")
+    add_engine_flags(parser, ENGINE_DEFAULTS)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    names = arguments.workload or list(WORKLOADS)
+    bench(engine_options(arguments), names, repeats=arguments.repeats, as_json=arguments.json)
+
+
 def bench(options: Options, names: Sequence[str], *, repeats: int, as_json: bool) -> None:
+    from engine.front.front import Front
+
     if repeats < 1:
         raise EngineError("--repeats must be at least 1.")
     began = time.perf_counter()
@@ -55,7 +73,7 @@ def bench(options: Options, names: Sequence[str], *, repeats: int, as_json: bool
     print(json.dumps(results) if as_json else f"{'start':<8}{results['start_seconds']:10.1f} s")
 
 
-def _time(front: Front, workload: Workload, generator: random.Random) -> float:
+def _time(front: "Front", workload: Workload, generator: random.Random) -> float:
     params = SamplingParams(temperature=0, max_tokens=workload.reply_tokens, ignore_eos=True, detokenize=False)
     ids = range(min(_TOKEN_IDS, front.vocab_size))
     prompts = [generator.choices(ids, k=workload.prompt_tokens) for _ in range(workload.requests)]

@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import NODEFAULT, inspect
 
+from engine import foreign
 from engine.errors import EngineError
 from engine.options import Options, parse_options
 
@@ -27,12 +28,16 @@ def json_object(text: str) -> Any:
     return json.loads(text)
 
 
-def with_dashes(argument: str) -> str:
-    name, equals, value = argument.partition("=")
-    return name.replace("_", "-") + equals + value if argument.startswith("--") else argument
+def add_serve_flags(parser: argparse.ArgumentParser) -> None:
+    """All that `engine serve` takes. `engine_options` reads the result."""
+    parser.add_argument("--host", default="127.0.0.1", help="Default: 127.0.0.1, which only this machine reaches.")
+    parser.add_argument("--port", type=int, default=8000, help="0 takes any free one. Default: 8000.")
+    parser.add_argument("--served-model-name", nargs="+", metavar="NAME", help="What clients call the model.")
+    add_engine_flags(parser)
 
 
 def add_engine_flags(parser: argparse.ArgumentParser, defaults: dict[str, Any] | None = None) -> None:
+    parser.usage = "%(prog)s MODEL [options]"
     parser.add_argument(
         "model_argument", nargs="?", metavar="MODEL", help="A name on the Hugging Face hub, or a folder."
     )
@@ -58,10 +63,16 @@ def add_engine_flags(parser: argparse.ArgumentParser, defaults: dict[str, Any] |
             text = f"{text.partition(' Default:')[0]} Default: {'on' if default is True else default}."
         names = [f"--{field.name.replace('_', '-')}", *_SHORT.get(field.name, ())]
         group.add_argument(*names, default=default, help=text, **settings)
+    for name in foreign.SWITCHES:
+        group.add_argument(f"--{name.replace('_', '-')}", action="store_true", default=None, help=argparse.SUPPRESS)
+    for name in foreign.VALUED:
+        group.add_argument(f"--{name.replace('_', '-')}", help=argparse.SUPPRESS)
 
 
 def engine_options(arguments: argparse.Namespace) -> Options:
-    values = {name: getattr(arguments, name) for name in Options.__struct_fields__}
+    values = {
+        name: getattr(arguments, name) for name in (*Options.__struct_fields__, *foreign.SWITCHES, *foreign.VALUED)
+    }
     models = {values["model"], arguments.model_argument} - {None}
     if len(models) != 1:
         raise EngineError(f"Name one model, as in: engine {arguments.command} HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -1,16 +1,27 @@
 """`engine plugins`: what is installed, and what would be picked here."""
 
+import argparse
 import json
 from typing import Any
 
 from engine.console import log
 from engine.errors import EngineError
-from engine.hardware.machine import detect
-from engine.hardware.placement import place
-from engine.registry import REFERENCE, Registry
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="Print JSON.")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    show_plugins(as_json=arguments.json)
 
 
 def show_plugins(*, as_json: bool) -> None:
+    # These import torch.
+    from engine.hardware.machine import detect
+    from engine.hardware.placement import place
+    from engine.registry import REFERENCE, Registry
+
     registry, picked = Registry.load(), None
     try:
         placement = place(detect(), registry)
