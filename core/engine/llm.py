@@ -3,9 +3,9 @@
 import dataclasses
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from contextlib import nullcontext
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from engine.console import progress
 from engine.errors import RequestError
@@ -17,6 +17,12 @@ from engine.sampling_params import SamplingParams
 
 Prompt = str | Mapping[str, Any]
 Conversation = Sequence[dict[str, Any]]
+
+
+class _Tokenized(NamedTuple):
+    text: str | None
+    tokens: Sequence[int]
+    salt: str | None = None
 
 
 class LLM:
@@ -37,10 +43,14 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
+        priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
-        """A prompt is a string, {"prompt": text} or {"prompt_token_ids": ids}. Results keep their order."""
+        """A prompt is a string, {"prompt": text} or {"prompt_token_ids": ids}; the last two may add a "cache_salt".
+
+        Prompts with a lower `priority` run first. Results keep the order of the prompts.
+        """
         listed = [prompts] if isinstance(prompts, str | Mapping) else prompts
-        return self._run([self._tokenize(prompt) for prompt in listed], sampling_params, use_tqdm)
+        return self._run([self._tokenize(prompt) for prompt in listed], sampling_params, use_tqdm, priority)
 
     def chat(
         self,
@@ -64,7 +74,7 @@ class LLM:
             )
             for conversation in conversations
         ]
-        prompts = [(text, tokenizer.encode(text, add_special_tokens=False)) for text in texts]
+        prompts = [_Tokenized(text, tokenizer.encode(text, add_special_tokens=False)) for text in texts]
         return self._run(prompts, sampling_params, use_tqdm)
 
     def get_tokenizer(self) -> Any:
@@ -81,43 +91,50 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _tokenize(self, prompt: Prompt) -> tuple[str | None, Sequence[int]]:
+    def _tokenize(self, prompt: Prompt) -> _Tokenized:
         given: Any = {"prompt": prompt} if isinstance(prompt, str) else prompt
-        if isinstance(given, Mapping) and given.keys() <= {"prompt", "prompt_token_ids"}:
-            text, tokens = given.get("prompt"), given.get("prompt_token_ids")
+        if isinstance(given, Mapping) and given.keys() <= {"prompt", "prompt_token_ids", "cache_salt"}:
+            text, tokens, salt = given.get("prompt"), given.get("prompt_token_ids"), given.get("cache_salt")
             if tokens is not None and hasattr(tokens, "__len__"):
-                return text, tokens
+                return _Tokenized(text, tokens, salt)
             if tokens is None and isinstance(text, str):
-                return text, self._front.tokenizer.encode(text)
+                return _Tokenized(text, self._front.tokenizer.encode(text), salt)
         raise RequestError('A prompt must be a string, {"prompt": text} or {"prompt_token_ids": ids}.', "prompt")
 
     def _run(
         self,
-        prompts: Sequence[tuple[str | None, Sequence[int]]],
+        prompts: Sequence[_Tokenized],
         params: SamplingParams | Sequence[SamplingParams] | None,
         show_progress: bool,
+        priorities: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         params = SamplingParams(**self._front.defaults) if params is None else params
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts) or not all(isinstance(one, SamplingParams) for one in each):
             raise RequestError(f"Give one SamplingParams, or one for each of the {len(prompts)} prompts.")
+        priorities = [0] * len(prompts) if priorities is None else priorities
+        if not isinstance(priorities, Sized) or len(priorities) != len(prompts):
+            raise RequestError(f"Give one priority for each of the {len(prompts)} prompts.", "priority")
         with self._lock:
             # `replace` checks again, in case a field was assigned to since.
             groups = [
-                self._front.prepare(tokens, dataclasses.replace(one), cut_to_fit=True)
-                for (_, tokens), one in zip(prompts, each, strict=True)
+                self._front.prepare(
+                    tokens, dataclasses.replace(one), cut_to_fit=True, cache_salt=salt, priority=priority
+                )
+                for (_, tokens, salt), one, priority in zip(prompts, each, priorities, strict=True)
             ]
             self._complete([reply for group in groups for reply in group], show_progress)
         return [
             RequestOutput(
                 request_id=str(group[0].request.id),
-                prompt=text,
+                prompt=prompt.text,
                 prompt_token_ids=group[0].request.prompt,
                 outputs=[reply.output for reply in group],
                 finished=True,
                 num_cached_tokens=group[0].cached_tokens,
+                prompt_logprobs=group[0].prompt_logprobs,
             )
-            for (text, _), group in zip(prompts, groups, strict=True)
+            for prompt, group in zip(prompts, groups, strict=True)
         ]
 
     def _complete(self, replies: list[Reply], show_progress: bool) -> None:

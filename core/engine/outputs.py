@@ -19,7 +19,7 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     """For each token: the chosen one first, then the likeliest."""
     finish_reason: str | None
-    """"stop", "length", or "error" if the model's logits were not numbers."""
+    """"stop", "length", or "error" if the model's logits were not numbers or the grammar could not go on."""
     stop_reason: int | str | None
     """The stop string or `stop_token_ids` entry that was met, or the error's message."""
 
@@ -35,3 +35,5 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    """For each token of the prompt: itself first, then the likeliest. The first token has None."""

@@ -131,7 +131,7 @@ def test_a_full_pool_preempts():
     loop = Loop(pages=10)
     requests = [Request(id=id_, prompt=[id_] * 5, max_tokens=30) for id_ in range(4)]
     loop.run(*requests)
-    assert loop.scheduler.preemptions
+    assert loop.scheduler.stats.preemptions
     assert loop.replies == {request.id: alone(request) for request in requests}
 
 

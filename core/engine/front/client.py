@@ -18,6 +18,7 @@ from engine.front.supervisor import Supervisor
 from engine.options import Options
 from engine.process import Channel, Child
 from engine.scheduling.request import Request, Update
+from engine.scheduling.stats import Stats
 from engine.worker.messages import Abort, Capturing, FromWorker, Offer, Offers, Ready, Start, Submit, ToWorker, Updates
 
 # Of silence. A compiler or a cold disk can hold the interpreter lock for long, and so hold up a rank's pulse.
@@ -41,6 +42,8 @@ class WorkerClient:
         # If sending blocked the caller, it and a rank that is sending too could wait for each other.
         self._senders = [ThreadPoolExecutor(1) for _ in range(options.data_parallel_size)]
         self._channels: list[Channel] = []
+        self.stats: dict[int, Stats] = {}
+        """By replica, as of the last `receive`."""
         self._failure: str | None = None
         self._hosts = OtherHosts(options) if options.nnodes > 1 else None
         weakref.finalize(self, _end, self._channels)
@@ -108,6 +111,7 @@ class WorkerClient:
                     capturing |= isinstance(message, Capturing)
                     if isinstance(message, Ready):
                         ready.append(message)
+                        self.stats[rank // self._size] = message.stats
                     elif isinstance(message, Offer):
                         own = offers[rank // self._size]
                         own[rank] = message.value
@@ -125,7 +129,7 @@ class WorkerClient:
     def submit(self, requests: Sequence[Request]) -> None:
         shares = defaultdict(list)
         for request in requests:
-            shares[self._router.assign(request.id, request.prompt)].append(request)
+            shares[self._router.assign(request.id, request.prompt, request.salt)].append(request)
         for replica, share in shares.items():
             self._send(replica * self._size, Submit(share))
 
@@ -141,7 +145,11 @@ class WorkerClient:
         """New tokens, possibly none. Raises EngineError once a rank has failed."""
         with self._fatal():
             messages = self._supervisor.poll(wait=wait)
-        updates = [update for _, message in messages if isinstance(message, Updates) for update in message.updates]
+        updates = []
+        for rank, message in messages:
+            if isinstance(message, Updates):
+                updates += message.updates
+                self.stats[rank // self._size] = message.stats
         for update in updates:
             if update.finish_reason:
                 self._router.release(update.id)

@@ -1,10 +1,14 @@
 """What `LLM` and the server share: a tokenizer, a worker, and the checks between them."""
 
 import itertools
+import numbers
 import random
 import sys
+import time
 from collections.abc import Iterable, Sequence
 from typing import Any
+
+from msgspec.structs import replace
 
 from engine.checkpoint.source import Source
 from engine.console import log
@@ -16,14 +20,16 @@ from engine.front.reply import Reply
 from engine.front.tokenizer import Tokenizer
 from engine.options import Options
 from engine.sampling_params import SamplingParams
+from engine.scheduling.pages import salt_key
 from engine.scheduling.request import Request
+from engine.scheduling.stats import Stats, add_up
 from engine.scheduling.step import Sampling
 
 _SUGGESTED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 class Front:
-    """Not thread-safe, except for `tokenizer`."""
+    """Not thread-safe, except for `tokenizer` and `prepare`."""
 
     def __init__(self, options: Options) -> None:
         options = settle_hosts(options)
@@ -48,7 +54,8 @@ class Front:
         # Checkpoints disagree with themselves about which tokens end a reply, so each of them does.
         ends = [values.get("eos_token_id") for values in (config, config.get("text_config") or {}, generation)]
         ends.append(self._tokenizer and self._tokenizer.original.eos_token_id)
-        self._ends = {t for end in ends for t in (end if isinstance(end, list) else [end]) if isinstance(t, int)}
+        listed = [token for end in ends for token in (end if isinstance(end, list) else [end])]
+        self._ends = frozenset(token for token in listed if isinstance(token, int) and 0 <= token < self.vocab_size)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -58,39 +65,81 @@ class Front:
             )
         return self._tokenizer
 
-    def prepare(self, prompt: Sequence[int], params: SamplingParams, *, cut_to_fit: bool) -> list[Reply]:
-        """Checks a request, and returns its `n` replies for `submit`."""
+    @property
+    def stats(self) -> Stats:
+        """Summed over the replicas, as of the last `receive`."""
+        return add_up(list(self.worker.stats.values()))
+
+    def prepare(
+        self,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        *,
+        cut_to_fit: bool,
+        cache_salt: str | None = None,
+        priority: int = 0,
+        reasoning_ends: Sequence[int] = (),
+    ) -> list[Reply]:
+        """Checks a request, and returns its `n` replies for `submit`. A grammar can take a second: use a thread.
+
+        With `reasoning_ends`, the grammar begins after the first of those tokens is sampled.
+        """
+        tokens, max_tokens = self._fit(prompt, params, cut_to_fit)
+        for name in ("logprobs", "prompt_logprobs"):
+            if (getattr(params, name) or 0) > (most := self._options.max_logprobs):
+                raise RequestError(f"At most {most} {name} are allowed. Ask for fewer, or raise --max-logprobs.", name)
+        if cache_salt is not None and not (isinstance(cache_salt, str) and cache_salt):
+            raise RequestError("cache_salt must be a string that is not empty.", "cache_salt")
+        if not isinstance(priority, numbers.Integral) or not -(2**63) <= int(priority) < 2**63:
+            raise RequestError("priority must be an integer that fits 64 bits.", "priority")
+        if params.stop:
+            _ = self.tokenizer
+        if params.structured_outputs:
+            raise RequestError("Structured output is not supported.", "structured_outputs")
+        stop_tokens = frozenset(self._checked(params.stop_token_ids or [], "stop_token_ids"))
+        sampling = self._sampling(params, len(tokens), stop_tokens | self._ends)
+        shared = Request(
+            id=-1,
+            prompt=tokens,
+            max_tokens=max_tokens,
+            stop_tokens=stop_tokens if params.ignore_eos else stop_tokens | self._ends,
+            prompt_logprobs=params.prompt_logprobs,
+            salt=salt_key(cache_salt) if cache_salt else b"",
+            priority=int(priority),
+        )
+        replies = []
+        for index in range(params.n):
+            seed = self._seeds.getrandbits(64) if params.seed is None else (params.seed + index) % 2**64
+            request = replace(shared, id=next(self._ids), sampling=replace(sampling, seed=seed))
+            replies.append(Reply(request, index, params, self._tokenizer))
+        return replies
+
+    def _fit(self, prompt: Sequence[int], params: SamplingParams, cut_to_fit: bool) -> tuple[list[int], int]:
+        """The prompt, and the most tokens that its reply may have."""
+        if kept := params.truncate_prompt_tokens:
+            wanted = params.max_tokens if params.max_tokens and params.max_tokens < self.max_length else None
+            prompt = prompt[-(kept if kept > 0 else self.max_length - (wanted or params.min_tokens or 1)) :]
         room = self.max_length - len(prompt)
-        if room < 1 or (not cut_to_fit and (params.max_tokens or 0) > room):
+        needed = max(params.min_tokens, 0 if cut_to_fit else params.max_tokens or 0)
+        if room < max(needed, 1):
+            field = "prompt" if room < 1 else "min_tokens" if needed == params.min_tokens else "max_tokens"
             raise RequestError(
                 f"This model's maximum context length is {self.max_length} tokens. The prompt has {len(prompt)}, "
-                f"and the reply asks for {params.max_tokens or 'at least 1'}. Shorten the prompt or lower max_tokens.",
-                "prompt" if room < 1 else "max_tokens",
+                f"and the reply asks for {needed or 'at least 1'}. Shorten the prompt"
+                f"{'' if room < 1 else ' or lower ' + field}.",
+                field,
             )
         if not len(prompt):
             raise RequestError("The prompt is empty. Send at least one token.", "prompt")
-        if (params.logprobs or 0) > (most := self._options.max_logprobs):
-            raise RequestError(
-                f"At most {most} logprobs are allowed. Ask for fewer, or raise --max-logprobs.", "logprobs"
-            )
-        if params.stop:
-            _ = self.tokenizer
-        tokens = self._checked(prompt, "prompt")
-        stop_tokens = {*self._checked(params.stop_token_ids or [], "stop_token_ids")}
-        stop_tokens |= set() if params.ignore_eos else self._ends
-        settings = {name: getattr(params, name) for name in Sampling.__struct_fields__}
-        replies = []
-        for index in range(params.n):
-            settings["seed"] = self._seeds.getrandbits(64) if params.seed is None else (params.seed + index) % 2**64
-            request = Request(
-                id=next(self._ids),
-                prompt=tokens,
-                max_tokens=min(params.max_tokens or room, room),
-                stop_tokens=frozenset(stop_tokens),
-                sampling=Sampling(**settings),
-            )
-            replies.append(Reply(request, index, params, self._tokenizer))
-        return replies
+        return self._checked(prompt, "prompt"), min(params.max_tokens or room, room)
+
+    def _sampling(self, params: SamplingParams, prompt_length: int, stop_tokens: frozenset[int]) -> Sampling:
+        self._checked(list(params.logit_bias or ()), "logit_bias")
+        banned = sorted(stop_tokens) if params.min_tokens else []
+        if len(banned) == self.vocab_size:
+            raise RequestError("Every token is a stop token, so min_tokens cannot be met.", "min_tokens")
+        settings = {name: getattr(params, name) for name in Sampling.__struct_fields__ if hasattr(params, name)}
+        return Sampling(**settings, banned=banned, banned_before=prompt_length + params.min_tokens)
 
     def _checked(self, tokens: Sequence[int], field: str) -> list[int]:
         try:
@@ -105,7 +154,9 @@ class Front:
         return plain
 
     def submit(self, replies: Sequence[Reply]) -> None:
-        self._open.update((reply.request.id, reply) for reply in replies)
+        now = time.monotonic()
+        for reply in replies:
+            self._open[reply.request.id], reply.submitted_at = reply, now
         self.worker.submit([reply.request for reply in replies])
 
     def abort(self, replies: Iterable[Reply]) -> None:

@@ -1,6 +1,8 @@
 """One reply as it grows: its tokens, its text and logprobs, and the search for stop strings."""
 
-from collections.abc import Sequence
+import functools
+import time
+from collections.abc import Callable, Sequence
 
 from engine.front.tokenizer import Tokenizer
 from engine.outputs import CompletionOutput, Logprob
@@ -19,34 +21,58 @@ class Reply:
         self._tokenizer = tokenizer = tokenizer if params.detokenize else None
         self._stream = tokenizer and tokenizer.stream(request.prompt, skip_special_tokens=params.skip_special_tokens)
         self._held = ""
+        self._scores: list[Logprobs] | None = None
+        self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         self.cached_tokens = 0
+        self.submitted_at = 0.0
+        self.scheduled_at: float | None = None
+        self.first_token_at: float | None = None
+        """All three by `time.monotonic`. The last two are known once the first token has come."""
         reporting = params.logprobs is not None
         self.output = CompletionOutput(index, "", [], 0.0 if reporting else None, [] if reporting else None, None, None)
+
+    @property
+    def prompt_logprobs(self) -> list[dict[int, Logprob] | None] | None:
+        """Known once the first token has come. The first reading is slow for a long prompt; a thread may do it."""
+        if self._prompt_logprobs is None and (scores := self._scores) is not None:
+            pairs, spell = zip(self.request.prompt[1:], scores, strict=True), functools.cache(self._spell)
+            self._prompt_logprobs = [None, *(_describe(token, logprobs, spell) for token, logprobs in pairs)]
+        return self._prompt_logprobs
 
     def add(self, update: Update) -> None:
         output, params = self.output, self._params
         self.cached_tokens = update.cached_tokens
         output.finish_reason = update.finish_reason
+        if opening := update.opening:
+            self.first_token_at = time.monotonic()
+            self.scheduled_at = max(self.first_token_at - opening.seconds, self.submitted_at)
+            self._scores = None if params.prompt_logprobs is None else opening.prompt_logprobs
         if update.finish_reason == "error":
             output.stop_reason = _NOT_NUMBERS
             return
         output.token_ids.append(update.token)
         if update.logprobs and output.logprobs is not None:
-            output.logprobs.append(self._describe(update.token, update.logprobs))
+            output.logprobs.append(_describe(update.token, update.logprobs, self._spell))
             output.cumulative_logprob = (output.cumulative_logprob or 0) + update.logprobs.chosen
         stopped = update.finish_reason == "stop"
         if stopped and update.token in (params.stop_token_ids or ()):
             output.stop_reason = update.token
         if self._stream:
+            searched = len(self._held)
             if not stopped or params.include_stop_str_in_output:
                 self._held += self._stream.add(update.token)
             if update.finish_reason:
                 self._held += self._stream.flush()
-            self._release(params.stop or ())
+            self._release(params.stop or (), searched if len(output.token_ids) > params.min_tokens else len(self._held))
 
-    def _release(self, stops: Sequence[str]) -> None:
+    def _release(self, stops: Sequence[str], searched: int) -> None:
+        """Only a stop string that ends after the first `searched` characters of the held text counts."""
         output, held = self.output, self._held
-        found = [(start + len(stop), start, stop) for stop in stops if (start := held.find(stop)) >= 0]
+        found = [
+            (start + len(stop), start, stop)
+            for stop in stops
+            if (start := held.find(stop, max(searched + 1 - len(stop), 0))) >= 0
+        ]
         if found:
             end, start, output.stop_reason = min(found)
             output.finish_reason = "stop"
@@ -58,12 +84,12 @@ class Reply:
         output.text += held[:safe]
         self._held = held[safe:]
 
-    def _describe(self, chosen: int, logprobs: Logprobs) -> dict[int, Logprob]:
-        ranked = {chosen: (logprobs.chosen, logprobs.rank)}
-        for rank, (token, value) in enumerate(zip(logprobs.top_tokens, logprobs.top_values, strict=True), 1):
-            ranked[token] = value, rank
-        tokenizer = self._tokenizer
-        return {
-            token: Logprob(value, rank, tokenizer.decode([token]) if tokenizer else None)
-            for token, (value, rank) in ranked.items()
-        }
+    def _spell(self, token: int) -> str | None:
+        return self._tokenizer.decode([token]) if self._tokenizer else None
+
+
+def _describe(chosen: int, logprobs: Logprobs, spell: Callable[[int], str | None]) -> dict[int, Logprob]:
+    ranked = {chosen: (logprobs.chosen, logprobs.rank)}
+    for rank, (token, value) in enumerate(zip(logprobs.top_tokens, logprobs.top_values, strict=True), 1):
+        ranked[token] = value, rank
+    return {token: Logprob(value, rank, spell(token)) for token, (value, rank) in ranked.items()}

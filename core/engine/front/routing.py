@@ -16,10 +16,10 @@ class Router:
         self._seen: list[OrderedDict[int, None]] = [OrderedDict() for _ in range(replicas)]
         self._replica_of: dict[int, int] = {}
 
-    def assign(self, id_: int, prompt: Sequence[int]) -> int:
+    def assign(self, id_: int, prompt: Sequence[int], salt: bytes = b"") -> int:
         keys: list[int] = []
         for end in range(_CHUNK, len(prompt) + 1, _CHUNK) if self._by_prefix else ():
-            keys.append(hash((keys[-1] if keys else 0, *prompt[end - _CHUNK : end])))
+            keys.append(hash((keys[-1] if keys else salt, *prompt[end - _CHUNK : end])))
         least = min(self._loads)
 
         def merit(replica: int) -> tuple[int, int]:

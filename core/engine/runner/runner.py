@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import deque
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import cast
 
 import torch
@@ -12,9 +13,21 @@ from engine.layers.cached import CachedLayer
 from engine.layers.delta import GatedDeltaNet
 from engine.ops.sampling import SamplingKernel
 from engine.planning.plan import Plan
+from engine.runner import logprobs
 from engine.runner.inputs import InputBuilder, Inputs
 from engine.runner.sampler import Draw, Sampler
 from engine.scheduling.step import Sampled, Step
+
+
+@dataclass(frozen=True, slots=True)
+class Forward:
+    """A step whose model has been launched, but not yet its sampling."""
+
+    step: Step
+    draw: Draw
+    inputs: Inputs
+    logits: Tensor
+    scores: list[logprobs.Report]
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,12 +35,19 @@ class InFlight:
     step: Step
     draw: Draw
     results: list[Tensor]
+    scores: list[logprobs.Report]
     done: torch.cuda.Event | None
 
     def wait(self) -> Sampled:
         if self.done:
             self.done.synchronize()
-        return self.draw.read(self.results) if self.results else Sampled([])
+        tokens, wanted = (self.results[0].tolist(), self.draw.logprobs) if self.results else ([], {})
+        reported = dict(zip(wanted, logprobs.read(self.results[1:], wanted.values()), strict=True)) if wanted else {}
+        scores = [
+            logprobs.read(report, [score.alternatives] * len(score.targets))
+            for score, report in zip(self.step.scores, self.scores, strict=False)  # only the last stage has any
+        ]
+        return Sampled(tokens, reported, scores)
 
 
 class Runner:
@@ -59,18 +79,24 @@ class Runner:
             layer.cache = layer.kernel.layout.allocate(pages, self.device)
 
     def launch(self, step: Step) -> InFlight:
-        if len(self._unfinished) == self._unfinished.maxlen:
-            self._unfinished[0].synchronize()  # its staging buffer is the one that this step takes
-        draw, results = self.execute(step)
-        done = None
+        return self.sample(self.forward(step))
+
+    def sample(self, forward: Forward) -> InFlight:
+        """Must come before the next `forward`, which overwrites the logits and the inputs."""
+        results, scores, done = [], forward.scores, None
+        if len(forward.logits) and self.plan.parallel.last_stage:
+            results = self._sampler.sample(forward.logits, forward.draw, forward.inputs.extras, self.inputs.last_tokens)
         if self.device.type == "cuda":
             results = [result.to("cpu", non_blocking=True) for result in results]
+            scores = [[field.to("cpu", non_blocking=True) for field in report] for report in scores]
             done = torch.cuda.Event()
             done.record()
             self._unfinished.append(done)
-        return InFlight(step, draw, results, done)
+        return InFlight(forward.step, forward.draw, results, scores, done)
 
-    def execute(self, step: Step) -> tuple[Draw, list[Tensor]]:
+    def forward(self, step: Step) -> Forward:
+        if len(self._unfinished) == self._unfinished.maxlen:
+            self._unfinished[0].synchronize()  # its staging buffer is the one that this step takes
         for admission in step.admissions:
             self._sampler.admit(admission)
             if admission.saved_state is not None:
@@ -82,20 +108,34 @@ class Runner:
         model, parallel, logits = self.plan.model, self.plan.parallel, self.logits[: len(sampling)]
         if parallel.collectives and not parallel.first_stage:
             parallel.collectives.receive(self._received[: len(inputs.batch.slots)])
+        scores = []
         if size:
             self.graphs[size].replay()
             stream = self._handed_on[:size]
         else:
             stream = self._run_blocks(inputs)
+            if step.scores and parallel.last_stage:
+                scores = self._score(step, stream)
             if sampling and parallel.last_stage:
                 model.head.logits(stream.index_select(0, inputs.sampled_at), logits)
         if parallel.collectives and not parallel.last_stage:
             parallel.collectives.send_on(stream)
         for save in step.saves:
             self._copy_state(save.seat, save.slot)
-        if not sampling or not parallel.last_stage:
-            return draw, []
-        return draw, self._sampler.sample(logits, draw, inputs.extras, self.inputs.last_tokens)
+        return Forward(step, draw, inputs, logits, scores)
+
+    def _score(self, step: Step, stream: Tensor) -> list[logprobs.Report]:
+        starts = accumulate((row.length for row in step.rows), initial=0)
+        offsets = {row.seat: start - row.position for row, start in zip(step.rows, starts, strict=False)}
+        return [
+            logprobs.score_prompt(
+                self.plan.model.head,
+                stream.narrow(0, offsets[score.seat] + score.position, len(score.targets)),
+                score,
+                self.logits,
+            )
+            for score in step.scores
+        ]
 
     def decode(self, inputs: Inputs) -> Tensor:
         """What a graph holds: from one-token rows to their logits, or to the stream for the next stage."""

@@ -1,7 +1,8 @@
-"""Each request's sampling settings, the penalties before the sampling kernel, and the logprobs after it."""
+"""Each request's sampling settings, the biases and penalties before the sampling kernel, and the logprobs after it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,11 +11,11 @@ from torch import Tensor
 
 from engine.layers.parallel import Parallel
 from engine.ops.sampling import SamplingBatch, SamplingKernel
+from engine.runner import logprobs
 from engine.runner.staging import Integers, upload
-from engine.scheduling.step import Admission, Logprobs, Row, Sampled
+from engine.scheduling.step import Admission, Row
 
 _COLDEST = 1e-5  # a lower temperature is greedy: dividing by it would only overflow
-_LOWEST_LOGPROB = -9999.0  # JSON has no -inf
 
 
 def _keys(seeds: NDArray[np.uint64], positions: NDArray[np.uint64]) -> NDArray[np.int32]:
@@ -25,6 +26,13 @@ def _keys(seeds: NDArray[np.uint64], positions: NDArray[np.uint64]) -> NDArray[n
     return (x ^ (x >> np.uint64(31))).view(np.int32)
 
 
+class Bias(NamedTuple):
+    """On the device from the admission on, however long it is."""
+
+    tokens: Tensor
+    values: Tensor
+
+
 @dataclass(frozen=True, slots=True)
 class Draw:
     """What one step samples, as the host knows it."""
@@ -33,14 +41,8 @@ class Draw:
     """To upload, and to hand to `Sampler.sample`."""
     logprobs: dict[int, int]
     """How many alternatives each row wants, for the rows that want logprobs."""
-
-    def read(self, results: Sequence[Tensor]) -> Sampled:
-        tokens, *reports = (result.tolist() for result in results)
-        logprobs = {
-            row: Logprobs(chosen, rank, top_tokens[:count], top_values[:count])
-            for (row, count), chosen, rank, top_tokens, top_values in zip(self.logprobs.items(), *reports, strict=True)
-        }
-        return Sampled(tokens, logprobs)
+    biases: dict[int, Bias]
+    bans: dict[int, Bias]
 
 
 class Sampler:
@@ -52,6 +54,10 @@ class Sampler:
         self._penalized = np.zeros(seats, np.bool_)
         self._seeds = np.zeros(seats, np.uint64)
         self._logprobs = np.full(seats, -1)
+        self._biases: dict[int, Bias] = {}
+        self._bans: dict[int, Bias] = {}
+        self._banned_before = np.zeros(seats, np.uint64)
+        self._biased = np.zeros(seats, np.bool_)
         # Twice a token's count in the reply, plus one if the prompt has it.
         self._seen = torch.empty(seats, self._vocab_size, dtype=torch.int32, device=device)
         self._two = torch.full((), 2, dtype=torch.int32, device=device)
@@ -64,10 +70,19 @@ class Sampler:
         self._penalties[seat] = (sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty)
         self._penalized[seat], self._seeds[seat] = sampling.penalized, sampling.seed
         self._logprobs[seat] = -1 if sampling.logprobs is None else sampling.logprobs
+        self._biased[seat] = bool(sampling.logit_bias)
+        self._banned_before[seat] = sampling.banned_before if sampling.banned else 0
+        if sampling.logit_bias:
+            self._biases[seat] = self._upload_bias(sampling.logit_bias)
+        if sampling.banned:
+            self._bans[seat] = self._upload_bias(dict.fromkeys(sampling.banned, -torch.inf))
         if sampling.penalized:
             seen = self._seen[seat].zero_()
             seen.index_fill_(0, upload(admission.prompt, self._device).long(), 1)
             seen.index_add_(0, upload(admission.reply, self._device), self._two.expand(len(admission.reply)))
+
+    def _upload_bias(self, bias: dict[int, float]) -> Bias:
+        return Bias(upload(list(bias), self._device), upload(list(bias.values()), self._device, torch.float32))
 
     def prepare(self, rows: Sequence[Row]) -> Draw:
         seats = np.array([row.seat for row in rows], np.int32)
@@ -82,12 +97,19 @@ class Sampler:
             self._penalties[seats[penalized]].view(np.int32).ravel(),
             reporting,
         ]
-        return Draw(sections, dict(zip(reporting.tolist(), self._logprobs[seats[reporting]].tolist(), strict=True)))
+        return Draw(
+            sections,
+            dict(zip(reporting.tolist(), self._logprobs[seats[reporting]].tolist(), strict=True)),
+            {row: self._biases[rows[row].seat] for row in self._biased[seats].nonzero()[0].tolist()},
+            {row: self._bans[rows[row].seat] for row in (positions < self._banned_before[seats]).nonzero()[0].tolist()},
+        )
 
     def sample(self, logits: Tensor, draw: Draw, sections: Sequence[Tensor], last_tokens: Tensor) -> list[Tensor]:
-        """Stores each row's token in `last_tokens`, and returns the tensors for `Draw.read`."""
+        """Stores each row's token in `last_tokens`, and returns the tokens, then any report of logprobs."""
         seats, filters, keys, penalized, penalties, reporting = sections
         raw = logits.index_select(0, reporting).log_softmax(-1) if len(reporting) else None
+        if biases := [*draw.biases.items(), *draw.bans.items()]:
+            self._add(logits, biases)
         if len(penalized):
             self._penalize(logits, penalized, seats[penalized], penalties.view(torch.float32).view(-1, 3))
         tokens = self._kernel(logits, SamplingBatch(filters.view(torch.float32).view(-1, 4), keys.view(-1, 2)))
@@ -99,16 +121,15 @@ class Sampler:
             self._seen[seats[penalized], usable[penalized]] += 2
         if raw is None:
             return [tokens]
-        chosen = raw.gather(1, usable[reporting, None].long())
-        top_values, top_tokens = raw.topk(min(max(draw.logprobs.values()), self._vocab_size))
-        ranks = (raw > chosen).sum(-1, dtype=torch.int32) + 1
-        return [
-            tokens,
-            chosen[:, 0].clamp(min=_LOWEST_LOGPROB),
-            ranks,
-            top_tokens,
-            top_values.clamp(min=_LOWEST_LOGPROB),
-        ]
+        return [tokens, *logprobs.report(raw, usable[reporting], max(draw.logprobs.values()))]
+
+    def _add(self, logits: Tensor, biases: Sequence[tuple[int, Bias]]) -> None:
+        """The same few launches for any number of rows."""
+        starts, lengths = [row * self._vocab_size for row, _ in biases], [len(bias.tokens) for _, bias in biases]
+        sent = upload(starts + lengths, self._device, torch.int64).view(2, -1)
+        places = sent[0].repeat_interleave(sent[1], output_size=sum(lengths))  # or it would ask the device for that
+        places += torch.cat([bias.tokens for _, bias in biases])
+        logits.view(-1).index_add_(0, places, torch.cat([bias.values for _, bias in biases]))
 
     def _penalize(self, logits: Tensor, rows: Tensor, seats: Tensor, penalties: Tensor) -> None:
         repetition, frequency, presence = penalties.split(1, dim=1)

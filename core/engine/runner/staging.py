@@ -32,6 +32,6 @@ class Staging:
         return views
 
 
-def upload(values: list[int], device: torch.device) -> Tensor:
-    """For long lists that are sent once, when a request is admitted. Does not wait for the device."""
-    return torch.tensor(values, dtype=torch.int32, pin_memory=device.type == "cuda").to(device, non_blocking=True)
+def upload(values: Sequence[float], device: torch.device, dtype: torch.dtype = torch.int32) -> Tensor:
+    """For what few steps need. PyTorch keeps the pinned copy until it is read. Does not wait for the device."""
+    return torch.tensor(values, dtype=dtype, pin_memory=device.type == "cuda").to(device, non_blocking=True)

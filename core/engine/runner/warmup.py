@@ -19,10 +19,9 @@ def variants(plan: Plan) -> list[int]:
 def warm_up(runner: Runner, counts: Iterable[int]) -> None:
     runner.allocate(1)
     for step in _steps(runner.plan, counts):
-        if runner.device.type == "meta":
-            runner.execute(step)
-        else:
-            runner.launch(step).wait()
+        launched = runner.launch(step)
+        if runner.device.type != "meta":
+            launched.wait()
 
 
 def _steps(plan: Plan, counts: Iterable[int]) -> Iterator[Step]:

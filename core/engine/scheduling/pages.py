@@ -11,6 +11,11 @@ def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
     return hashlib.blake2b(previous + array("i", tokens).tobytes(), digest_size=16).digest()
 
 
+def salt_key(salt: str) -> bytes:
+    """Stands before a request's first page. Its own kind of hash, so that no salt can pass for a page."""
+    return hashlib.blake2b(salt.encode(errors="surrogatepass"), digest_size=16, person=b"salt").digest()
+
+
 class PagePool:
     """A page that nobody holds keeps its contents and its key until its room is needed."""
 

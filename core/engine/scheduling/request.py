@@ -18,6 +18,19 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     max_tokens: int
     stop_tokens: frozenset[int] = frozenset()
     sampling: Sampling = Sampling()
+    prompt_logprobs: int | None = None
+    salt: bytes = b""
+    """Only requests with the same one share pages."""
+    priority: int = 0
+
+
+class Opening(msgspec.Struct, frozen=True, array_like=True):
+    """What comes with a request's first token."""
+
+    seconds: float
+    """Since it was first scheduled. Not a time of day, because hosts have clocks of their own."""
+    prompt_logprobs: list[Logprobs]
+    """From the prompt's second token on, if they were asked for."""
 
 
 class Update(msgspec.Struct, frozen=True, array_like=True):
@@ -28,6 +41,7 @@ class Update(msgspec.Struct, frozen=True, array_like=True):
     logprobs: Logprobs | None
     finish_reason: FinishReason | None
     cached_tokens: int
+    opening: Opening | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -35,6 +49,12 @@ class Progress:
     request: Request
     tokens: list[int]
     """The prompt, and the reply as far as it has reached the host."""
+    priority: float
+    arrival: int
+    scheduled_at: float = 0.0
+    scores: list[Logprobs] = field(default_factory=list)
+    unscored: int = 0
+    """Tokens at the end of the prompt whose logprobs are wanted, and no step has been asked for."""
     unseen: int = 0
     """Tokens that steps in flight will add."""
     computed: int = 0

@@ -5,12 +5,17 @@ still runs, so a request's newest token may be unknown here, and its pages stay 
 that uses them has retired.
 """
 
-from collections import deque
+import itertools
+import time
+
+import msgspec
 
 from engine.scheduling.pages import PagePool, page_key
-from engine.scheduling.request import FinishReason, Progress, Request, Update
+from engine.scheduling.request import FinishReason, Opening, Progress, Request, Update
 from engine.scheduling.snapshots import Snapshots
-from engine.scheduling.step import Admission, Grant, Row, Sampled, Step
+from engine.scheduling.stats import Stats
+from engine.scheduling.step import Admission, Grant, Row, Sampled, Score, Step
+from engine.scheduling.waiting import Waiting
 
 
 class Scheduler:
@@ -28,25 +33,34 @@ class Scheduler:
         """A model with recurrent state needs `snapshots`, the slots after the seats' own, for prefix caching."""
         self._snapshots = Snapshots(snapshots, seats, page_size) if snapshots and prefix_caching else None
         self.pool = PagePool(pages)
-        self.preemptions, self._stages = 0, stages
+        self._totals, self._stages = Stats(pages=pages, page_size=page_size), stages
         self._page_size, self._token_budget, self._prefix_caching = page_size, token_budget, prefix_caching
         self._free_seats = list(reversed(range(seats)))
         self._open: dict[int, Progress] = {}
-        self._waiting: deque[Progress] = deque()
-        self._seated: dict[int, Progress] = {}  # by seat, oldest first
+        self._waiting, self._arrivals = Waiting(), itertools.count()
+        self._seated: dict[int, Progress] = {}  # by seat; the most urgent first, then the oldest
 
     @property
     def idle(self) -> bool:
         return not self._open and not self._seated
 
+    @property
+    def stats(self) -> Stats:
+        running, used = len(self._seated), self.pool.size - self.pool.available
+        return msgspec.structs.replace(self._totals, running=running, waiting=len(self._waiting), used_pages=used)
+
     def add(self, request: Request) -> None:
-        progress = self._open[request.id] = Progress(request, list(request.prompt))
-        self._waiting.append(progress)
+        progress = Progress(request, list(request.prompt), request.priority, next(self._arrivals))
+        progress.unscored = 0 if request.prompt_logprobs is None else len(request.prompt) - 1
+        self._open[request.id] = progress
+        self._waiting.add(progress)
 
     def abort(self, id_: int) -> None:
         if progress := self._open.get(id_):
             self._finish(progress)
-            if progress.seat >= 0 and not progress.steps_in_flight:
+            if progress.seat < 0:
+                self._waiting.discard(progress)
+            elif not progress.steps_in_flight:
                 self._unseat(progress)
 
     def schedule(self) -> Step | None:
@@ -63,13 +77,8 @@ class Scheduler:
                 budget = 0  # a newcomer would take the pages that this one waits for
                 break
             budget -= self._advance(progress, budget, step)
-        while budget and self._free_seats and self._waiting:
-            progress = self._waiting[0]
-            if not progress.finished:
-                if not self._admit(progress, step):
-                    break
-                budget -= self._advance(progress, budget, step)
-            self._waiting.popleft()
+        while budget and self._free_seats and self._waiting and self._admit(progress := self._waiting.first, step):
+            budget -= self._advance(progress, budget, step)
         step.rows.sort(key=lambda row: row.length > 1)
         return step if step.rows else None
 
@@ -80,6 +89,8 @@ class Scheduler:
             key = self._keys(progress, pages)[pages - 1] if save.position <= len(progress.tokens) else None
             if self._snapshots:
                 self._snapshots.saved(save, progress, key)
+        for score, scored in zip(step.scores, sampled.scores, strict=True):
+            self._seated[score.seat].scores += scored
         updates, index = [], 0
         for row in step.rows:
             progress = self._seated[row.seat]
@@ -90,16 +101,23 @@ class Scheduler:
                 token = sampled.tokens[index]
                 sound = token >= 0
                 if not progress.finished:
-                    reason = self._append(progress, token)
+                    first = len(progress.tokens) == len(progress.request.prompt)
+                    opening, reason = self._opening(progress) if first else None, self._append(progress, token)
                     logprobs, cached = sampled.logprobs.get(index), progress.cached_tokens or 0
-                    updates.append(Update(progress.request.id, token, logprobs, reason, cached))
+                    updates.append(Update(progress.request.id, token, logprobs, reason, cached, opening))
                 index += 1
             if not sound:
                 progress.published = len(progress.pages)  # its newest pages may hold NaN
             self._publish(progress, min(row.position + row.length, len(progress.tokens)))
             if progress.finished and not progress.steps_in_flight:
                 self._unseat(progress)
+        self._totals.generated_tokens += len(updates)
         return updates
+
+    def _opening(self, progress: Progress) -> Opening:
+        self._totals.prompt_tokens += len(progress.request.prompt)
+        scores, progress.scores = progress.scores, []
+        return Opening(time.monotonic() - progress.scheduled_at, scores)
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self._page_size)
@@ -109,6 +127,10 @@ class Scheduler:
         end = min(progress.length, start + budget, *progress.stops[:1])
         samples = end == progress.length
         step.rows.append(Row(progress.seat, start, None if progress.unseen else progress.tokens[start:end], samples))
+        if progress.unscored and (first := progress.length - 1 - progress.unscored) < end:
+            targets = progress.tokens[first + 1 : end + 1]
+            step.scores.append(Score(progress.seat, first, targets, progress.request.prompt_logprobs or 0))
+            progress.unscored -= len(targets)
         progress.computed = end
         progress.unseen += samples
         progress.steps_in_flight += 1
@@ -117,25 +139,25 @@ class Scheduler:
         return end - start
 
     def _grow(self, progress: Progress, step: Step) -> bool:
-        """Finds a page for the next token, if need be by preempting the youngest requests."""
+        """Finds a page for the next token, if need be by preempting the least urgent and youngest requests."""
         if progress.length <= len(progress.pages) * self._page_size:
             return True
         while (pages := self.pool.take(1)) is None:
-            youngest = next(reversed(self._seated.values()))
+            last = next(reversed(self._seated.values()))
             # One that is in flight sits this step out, and so can be preempted in the next.
-            if youngest is progress or youngest.steps_in_flight:
+            if last is progress or last.steps_in_flight:
                 return False
-            self._unseat(youngest)
-            self._waiting.appendleft(youngest)
-            self.preemptions += 1
+            self._unseat(last)
+            self._waiting.add(last)
+            self._totals.preemptions += 1
         step.grants.append(Grant(progress.seat, len(progress.pages), pages))
         progress.pages += pages
         return True
 
     def _admit(self, progress: Progress, step: Step) -> bool:
         """Takes the pages of the whole prompt at once, so that no prefill is started only to be preempted."""
-        # The last token is always computed, for its logits.
-        reusable = (progress.length - 1) // self._page_size if self._prefix_caching else 0
+        # The cache holds no logits, so the last token is always computed, and so are those still to be scored.
+        reusable = (progress.length - 1 - progress.unscored) // self._page_size if self._prefix_caching else 0
         shared = self.pool.lookup(self._keys(progress, reusable)[:reusable])
         in_cache, saved_state = len(shared), None
         if self._snapshots:
@@ -147,20 +169,30 @@ class Scheduler:
         progress.seat, progress.pages = self._free_seats.pop(), pages
         progress.published, progress.computed = len(shared), len(shared) * self._page_size
         if progress.cached_tokens is None:
-            progress.cached_tokens = progress.computed
+            progress.cached_tokens, progress.scheduled_at = progress.computed, time.monotonic()
+            self._totals.prefix_queries += progress.length if self._prefix_caching else 0
+            self._totals.prefix_hits += progress.computed
         if self._snapshots:
             self._snapshots.plan_stops(progress, in_cache)
-        self._seated[progress.seat] = progress
+        self._waiting.pop()
+        self._seat(progress)
         request = progress.request
         history = (request.prompt, progress.tokens[len(request.prompt) :]) if request.sampling.penalized else ([], [])
         step.admissions.append(Admission(progress.seat, request.sampling, *history, saved_state))
         step.grants.append(Grant(progress.seat, 0, list(pages)))
         return True
 
+    def _seat(self, progress: Progress) -> None:
+        last = next(reversed(self._seated.values()), progress)
+        self._seated[progress.seat] = progress
+        if progress.priority < last.priority:
+            self._seated = dict(sorted(self._seated.items(), key=lambda item: item[1].priority))
+
     def _keys(self, progress: Progress, pages: int) -> list[bytes]:
         keys, size = progress.keys, self._page_size
         for page in range(len(keys), pages):
-            keys.append(page_key(keys[-1] if keys else b"", progress.tokens[page * size : (page + 1) * size]))
+            previous = keys[-1] if keys else progress.request.salt
+            keys.append(page_key(previous, progress.tokens[page * size : (page + 1) * size]))
         return keys
 
     def _publish(self, progress: Progress, written: int) -> None:

@@ -17,6 +17,10 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     repetition_penalty: float = 1.0
     seed: int = 0
     logprobs: int | None = None
+    logit_bias: dict[int, float] | None = None
+    banned: list[int] = []
+    banned_before: int = 0
+    """The `banned` tokens are not sampled for a position before this one."""
 
     @property
     def penalized(self) -> bool:
@@ -65,12 +69,23 @@ class Save(NamedTuple):
     """The request's next such save makes this one obsolete."""
 
 
+class Score(NamedTuple):
+    """Asks for the logprobs of prompt tokens, from the logits that a seat's row has from `position` on."""
+
+    seat: int
+    position: int
+    targets: list[int]
+    """The token that follows each position."""
+    alternatives: int
+
+
 class Step(msgspec.Struct):
     rows: list[Row] = []
     """Rows of one token come first."""
     admissions: list[Admission] = []
     grants: list[Grant] = []
     saves: list[Save] = []
+    scores: list[Score] = []
 
 
 class Logprobs(msgspec.Struct, frozen=True, array_like=True):
@@ -86,3 +101,5 @@ class Sampled(msgspec.Struct, frozen=True):
     tokens: list[int]
     logprobs: dict[int, Logprobs] = {}
     """By index into `tokens`."""
+    scores: list[list[Logprobs]] = []
+    """For each of the step's."""

@@ -29,9 +29,9 @@ def lead(front: Channel, link: Link, followers: list[Channel], scheduler: Schedu
     sampler = followers[-parallel.size] if parallel.stages > 1 else None
     depth = max(parallel.stages, 2)
     in_flight: deque[InFlight] = deque()
-    preemptions, quiet_until = 0, 0.0
+    preemptions, quiet_until, reported = 0, 0.0, scheduler.stats
     while True:
-        while scheduler.idle or front.poll():
+        while front.poll() or (scheduler.idle and scheduler.stats == reported):
             message = front.receive()
             if isinstance(message, Submit):
                 for request in message.requests:
@@ -48,11 +48,11 @@ def lead(front: Channel, link: Link, followers: list[Channel], scheduler: Schedu
             if in_flight and (not step or len(in_flight) == depth):
                 oldest = in_flight.popleft()
                 updates = scheduler.retire(oldest.step, sampler.receive() if sampler else oldest.wait())
-        if updates:
-            link.send(Updates(updates))
+        if (stats := scheduler.stats) != reported or updates:
+            link.send(Updates(updates, reported := stats))
 
-        if scheduler.preemptions > preemptions and time.monotonic() > quiet_until:
-            preemptions, quiet_until = scheduler.preemptions, time.monotonic() + _SECONDS_BETWEEN_WARNINGS
+        if stats.preemptions > preemptions and time.monotonic() > quiet_until:
+            preemptions, quiet_until = stats.preemptions, time.monotonic() + _SECONDS_BETWEEN_WARNINGS
             log.warning("The KV cache is full; %d preempted so far. Enlarge it, or lower --max-num-seqs.", preemptions)
 
 

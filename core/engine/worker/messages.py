@@ -7,6 +7,7 @@ import msgspec
 from engine.distributed.layout import Post
 from engine.options import Options
 from engine.scheduling.request import Request, Update
+from engine.scheduling.stats import Stats
 
 
 class Start(msgspec.Struct, tag=True):
@@ -47,6 +48,7 @@ class Capturing(msgspec.Struct, tag=True):
 class Ready(msgspec.Struct, tag=True):
     max_length: int
     vocab_size: int
+    stats: Stats
 
 
 class Failed(msgspec.Struct, tag=True):
@@ -57,6 +59,7 @@ class Failed(msgspec.Struct, tag=True):
 
 class Updates(msgspec.Struct, tag=True):
     updates: list[Update]
+    stats: Stats
 
 
 ToWorker = Start | Submit | Abort | Offers

@@ -75,7 +75,7 @@ def start(options: Options, post: Post | None = None, link: Link | None = None) 
         snapshots=plan.snapshots,
         stages=plan.parallel.stages,
     )
-    return Rank(scheduler, runner, team, Ready(max_length, plan.sampling.vocab_size))
+    return Rank(scheduler, runner, team, Ready(max_length, plan.sampling.vocab_size, scheduler.stats))
 
 
 def _plan(options: Options, post: Post) -> tuple[Plan, Reader]:
