@@ -11,9 +11,9 @@ from engine.plugin import LinearSpec, LinearWeights, Matrix, Norm, WeightFormat
 from engine.reference.weights import dequantize
 from engine.selftest.cases import compare
 from engine.selftest.inputs import Random
-from engine_kernels import TritonPlugin, launch
+from engine_kernels import launch
 from engine_kernels.device.formats import narrow_fp8, widen_fp8
-from support.plugins import DEVICE, FAMILIES, FORMATS, HALVES, family, target_for
+from support.plugins import DEVICE, FAMILIES, FORMATS, HALVES, ON_GPU, family, target_for
 
 FLAVOURS = [torch.float8_e4m3fn, torch.float8_e4m3fnuz]
 
@@ -27,15 +27,19 @@ class Flavour:
 @triton.jit
 def _convert(source, out, WIDEN: tl.constexpr, FLAVOUR: tl.constexpr, SIZE: tl.constexpr):
     values = tl.load(source + tl.arange(0, SIZE))
-    tl.store(out + tl.arange(0, SIZE), widen_fp8(values, FLAVOUR) if WIDEN else narrow_fp8(values, FLAVOUR))
+    tl.store(
+        out + tl.arange(0, SIZE),
+        widen_fp8(values, WIDEN, FLAVOUR) if WIDEN is not None else narrow_fp8(values, FLAVOUR),
+    )
 
 
 @pytest.mark.parametrize("fp8", FLAVOURS)
 def test_fp8_conversions_equal_pytorchs(fp8):
     flavour, codes = Flavour(fp8 == torch.float8_e4m3fnuz), torch.arange(256, dtype=torch.uint8)
     exact, wide = codes.view(fp8).float(), torch.empty(256, device=DEVICE)
-    launch(_convert, (1,), codes.to(DEVICE), wide, WIDEN=True, FLAVOUR=flavour, SIZE=256)
-    assert torch.equal(wide.cpu()[~exact.isnan()], exact[~exact.isnan()])
+    for dtype in (tl.float16, tl.bfloat16, tl.float32):
+        launch(_convert, (1,), codes.to(DEVICE), wide, WIDEN=dtype, FLAVOUR=flavour, SIZE=256)
+        assert torch.equal(wide.cpu()[~exact.isnan()], exact[~exact.isnan()])
 
     ordered = exact.nan_to_num().sort().values
     ties = (ordered + ordered.roll(1)) / 2
@@ -43,7 +47,7 @@ def test_fp8_conversions_equal_pytorchs(fp8):
         torch.cat([ordered * 1.5, ties, ties * 1.0001, ties * 0.9999]),
         torch.empty(1024, dtype=torch.uint8, device=DEVICE),
     )
-    launch(_convert, (1,), values.to(DEVICE), narrow, WIDEN=False, FLAVOUR=flavour, SIZE=1024)
+    launch(_convert, (1,), values.to(DEVICE), narrow, WIDEN=None, FLAVOUR=flavour, SIZE=1024)
     largest = torch.finfo(fp8).max
     assert torch.equal(narrow.cpu().view(fp8).float(), values.clamp(-largest, largest).to(fp8).float())
 
@@ -58,7 +62,7 @@ def make(plugin, form, inputs, outputs, dtype, **features):
         weight_format=form,
         **features,
     )
-    return plugin.engine_quantization(target_for("hopper"), spec)
+    return plugin.engine_quantization(target_for("hopper") if ON_GPU else plugin.family.cards[0], spec)
 
 
 def test_all_256_bytes_keep_their_value_in_fnuz():
@@ -74,15 +78,15 @@ def test_all_256_bytes_keep_their_value_in_fnuz():
     assert torch.equal(converted[~exact.isnan()], exact[~exact.isnan()])
 
 
-def check(kernel, tokens):
+def check(kernel, tokens, fp8=torch.float8_e4m3fn):
     spec, random = kernel.spec, Random(DEVICE)
     matrix = random.matrix(spec.weight_format, spec.weight_rows, spec.in_features, dtype=spec.dtype)
     x = random(tokens, spec.in_features, dtype=spec.dtype)
     seen = x.double()
     if kernel.rounds_inputs and tokens > 1:
         groups = x.float().view(tokens, -1, 128)
-        scales = groups.abs().amax(-1, keepdim=True) / 448
-        seen = ((groups * (1 / scales)).to(torch.float8_e4m3fn).double() * scales).flatten(1)
+        scales = groups.abs().amax(-1, keepdim=True) / torch.finfo(fp8).max
+        seen = ((groups * (1 / scales)).to(fp8).double() * scales).flatten(1)
     exact, out = seen @ dequantize(matrix, spec.weight_format, torch.float64).T, x.new_empty(tokens, spec.out_features)
     kernel(x, kernel.pack(LinearWeights(matrix)), out)
     # Where a value lies half-way between two FP8 numbers, the last bit of its scale decides.
@@ -95,7 +99,7 @@ def check(kernel, tokens):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_format_on_every_family(name, form, dtype):
     for inputs, tokens in ((352, 1), (352, 3), (1024, 3), (256, 70)):
-        check(make(family(name), FORMATS[form], inputs, 136, dtype), tokens)
+        check(make(family(name), FORMATS[form], inputs, 136, dtype), tokens, family(name).family.fp8)
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -112,13 +116,3 @@ def test_with_norm_gate_and_bias(form, dtype):
 def test_the_small_groups_that_shards_leave(kind, group, inputs):
     for tokens in (1, 3):
         check(make(family("hopper"), WeightFormat(kind, group, fp8_inputs=True), inputs, 21, torch.float16), tokens)
-
-
-@pytest.mark.gpu
-def test_cdna4s_scaled_dot_where_the_compiler_emulates_it():
-    cdna4 = family("cdna4")
-    here = TritonPlugin(type(cdna4.family)(archs=(target_for("hopper").arch,), cards=(), dtypes=()), cdna4.tiles)
-    kernel = make(here, FORMATS["mxfp4"], 1024, 136, torch.bfloat16)
-    assert "scaled_dot=True" in kernel.describe()
-    for tokens in (3, 70):
-        check(kernel, tokens)

@@ -4,7 +4,6 @@ import importlib
 import os
 import textwrap
 
-import pytest
 import torch
 
 from engine.hardware.machine import detect
@@ -14,8 +13,7 @@ AMD = ["cdna2", "cdna3", "cdna4", "rdna2"]
 FAMILIES = [*AMD, "hopper"]
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-# The interpreter has no bf16.
-HALVES = [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+HALVES = [torch.float16, torch.bfloat16]
 FORMATS = {
     "block fp8": WeightFormat("fp8", 128, 128, fp8_inputs=True),
     "channel fp8": WeightFormat("fp8"),

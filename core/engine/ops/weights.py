@@ -29,7 +29,7 @@ class WeightFormat(msgspec.Struct, frozen=True):
     scattered: bool = False
     """A group's columns are not neighbours: `Matrix.groups` says which they are."""
     fp8_inputs: bool = False
-    """The checkpoint was made for activations in FP8, so a kernel may round them to that."""
+    """The checkpoint was made for activations in FP8 or narrower, so a kernel may round them to FP8."""
 
     def describe(self) -> str:
         return self.kind + (f"/{self.group}" if self.group else "")

@@ -132,14 +132,14 @@ def _compressed_scheme(scheme: Json, model_format: str | None) -> Encoding:
         group, zero_points = _group(weights), not weights.get("symmetric", True)
         return PackedInt4(WeightFormat("int4", group, zero_points=zero_points, scattered=bool(group and scattered)))
     _require(weights, "symmetric", None, True)
+    fp8_inputs = (scheme.get("input_activations") or {}).get("type") == "float"
     if weights["bits"] == "float8":
         _require(weights, "format", "float-quantized", "naive-quantized")
         _require(weights, "strategy", "tensor", "channel", "block")
-        inputs = scheme.get("input_activations") or {}
-        return _fp8_encoding(weights.get("block_structure"), inputs.get("type") == "float")
+        return _fp8_encoding(weights.get("block_structure"), fp8_inputs)
     _require(weights, "format", "mxfp4-pack-quantized")
     _require(weights, "group_size", 32)
-    return Mxfp4(WeightFormat("mxfp4", 32), "weight_packed")
+    return Mxfp4(WeightFormat("mxfp4", 32, fp8_inputs=fp8_inputs), "weight_packed")
 
 
 def _compressed_tensors(values: Json) -> Rules:
@@ -170,17 +170,17 @@ def _quark_scheme(scheme: Json) -> Encoding:
     if isinstance(weights, list):  # quantized twice over, or with quantized scales
         weights = {"dtype": " then ".join(stage["dtype"] for stage in weights)}
     _require(weights, "dtype", "fp4", "fp8_e4m3")
+    inputs = scheme.get("input_tensors")
+    fp8_inputs = isinstance(inputs, dict) and inputs.get("dtype") in ("fp8_e4m3", "fp4")
     if weights["dtype"] == "fp4":
         _require(weights, "group_size", 32)
         _require(weights, "scale_format", "e8m0")
         _require(weights, "ch_axis", None, -1, 1)
-        return Mxfp4(WeightFormat("mxfp4", 32))
+        return Mxfp4(WeightFormat("mxfp4", 32, fp8_inputs=fp8_inputs))
     _require(weights, "qscheme", "per_tensor", "per_channel", "per_block")
     _require(weights, "scale_format", None, "float32")
     if weights["qscheme"] == "per_channel":
         _require(weights, "ch_axis", 0)
-    inputs = scheme.get("input_tensors")
-    fp8_inputs = isinstance(inputs, dict) and inputs.get("dtype") == "fp8_e4m3"
     return _fp8_encoding(list(weights["block_size"]) if weights["qscheme"] == "per_block" else None, fp8_inputs)
 
 

@@ -3,7 +3,17 @@
 import torch
 
 from engine.plugin import Family, Target
-from engine_kernels import DecodeTile, DeltaTile, LatentTile, MatmulTile, MatvecTile, PrefillTile, Tiles, TritonPlugin
+from engine_kernels import (
+    DecodeTile,
+    DeltaTile,
+    FewTokensTile,
+    LatentTile,
+    MatmulTile,
+    MatvecTile,
+    PrefillTile,
+    Tiles,
+    TritonPlugin,
+)
 
 __all__ = ["plugin"]
 
@@ -25,7 +35,8 @@ plugin = TritonPlugin(
     ),
     Tiles(
         matvec=MatvecTile(rows=4, columns=2048, warps=4),
-        packed_matvec=MatvecTile(rows=4, columns=4096, warps=4),
+        packed_matvec=MatvecTile(rows=8, columns=4096, warps=2),
+        few_tokens=FewTokensTile(tokens=4, rows=8, columns=2048, warps=4),
         matmul=(
             MatmulTile(tokens=16, rows=64, depth=128, warps=4, stages=2, programs_per_unit=2),
             MatmulTile(tokens=32, rows=64, depth=128, warps=4, stages=2, programs_per_unit=2),
@@ -41,6 +52,7 @@ plugin = TritonPlugin(
         ),
         latent_prefill=PrefillTile(queries=64, keys=32, warps=4),
         delta=DeltaTile(tokens=64, columns=32, warps=4, step_warps=4),
+        cut_bf16=True,
         dot_options={"matrix_instr_nonkdim": 16, "kpack": 2},
     ),
 )

@@ -3,7 +3,17 @@
 import torch
 
 from engine.plugin import Family, Target
-from engine_kernels import DecodeTile, DeltaTile, LatentTile, MatmulTile, MatvecTile, PrefillTile, Tiles, TritonPlugin
+from engine_kernels import (
+    DecodeTile,
+    DeltaTile,
+    FewTokensTile,
+    LatentTile,
+    MatmulTile,
+    MatvecTile,
+    PrefillTile,
+    Tiles,
+    TritonPlugin,
+)
 
 __all__ = ["plugin"]
 
@@ -24,7 +34,8 @@ plugin = TritonPlugin(
     ),
     Tiles(
         matvec=MatvecTile(rows=4, columns=2048, warps=4),
-        packed_matvec=MatvecTile(rows=4, columns=4096, warps=4),
+        packed_matvec=MatvecTile(rows=8, columns=4096, warps=2),
+        few_tokens=FewTokensTile(tokens=4, rows=8, columns=2048, warps=4),
         matmul=(
             MatmulTile(tokens=16, rows=64, depth=256, warps=4, stages=2, programs_per_unit=2),
             MatmulTile(tokens=32, rows=64, depth=256, warps=4, stages=2, programs_per_unit=2),
@@ -47,6 +58,7 @@ plugin = TritonPlugin(
             MatmulTile(tokens=128, rows=128, depth=128, warps=8, stages=2),
         ),
         scaled_dot=True,
+        units_per_die=(32,),
         dot_options={"matrix_instr_nonkdim": 16, "kpack": 1},
     ),
 )

@@ -5,11 +5,21 @@ Importing this package does not import Triton, so a plugin can say why it cannot
 
 from engine_kernels.launcher import launch
 from engine_kernels.plugin import TritonPlugin
-from engine_kernels.tiles import DecodeTile, DeltaTile, LatentTile, MatmulTile, MatvecTile, PrefillTile, Tiles
+from engine_kernels.tiles import (
+    DecodeTile,
+    DeltaTile,
+    FewTokensTile,
+    LatentTile,
+    MatmulTile,
+    MatvecTile,
+    PrefillTile,
+    Tiles,
+)
 
 __all__ = [
     "DecodeTile",
     "DeltaTile",
+    "FewTokensTile",
     "LatentTile",
     "MatmulTile",
     "MatvecTile",

@@ -10,10 +10,16 @@ from engine_kernels.tiles import Tiles
 class Chip:
     target: Target
     tiles: Tiles
-    """Without the instructions that this target, or the interpreter, lacks."""
+    """Without the instructions that this target lacks."""
     fnuz: bool
     """Its FP8 is e4m3fnuz, not e4m3fn."""
 
     @property
     def native_fp8(self) -> bool:
         return bool(self.tiles.fp8_matmul)
+
+    @property
+    def dies(self) -> int:
+        """A partition of a card has whole dies, so its compute units tell how many."""
+        units = self.target.compute_units
+        return next((units // size for size in self.tiles.units_per_die if units % size == 0), 1)

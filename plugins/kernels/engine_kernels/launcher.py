@@ -83,6 +83,10 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: 
         for name, constant in constants.items():
             if hasattr(constant, "__dataclass_fields__"):
                 constants[name] = _for_compiler(constant)
+    else:
+        from engine_kernels import emulation
+
+        emulation.install()
     if _recording:
         _recording.add(kernel.warmup(*arguments, grid=grid, **constants))
     else:

@@ -1,4 +1,4 @@
-"""Chooses among the three ways to multiply: one token, a tile of tokens, or the vendor's library."""
+"""Chooses among the three ways to multiply: a few tokens, a tile of tokens, or the vendor's library."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from engine_kernels.chip import Chip
 from engine_kernels.device import products, rows
 from engine_kernels.launcher import launch
 from engine_kernels.operand import Operand, Packed
-from engine_kernels.tiles import MatmulTile, ceil_div
+from engine_kernels.tiles import MatmulTile, MatvecTile, ceil_div
 
 _MOST_SPLITS = 8
 _FEWEST_STEPS = 4  # of a split's loop; with fewer, its loads never overlap
@@ -38,42 +38,51 @@ class Linear(LinearKernel):
             "RESIDUAL": spec.residual,
         }
         self._matvec = operand.matvec_tile(spec.weight_rows, gated=spec.gated)
+        self._few = operand.few_tokens_tile(spec.weight_rows, gated=spec.gated)
         # The library rounds its result to `dtype`, which a wider output is there to avoid.
         suits_library = spec.output_dtype == spec.dtype and spec.weight_format.kind == "dense"
         self._library_from = chip.tiles.library_from if suits_library else None
         self._matmuls: list[tuple[MatmulTile, int]] = []
-        variants, tiles = [1, 2], operand.matmul_tiles
+        self._dies, tiles = chip.dies, operand.matmul_tiles
+        variants = [1, *([2] if self._matvec else []), *([self._few.tokens + 1] if self._few else [])]
         for tile in tiles:
             if self._library_from and variants[-1] >= self._library_from:
                 break
-            self._matmuls.append((tile, 1 if tile is tiles[-1] else _count_splits(tile, spec, chip)))
-            variants.append(tile.tokens + 1)
-        self.variants = (*variants[:-1], *([self._library_from] if self._library_from else []))
+            if tile.tokens >= variants[-1] or tile is tiles[-1]:
+                self._matmuls.append((tile, 1 if tile is tiles[-1] else _count_splits(tile, spec, chip)))
+                variants.append(tile.tokens + 1)
+        self.variants = (*variants[:-1], *([max(self._library_from, variants[-2] + 1)] if self._library_from else []))
         parts = [tile.tokens * splits for tile, splits in self._matmuls if splits > 1]
         self.workspace_bytes = 4 * spec.weight_rows * max(parts, default=0)
 
     def describe(self) -> str:
-        return f"{self._operand.packing} {self._matvec} {self._matmuls} {self._library_from} {self._options}"
+        parts = (self._operand.packing, self._matvec, self._few, self._matmuls, self._library_from, self._options)
+        return " ".join(map(str, parts))
 
     def pack(self, weights: LinearWeights) -> Weights:
         return Weights(self._operand.pack(weights.matrix), weights.bias, weights.norm if self.spec.norm else None)
 
     def __call__(self, x: Tensor, packed: Weights, out: Tensor) -> None:
         count = x.shape[0]
-        if count == 1:
-            self._one_token(x, packed, out)
-            return
-        x, scales = self._operand.prepare(x, packed.norm, self._epsilon)
-        if self._library_from and count >= self._library_from:
-            self._library(x, packed, out)
+        if count == 1 and self._matvec:
+            self._few_tokens(self._matvec, x, packed, packed.norm, out)
+        elif self._few and count <= self._few.tokens and not self._operand.packing.pairs:
+            self._few_tokens(self._few, x, packed, packed.norm, out)
         else:
-            self._tiled(x, scales, packed, out)
+            x, scales = self._operand.prepare(x, packed.norm, self._epsilon)
+            if self._few and count <= self._few.tokens:
+                self._few_tokens(self._few, x, packed, None, out)
+            elif self._library_from and count >= self._library_from:
+                self._library(x, packed, out)
+            else:
+                self._tiled(x, scales, packed, out)
 
-    def _one_token(self, x: Tensor, packed: Weights, out: Tensor) -> None:
-        tile = self._matvec
+    def _few_tokens(self, tile: MatvecTile, x: Tensor, packed: Weights, norm: Tensor | None, out: Tensor) -> None:
         grid = (ceil_div(self.spec.weight_rows, tile.rows),)
-        given = (x, *packed.matrix, packed.bias, packed.norm, out)
-        launch(products.matvec, grid, *given, EPSILON=self._epsilon, **self._constants, **tile.constants)
+        given = (x, *packed.matrix, packed.bias, norm, out, x.shape[0])
+        launch(
+            products.matvec, grid, *given, EPSILON=self._epsilon, **self._constants, **{"TOKENS": 1} | tile.constants
+        )
 
     def _tiled(self, x: Tensor, scales: Tensor | None, packed: Weights, out: Tensor) -> None:
         count, width = x.shape[0], self.spec.weight_rows
@@ -81,7 +90,8 @@ class Linear(LinearKernel):
         parts = out if splits == 1 else x.new_empty(count, splits, width, dtype=torch.float32)
         grid = (ceil_div(count, tile.tokens) * ceil_div(width, tile.rows), splits)
         given = (x, scales, *packed.matrix, packed.bias, parts, count)
-        launch(products.matmul, grid, *given, **self._constants, SPLITS=splits, **tile.constants, **self._options)
+        constants = self._constants | tile.constants | self._options
+        launch(products.matmul, grid, *given, SPLITS=splits, DIES=self._dies, **constants)
         if splits > 1:
             finish(parts, splits, packed.bias, out, gated=self.spec.gated, residual=self.spec.residual)
 

@@ -12,7 +12,7 @@ from engine_kernels.chip import Chip
 from engine_kernels.device import experts
 from engine_kernels.launcher import launch
 from engine_kernels.operand import Operand, Packed
-from engine_kernels.tiles import MatmulTile, ceil_div, next_power_of_two
+from engine_kernels.tiles import MatmulTile, MatvecTile, ceil_div, next_power_of_two
 
 
 @dataclass(frozen=True)
@@ -87,12 +87,11 @@ class Moe(MoeKernel):
         )
         self._gate_up = Operand(spec.gate_up_format, hidden, spec.dtype, chip)
         self._down = Operand(spec.down_format, spec.expert_size, spec.dtype, chip)
-        self._matvecs = (
-            self._gate_up.matvec_tile(self._slots * 2 * spec.expert_size, gated=True),
-            self._down.matvec_tile(self._slots * hidden, gated=False),
-        )
+        first = self._gate_up.matvec_tile(self._slots * 2 * spec.expert_size, gated=True)
+        second = self._down.matvec_tile(self._slots * hidden, gated=False)
+        self._matvecs = (first, second) if first and second else None
         self.rounds_inputs = self._gate_up.packing.fp8_inputs or self._down.packing.fp8_inputs
-        self._options = chip.tiles.dot_options
+        self._options, self._dies = chip.tiles.dot_options, chip.dies
         # Both products work through one list of tiles, so they need tiles of as many tokens.
         ups, downs = ({tile.tokens: tile for tile in each.matmul_tiles} for each in (self._gate_up, self._down))
         self._tiles = [(up, downs[tokens]) for tokens, up in ups.items() if tokens in downs]
@@ -110,7 +109,8 @@ class Moe(MoeKernel):
         return Weights(weights.norm, *routers, weights.router_bias, *matrices)
 
     def __call__(self, x: Tensor, packed: Weights, out: Tensor) -> None:
-        parts = self._one_token(x, packed) if x.shape[0] == 1 else self._many_tokens(x, packed)
+        alone = self._matvecs if x.shape[0] == 1 else None
+        parts = self._one_token(x, packed, *alone) if alone else self._many_tokens(x, packed)
         linear.finish(parts, self._slots, None, out, gated=False, residual=True)
 
     def _parts(self, like: Tensor, pairs: int) -> Tensor:
@@ -130,8 +130,8 @@ class Moe(MoeKernel):
         launch(experts.route, (tokens,), *given, ROUTER=self._router, num_warps=1)
         return weights
 
-    def _one_token(self, x: Tensor, packed: Weights) -> Tensor:
-        spec, slots, (up, down) = self.spec, self._slots, self._matvecs
+    def _one_token(self, x: Tensor, packed: Weights, up: MatvecTile, down: MatvecTile) -> Tensor:
+        spec, slots = self.spec, self._slots
         logits, choices = x.new_empty(1, self._router.width, dtype=torch.float32), x.new_empty(slots, dtype=torch.int32)
         self._one_router(x, packed.normed_router, logits)
         weights = self._route(logits, packed, choices, None, None)
@@ -192,6 +192,7 @@ class Moe(MoeKernel):
                 PACKING=operand.packing,
                 OUTPUTS=out.shape[1],
                 SLOTS=self._slots,
+                DIES=self._dies,
                 **tile.constants,
                 **self._options,
             )

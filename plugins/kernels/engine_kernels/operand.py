@@ -2,18 +2,21 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from engine.plugin import Matrix, WeightFormat
 from engine_kernels.chip import Chip
 from engine_kernels.device import rows as row_kernels
 from engine_kernels.launcher import launch
-from engine_kernels.tiles import FP8_DEPTH, MatmulTile, MatvecTile, ceil_div, next_power_of_two
+from engine_kernels.tiles import FP8_DEPTH, FewTokensTile, MatmulTile, MatvecTile, ceil_div, next_power_of_two
 
 KINDS = ("dense", "fp8", "int4", "mxfp4")
 Packed = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
+M = TypeVar("M", bound=MatvecTile)
 
 _CONVERTED_AT_ONCE = 2**26  # bytes
 _ROW_BLOCK = 2048
@@ -25,6 +28,8 @@ class Packing:
 
     kind: str
     inputs: int
+    each: int
+    """Columns in a stored element."""
     row_length: int
     """In stored elements."""
     group: int
@@ -36,6 +41,8 @@ class Packing:
     native: bool
     fp8_inputs: bool
     scaled_dot: bool
+    pairs: bool
+    cut: bool
 
 
 class Operand:
@@ -43,19 +50,25 @@ class Operand:
         self._dtype, self._chip = dtype, chip
         group = form.group or next_power_of_two(inputs)
         fp8, half = form.kind == "fp8", dtype.itemsize == 2
-        whole_steps = inputs % FP8_DEPTH == 0 and group % FP8_DEPTH == 0
+        whole_steps = inputs % FP8_DEPTH == 0 and (group % FP8_DEPTH == 0 or not fp8)
+        unit = 1 if form.scattered else group & -group
+        scaled_dot = form.kind == "mxfp4" and chip.tiles.scaled_dot and half and group == 32
+        each = 1 if form.kind in ("dense", "fp8") else 2 if scaled_dot else 8
         self.packing = Packing(
             kind=form.kind,
             inputs=inputs,
-            row_length=inputs // 2 if form.kind in ("int4", "mxfp4") else inputs,
+            each=each,
+            row_length=ceil_div(inputs, each),
             group=group,
             groups=ceil_div(inputs, group),
-            unit=1 if form.scattered else group & -group,
+            unit=unit,
             block_rows=form.block_rows,
             fnuz=fp8 and chip.fnuz,
             native=fp8 and chip.native_fp8,
-            fp8_inputs=fp8 and chip.native_fp8 and form.fp8_inputs and half and whole_steps,
-            scaled_dot=form.kind == "mxfp4" and chip.tiles.scaled_dot and half and group == 32,
+            fp8_inputs=(fp8 or scaled_dot) and chip.native_fp8 and form.fp8_inputs and half and whole_steps,
+            scaled_dot=scaled_dot,
+            pairs=chip.tiles.pair_dot and dtype == torch.float16 and unit > 1,
+            cut=chip.tiles.cut_bf16 and form.kind != "dense",
         )
         self._fp8 = torch.float8_e4m3fnuz if chip.fnuz else torch.float8_e4m3fn
 
@@ -70,17 +83,32 @@ class Operand:
                 scales = scales * 2
             if self.packing.native:
                 values = values.view(self._fp8)
+        elif self.packing.each == 8:
+            values = _in_words(values)
         return values, scales, zero_points, groups
 
-    def matvec_tile(self, weight_rows: int, *, gated: bool) -> MatvecTile:
+    def matvec_tile(self, weight_rows: int, *, gated: bool) -> MatvecTile | None:
+        """None if the weight is packed for matrix instructions alone."""
+        tiles, kind = self._chip.tiles, self.packing.kind
+        tile = tiles.matvec if kind == "dense" else tiles.packed_matvec
+        return self._fitted(tile, tile.columns // (2 if kind == "fp8" else 1), weight_rows, gated)
+
+    def few_tokens_tile(self, weight_rows: int, *, gated: bool) -> FewTokensTile | None:
+        tile, kind = self._chip.tiles.few_tokens, self.packing.kind
+        # Without `pair_dot`, decoding a weight and then multiplying it by each token takes longer than reading it.
+        if tile is None or (kind != "dense" and not self.packing.pairs):
+            return None
+        return self._fitted(tile, tile.columns * {"dense": 1, "fp8": 2}.get(kind, 4), weight_rows, gated)
+
+    def _fitted(self, tile: M, widest: int, weight_rows: int, gated: bool) -> M | None:
         """Keeps the family's size, in a shape that wastes little at the end of a row and occupies the card."""
-        tile, inputs = self._chip.tiles.matvec, self.packing.inputs
-        if self.packing.kind != "dense":
-            tile = self._chip.tiles.packed_matvec
-        columns = min(tile.columns, max(next_power_of_two(inputs), 32))
+        if self.packing.scaled_dot:
+            return None
+        inputs = self.packing.inputs
+        columns = max(min(widest, next_power_of_two(inputs)), 32)
         while columns > 256 and -inputs % columns > inputs // 8:
             columns //= 2
-        rows = min(tile.rows * tile.columns // columns, 64)
+        rows = min(tile.rows * widest // columns, 64)
         while rows > 2 and columns >= 512 and weight_rows < rows * self._chip.target.compute_units:
             rows //= 2
         return dataclasses.replace(tile, rows=max(rows, 1 + gated), columns=columns)
@@ -120,3 +148,15 @@ class Operand:
             num_warps=min(max(block // 512, 1), 8),
         )
         return next(each for each in (codes, keep) if each is not None), scales
+
+
+def _in_words(values: Tensor) -> Tensor:
+    """From bytes of two neighbours to words of eight, the even columns in the low half."""
+    if spare := -values.shape[-1] % 4:
+        values = functional.pad(values, (0, spare))
+    words = values.view(torch.int32)
+    for part in () if words.is_meta else words.view(-1).split(_CONVERTED_AT_ONCE // 4):
+        for distance, mask in ((4, 0x00F000F0), (8, 0x0000FF00)):
+            difference = (part ^ part >> distance) & mask
+            part ^= difference | difference << distance
+    return words

@@ -41,13 +41,15 @@ class TritonPlugin:
         self.family, self.tiles = family, tiles
 
     def _chip(self, target: Target) -> Chip:
-        # A family's tiles also run in the interpreter, or with --plugin on another GPU, without its instructions.
-        tiles = self.tiles
-        if target.arch not in self.family.archs or TritonToolchain().interpreted:
-            tiles = dataclasses.replace(tiles, fp8_matmul=(), scaled_dot=False)
+        # With --plugin, a family's tiles also run on another GPU, without the instructions that only its own has.
+        tiles, fnuz = self.tiles, self.family.fp8 == torch.float8_e4m3fnuz
+        if target.arch not in self.family.archs:
+            tiles = dataclasses.replace(tiles, pair_dot=False)
+            if fnuz or target.arch != "sm_90":
+                tiles = dataclasses.replace(tiles, fp8_matmul=(), scaled_dot=False)
         if not target.arch.startswith("gfx"):
             tiles = dataclasses.replace(tiles, dot_options={})
-        return Chip(target, tiles, fnuz=self.family.fp8 == torch.float8_e4m3fnuz)
+        return Chip(target, tiles, fnuz)
 
     @hookimpl
     def engine_family(self) -> Family:

@@ -56,10 +56,20 @@ def shrunk(tile: T, factor: int) -> T:
 
 @dataclass(frozen=True, kw_only=True)
 class MatvecTile(_Tile):
-    """One token: a program reads `rows` weight rows, `columns` at a time."""
+    """A program reads `rows` weight rows, `columns` at a time, without matrix instructions.
+
+    Loads are 128 bits wide if `columns` gives each thread that much of a row.
+    """
 
     rows: int
     columns: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class FewTokensTile(MatvecTile):
+    """The same for up to `tokens` tokens at once. `columns` is for 16-bit weights; narrower ones get more."""
+
+    tokens: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,7 +122,7 @@ class DeltaTile(_Tile):
 class Tiles:
     matvec: MatvecTile
     packed_matvec: MatvecTile
-    """For quantized weights."""
+    """For 4-bit weights. FP8 weights get half the columns."""
     matmul: tuple[MatmulTile, ...]
     """By rising `tokens`. A batch, or an expert's share of it, takes the first that holds it, or else the last."""
     library_from: int | None
@@ -132,6 +142,14 @@ class Tiles:
     """Whether the chip has instructions for MXFP4."""
     dot_options: Mapping[str, int] = field(default_factory=dict)
     """Options of Triton's AMD back end, for the kernels that use matrix instructions."""
+    few_tokens: FewTokensTile | None = None
+    """For batches too small to fill `matmul`'s first tile."""
+    pair_dot: bool = False
+    """Whether to multiply few tokens by `v_dot2_f32_f16`. Not for CDNA, where the compiler must add waits after it."""
+    cut_bf16: bool = False
+    """Whether the chip has no instruction that rounds to bf16, so that dequantized weights are better cut to it."""
+    units_per_die: tuple[int, ...] = ()
+    """The sizes of the family's dies (XCDs), if each has an L2 cache of its own."""
 
     def __post_init__(self) -> None:
         tokens, heads = [tile.tokens for tile in self.matmul], [tile.queries for tile in self.latent_decode]

@@ -7,7 +7,17 @@ enough to stay in registers, and large products use our own kernel as well.
 import torch
 
 from engine.plugin import Family, Target
-from engine_kernels import DecodeTile, DeltaTile, LatentTile, MatmulTile, MatvecTile, PrefillTile, Tiles, TritonPlugin
+from engine_kernels import (
+    DecodeTile,
+    DeltaTile,
+    FewTokensTile,
+    LatentTile,
+    MatmulTile,
+    MatvecTile,
+    PrefillTile,
+    Tiles,
+    TritonPlugin,
+)
 
 __all__ = ["plugin"]
 
@@ -31,7 +41,8 @@ plugin = TritonPlugin(
     ),
     Tiles(
         matvec=MatvecTile(rows=4, columns=1024, warps=4),
-        packed_matvec=MatvecTile(rows=4, columns=2048, warps=4),
+        packed_matvec=MatvecTile(rows=8, columns=2048, warps=2),
+        few_tokens=FewTokensTile(tokens=8, rows=4, columns=512, warps=2),
         matmul=(
             MatmulTile(tokens=16, rows=64, depth=32, warps=4, programs_per_unit=4),
             MatmulTile(tokens=32, rows=64, depth=32, warps=4, programs_per_unit=4),
@@ -44,5 +55,7 @@ plugin = TritonPlugin(
         latent_decode=(LatentTile(queries=16, keys=16, depth=64, warps=16, programs_per_unit=2),),
         latent_prefill=PrefillTile(queries=16, keys=16, warps=8),
         delta=DeltaTile(tokens=16, columns=16, warps=8, step_warps=16),
+        pair_dot=True,
+        cut_bf16=True,
     ),
 )

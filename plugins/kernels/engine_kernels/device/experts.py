@@ -6,8 +6,11 @@ A token has SLOTS choices, the shared expert last. A pair is one token's choice:
 import triton
 import triton.language as tl
 
-from engine_kernels.device.rows import emit, gate
-from engine_kernels.device.sums import row_sums, tile_sums, weight_rows
+from engine_kernels.device.order import by_die
+from engine_kernels.device.row_sums import row_sums
+from engine_kernels.device.rows import gate
+from engine_kernels.device.tile_sums import tile_sums
+from engine_kernels.device.weights import weight_rows
 
 _INFINITY = tl.constexpr(float("inf"))
 _NOWHERE = tl.constexpr(2**30)
@@ -103,7 +106,7 @@ def few_gate_up(
         return
     rows = expert * (2 * OUTPUTS) + weight_rows(tl.program_id(0), OUTPUTS, True, ROWS)
     own_groups = None if groups is None else groups + expert * PACKING.inputs
-    result = row_sums(x, norm, values, scales, zeros, own_groups, rows, EPSILON, PACKING, COLUMNS)
+    result = row_sums(x, tl.arange(0, 1), norm, values, scales, zeros, own_groups, rows, EPSILON, PACKING, COLUMNS)
     gates, ups = tl.split(tl.reshape(result, (ROWS // 2, 2)))
     outputs = tl.program_id(0) * (ROWS // 2) + tl.arange(0, ROWS // 2)
     tl.store(out + slot * OUTPUTS + outputs, gate(gates, ups), outputs < OUTPUTS)
@@ -131,9 +134,10 @@ def few_down(
         return
     rows = expert * OUTPUTS + weight_rows(tl.program_id(0), OUTPUTS, False, ROWS)
     own_groups = None if groups is None else groups + expert * PACKING.inputs
-    result = row_sums(x + slot * PACKING.inputs, None, values, scales, zeros, own_groups, rows, 0.0, PACKING, COLUMNS)
-    outputs = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    emit(out + slot * OUTPUTS + outputs, result * tl.load(weights + slot), outputs < OUTPUTS, False)
+    weight = tl.load(weights + slot)
+    result = row_sums(x, slot + tl.arange(0, 1), None, values, scales, zeros, own_groups, rows, 0.0, PACKING, COLUMNS)
+    outputs = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
+    tl.store(out + slot * OUTPUTS + outputs, result * weight, outputs < OUTPUTS)
 
 
 @triton.jit
@@ -169,6 +173,7 @@ def grouped(
     PACKING: tl.constexpr,
     OUTPUTS: tl.constexpr,
     SLOTS: tl.constexpr,
+    DIES: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -179,8 +184,10 @@ def grouped(
     """
     GATED: tl.constexpr = weights is None
     ROW_TILES: tl.constexpr = (OUTPUTS * (1 + GATED) + ROWS - 1) // ROWS
-    tile, row_tile = tl.program_id(0) // ROW_TILES, tl.program_id(0) % ROW_TILES
-    if tile < tl.load(tiles):
+    programs = tl.load(tiles) * ROW_TILES
+    if tl.program_id(0) < programs:
+        program = by_die(tl.program_id(0), programs, DIES)
+        tile, row_tile = program // ROW_TILES, program % ROW_TILES
         expert = tl.load(tiles + 1 + 2 * tile)
         places, count = tl.load(tiles + 2 + 2 * tile) + tl.arange(0, TOKENS), tl.load(counts + expert)
         pairs = tl.load(queues + expert * tokens + tl.minimum(places, count - 1))
@@ -198,6 +205,8 @@ def grouped(
             rows,
             0,
             PACKING,
+            OUTPUTS,
+            GATED,
             PACKING.inputs,
             DEPTH,
             PACKING.inputs % DEPTH == 0,

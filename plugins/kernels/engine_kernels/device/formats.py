@@ -1,19 +1,38 @@
-"""Narrow number formats. Without an instruction for it, the compiler's own FP8 cast costs 27 a value, and the
-interpreter's is wrong; so conversions are bit operations unless `native` says that the chip has one."""
+"""Narrow number formats. Without an instruction for it, the compiler's own FP8 cast costs 27 a value; so conversions
+are bit operations unless `native` says that the chip has one.
+
+Bits that are merely moved into a wider format make a tiny number, often a subnormal one. Vector instructions keep
+those, but some matrix units flush them, so the multiplication that restores the size comes before any dot.
+"""
 
 import triton
 import triton.language as tl
 
 
 @triton.jit
-def widen_fp8(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """To fp16, exactly. The multiplication comes before any dot, because some matrix units flush subnormals."""
+def cut_to_bf16(values: tl.tensor) -> tl.tensor:
+    """Drops the low half of fp32 values. Before CDNA4, rounding them costs five instructions more."""
+    return (values.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def tiny_fp8(codes: tl.tensor) -> tl.tensor:
+    """In fp32: e4m3fn's values × 2⁻¹²⁰, which is e4m3fnuz's × 2⁻¹¹⁹."""
+    # Extending the sign puts it in the top five bits; the other four belong to the wider exponent.
+    return ((codes.to(tl.int8, bitcast=True).to(tl.int32) << 20) & -0x78100000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def widen_fp8(codes: tl.tensor, dtype: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
+    """Exactly."""
     if FORMAT.native:
-        return codes.to(tl.float8e4b8 if FORMAT.fnuz else tl.float8e4nv, bitcast=True).to(tl.float16)
-    else:
-        # Extending the sign puts it in the top two bits; the second of them belongs to fp16's exponent.
+        return codes.to(tl.float8e4b8 if FORMAT.fnuz else tl.float8e4nv, bitcast=True).to(dtype)
+    elif dtype == tl.float16:
         bits = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 7) & -0x4001
         return bits.to(tl.float16, bitcast=True) * (128 if FORMAT.fnuz else 256)
+    else:
+        values = tiny_fp8(codes) * 2.0 ** (119 if FORMAT.fnuz else 120)
+        return cut_to_bf16(values) if dtype == tl.bfloat16 else values
 
 
 @triton.jit
@@ -41,55 +60,9 @@ def to_cache(values: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr) -> tl.te
 @triton.jit
 def from_cache(stored: tl.tensor, dtype: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
     """Leaves an FP8 cache's scale to the caller, who can apply it to far fewer values."""
-    if stored.dtype == tl.uint8:
-        stored = widen_fp8(stored, FORMAT)
-    return stored.to(dtype)
+    return widen_fp8(stored, dtype, FORMAT) if stored.dtype == tl.uint8 else stored.to(dtype)
 
 
 @triton.jit
 def load_inside(pointers: tl.tensor, inside: tl.tensor, EVEN: tl.constexpr) -> tl.tensor:
     return tl.load(pointers) if EVEN else tl.load(pointers, inside, 0.0)
-
-
-@triton.jit
-def load_stored(
-    starts: tl.tensor, first: tl.tensor, PACKING: tl.constexpr, WIDTH: tl.constexpr, EVEN: tl.constexpr
-) -> tl.tensor:
-    """WIDTH columns of the rows at `starts`, as they are stored."""
-    EACH: tl.constexpr = PACKING.inputs // PACKING.row_length
-    places = tl.multiple_of(first // EACH, WIDTH // EACH) + tl.arange(0, WIDTH // EACH)[None, :]
-    return load_inside(starts + places, places < PACKING.row_length, EVEN)
-
-
-@triton.jit
-def decode(stored: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
-    """The values of the codes, before any zero point and scale."""
-    if PACKING.kind == "dense":
-        return stored
-    elif PACKING.kind == "fp8":
-        return widen_fp8(stored, PACKING)
-    else:
-        codes = tl.interleave(stored & 15, stored >> 4).to(tl.uint16)
-        if PACKING.kind == "int4":
-            return (codes | 0x6400).to(tl.float16, bitcast=True) - 1032  # 0x6400 is 1024, whose last bit counts 1
-        else:
-            return ((codes & 7) << 9 | (codes & 8) << 12).to(tl.float16, bitcast=True) * 16384
-
-
-@triton.jit
-def scale_places(
-    rows: tl.tensor, groups: tl.tensor, first: tl.tensor, PACKING: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr
-) -> tl.tensor:
-    """For each row, where the scale of each run of RUN columns is."""
-    columns = tl.minimum(first + tl.arange(0, WIDTH // RUN) * RUN, PACKING.inputs - 1)
-    group = columns // PACKING.group if groups is None else tl.load(groups + columns)
-    return (rows // PACKING.block_rows).to(tl.int64)[:, None] * PACKING.groups + group[None, :]
-
-
-@triton.jit
-def load_scales(pointers: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
-    scales = tl.load(pointers)
-    if PACKING.kind == "mxfp4":
-        return (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-    else:
-        return scales.to(tl.float32)

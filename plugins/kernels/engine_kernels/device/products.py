@@ -3,11 +3,14 @@
 import triton
 import triton.language as tl
 
+from engine_kernels.device.order import by_die
+from engine_kernels.device.row_sums import row_sums
 from engine_kernels.device.rows import emit, gate
-from engine_kernels.device.sums import row_sums, tile_sums, weight_rows
+from engine_kernels.device.tile_sums import tile_sums
+from engine_kernels.device.weights import weight_rows
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def matvec(
     x: tl.tensor,
     values: tl.tensor,
@@ -17,24 +20,33 @@ def matvec(
     bias: tl.tensor,
     norm: tl.tensor,
     out: tl.tensor,
+    count: tl.tensor,
     EPSILON: tl.constexpr,
     PACKING: tl.constexpr,
     OUTPUTS: tl.constexpr,
     GATED: tl.constexpr,
     RESIDUAL: tl.constexpr,
+    TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """One token. Many small programs each read a few whole rows, which keeps the memory system full."""
-    rows = weight_rows(tl.program_id(0), OUTPUTS, GATED, ROWS)
-    result = row_sums(x, norm, values, scales, zeros, groups, rows, EPSILON, PACKING, COLUMNS)
+    """Up to TOKENS tokens. Many small programs each read a few whole rows, which keeps the memory system full."""
+    EACH: tl.constexpr = ROWS // 2 if GATED else ROWS
+    rows, tokens = weight_rows(tl.program_id(0), OUTPUTS, GATED, ROWS), tl.arange(0, TOKENS)
+    outputs = tl.program_id(0) * EACH + tl.arange(0, EACH)[None, :]
+    places, real = out + tokens[:, None] * OUTPUTS + outputs, (tokens[:, None] < count) & (outputs < OUTPUTS)
+    held = tl.load(places, real, 0) if RESIDUAL else None  # now, so that the wait for it is hidden
+    if TOKENS > 1:
+        tokens = tl.minimum(tokens, count - 1)
+    result = row_sums(x, tokens, norm, values, scales, zeros, groups, rows, EPSILON, PACKING, COLUMNS)
     if bias is not None:
-        result += tl.load(bias + rows).to(tl.float32)
+        result += tl.load(bias + rows).to(tl.float32)[None, :]
     if GATED:
-        gates, ups = tl.split(tl.reshape(result, (ROWS // 2, 2)))
-        result = gate(gates, ups)
-    outputs = tl.program_id(0) * result.shape[0] + tl.arange(0, result.shape[0])
-    emit(out + outputs, result, outputs < OUTPUTS, RESIDUAL)
+        gates, ups = tl.split(tl.reshape(result, (TOKENS, EACH, 2)))
+        final = gate(gates, ups)
+    else:
+        final = result
+    tl.store(places, final + held.to(tl.float32) if RESIDUAL else final, real)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -53,6 +65,7 @@ def matmul(
     GATED: tl.constexpr,
     RESIDUAL: tl.constexpr,
     SPLITS: tl.constexpr,
+    DIES: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -65,7 +78,7 @@ def matmul(
     SPAN: tl.constexpr = (PACKING.inputs + DEPTH * SPLITS - 1) // (DEPTH * SPLITS) * DEPTH
     ROW_TILES: tl.constexpr = (OUTPUTS * (1 + GATED) + ROWS - 1) // ROWS
     # Programs that run together cover a compact patch of the result, and so share their reads.
-    program, split = tl.program_id(0), tl.program_id(1)
+    program, split = by_die(tl.program_id(0), tl.num_programs(0), DIES), tl.program_id(1)
     token_tile, row_tile = tl.swizzle2d(program // ROW_TILES, program % ROW_TILES, tl.cdiv(count, TOKENS), ROW_TILES, 8)
     rows = weight_rows(row_tile, OUTPUTS, GATED, ROWS)
     tokens = token_tile * TOKENS + tl.arange(0, TOKENS)
@@ -80,6 +93,8 @@ def matmul(
         rows,
         split * SPAN,
         PACKING,
+        OUTPUTS,
+        GATED,
         SPAN,
         DEPTH,
         EVEN,

@@ -1,0 +1,151 @@
+"""The inner loop of a product of few tokens, dense or by expert, in any weight format.
+
+Only the weight's bytes count, so there are no matrix instructions: a thread loads 128 bits of each row, and multiplies
+them by its own columns of x. What limits a quantized weight is the instructions spent on each code, so whatever can be
+is done to x, which all the rows share, or to the sum of a run of columns with one scale.
+"""
+
+import triton
+import triton.language as tl
+
+from engine_kernels.device.formats import load_inside, tiny_fp8, widen_fp8
+from engine_kernels.device.weights import (
+    INT4_BASE,
+    MXFP4_FACTOR,
+    code_pairs,
+    from_pairs,
+    in_turns,
+    load_scales,
+    load_stored,
+    load_zeros,
+    scale_places,
+)
+
+# Codes that are only masked or moved are tiny numbers. x grows by this power of two, to keep the products normal.
+_GROWTH = tl.constexpr(90)
+
+
+@triton.jit
+def _runs(values: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    return tl.reshape(values, (values.shape[0], values.shape[1], values.shape[2] // RUN, RUN))
+
+
+@triton.jit
+def _single_products(stored: tl.tensor, inputs: tl.tensor, PACKING: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
+    """Sums of RUN products, in fp32."""
+    if PACKING.kind == "int4":
+        # In place, the k-th code of a half is a subnormal number: the code × 16ᵏ × 2⁻¹⁴⁹.
+        low, high = stored, stored >> 16
+        evens = in_turns(low & 0xF, low & 0xF0, low & 0xF00, low & 0xF000)
+        odds = in_turns(high & 0xF, high & 0xF0, high & 0xF00, high & 0xF000)
+        tile = tl.interleave(evens, odds).to(tl.float32, bitcast=True)
+        powers = 127 + _GROWTH - tl.arange(0, inputs.shape[2]) % 8 // 2 * 4
+        inputs *= (powers << 23).to(tl.float32, bitcast=True)[None, None, :]
+        FACTOR: tl.constexpr = 2.0 ** (149 - _GROWTH)
+    elif PACKING.kind == "mxfp4":
+        tile = from_pairs(code_pairs(stored, PACKING)).to(tl.float32)
+        FACTOR: tl.constexpr = MXFP4_FACTOR
+    elif PACKING.kind == "fp8" and not PACKING.native:
+        tile = tiny_fp8(stored)
+        inputs *= 2.0**_GROWTH
+        FACTOR: tl.constexpr = 2.0 ** ((119 if PACKING.fnuz else 120) - _GROWTH)
+    else:
+        tile = stored.to(tl.float32)
+        FACTOR: tl.constexpr = 1.0
+    return tl.sum(_runs(tile[None, :, :] * inputs, RUN), 3) * FACTOR
+
+
+@triton.jit
+def _to_pairs(values: tl.tensor) -> tl.tensor:
+    low, high = tl.split(_runs(values.to(tl.float16).to(tl.uint16, bitcast=True), 2))
+    return low.to(tl.int32) | high.to(tl.int32) << 16
+
+
+@triton.jit
+def _chain(left: tl.tensor, right: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    """Adds the dot products of the fp16 pairs to `sums`, neighbouring pairs to the same one."""
+    if left.shape[2] == sums.shape[2]:
+        text: tl.constexpr = "v_dot2_f32_f16 $0, $1, $2, $3"
+        return tl.inline_asm_elementwise(text, "=v,v,v,v", [left, right, sums], tl.float32, True, 1)
+    else:
+        left_evens, left_odds = tl.split(_runs(left, 2))
+        right_evens, right_odds = tl.split(_runs(right, 2))
+        return _chain(left_odds, right_odds, _chain(left_evens, right_evens, sums))
+
+
+@triton.jit
+def _pair_products(stored: tl.tensor, inputs: tl.tensor, PACKING: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
+    """Likewise, two products to an instruction, which takes fp16."""
+    if PACKING.kind == "dense":
+        pairs = _to_pairs(stored[None, :, :])
+    elif PACKING.kind == "fp8":
+        pairs = _to_pairs(widen_fp8(stored, tl.float16, PACKING)[None, :, :])
+    elif PACKING.kind == "int4":
+        pairs = code_pairs(stored, PACKING)[None, :, :]
+    else:
+        pairs = _to_pairs((from_pairs(code_pairs(stored, PACKING)) * MXFP4_FACTOR)[None, :, :])
+    sums = tl.zeros((inputs.shape[0], stored.shape[0], inputs.shape[2] // RUN), tl.float32)
+    return _chain(pairs, _to_pairs(inputs), sums)
+
+
+@triton.jit
+def _shrinkage(x: tl.tensor, EPSILON: tl.constexpr, INPUTS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    squares = tl.zeros((x.shape[0], 1, COLUMNS), tl.float32)
+    for first in range(0, INPUTS, COLUMNS):
+        columns = first + tl.arange(0, COLUMNS)[None, None, :]
+        inputs = load_inside(x + columns, columns < INPUTS, INPUTS % COLUMNS == 0).to(tl.float32)
+        squares += inputs * inputs
+    return tl.rsqrt(tl.sum(squares, 2, keep_dims=True) / INPUTS + EPSILON)
+
+
+@triton.jit
+def row_sums(
+    x: tl.tensor,
+    tokens: tl.tensor,
+    norm: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    groups: tl.tensor,
+    rows: tl.tensor,
+    EPSILON: tl.constexpr,
+    PACKING: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """[tokens, rows]. The program sees all of x, which makes the norm nearly free: it is a factor at the end."""
+    TOKENS: tl.constexpr = tokens.shape[0]
+    EVEN: tl.constexpr = PACKING.inputs % COLUMNS == 0
+    RUN: tl.constexpr = min(PACKING.unit, PACKING.each * 128 // values.dtype.element_ty.primitive_bitwidth)
+    x += tokens[:, None, None] * PACKING.inputs
+    starts = values + rows.to(tl.int64)[:, None] * PACKING.row_length
+    sums = tl.zeros((TOKENS, rows.shape[0], COLUMNS // RUN), tl.float32)
+    squares = tl.zeros((TOKENS, 1, COLUMNS // min(RUN, 8)), tl.float32)
+    if norm is not None and PACKING.pairs:  # fp16 cannot hold x until it is normalised
+        shrinkage = _shrinkage(x, EPSILON, PACKING.inputs, COLUMNS)
+    for first in range(0, PACKING.inputs, COLUMNS):
+        columns = first + tl.arange(0, COLUMNS)[None, None, :]
+        inside = columns < PACKING.inputs
+        stored = load_stored(starts, first, PACKING, COLUMNS, EVEN)
+        inputs = load_inside(x + columns, inside, EVEN).to(tl.float32)
+        if norm is not None:
+            if PACKING.pairs:
+                inputs *= shrinkage
+            else:
+                squares += tl.sum(_runs(inputs * inputs, min(RUN, 8)), 3)
+            inputs *= load_inside(norm + columns, inside, EVEN)
+        if PACKING.pairs:
+            inputs = inputs.to(tl.float16).to(tl.float32)
+            runs = _pair_products(stored, inputs, PACKING, RUN)
+        else:
+            runs = _single_products(stored, inputs, PACKING, RUN)
+        if scales is not None:
+            places = scale_places(rows, groups, first, PACKING, COLUMNS, RUN)
+            if PACKING.kind == "int4":
+                offsets = load_zeros(zeros, places) + (INT4_BASE if PACKING.pairs else 0)
+                runs -= offsets[None, :, :] * tl.sum(_runs(inputs, RUN), 3)
+            runs *= load_scales(scales + places, PACKING)[None, :, :]
+        sums += runs
+    result = tl.sum(sums, 2)
+    if norm is not None and not PACKING.pairs:
+        result *= tl.rsqrt(tl.sum(squares, 2) / PACKING.inputs + EPSILON)
+    return result

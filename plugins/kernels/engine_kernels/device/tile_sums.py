@@ -1,0 +1,134 @@
+"""The inner loop of a product of many tokens, dense or by expert, in any weight format."""
+
+import triton
+import triton.language as tl
+
+from engine_kernels.device.formats import cut_to_bf16, load_inside, tiny_fp8
+from engine_kernels.device.weights import (
+    INT4_BASE,
+    MXFP4_FACTOR,
+    code_pairs,
+    from_pairs,
+    load_scales,
+    load_stored,
+    load_zeros,
+    scale_places,
+)
+
+# Cutting a value that was raised by this much errs by at most 0.71 of a step of bf16, where rounding errs by 0.5.
+_NUDGE = tl.constexpr(1 + 2.0**-8.5)
+
+
+@triton.jit
+def _dequantized(
+    stored: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    places: tl.tensor,
+    dtype: tl.constexpr,
+    PACKING: tl.constexpr,
+) -> tl.tensor:
+    """Whatever factor a format needs goes into the scales, so that a weight costs one multiplication."""
+    CUT: tl.constexpr = PACKING.cut and dtype == tl.bfloat16
+    ROWS: tl.constexpr = stored.shape[0]
+    DEPTH: tl.constexpr = stored.shape[1] * PACKING.each
+    factors = load_scales(scales + places, PACKING)[:, :, None] * (_NUDGE if CUT else 1.0)
+    if PACKING.kind != "fp8":
+        codes = from_pairs(code_pairs(stored, PACKING))
+        factors *= MXFP4_FACTOR if PACKING.kind == "mxfp4" else 1.0
+    elif PACKING.native:
+        codes = stored
+    else:
+        codes = tiny_fp8(stored)
+        factors *= 2.0 ** (119 if PACKING.fnuz else 120)
+    codes = tl.reshape(codes, (ROWS, places.shape[1], DEPTH // places.shape[1]))
+    if PACKING.kind != "int4":
+        tile = codes.to(tl.float32) * factors
+    else:
+        offsets = (load_zeros(zeros, places) + INT4_BASE)[:, :, None]
+        if dtype == tl.float16:  # two to an instruction
+            tile = (codes - offsets.to(dtype)) * factors.to(dtype)
+        else:
+            tile = tl.fma(codes.to(tl.float32), factors, -offsets * factors)
+    return tl.reshape(cut_to_bf16(tile) if CUT else tile.to(dtype), (ROWS, DEPTH))
+
+
+@triton.jit
+def _fp8_scales(scales: tl.tensor, rows: tl.tensor, first: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
+    return tl.load(scales + rows // PACKING.block_rows * PACKING.groups + first // PACKING.group)
+
+
+@triton.jit
+def tile_sums(
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    tokens: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    groups: tl.tensor,
+    rows: tl.tensor,
+    start: tl.tensor,
+    PACKING: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    SPAN: tl.constexpr,
+    DEPTH: tl.constexpr,
+    EVEN: tl.constexpr,
+) -> tl.tensor:
+    """[tokens, rows]: the product over SPAN columns from `start`.
+
+    The weight is the dot's left side, because matrix instructions are narrow only on the right, and take only the left
+    from registers. With many tokens and nothing to decode it is the right, so that the result needs no transposing.
+    """
+    ROWS: tl.constexpr = rows.shape[0]
+    TOKENS: tl.constexpr = tokens.shape[0]
+    RUN: tl.constexpr = min(PACKING.unit, DEPTH)
+    dtype: tl.constexpr = x.dtype.element_ty
+    FLIPPED: tl.constexpr = TOKENS >= 64 and (scales is None or (PACKING.fp8_inputs and PACKING.kind == "fp8"))
+    # A tile within one block of scales, or two if gated, has so few that a sum costs one multiplication, not two.
+    BLOCK: tl.constexpr = ROWS // 2 if GATED else ROWS
+    BLOCKED: tl.constexpr = PACKING.block_rows % BLOCK == 0 and OUTPUTS % BLOCK == 0
+    starts = values + rows.to(tl.int64)[:, None] * PACKING.row_length
+    lowest = tl.min(rows)
+    sums = tl.zeros((TOKENS, ROWS) if FLIPPED else (ROWS, TOKENS), tl.float32)
+    for done in range(0, SPAN, DEPTH):
+        first = tl.multiple_of(start + done, DEPTH)
+        columns = first + tl.arange(0, DEPTH)[None, :]
+        stored = load_stored(starts, first, PACKING, DEPTH, EVEN)
+        inputs = load_inside(x + tokens[:, None] * PACKING.inputs + columns, columns < PACKING.inputs, EVEN)
+        if PACKING.fp8_inputs:
+            theirs = tl.load(x_scales + tokens * (PACKING.inputs // DEPTH) + first // DEPTH)
+        if scales is None and FLIPPED:
+            sums = tl.dot(inputs, stored.T, sums, input_precision="ieee")
+        elif scales is None:
+            sums = tl.dot(stored, inputs.T, sums, input_precision="ieee")
+        elif PACKING.scaled_dot:
+            powers = tl.load(scales + scale_places(rows, groups, first, PACKING, DEPTH, RUN))
+            if PACKING.fp8_inputs:
+                sums += tl.dot_scaled(stored, powers, "e2m1", inputs.T, None, "e4m3") * theirs[None, :]
+            else:
+                FORMAT: tl.constexpr = "fp16" if dtype == tl.float16 else "bf16"
+                sums = tl.dot_scaled(stored, powers, "e2m1", inputs.T, None, FORMAT, sums)
+        elif PACKING.fp8_inputs:
+            if PACKING.groups == 1:
+                own = tl.full((ROWS,), 1, tl.float32)
+            elif BLOCKED:
+                own = tl.zeros((ROWS,), tl.float32) + _fp8_scales(scales, lowest, first, PACKING)
+                if GATED:
+                    ups = _fp8_scales(scales, lowest + OUTPUTS, first, PACKING)
+                    own = tl.where(tl.arange(0, ROWS) % 2 == 0, own, ups)
+            else:
+                own = _fp8_scales(scales, rows, first, PACKING)
+            if FLIPPED:
+                sums += tl.dot(inputs, stored.T) * (theirs[:, None] * own[None, :])
+            else:
+                sums += tl.dot(stored, inputs.T) * (own[:, None] * theirs[None, :])
+        else:
+            places = scale_places(rows, groups, first, PACKING, DEPTH, RUN)
+            tile = _dequantized(stored, scales, zeros, places, dtype, PACKING)
+            sums = tl.dot(tile, inputs.T, sums, input_precision="ieee")
+    result = sums if FLIPPED else tl.trans(sums)
+    if PACKING.fp8_inputs and PACKING.kind == "fp8" and PACKING.groups == 1:
+        result *= _fp8_scales(scales, rows, 0, PACKING)[None, :]
+    return result

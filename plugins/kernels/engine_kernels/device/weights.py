@@ -1,0 +1,82 @@
+"""Reads a weight as `Operand.pack` leaves it.
+
+It is row-major, and experts are further rows. A gated weight has its gate rows first and its up rows second; a tile
+takes them in turns, so that each pair meets in one program. 4-bit codes come in words of eight, the even columns in
+the low half, so that one shift and one mask decode two neighbours.
+"""
+
+import triton
+import triton.language as tl
+
+from engine_kernels.device.formats import load_inside
+
+INT4_BASE = tl.constexpr(1024)
+"""In fp16, its last bit counts 1."""
+MXFP4_FACTOR = tl.constexpr(2.0**14)
+
+
+@triton.jit
+def weight_rows(tile: tl.tensor, OUTPUTS: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
+    """A tile's rows. Those past the end repeat the last, which spares the loop a mask."""
+    EACH: tl.constexpr = 2 if GATED else 1
+    index = tl.arange(0, ROWS)
+    rows = tile * (ROWS // EACH) + index // EACH
+    if OUTPUTS * EACH % ROWS != 0:
+        rows = tl.minimum(rows, OUTPUTS - 1)
+    return rows + index % EACH * OUTPUTS
+
+
+@triton.jit
+def load_stored(
+    starts: tl.tensor, first: tl.tensor, PACKING: tl.constexpr, WIDTH: tl.constexpr, EVEN: tl.constexpr
+) -> tl.tensor:
+    """WIDTH columns of the rows at `starts`, as they are stored."""
+    COUNT: tl.constexpr = WIDTH // PACKING.each
+    places = tl.multiple_of(first // PACKING.each, COUNT) + tl.arange(0, COUNT)[None, :]
+    return load_inside(starts + places, places < PACKING.row_length, EVEN)
+
+
+@triton.jit
+def in_turns(first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor) -> tl.tensor:
+    return tl.interleave(tl.interleave(first, third), tl.interleave(second, fourth))
+
+
+@triton.jit
+def code_pairs(words: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
+    """Two fp16 numbers to an integer: INT4_BASE + an int4 code, or an e2m1 value / MXFP4_FACTOR."""
+    codes = in_turns(words, words >> 4, words >> 8, words >> 12)
+    if PACKING.kind == "int4":
+        return codes & 0x000F000F | 0x64006400
+    else:
+        return codes << 9 & 0x0E000E00 | codes << 12 & -0x7FFF8000
+
+
+@triton.jit
+def from_pairs(pairs: tl.tensor) -> tl.tensor:
+    return tl.interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def scale_places(
+    rows: tl.tensor, groups: tl.tensor, first: tl.tensor, PACKING: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr
+) -> tl.tensor:
+    """For each row, where the scale of each run of RUN columns is."""
+    columns = first + tl.arange(0, WIDTH // RUN) * RUN
+    if PACKING.inputs % WIDTH != 0:
+        columns = tl.minimum(columns, PACKING.inputs - 1)
+    group = columns // PACKING.group if groups is None else tl.load(groups + columns)
+    return (rows // PACKING.block_rows).to(tl.int64)[:, None] * PACKING.groups + group[None, :]
+
+
+@triton.jit
+def load_scales(pointers: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
+    scales = tl.load(pointers)
+    if PACKING.kind == "mxfp4":
+        return (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    else:
+        return scales.to(tl.float32)
+
+
+@triton.jit
+def load_zeros(zeros: tl.tensor, places: tl.tensor) -> tl.tensor:
+    return tl.full((1, 1), 8, tl.float32) if zeros is None else tl.load(zeros + places).to(tl.float32)

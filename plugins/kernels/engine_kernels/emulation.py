@@ -1,0 +1,100 @@
+"""What Triton's interpreter lacks or gets wrong, so that it can run the kernels' source as it is shipped.
+
+It has no bf16 arithmetic, rounds to FP8 wrongly, and before 3.8 knows neither e4m3fnuz nor `dot_scaled`. It has no
+inline assembly. Each is supplied here from its definition, with PyTorch's number formats.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from numpy.typing import NDArray
+from triton.runtime import interpreter
+from triton.runtime.interpreter import TensorHandle
+
+_NARROW = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e4b8": torch.float8_e4m3fnuz}
+_E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
+
+
+def _numbers(handle: Any) -> NDArray[Any]:
+    data: NDArray[Any] = handle.data
+    if dtype := _NARROW.get(handle.dtype.scalar.name):
+        return torch.from_numpy(np.array(data).view(f"i{data.itemsize}")).view(dtype).float().numpy()
+    return data
+
+
+def _stored(numbers: NDArray[Any], kind: Any) -> Any:
+    storage = interpreter._get_np_dtype(kind.scalar)
+    if dtype := _NARROW.get(kind.scalar.name):
+        narrow = torch.from_numpy(np.array(numbers, np.float32)).to(dtype)
+        return TensorHandle(narrow.view(torch.int16 if dtype.itemsize == 2 else torch.int8).numpy().view(storage), kind)
+    return TensorHandle(numbers.astype(storage), kind)
+
+
+def _scaled(handle: Any, scales: Any) -> NDArray[Any]:
+    """One side of `dot_scaled`, as [rows, depth]. Bytes hold two e2m1 codes."""
+    if handle.dtype.scalar == tl.uint8:
+        values = _E2M1[np.stack([handle.data & 15, handle.data >> 4], -1)].reshape(len(handle.data), -1)
+    else:
+        values = _numbers(handle).astype(np.float32)
+    return values if scales is None else values * np.exp2(scales.data.astype(np.float32) - 127).repeat(32, -1)
+
+
+@dataclasses.dataclass
+class _Assembled:
+    result: Any
+
+    def get_result(self, index: int) -> Any:
+        return self.result
+
+
+class _Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
+    def get_bf16(self, value: float) -> Any:
+        return _stored(np.array([value]), tl.bfloat16)
+
+    def cast_impl(self, source: Any, kind: Any) -> Any:
+        return _stored(_numbers(source), kind.scalar)
+
+    def create_fp_to_fp(self, source: Any, kind: Any, rounding: Any) -> Any:
+        return self.cast_impl(source, kind)
+
+    def binary_op(self, left: Any, right: Any, operation: Callable[..., Any]) -> Any:
+        if left.dtype.scalar != tl.bfloat16:
+            return super().binary_op(left, right, operation)
+        result = operation(_numbers(left), _numbers(right))
+        return TensorHandle(result, tl.int1) if result.dtype == np.bool_ else _stored(result, tl.bfloat16)
+
+    def create_dot(self, left: Any, right: Any, sums: Any, *_: object) -> Any:
+        left, right = (_numbers(side).astype(sums.data.dtype) for side in (left, right))
+        return TensorHandle(left @ right + sums.data, sums.dtype.scalar)
+
+    def create_dot_scaled(self, left: Any, left_scales: Any, _: Any, right: Any, right_scales: Any, *rest: Any) -> Any:
+        across = _scaled(TensorHandle(right.data.T, right.dtype), right_scales).T
+        return TensorHandle(_scaled(left, left_scales) @ across + rest[-1].data, tl.float32)
+
+    def create_inline_asm(self, text: str, constraints: str, values: list[Any], *_: object) -> _Assembled:
+        if text != "v_dot2_f32_f16 $0, $1, $2, $3":
+            raise NotImplementedError(f"the interpreter cannot run the assembly {text!r}")
+        left, right = (np.array(each.data)[..., None].view(np.float16).astype(np.float32) for each in values[:2])
+        return _Assembled(TensorHandle((left * right).sum(-1) + values[2].data, tl.float32))
+
+
+@functools.cache
+def install() -> None:
+    builder = interpreter.interpreter_builder
+    builder.__class__ = _Builder
+    tl.constexpr.__rmod__ = lambda constant, number: tl.constexpr(number % constant.value)
+    # Two things take most of its time: checks that it never reports, and patching the language again in each call.
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    called = interpreter.InterpretedFunction.__call__
+
+    def call(function: Any, *arguments: object, **constants: object) -> Any:
+        if function.fn.__globals__.get("tl") is tl:  # the launch has patched just what it uses
+            return function.rewrite()(*arguments, **constants)
+        return called(function, *arguments, **constants)
+
+    interpreter.InterpretedFunction.__call__ = call
