@@ -102,7 +102,8 @@ class Child(Channel):
 
 def connect_to_parent(incoming: Any, decode: Callable[[type, Any], Any] | None = None) -> Channel:
     descriptor, parent = map(int, sys.argv[1:3])
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent decides
+    for number in (signal.SIGINT, signal.SIGTERM):  # Ctrl-C and systemd reach the whole group; the parent decides
+        signal.signal(number, signal.SIG_IGN)
     os.dup2(2, 1)  # standard output belongs to the user's script
 
     def watch() -> None:

@@ -1,16 +1,25 @@
 """A checkpoint's files, in a folder or on the Hugging Face hub."""
 
+import functools
 import json
+import tempfile
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-from huggingface_hub import errors as hub_errors
-
+from engine.checkpoint import hub, mistakes
 from engine.errors import EngineError
+from engine.textfile import read_start, read_text
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
+_TOKENIZER_TEXTS = (
+    "chat_template.jinja",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tokenizer.json",
+    "config.json",
+)
 
 
 class Source:
@@ -21,38 +30,37 @@ class Source:
         if self._folder and revision:
             raise EngineError(f"{name} is a folder, which has no revisions. Leave out --revision.")
         if not self._folder and (folder.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1):
-            raise EngineError(f"{name} is not a folder. Name the folder that holds config.json, or a hub model.")
+            raise EngineError(mistakes.not_a_folder(folder))
 
-    def find(self, file: str) -> Path | None:
+    def find(self, file: str, download_dir: str | None = None) -> Path | None:
         """A hub model's file is downloaded first."""
-        if self._folder:
-            return path if (path := self._folder / file).is_file() else None
-        try:
-            return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self.revision))
-        except hub_errors.EntryNotFoundError as error:
-            # Offline, a file that was never cached looks like one that the repository lacks.
-            if isinstance(error, hub_errors.LocalEntryNotFoundError) and file == "config.json":
-                raise self._unreachable(error) from None
-            return None
-        except (OSError, ValueError, hub_errors.HfHubHTTPError) as error:
-            raise self._unreachable(error) from None
-
-    def _unreachable(self, error: Exception) -> EngineError:
-        return EngineError(
-            f"{self.name} is not a folder, and the hub did not supply it: {str(error).strip().splitlines()[0]} "
-            "Check the name and the network. A gated model needs `hf auth login`."
-        )
+        if not self._folder:
+            return hub.download(self.name, file, self.revision, download_dir)
+        if (path := self._folder / file).is_file():
+            read_start(path)
+            return path
+        if mistake := mistakes.misplaced(path):
+            raise EngineError(mistake)
+        return None
 
     def read_json(self, file: str, *, required: bool = False) -> dict[str, Any]:
         path = self.find(file)
         if path is None:
             if required:
-                raise EngineError(f"{self.name} has no {file}. Name a checkpoint in the transformers format.")
+                plain = f"{self.name} has no {file}. Name a checkpoint in the transformers format; GGUF does not load."
+                raise EngineError((self._folder and mistakes.no_config(self._folder)) or plain)
             return {}
+        text = read_text(path)
         try:
-            values = json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
-            raise EngineError(f"{path} cannot be read as JSON ({error}). Correct it.") from None
+            values = json.loads(text, object_pairs_hook=_without_conflicts)
+        except json.JSONDecodeError as error:
+            where = f"line {error.lineno}, at {text[error.pos :][:20]!r}" if error.pos < len(text) else "its end"
+            raise EngineError(
+                f"{path} cannot be read as JSON ({where}: {error.msg}). Correct it, or download it again. "
+                "JSON has no comments, no comma before a closing bracket, and only straight double quotes."
+            ) from None
+        except ValueError as error:
+            raise EngineError(f"{path}: {error}") from None
         if not isinstance(values, dict):
             raise EngineError(f"{path} does not hold a JSON object. Correct it.")
         return values
@@ -60,19 +68,55 @@ class Source:
     def read_config(self, overrides: dict[str, Any]) -> dict[str, Any]:
         """An override also reaches into `text_config`, where it would otherwise lose."""
         values = self.read_json("config.json", required=True) | overrides
-        if isinstance(text := values.get("text_config"), dict):
+        for key, kind in (("text_config", dict), ("quantization_config", dict), ("architectures", list)):
+            if not isinstance(values.get(key) or kind(), kind):
+                raise EngineError(
+                    f"config.json: {key} must be {'a list' if kind is list else 'an object'}. Correct it."
+                )
+        if text := values.get("text_config"):
             values["text_config"] = text | {key: overrides[key] for key in overrides.keys() & text.keys()}
         return values
 
-    def weight_files(self) -> list[Path]:
+    @functools.cached_property
+    def location(self) -> str:
+        """For transformers, which reads only plain UTF-8, and would send a template's byte order mark to the model."""
+        if not self._folder:
+            return self.name
+        paths = filter(None, map(self.find, _TOKENIZER_TEXTS))
+        mended = {path.name: text for path in paths if (text := read_text(path).encode()) != path.read_bytes()}
+        if not mended:
+            return str(self._folder)
+        self._copy = tempfile.TemporaryDirectory(prefix=f"{self._folder.name}-")
+        for path in self._folder.iterdir():
+            if path.name in mended:
+                Path(self._copy.name, path.name).write_bytes(mended[path.name])
+            else:
+                Path(self._copy.name, path.name).symlink_to(path.absolute())
+        return self._copy.name
+
+    def weight_files(self, download_dir: str | None = None) -> list[Path]:
         """Follows the index, because repositories often hold a second copy of the weights beside it."""
-        names = sorted(set(self.read_json(_INDEX).get("weight_map", {}).values()))
+        index = self.read_json(_INDEX).get("weight_map", {})
+        if not isinstance(index, dict) or not all(isinstance(name, str) for name in index.values()):
+            raise EngineError(f"The weight_map in {_INDEX} does not name files. Download it again.")
+        names = sorted(set(index.values()))
         if not names and self._folder and not self.find(_SINGLE):
-            names = sorted(path.name for path in self._folder.glob("*.safetensors"))
+            own = [path.name for path in self._folder.glob("*.safetensors")]
+            names = mistakes.whole_set(sorted(name for name in own if not name.startswith((".", "consolidated"))))
         paths = []
         for name in names or [_SINGLE]:
-            if (path := self.find(name)) is None:
+            if (path := self.find(name, download_dir)) is None:
                 fix = "Download it again." if names else "Only safetensors load; convert other formats first."
-                raise EngineError(f"{self.name} has no {name}. {fix} --load-format dummy needs no weights.")
+                other = self._folder and not any(map(self.find, names)) and mistakes.other_format(self._folder)
+                raise EngineError(other or f"{self.name} has no {name}. {fix} --load-format dummy needs no weights.")
             paths.append(path)
         return paths
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """People paste a setting in, above the line that already has it."""
+    values = dict(pairs)
+    for key, value in pairs if len(values) < len(pairs) else ():
+        if value is not values[key] and value != values[key]:
+            raise ValueError(f"{key} is set twice, to different values. Keep one of the two.")
+    return values

@@ -14,7 +14,9 @@ from engine.errors import EngineError
 # Only the module that is asked for is imported. It should leave slow imports to `run`, so that --help is quick.
 COMMANDS = {
     "serve": "Serve a model over OpenAI's HTTP API.",
+    "chat": "Talk to a running server in the terminal.",
     "bench": "Measure tokens a second on three workloads.",
+    "bench serve": "Load any OpenAI endpoint, and measure latency and throughput.",
     "plugins": "List the installed plugins, and the one that would be picked.",
 }
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from engine.cli.flags import add_serve_flags, engine_options
+from engine.cli.flags import add_serve_flags, engine_options, server_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    options = engine_options(arguments)
+    options, settings = engine_options(arguments), server_options(arguments)
     from engine.server.run import serve
 
-    serve(options, arguments.host, arguments.port, arguments.served_model_name or [options.model])
+    serve(options, settings)

@@ -3,19 +3,16 @@
 import itertools
 import numbers
 import random
-import sys
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from msgspec.structs import replace
 
+from engine.checkpoint.generation import read_suggested
 from engine.checkpoint.source import Source
-from engine.console import log
-from engine.distributed.layout import settle_hosts
-from engine.errors import EngineError, RequestError
+from engine.errors import RequestError
 from engine.front.client import WorkerClient
-from engine.front.hosts import run_as_other_host
+from engine.front.hosts import stay_if_first_host
 from engine.front.reply import Reply
 from engine.front.tokenizer import Tokenizer
 from engine.options import Options
@@ -25,26 +22,25 @@ from engine.scheduling.request import Request
 from engine.scheduling.stats import Stats, add_up
 from engine.scheduling.step import Sampling
 
-_SUGGESTED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-
 
 class Front:
     """Not thread-safe, except for `tokenizer` and `prepare`."""
 
     def __init__(self, options: Options) -> None:
-        options = settle_hosts(options)
-        if options.node_rank:  # only the first host takes requests
-            run_as_other_host(options)
-            sys.exit()
+        options = stay_if_first_host(options)
         self._options, self._ids, self._seeds = options, itertools.count(), random.Random(options.seed)
         self._open: dict[int, Reply] = {}
         source = Source(options.model, options.revision)
         config, generation = (source.read_config(options.hf_overrides), source.read_json("generation_config.json"))
-        self.defaults = _suggested(generation) if options.generation_config == "auto" else {}
+        self._suggested = read_suggested(options, generation)
+        self.defaults = self._suggested.sampling
         """The sampling settings that the checkpoint suggests."""
         self.worker = WorkerClient(options)
         try:
-            tokenizer_source = Source(options.tokenizer) if options.tokenizer else source
+            apart = options.tokenizer or options.tokenizer_revision
+            tokenizer_source = (
+                Source(options.tokenizer or options.model, options.tokenizer_revision) if apart else source
+            )
             self._tokenizer = None if options.skip_tokenizer_init else Tokenizer(tokenizer_source)
             ready = self.worker.wait_until_ready()
         except BaseException:
@@ -131,7 +127,8 @@ class Front:
             )
         if not len(prompt):
             raise RequestError("The prompt is empty. Send at least one token.", "prompt")
-        return self._checked(prompt, "prompt"), min(params.max_tokens or room, room)
+        length = params.max_tokens or max(self._suggested.usual_length or room, params.min_tokens)
+        return self._checked(prompt, "prompt"), min(length, self._suggested.longest or room, room)
 
     def _sampling(self, params: SamplingParams, prompt_length: int, stop_tokens: frozenset[int]) -> Sampling:
         self._checked(list(params.logit_bias or ()), "logit_bias")
@@ -176,14 +173,3 @@ class Front:
                 elif reply.output.finished():  # by a stop string, which the worker cannot see
                     self.abort([reply])
         return changed
-
-
-def _suggested(generation: dict[str, Any]) -> dict[str, Any]:
-    values = {name: generation[name] for name in _SUGGESTED if generation.get(name) is not None}
-    try:
-        SamplingParams(**values)
-    except RequestError as error:
-        raise EngineError(f"generation_config.json: {error} Correct it, or pass --generation-config vllm.") from None
-    if values:
-        log.info("Sampling defaults from generation_config.json: %s", values)
-    return values

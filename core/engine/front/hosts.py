@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import sys
 import time
 from datetime import timedelta
 from typing import Any
@@ -10,13 +11,13 @@ from typing import Any
 import msgspec
 
 from engine.console import log
-from engine.distributed.layout import Post, posts_here, under_torchrun
+from engine.distributed.layout import Post, posts_here, settle_hosts, under_torchrun
 from engine.errors import EngineError
 from engine.options import Options
 from engine.process import Channel, listen, over_tcp, spawn
 
 _SECONDS_TO_JOIN, _SECONDS_TO_GREET = 600, 10
-_PER_HOST = ("model", "tokenizer", "node_rank", "master_addr", "master_port")
+_PER_HOST = ("model", "tokenizer", "download_dir", "node_rank", "master_addr", "master_port")
 
 
 class Hello(msgspec.Struct, tag=True):
@@ -97,7 +98,16 @@ class OtherHosts:
                 channel.send(Stop(failure))
 
 
-def run_as_other_host(options: Options) -> None:
+def stay_if_first_host(options: Options) -> Options:
+    """Only the first host takes requests. Any other runs its ranks in this call, and then ends the program."""
+    options = settle_hosts(options)
+    if options.node_rank:
+        _run_as_other_host(options)
+        sys.exit()
+    return options
+
+
+def _run_as_other_host(options: Options) -> None:
     """Returns when the first host stops, and raises EngineError if that was for a failure."""
     store = _through_torchrun(options)
     master = options.master_addr, int(store.get("port")) if store else options.master_port

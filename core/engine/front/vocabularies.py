@@ -1,11 +1,11 @@
 """Picks the loader for a checkpoint's tokenizer files. Each ends in a transformers tokenizer backed by `tokenizers`."""
 
-from pathlib import Path
 from typing import Any
 
 from engine.checkpoint.source import Source
 from engine.errors import EngineError
 from engine.front import kimi
+from engine.textfile import read_text
 
 _FIX = "Name another with --tokenizer, or serve token ids with --skip-tokenizer-init."
 
@@ -28,7 +28,7 @@ def _load(source: Source) -> Any:
     is_kimi = kimi.is_kimi(settings, config)
     if is_kimi and (ranks := source.find("tiktoken.model")):
         template = source.find("chat_template.jinja")
-        return kimi.build_tokenizer(ranks, settings, template.read_text(encoding="utf-8") if template else None)
+        return kimi.build_tokenizer(ranks, settings, read_text(template) if template else None)
     if source.find("tekken.json"):
         return _load_mistral(source, settings)
     if source.find("tokenizer.json"):
@@ -75,7 +75,7 @@ def _load_mistral(source: Source, settings: dict[str, Any]) -> Any:
 def _load_as_written(source: Source, *, start_with_bos: bool, **options: str) -> Any:
     from transformers import TokenizersBackend  # takes seconds
 
-    tokenizer = TokenizersBackend.from_pretrained(_location(source), revision=source.revision, **options)
+    tokenizer = TokenizersBackend.from_pretrained(source.location, revision=source.revision, **options)
     # transformers ignores the setting when there is a tokenizer.json, and DeepSeek's adds no BOS of its own.
     if start_with_bos and tokenizer.encode("")[:1] != [tokenizer.bos_token_id]:
         tokenizer.add_bos_token = True
@@ -90,9 +90,5 @@ def _load_by_class(source: Source, config: dict[str, Any]) -> Any:
     hints = CONFIG_MAPPING[kind]() if kind in CONFIG_MAPPING else PreTrainedConfig()
     hints.name_or_path, hints.tokenizer_class = source.name, config.get("tokenizer_class")
     return AutoTokenizer.from_pretrained(
-        _location(source), revision=source.revision, config=hints, trust_remote_code=False
+        source.location, revision=source.revision, config=hints, trust_remote_code=False
     )
-
-
-def _location(source: Source) -> str:
-    return str(Path(source.name).expanduser())

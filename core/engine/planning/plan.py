@@ -19,7 +19,7 @@ from engine.ops.delta import DeltaRuleKernel
 from engine.ops.sampling import SamplingSpec
 from engine.options import Options
 from engine.planning.ranking import Operation, rank
-from engine.quantization.settings import Quantization
+from engine.quantization.settings import Quantization, check_named_method
 from engine.registry import REFERENCE, Registry
 
 # Below this size, activations need no 64-bit offsets, and Triton's AMD back end needs no second build.
@@ -82,6 +82,7 @@ def make_plan(
     family = placement.family.family if placement.family else None
     dtype = _choose_dtype(options, config, placement, notes)
     cache_dtype = dtype if options.kv_cache_dtype == "auto" else family.fp8 if family else torch.float8_e4m3fn
+    check_named_method(options.quantization, config.values.get("quantization_config"))
     quantization = Quantization(config.values.get("quantization_config"), tensors)
     context = Context(dtype, cache_dtype, options.block_size, quantization, parallel or Parallel())
     model = architecture.build(config, context)

@@ -205,6 +205,15 @@ _METHODS: dict[str, Callable[[Json], Rules]] = {
 }
 
 
+def check_named_method(named: str | None, values: Any) -> None:
+    """`--quantization` chooses nothing. vLLM's names for it may also say which kernel to use, as awq_marlin does."""
+    own = str(values.get("quant_method")) if isinstance(values, dict) and values else None
+    method = re.sub(r"^auto_|_marlin$", "", (named or "").lower()).replace("_", "-")
+    if named and own not in (("awq", "gptq") if method == "moe-wna16" else (method,)):
+        found = f"is {own}" if own else "is not quantized, and weights are not quantized while they load"
+        raise EngineError(f"--quantization says {named}, but the checkpoint {found}. Leave it out, or use another.")
+
+
 class Quantization:
     """With `held`, the checkpoint's tensor names, those decide. Lists of exceptions are spelled too many ways."""
 

@@ -1,11 +1,17 @@
 """Hands the worker's updates to the requests that wait for them, on the event loop."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Sequence
+import time
+from collections.abc import AsyncGenerator, Sequence
+from contextvars import ContextVar
 
 from engine.errors import EngineError
 from engine.front.front import Front
 from engine.front.reply import Reply
+from engine.server.tally import Tally
+
+arrival = ContextVar[float]("arrival")
+"""When the request's headers came, so that its latency includes reading and tokenizing it."""
 
 
 class _Mailbox:
@@ -14,17 +20,30 @@ class _Mailbox:
     def __init__(self) -> None:
         self.changed: dict[Reply, None] = {}
         self.flag = asyncio.Event()
+        self.arrived = arrival.get(time.monotonic())
 
 
 class Dispatcher:
-    def __init__(self, front: Front, on_failure: Callable[[], None]) -> None:
-        self.front, self._on_failure = front, on_failure
+    def __init__(self, front: Front) -> None:
+        self.front, self.tally = front, Tally()
         self.failure: EngineError | None = None
         self._mailboxes: dict[Reply, _Mailbox] = {}
 
     def start(self) -> None:
         asyncio.get_running_loop().add_reader(self.front.worker, self._deliver)
         self._tick()
+
+    def count_open(self) -> int:
+        """Replies that wait or run."""
+        return len(self._mailboxes)
+
+    def fail(self, error: EngineError) -> None:
+        """Ends every request, open or to come, with this error."""
+        if not self.failure:
+            self.failure = error
+            asyncio.get_running_loop().remove_reader(self.front.worker)
+            for mailbox in self._mailboxes.values():
+                mailbox.flag.set()
 
     def _tick(self) -> None:
         """A rank's silence shows only if somebody looks."""
@@ -34,16 +53,15 @@ class Dispatcher:
 
     def _deliver(self) -> None:
         try:
-            for reply in self.front.receive(wait=False):
-                mailbox = self._mailboxes[reply]
-                mailbox.changed[reply] = None
-                mailbox.flag.set()
+            changed, now = self.front.receive(wait=False), time.monotonic()
         except EngineError as error:
-            asyncio.get_running_loop().remove_reader(self.front.worker)
-            self.failure = error
-            for mailbox in self._mailboxes.values():
-                mailbox.flag.set()
-            self._on_failure()
+            self.fail(error)
+            return
+        for reply in changed:
+            mailbox = self._mailboxes[reply]
+            mailbox.changed[reply] = None
+            mailbox.flag.set()
+            self.tally.grown(reply, mailbox.arrived, now)
 
     async def run(self, replies: Sequence[Reply]) -> AsyncGenerator[Reply]:
         """Yields each reply when it has grown. Closing or cancelling this aborts those that are left."""
@@ -68,3 +86,4 @@ class Dispatcher:
             self.front.abort(replies)
             for reply in replies:
                 del self._mailboxes[reply]
+                self.tally.closed(reply)

@@ -1,79 +1,79 @@
-"""Starts the engine and serves it until a signal comes or the worker dies."""
+"""Starts the engine and serves it until a signal comes or a worker fails."""
 
-import asyncio
+import os
 import signal
-import socket
 import sys
 import time
-from collections.abc import Sequence
+
+import msgspec
+import uvicorn
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 from engine.console import log
-from engine.distributed.layout import settle_hosts
-from engine.errors import EngineError
 from engine.front.front import Front
-from engine.front.hosts import run_as_other_host
-from engine.options import Options
+from engine.front.hosts import stay_if_first_host
+from engine.options import Options, ServerOptions
+from engine.server.app import make_app
+from engine.server.dispatch import Dispatcher
+from engine.server.drain import DrainingServer
+from engine.server.guards import Guards
+from engine.server.listener import BACKLOG, bind, listen, tls_context
+from engine.server.metrics import add_metrics
 
-_SECONDS_OF_503 = 2
-_SECONDS_TO_FINISH = 5  # for open requests, at shutdown
+_SECONDS_TO_FLUSH = 3  # for the last bytes to reach slow clients, at shutdown
 
 
-def serve(options: Options, host: str, port: int, names: Sequence[str]) -> None:
+def serve(options: Options, settings: ServerOptions) -> None:
     began = time.monotonic()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # unwinds, which ends the worker
-    if (settled := settle_hosts(options)).node_rank:
-        run_as_other_host(settled)
-        return
-    with _bind(host, port) as listener:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # unwinds, which ends the workers
+    key = os.environ.pop("VLLM_API_KEY", "").strip()  # or the workers would inherit it
+    settings = msgspec.structs.replace(
+        settings,
+        api_key=settings.api_key or [key] * bool(key),
+        served_model_name=settings.served_model_name or [options.model],
+    )
+    stay_if_first_host(options)  # the others take no port
+    tls = tls_context(settings)
+    with bind(settings) as listener:
         front = Front(options)
         try:
-            _listen(listener, host, port)
-            address = f"[{host}]" if ":" in host else host
-            log.info("Ready in %.1f s at http://%s:%d", time.monotonic() - began, address, listener.getsockname()[1])
-            _run(front, listener, names)
+            server = _assemble(front, options, settings)
+            server.config.ssl = tls
+            log.info("Ready in %.1f s at %s", time.monotonic() - began, listen(listener, settings))
+            server.run([listener])
+            server.raise_cause()
         finally:
             front.worker.close()
 
 
-def _run(front: Front, listener: socket.socket, names: Sequence[str]) -> None:
-    import uvicorn
-
-    from engine.server.app import make_app
-    from engine.server.dispatch import Dispatcher
-
-    def stop() -> None:
-        # Not at once, so that a health probe gets its 503 rather than a closed port.
-        asyncio.get_running_loop().call_later(_SECONDS_OF_503, setattr, server, "should_exit", True)
-
-    dispatcher = Dispatcher(front, stop)
+def _assemble(front: Front, options: Options, settings: ServerOptions) -> DrainingServer:
+    dispatcher = Dispatcher(front)
+    routes = make_app(dispatcher, settings.served_model_name)
+    if settings.disable_fastapi_docs:
+        pages = (routes.docs_url, routes.redoc_url, routes.openapi_url, routes.swagger_ui_oauth2_redirect_url)
+        routes.routes[:] = [route for route in routes.routes if getattr(route, "path", "") not in pages]
+    guards = Guards(routes, settings, dispatcher.count_open)
+    add_metrics(routes, dispatcher, guards, options, settings.served_model_name[0])
     config = uvicorn.Config(
-        make_app(dispatcher, names), log_level="warning", timeout_graceful_shutdown=_SECONDS_TO_FINISH
+        with_cors(guards, settings),
+        ws="none",
+        backlog=BACKLOG,
+        log_level="warning",
+        timeout_graceful_shutdown=_SECONDS_TO_FLUSH,
     )
-    server = uvicorn.Server(config)
-    server.run([listener])
-    if dispatcher.failure:
-        raise dispatcher.failure
+    config.load()
+    return DrainingServer(config, guards, dispatcher, settings)
 
 
-def _unusable(host: str, port: int, error: Exception) -> EngineError:
-    return EngineError(f"Cannot listen on {host}, port {port}: {error}. Choose another --host or --port.")
-
-
-def _bind(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a port in use is reported at once."""
-    # With the protocol named, asyncio turns off Nagle's algorithm, which would delay streamed tokens.
-    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:
-        listener.bind((host, port))
-    except (OSError, OverflowError) as error:
-        listener.close()
-        raise _unusable(host, port, error) from None
-    return listener
-
-
-def _listen(listener: socket.socket, host: str, port: int) -> None:
-    try:
-        listener.listen()
-    except OSError as error:  # another server that was loading got there first
-        raise _unusable(host, port, error) from None
+def with_cors(app: ASGIApp, settings: ServerOptions) -> ASGIApp:
+    """Outside the guards: a browser's preflight carries no key, and a page should be able to read a refusal."""
+    if not settings.allowed_origins:
+        return app
+    return CORSMiddleware(
+        app,
+        allow_origins=settings.allowed_origins,
+        allow_methods=settings.allowed_methods or ["*"],
+        allow_headers=settings.allowed_headers or ["*"],
+        allow_credentials=settings.allow_credentials,
+    )

@@ -97,7 +97,7 @@ def _plan(options: Options, post: Post) -> tuple[Plan, Reader]:
     if options.load_format == "dummy":
         return plan, DummyReader(placement.device, plan.max_length)
 
-    reader = FileReader(source.weight_files(), placement.device, plan.max_length)
+    reader = FileReader(source.weight_files(options.download_dir), placement.device, plan.max_length)
     if "quantization_config" in config.values:
         plan = make_plan(options, config, registry, placement, reader.names, parallel)
         if report.describe(plan) != announced:

@@ -1,0 +1,77 @@
+"""`--config`: options in YAML. A value is read as its option's type, so a key such as 0123 or `no` stays as written."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from engine.cli.fields import FIELDS, JSON, LIST, SWITCH, TEXT, Field
+from engine.errors import EngineError
+from engine.foreign import FOREIGN
+from engine.options import unknown_option
+from engine.textfile import read_text
+
+_SHAPE = "Write one `option: value` a line, with a space after the colon."
+
+
+def read_config_file(path: Path) -> dict[str, Any]:
+    """Errors give the line's number but not its text, which may hold a key."""
+    # YAML allows no tab where people often leave one: after the colon, and at the end of a line.
+    text = re.sub(r"(?m)(?<=:)\t+|[ \t]+(?=$|#)", " ", read_text(path.expanduser()))
+    try:
+        root = yaml.compose(text, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        marks = [mark.line + 1 for mark in (error.context_mark, error.problem_mark) if mark]
+        raise EngineError(f"{path}, line {marks[0]}: this is not YAML ({error.problem}). {_SHAPE}") from None
+    except yaml.YAMLError:
+        raise EngineError(f"{path} holds a control character. Remove it, and save the file as plain text.") from None
+    if root is not None and not isinstance(root, yaml.MappingNode):
+        raise EngineError(f"{path} does not hold options. {_SHAPE}")
+    values: dict[str, Any] = {}
+    for key, node in root.value if root else ():
+        try:
+            name, value = _entry(str(key.value), node)
+            if name in values and values[name] != value:
+                raise ValueError(f"{name} was already set to something else. Keep one of the two.")
+        except ValueError as error:
+            raise EngineError(f"{path}, line {key.start_mark.line + 1}: {error}") from None
+        values[name] = value
+    return values
+
+
+def _entry(key: str, node: yaml.Node) -> tuple[str, Any]:
+    name = re.sub(r"[-\s]", "_", key.strip().lower().lstrip("-"))
+    opposite = FIELDS.get(name.removeprefix("no_"))
+    field = opposite if opposite and opposite.form is SWITCH else FIELDS.get(name)
+    if field is None:
+        raise ValueError(unknown_option(name))
+    try:
+        value = _value(field, node)
+    except (ValueError, yaml.YAMLError) as error:
+        raise ValueError(f"{key}: {error}. Correct it.") from None
+    return field.name, value if field.name == name or value is None else not value
+
+
+def _value(field: Field, node: yaml.Node) -> Any:
+    if isinstance(node, yaml.ScalarNode):
+        if node.tag.endswith(":null"):
+            return None
+        if not node.style and node.start_mark.line != node.end_mark.line:
+            raise ValueError("the next line is indented, which joins it to this value")
+        value = field.read(node.value if field.form is TEXT else node.value.strip())
+        return [value] if field.form is LIST else value
+    if field.form is LIST and all(isinstance(item, yaml.ScalarNode) for item in node.value):
+        return [item.value for item in node.value]
+    if field.form is JSON or (field.name in FOREIGN and field.form is TEXT):
+        return _Loader("").construct_document(node)
+    raise ValueError(f"it takes {field.form.expected}")
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML takes 1e6 for text, and a rope's theta is often written so."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        if isinstance(node, yaml.ScalarNode) and not node.style and re.fullmatch(r"-?[\d.]+[eE][-+]?\d+", node.value):
+            return float(node.value)
+        return super().construct_object(node, deep)

@@ -1,0 +1,53 @@
+"""How the server ends: on a signal, once open requests have finished; or soon after the engine has failed."""
+
+import signal
+import time
+from types import FrameType
+
+import uvicorn
+
+from engine.console import log
+from engine.errors import EngineError
+from engine.options import ServerOptions
+from engine.server.dispatch import Dispatcher
+from engine.server.guards import Guards
+from engine.server.metrics import ThroughputLine
+
+_SECONDS_OF_503 = 2  # after a failure, so that a health probe gets its answer rather than a closed port
+
+
+class DrainingServer(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, guards: Guards, dispatcher: Dispatcher, options: ServerOptions) -> None:
+        super().__init__(config)
+        self._guards, self._dispatcher, self._patience = guards, dispatcher, options.shutdown_timeout
+        self._line = None if options.disable_log_stats else ThroughputLine()
+        self._signals: list[int] = []
+        self._deadline = float("inf")
+        self._failure: EngineError | None = None
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._signals.append(sig)
+
+    async def on_tick(self, counter: int) -> bool:
+        await super().on_tick(counter)
+        guards, now = self._guards, time.monotonic()
+        if self._line:
+            self._line.tick(self._dispatcher.front.stats, now)
+        if self._dispatcher.failure and not self._failure:
+            self._failure, self._deadline = self._dispatcher.failure, min(self._deadline, now + _SECONDS_OF_503)
+        if self._signals and not guards.draining:
+            guards.draining, self._deadline = True, min(self._deadline, now + self._patience)
+            if guards.open_requests:
+                text = "Stopping once %d open requests finish, or in %d s. A second signal stops at once."
+                log.info(text, guards.open_requests, self._patience)
+        if now >= self._deadline or len(self._signals) > 1 or (guards.draining and not guards.open_requests):
+            self._dispatcher.fail(EngineError("The server was shut down before this reply ended. Send it again."))
+            return True
+        return False
+
+    def raise_cause(self) -> None:
+        """Once `run` has returned. SIGTERM is no error."""
+        if self._failure:
+            raise self._failure
+        if signal.SIGINT in self._signals:
+            raise KeyboardInterrupt

@@ -1,0 +1,106 @@
+"""What a request must pass before any route sees it. Replies go out untouched, so a stream pays nothing."""
+
+import hashlib
+import hmac
+import time
+from collections.abc import Callable
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from engine.options import ServerOptions
+from engine.server.dispatch import arrival
+from engine.server.nesting import Nesting
+from engine.server.responses import error_body
+
+DEEPEST_JSON = 100
+_PUBLIC = ("/health", "/ping", "/metrics")
+_RETRY = {"retry-after": "1"}
+
+
+class Guards:
+    def __init__(self, app: ASGIApp, options: ServerOptions, count_replies: Callable[[], int]) -> None:
+        self._app, self._options, self._count_replies = app, options, count_replies
+        self._root = f"/{options.root_path.strip('/')}".rstrip("/")
+        self._keys = [_digest(key.strip().encode()) for key in options.api_key]
+        self.open_requests = 0
+        """POSTs, from their headers to the end of their replies."""
+        self.draining = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._app(scope, receive, send)
+            return
+        # Some proxies strip the prefix and some do not. From here on, the guards and the router see the same route.
+        path = scope["path"]
+        route = path.removeprefix(self._root) if path.startswith(f"{self._root}/") else path
+        scope = {**scope, "root_path": self._root, "path": self._root + route}
+        headers, posted = Headers(scope=scope), scope["method"] == "POST"
+        arrival.set(time.monotonic())
+        self.open_requests += posted
+        try:
+            self._admit(route, headers, posted)
+            if posted:
+                receive = await self._read_body(headers, receive)
+        except HTTPException as refusal:
+            body = error_body(refusal.detail, refusal.status_code)
+            await JSONResponse(body, refusal.status_code, refusal.headers)(scope, receive, send)
+        except ClientDisconnect:
+            pass
+        else:
+            await self._app(scope, receive, send)
+        finally:
+            self.open_requests -= posted
+
+    def _admit(self, route: str, headers: Headers, posted: bool) -> None:
+        if self._keys and route not in _PUBLIC and not self._has_key(headers):
+            message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+            raise HTTPException(401, message, {"www-authenticate": "Bearer"})
+        if self.draining and route not in ("/metrics", "/load"):
+            raise HTTPException(503, "The server is shutting down. Try again.", _RETRY | {"connection": "close"})
+        most = self._options.max_num_queued_reqs
+        if posted and (self.open_requests > most or self._count_replies() >= most):
+            message = f"The queue is full, with {most} requests. Try again shortly, or raise --max-num-queued-reqs."
+            raise HTTPException(429, message, _RETRY)
+
+    def _has_key(self, headers: Headers) -> bool:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offers = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        digests = [_digest(offer.encode("latin-1").strip()) for offer in offers]
+        return sum(hmac.compare_digest(digest, key) for digest in digests for key in self._keys) > 0
+
+    async def _read_body(self, headers: Headers, receive: Receive) -> Receive:
+        """Returns a `receive` that starts with the checked body."""
+        declared = headers.get("content-length", "")
+        self._check_size(int(declared) if declared.isdecimal() else 0)
+        body, nesting, more = bytearray(), Nesting(), True
+        while more:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                raise ClientDisconnect
+            piece, more = message.get("body", b""), message.get("more_body", False)
+            body += piece
+            self._check_size(len(body))
+            if b"\0" in piece:  # Python's parser would take UTF-16, in which the depth cannot be counted by bytes
+                raise HTTPException(400, "The body must be JSON in UTF-8.")
+            nesting.add(piece)
+            if nesting.deepest > DEEPEST_JSON:
+                raise HTTPException(400, f"The body's JSON nests more than {DEEPEST_JSON} levels deep. Flatten it.")
+        unread = [bytes(body)]
+
+        async def replay() -> Message:
+            return {"type": "http.request", "body": unread.pop()} if unread else await receive()
+
+        return replay
+
+    def _check_size(self, size: int) -> None:
+        if size > (most := self._options.max_body_bytes):
+            raise HTTPException(413, f"The body is larger than {most} bytes. Send less, or raise --max-body-bytes.")
+
+
+def _digest(key: bytes) -> bytes:
+    """Of one length, so that the time of a comparison does not tell a key's."""
+    return hashlib.sha256(key).digest()

@@ -1,0 +1,63 @@
+"""The port and its certificate. Both are checked before the model loads, so that a mistake is reported at once."""
+
+import contextlib
+import resource
+import socket
+import ssl
+
+from engine.errors import EngineError
+from engine.options import ServerOptions
+
+BACKLOG = 4096
+
+
+def _unusable(options: ServerOptions, error: Exception) -> EngineError:
+    return EngineError(
+        f"Cannot listen on {options.host}, port {options.port}: {error}. Choose another --host or --port."
+    )
+
+
+def bind(options: ServerOptions) -> socket.socket:
+    family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
+    # With the protocol named, asyncio turns off Nagle's algorithm, which would delay streamed tokens.
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((options.host, options.port))
+    except OSError as error:
+        listener.close()
+        raise _unusable(options, error) from None
+    return listener
+
+
+def listen(listener: socket.socket, options: ServerOptions) -> str:
+    """Returns the URL."""
+    # The usual limit of 1,024 descriptors would bind long before the queue's.
+    with contextlib.suppress(OSError, ValueError):
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    try:
+        listener.listen(BACKLOG)
+    except OSError as error:  # another server that was loading got there first
+        raise _unusable(options, error) from None
+    host = f"[{options.host}]" if ":" in options.host else options.host
+    return f"{'https' if options.ssl_certfile else 'http'}://{host}:{listener.getsockname()[1]}"
+
+
+def tls_context(options: ServerOptions) -> ssl.SSLContext | None:
+    if not options.ssl_certfile:
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.verify_mode = ssl.VerifyMode(options.ssl_cert_reqs)
+    wanted = "--ssl-certfile and --ssl-keyfile must be a certificate and its unencrypted key, in PEM"
+    try:
+        context.load_cert_chain(options.ssl_certfile, options.ssl_keyfile, password="")
+        if options.ssl_ca_certs:
+            wanted = "--ssl-ca-certs must be certificates in PEM"
+            context.load_verify_locations(options.ssl_ca_certs)
+        if options.ssl_ciphers:
+            wanted = "--ssl-ciphers must name ciphers that `openssl ciphers` lists"
+            context.set_ciphers(options.ssl_ciphers)
+    except OSError as error:
+        raise EngineError(f"Cannot serve HTTPS: {error}. {wanted}.") from None
+    return context

@@ -1,0 +1,106 @@
+"""What an operator watches: Prometheus metrics under vLLM's names, and a line in the log now and then."""
+
+import itertools
+import time
+from collections.abc import Iterator
+
+from fastapi import FastAPI, Response
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from engine.console import log
+from engine.options import Options
+from engine.scheduling.stats import Stats
+from engine.server.dispatch import Dispatcher
+from engine.server.guards import Guards
+
+_SECONDS_BETWEEN_LINES = 10
+_GAUGES = {
+    "num_requests_running": ("running", "Requests that the model is working on."),
+    "num_requests_waiting": ("waiting", "Requests in the queue."),
+    "kv_cache_usage_perc": ("cache_usage", "The share of the KV cache that requests hold, from 0 to 1."),
+}
+_COUNTERS = {
+    "prompt_tokens": ("prompt_tokens", "Prompt tokens, cached or not."),
+    "generation_tokens": ("generated_tokens", "Tokens generated."),
+    "num_preemptions": ("preemptions", "Times that a request gave up its pages to older ones."),
+    "prefix_cache_queries": ("prefix_queries", "Prompt tokens looked up in the prefix cache."),
+    "prefix_cache_hits": ("prefix_hits", "Prompt tokens found there."),
+}
+
+
+class _Metrics(Collector):
+    """Reads the figures when it is scraped, so that they cost nothing in between."""
+
+    def __init__(self, dispatcher: Dispatcher, options: Options, model_name: str) -> None:
+        self._dispatcher, self._options = dispatcher, options
+        self._labels = {"model_name": model_name, "engine": "0"}
+
+    def collect(self) -> Iterator[Metric]:
+        stats, tally, options = self._dispatcher.front.stats, self._dispatcher.tally, self._options
+        names, labels = list(self._labels), list(self._labels.values())
+        for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+            for name, (field, text) in table.items():
+                metric = kind(f"vllm:{name}", text, labels=names)
+                metric.add_metric(labels, getattr(stats, field))
+                yield metric
+        endings = CounterMetricFamily("vllm:request_success", "Replies that ended.", labels=[*names, "finished_reason"])
+        for reason, count in tally.endings.items():
+            endings.add_metric([*labels, reason], count)
+        yield endings
+        for each in tally.histograms:
+            histogram = HistogramMetricFamily(f"vllm:{each.name}", each.text, labels=names)
+            buckets = zip([*map(str, each.bounds), "+Inf"], itertools.accumulate(each.counts), strict=True)
+            histogram.add_metric(labels, list(buckets), each.sum)
+            yield histogram
+        settings = self._labels | {
+            "block_size": stats.page_size,
+            "num_gpu_blocks": stats.pages,
+            "cache_dtype": options.kv_cache_dtype,
+            "enable_prefix_caching": options.enable_prefix_caching,
+            "gpu_memory_utilization": options.gpu_memory_utilization,
+        }
+        cache = GaugeMetricFamily("vllm:cache_config_info", "The KV cache, in its labels.", labels=list(settings))
+        cache.add_metric(list(map(str, settings.values())), 1)
+        yield cache
+
+
+def add_metrics(app: FastAPI, dispatcher: Dispatcher, guards: Guards, options: Options, model_name: str) -> None:
+    registry = CollectorRegistry()
+    registry.register(_Metrics(dispatcher, options, model_name))
+    ProcessCollector(registry=registry)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(registry), media_type="text/plain; version=0.0.4; charset=utf-8")
+
+    @app.get("/load")
+    async def load() -> dict[str, int]:
+        return {"server_load": guards.open_requests}
+
+
+class ThroughputLine:
+    """Silent while the server is idle."""
+
+    def __init__(self) -> None:
+        self._before, self._since = Stats(), time.monotonic()
+
+    def tick(self, stats: Stats, now: float) -> None:
+        if (seconds := now - self._since) < _SECONDS_BETWEEN_LINES:
+            return
+        before, self._before, self._since = self._before, stats, now
+        if stats.generated_tokens == before.generated_tokens and not stats.running and not stats.waiting:
+            return
+        parts = [
+            f"Prompt {(stats.prompt_tokens - before.prompt_tokens) / seconds:,.1f} tokens/s",
+            f"generation {(stats.generated_tokens - before.generated_tokens) / seconds:,.1f} tokens/s",
+            f"{stats.running} running",
+            f"{stats.waiting} waiting",
+            f"KV cache {stats.cache_usage:.1%}",
+        ]
+        if queries := stats.prefix_queries - before.prefix_queries:
+            parts.append(f"prefix hits {(stats.prefix_hits - before.prefix_hits) / queries:.1%}")
+        if preemptions := stats.preemptions - before.preemptions:
+            parts.append(f"{preemptions} preempted")
+        log.info("%s", ", ".join(parts))

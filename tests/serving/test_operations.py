@@ -1,0 +1,212 @@
+"""One guarded server, as its operator sees it: keys, metrics, `engine chat` and `engine bench serve`."""
+
+import io
+import json
+import shlex
+import shutil
+import signal
+import socket
+import ssl
+import subprocess
+import sys
+import time
+
+import httpx
+import openai
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from engine import EngineError
+from engine.cli.endpoint import Endpoint
+from engine.cli.main import parse
+from engine.console import log
+from engine.scheduling.stats import Stats
+from engine.server.metrics import ThroughputLine
+from support import paced
+from support.checkpoints import VOCAB
+from support.servers import serve
+
+KEY, LONGEST = "key-of-the-tests", 400
+ENDLESS = {"prompt": [1], "max_tokens": 400, "ignore_eos": True, "stream": True}
+
+
+@pytest.fixture(scope="module")
+def server(tiny, tmp_path_factory):
+    config = tmp_path_factory.mktemp("config") / "serve.yaml"
+    config.write_text(f"device: cpu\nroot-path: /llm\noverride-generation-config: {{max_new_tokens: {LONGEST}}}")
+    flags = "--config", config, "--disable-fastapi-docs", "--max-num-seqs", 4, "--max-body-bytes", "1M"
+    with serve(tiny, *flags, env={"VLLM_API_KEY": KEY}) as server:
+        server.http.headers["x-api-key"] = KEY
+        yield server
+
+
+def command(*words):
+    module, arguments = parse(list(map(str, words)))
+    module.run(arguments)
+
+
+def scrape(server):
+    families = text_string_to_metric_families(server.http.get("/metrics", headers={"x-api-key": ""}).text)
+    samples = [sample for family in families for sample in family.samples if sample.name.startswith("vllm:")]
+    assert {sample.labels["model_name"] for sample in samples} == {"model"}
+    return {
+        sample.name[5:] + sample.labels.get("finished_reason", sample.labels.get("le", "")): sample.value
+        for sample in samples
+    }
+
+
+def scrape_when(server, *, running):
+    deadline = time.monotonic() + 20
+    while (now := scrape(server))["num_requests_running"] != running:
+        assert time.monotonic() < deadline, now
+        time.sleep(0.02)
+    return now
+
+
+def test_the_key_guards_the_routes_and_stays_in_the_front(server):
+    with pytest.raises(openai.AuthenticationError, match="API key"):
+        server.client.models.list()
+    assert server.client.with_options(api_key=KEY).models.list().data[0].id == "model"
+    paths = ("/health", "/llm/health", "/load", "/llm/v1/models")
+    assert [server.http.get(path, headers={"x-api-key": ""}).status_code for path in paths] == [200, 200, 401, 401]
+    assert server.http.get("/openapi.json").status_code == 404
+    assert KEY not in server.log + str(server.worker.environ())
+
+
+def test_limits_from_the_options(server):
+    assert server.http.post("/v1/completions", json={"prompt": "a" * 5_000_000}).status_code == 413
+    answer = server.http.post("/v1/completions", json=ENDLESS | {"max_tokens": 500, "stream": False}).json()
+    assert answer["usage"]["completion_tokens"] == LONGEST
+
+
+def test_metrics_count_what_the_clients_got(server):
+    before, began = scrape_when(server, running=0), time.monotonic()
+    for _ in range(2):
+        server.http.post("/v1/completions", json={"prompt": [7] * 40, "max_tokens": 10, "ignore_eos": True})
+    seconds, after = time.monotonic() - began, scrape(server)
+    grown = {name: after[name] - before[name] for name in after}
+    expected = {
+        "prompt_tokens_total": 80,
+        "generation_tokens_total": 20,
+        "prefix_cache_queries_total": 80,
+        "prefix_cache_hits_total": 32,
+        "num_preemptions_total": 0,
+        "request_success_totallength": 2,
+        "time_to_first_token_seconds_count": 2,
+        "inter_token_latency_seconds_count": 18,
+        "request_queue_time_seconds_count": 2,
+        "request_prompt_tokens_bucket20.0": 0,
+        "request_prompt_tokens_bucket50.0": 2,
+        "request_generation_tokens_bucket10.0": 2,
+    }
+    assert {name: grown[name] for name in expected} == expected
+    parts = grown["time_to_first_token_seconds_sum"] + grown["inter_token_latency_seconds_sum"]
+    assert 0 < grown["e2e_request_latency_seconds_sum"] == pytest.approx(parts)
+    assert parts < seconds
+    assert after["cache_config_info"] == 1
+
+
+def test_gauges_rise_and_return_when_a_client_hangs_up(server):
+    before = scrape_when(server, running=0)
+    with server.http.stream("POST", "/v1/completions", json=ENDLESS | {"n": 100}):
+        busy = scrape_when(server, running=4)
+        assert 0 < busy["kv_cache_usage_perc"] < 1 < busy["num_requests_waiting"] <= 96
+        assert server.http.get("/load").json() == {"server_load": 1}
+    after = scrape_when(server, running=0)
+    assert after["kv_cache_usage_perc"] == after["num_requests_waiting"] == 0
+    assert (
+        sum(after[name] - before[name] for name in ("request_success_totalabort", "request_success_totallength")) == 100
+    )
+    assert server.http.get("/load").json() == {"server_load": 0}
+
+
+def test_the_throughput_line(caplog, monkeypatch):
+    monkeypatch.setattr(log, "handlers", [caplog.handler])
+    line, now = ThroughputLine(), time.monotonic()
+    busy = Stats(running=2, used_pages=1, pages=4, generated_tokens=500, prefix_queries=10, prefix_hits=5)
+    for seconds, stats in ((5, busy), (10, busy), (20, Stats(generated_tokens=500))):
+        line.tick(stats, now + seconds)
+    assert caplog.messages == [
+        "Prompt 0.0 tokens/s, generation 50.0 tokens/s, 2 running, 0 waiting, KV cache 25.0%, prefix hits 50.0%"
+    ]
+
+
+def test_chat_keeps_the_conversation(server, monkeypatch, capsys):
+    sent, stream = [], Endpoint.stream
+
+    def briefly(self, route, body):
+        sent.append(request := json.loads(body))
+        return stream(self, route, json.dumps(request | {"max_tokens": 8, "temperature": 0}).encode())
+
+    monkeypatch.setattr(Endpoint, "stream", briefly)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("one\n\ntwo\n/clear\nthree\n"))
+    command("chat", "--url", server.http.base_url, "--api-key", KEY, "--system-prompt", "Be brief.", "--stats")
+    client = server.client.with_options(api_key=KEY)
+    answer = client.chat.completions.create(model="model", messages=sent[0]["messages"], max_tokens=8, temperature=0)
+    text, printed = answer.choices[0].message.content, capsys.readouterr()
+    assert [[message["content"] for message in request["messages"]] for request in sent] == [
+        ["Be brief.", "one"],
+        ["Be brief.", "one", text, "two"],
+        ["Be brief.", "three"],
+    ]
+    assert "".join(filter(str.isprintable, text)) in "".join(filter(str.isprintable, printed.out))
+    assert printed.err.count("tokens/s") == 3
+    with pytest.raises(EngineError, match=r"401.*--api-key"):
+        command("chat", "--url", server.http.base_url, "--api-key", "wrong", "-q", "hello")
+
+
+def test_bench_serve_sends_prompts_of_a_set_length(server, tmp_path, capsys):
+    flags = "--url", server.http.base_url, "--api-key", KEY, "--input-len", 30, "--output-len", 5, "--vocab-size", VOCAB
+    command("bench", "serve", *flags, "--max-concurrency", 1, 3, "--json", "--plot", tmp_path / "curve.svg")
+    levels = json.loads(capsys.readouterr().out)["levels"]
+    counts = [(level["completed"], level["prompt_tokens"], level["output_tokens"]) for level in levels]
+    assert counts == [(4, 120, 20), (12, 360, 60)]
+    assert "Time to first token" in (tmp_path / "curve.svg").read_text()
+    command("bench", "serve", *flags, "--max-concurrency", 2, "--input-len", 3, "--endpoint", "/v1/chat/completions")
+    assert capsys.readouterr().out.splitlines()[-1].split()[:2] == ["2", "8"]
+    with socket.socket() as closed, pytest.raises(EngineError, match="No answer from"):
+        closed.bind(("127.0.0.1", 0))
+        command("bench", "serve", "--port", closed.getsockname()[1], "--host", "127.0.0.1")
+
+
+def test_bench_serve_measures_a_known_pace_and_keeps_up(capsys):
+    with subprocess.Popen([sys.executable, paced.__file__], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            flags = "--url", f"127.0.0.1:{int(process.stdout.readline())}", "--model", "paced", "--input-len", 8
+            command(
+                "bench", "serve", *flags, "--output-len", 50, "--max-concurrency", 64, "--num-prompts", 64, "--json"
+            )
+            with pytest.raises(EngineError, match="before the reply was whole"):
+                command("bench", "serve", *flags, "--output-len", 1, "--extra-body", '{"break_off": true}')
+        finally:
+            process.kill()
+    (level,) = json.loads(capsys.readouterr().out)["levels"]
+    assert level["output_tokens"] == 64 * 50
+    assert 1 <= level["time_to_first_token_ms"]["p50"] / (1000 * paced.FIRST_SECONDS) < 3
+    assert level["time_per_output_token_ms"]["p50"] == pytest.approx(1000 * paced.BETWEEN_SECONDS, rel=0.3)
+    assert level["client_cpu_share"] * level["seconds"] / level["output_tokens"] < 1 / 5000
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl, to make a certificate")
+def test_sigterm_drains_a_server_that_speaks_https(tiny, tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    request = shlex.split("openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=t -addext subjectAltName=IP:127.0.0.1")
+    subprocess.run([*request, "-keyout", key, "-out", certificate], capture_output=True, check=True)
+    flags = "--ssl-certfile", certificate, "--ssl-keyfile", key, "--shutdown-timeout", 3, "--max-num-seqs", 2
+    with serve(tiny, "--device", "cpu", "--skip-tokenizer-init", *flags) as server:
+        trusting = ssl.create_default_context(cafile=certificate)
+        client = httpx.Client(base_url=server.http.base_url, verify=trusting, trust_env=False, timeout=60)
+        with (
+            client.stream("POST", "/v1/completions", json=ENDLESS | {"max_tokens": 100}) as short,
+            client.stream("POST", "/v1/completions", json=ENDLESS | {"n": 100}) as long,
+        ):
+            for process in (server.worker, server.process):  # as systemd does
+                process.send_signal(signal.SIGTERM)
+            while client.get("/health").status_code != 503:
+                time.sleep(0.02)
+            assert client.post("/v1/completions", json=ENDLESS).status_code == 503
+            (*_, ended, _), (*_, cut, done) = (filter(None, each.iter_lines()) for each in (short, long))
+        assert '"finish_reason":"length"' in ended
+        assert ("shut down" in cut, done) == (True, "data: [DONE]")
+        assert server.process.wait(10) == 0
+        assert "Traceback" not in server.log
