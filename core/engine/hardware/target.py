@@ -1,6 +1,7 @@
 """Cards and families as plain data, so that the plan for any machine can be made on any other."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import msgspec
 import torch
@@ -16,6 +17,8 @@ class Target(msgspec.Struct, frozen=True, kw_only=True):
     memory_bytes: int
     lds_bytes: int
     """The most that one program may use."""
+    bandwidth: int = 0
+    """Of its memory at best, in bytes a second. 0: unknown."""
 
 
 class Family(msgspec.Struct, frozen=True, kw_only=True):
@@ -39,6 +42,9 @@ class Build(msgspec.Struct, frozen=True, kw_only=True):
     scratch_bytes: int
     registers: int
     assembly: str
+    matrix_instructions: tuple[str, ...] = ()
+    tile: dict[str, int] = {}
+    """Its constants that are plain numbers."""
 
 
 class Toolchain(ABC):
@@ -61,3 +67,13 @@ class Toolchain(ABC):
     @abstractmethod
     def compile_only(self, target: Target) -> list[Build]:
         """From now on, launches only compile for `target`. The list grows with each new kernel."""
+
+    def share_work(self, claim: Callable[[str], bool]) -> None:  # noqa: B027 (without it, each process builds all)
+        """After `compile_only`: other processes make the same launches, so build only those that `claim` grants.
+
+        Its argument names a kernel, alike in every process.
+        """
+
+    def prepare(self) -> str | None:
+        """Readies this process, and those that it starts, to compile. Returns what the operator should know."""
+        return None

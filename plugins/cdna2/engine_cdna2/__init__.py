@@ -17,19 +17,26 @@ from engine_kernels import (
 
 __all__ = ["plugin"]
 
-# Name, compute units, GiB. The interpreter stands in for the first.
+# Name, compute units, GiB, GB/s. The interpreter stands in for the first.
 _CARDS = (
-    ("MI210", 104, 64),
-    ("MI250", 104, 64),
-    ("MI250X", 110, 64),
+    ("MI210", 104, 64, 1600),
+    ("MI250", 104, 64, 1600),
+    ("MI250X", 110, 64, 1600),
 )
 
 plugin = TritonPlugin(
     Family(
         archs=("gfx90a",),
         cards=tuple(
-            Target(name=name, arch="gfx90a", compute_units=units, memory_bytes=gib << 30, lds_bytes=64 << 10)
-            for name, units, gib in _CARDS
+            Target(
+                name=name,
+                arch="gfx90a",
+                compute_units=units,
+                memory_bytes=gib << 30,
+                lds_bytes=64 << 10,
+                bandwidth=rate * 10**9,
+            )
+            for name, units, gib, rate in _CARDS
         ),
         dtypes=(torch.bfloat16, torch.float16),
     ),
@@ -44,10 +51,10 @@ plugin = TritonPlugin(
             MatmulTile(tokens=128, rows=128, depth=32, warps=4, stages=2),
         ),
         library_from=65,
-        decode=DecodeTile(keys=64, warps=4, programs_per_unit=4),
+        decode=DecodeTile(keys=64, warps=4, programs_per_unit=4, flipped=True),
         prefill=PrefillTile(queries=64, keys=32, warps=4),
         latent_decode=(
-            LatentTile(queries=16, keys=32, warps=4, programs_per_unit=2),
+            LatentTile(queries=16, keys=32, warps=2, programs_per_unit=2, flipped=True),
             LatentTile(queries=32, keys=32, warps=4, programs_per_unit=1),
         ),
         latent_prefill=PrefillTile(queries=64, keys=32, warps=4),

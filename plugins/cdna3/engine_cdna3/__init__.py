@@ -17,20 +17,27 @@ from engine_kernels import (
 
 __all__ = ["plugin"]
 
-# Name, compute units, GiB. The interpreter stands in for the first.
+# Name, compute units, GiB, GB/s. The interpreter stands in for the first.
 _CARDS = (
-    ("MI300X", 304, 192),
-    ("MI300A", 228, 128),
-    ("MI308X", 80, 192),
-    ("MI325X", 304, 256),
+    ("MI300X", 304, 192, 5300),
+    ("MI300A", 228, 128, 5300),
+    ("MI308X", 80, 192, 5300),
+    ("MI325X", 304, 256, 6000),
 )
 
 plugin = TritonPlugin(
     Family(
         archs=("gfx942",),
         cards=tuple(
-            Target(name=name, arch="gfx942", compute_units=units, memory_bytes=gib << 30, lds_bytes=64 << 10)
-            for name, units, gib in _CARDS
+            Target(
+                name=name,
+                arch="gfx942",
+                compute_units=units,
+                memory_bytes=gib << 30,
+                lds_bytes=64 << 10,
+                bandwidth=rate * 10**9,
+            )
+            for name, units, gib, rate in _CARDS
         ),
         dtypes=(torch.bfloat16, torch.float16),
         fp8=torch.float8_e4m3fnuz,
@@ -46,10 +53,10 @@ plugin = TritonPlugin(
             MatmulTile(tokens=128, rows=128, depth=64, warps=4, stages=2),
         ),
         library_from=65,
-        decode=DecodeTile(keys=64, warps=4, programs_per_unit=2),
+        decode=DecodeTile(keys=64, warps=4, programs_per_unit=2, flipped=True),
         prefill=PrefillTile(queries=128, keys=64, warps=4),
         latent_decode=(
-            LatentTile(queries=16, keys=32, warps=4, programs_per_unit=2),
+            LatentTile(queries=16, keys=32, warps=2, programs_per_unit=2, flipped=True),
             LatentTile(queries=32, keys=32, warps=4, programs_per_unit=1),
         ),
         latent_prefill=PrefillTile(queries=128, keys=32, warps=4),

@@ -17,18 +17,25 @@ from engine_kernels import (
 
 __all__ = ["plugin"]
 
-# Name, compute units, GiB. The interpreter stands in for the first.
+# Name, compute units, GiB, GB/s. The interpreter stands in for the first.
 _CARDS = (
-    ("MI355X", 256, 288),
-    ("MI350X", 256, 288),
+    ("MI355X", 256, 288, 8000),
+    ("MI350X", 256, 288, 8000),
 )
 
 plugin = TritonPlugin(
     Family(
         archs=("gfx950",),
         cards=tuple(
-            Target(name=name, arch="gfx950", compute_units=units, memory_bytes=gib << 30, lds_bytes=160 << 10)
-            for name, units, gib in _CARDS
+            Target(
+                name=name,
+                arch="gfx950",
+                compute_units=units,
+                memory_bytes=gib << 30,
+                lds_bytes=160 << 10,
+                bandwidth=rate * 10**9,
+            )
+            for name, units, gib, rate in _CARDS
         ),
         dtypes=(torch.bfloat16, torch.float16),
     ),
@@ -43,10 +50,10 @@ plugin = TritonPlugin(
             MatmulTile(tokens=128, rows=128, depth=64, warps=8, stages=2),
         ),
         library_from=65,
-        decode=DecodeTile(keys=128, warps=4, programs_per_unit=2),
+        decode=DecodeTile(keys=128, warps=4, programs_per_unit=2, flipped=True),
         prefill=PrefillTile(queries=128, keys=64, warps=8),
         latent_decode=(
-            LatentTile(queries=16, keys=32, warps=4, programs_per_unit=2),
+            LatentTile(queries=16, keys=64, warps=4, programs_per_unit=2, flipped=True),
             LatentTile(queries=32, keys=32, warps=4, programs_per_unit=1),
         ),
         latent_prefill=PrefillTile(queries=128, keys=64, warps=8),

@@ -17,18 +17,25 @@ from engine_kernels import (
 
 __all__ = ["plugin"]
 
-# Name, compute units, GiB. The interpreter stands in for the first.
+# Name, compute units, GiB, GB/s. The interpreter stands in for the first.
 _CARDS = (
-    ("H200", 132, 140),
-    ("H100", 132, 80),
+    ("H200", 132, 140, 4800),
+    ("H100", 132, 80, 3350),
 )
 
 plugin = TritonPlugin(
     Family(
         archs=("sm_90",),
         cards=tuple(
-            Target(name=name, arch="sm_90", compute_units=units, memory_bytes=gib << 30, lds_bytes=227 << 10)
-            for name, units, gib in _CARDS
+            Target(
+                name=name,
+                arch="sm_90",
+                compute_units=units,
+                memory_bytes=gib << 30,
+                lds_bytes=227 << 10,
+                bandwidth=rate * 10**9,
+            )
+            for name, units, gib, rate in _CARDS
         ),
         dtypes=(torch.bfloat16, torch.float16),
     ),

@@ -3,10 +3,13 @@
 import dataclasses
 import functools
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from engine.plugin import Build, Target
+
+_MATRIX_INSTRUCTION = re.compile(r"^\s*(v_(?:mfma|wmma|dot)\w+?(?=_e32|_e64|_dpp|\s)|w?g?mma\.\w+)", re.MULTILINE)
 
 
 @dataclass
@@ -14,6 +17,7 @@ class _Recording:
     target: Target
     builds: list[Build] = field(default_factory=list)
     seen: set[str] = field(default_factory=set)
+    claim: Callable[[str], bool] = lambda _: True
 
     # Triton asks its driver these three things before it compiles.
     def get_current_target(self) -> Any:
@@ -30,7 +34,11 @@ class _Recording:
     def get_current_stream(self, device: object) -> int:
         return 0
 
-    def add(self, compiled: Any) -> None:
+    def add(self, kernel: Any, grid: tuple[int, ...], arguments: tuple[object, ...], constants: dict[str, Any]) -> None:
+        # Triton tells more launches apart than this name does. Whoever has the name builds them all.
+        if not self.claim(repr((kernel.__name__, [getattr(each, "dtype", None) for each in arguments], constants))):
+            return
+        compiled = kernel.warmup(*arguments, grid=grid, **constants)
         if compiled.hash in self.seen:
             return
         self.seen.add(compiled.hash)
@@ -47,6 +55,8 @@ class _Recording:
                 scratch_bytes=figure("private_segment_fixed_size"),
                 registers=figure("vgpr_count"),
                 assembly=assembly,
+                matrix_instructions=tuple(sorted(set(_MATRIX_INSTRUCTION.findall(assembly)))),
+                tile={name: value for name, value in constants.items() if type(value) is int},
             )
         )
 
@@ -61,6 +71,11 @@ def compile_only(target: Target) -> list[Build]:
     _recording = _Recording(target)
     triton.runtime.driver.set_active(_recording)
     return _recording.builds
+
+
+def share_work(claim: Callable[[str], bool]) -> None:
+    if _recording:
+        _recording.claim = claim
 
 
 @functools.cache
@@ -88,6 +103,6 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: 
 
         emulation.install()
     if _recording:
-        _recording.add(kernel.warmup(*arguments, grid=grid, **constants))
+        _recording.add(kernel, grid, arguments, constants)
     else:
         kernel[grid](*arguments, **constants)

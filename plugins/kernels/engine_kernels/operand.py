@@ -117,11 +117,13 @@ class Operand:
     def matmul_tiles(self) -> list[MatmulTile]:
         if self.packing.fp8_inputs:
             return list(self._chip.tiles.fp8_matmul)
+        return [dataclasses.replace(tile, depth=self._depth(tile)) for tile in self._chip.tiles.matmul]
+
+    def _depth(self, tile: MatmulTile) -> int:
         least = 64 if self.packing.scaled_dot else 16
-        return [
-            dataclasses.replace(tile, depth=max(tile.depth * 2 // self._dtype.itemsize, least))
-            for tile in self._chip.tiles.matmul
-        ]
+        if self.packing.each > 1 and tile is self._chip.tiles.matmul[0]:
+            least = 64  # or a thread has less than 128 bits to load
+        return max(tile.depth * 2 // self._dtype.itemsize, least)
 
     def prepare(
         self, x: Tensor, norm: Tensor | None = None, epsilon: float = 0.0, *, keep: Tensor | None = None

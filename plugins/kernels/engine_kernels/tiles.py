@@ -32,6 +32,8 @@ class _Tile:
 
     def __post_init__(self) -> None:
         for name, value in dataclasses.asdict(self).items():
+            if isinstance(value, bool):
+                continue
             power = name in _SIZES or name.endswith("warps")
             if not isinstance(value, int) or value < 1 or (power and value != next_power_of_two(value)):
                 wanted = "a power of two" if power else "a positive integer"
@@ -39,7 +41,7 @@ class _Tile:
 
     @cached_property
     def constants(self) -> dict[str, int]:
-        sizes = {name.upper(): getattr(self, name) for name in _SIZES if hasattr(self, name)}
+        sizes = {name.upper(): getattr(self, name) for name in (*_SIZES, "flipped") if hasattr(self, name)}
         return sizes | {"num_warps": self.warps, "num_stages": self.stages}
 
 
@@ -90,6 +92,8 @@ class DecodeTile(_Tile):
     keys: int
     programs_per_unit: int
     """Contexts are split until each compute unit has about this many programs."""
+    flipped: bool = False
+    """Puts the keys on the left of the dots. Each warp then takes 16 of them, in place of all doing the same work."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,11 +5,12 @@ import os
 import shutil
 import sys
 import sysconfig
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from engine.plugin import Build, Target, Toolchain
-from engine_kernels import launcher
+from engine_kernels import cache, launcher
 
 _FROM_TORCH = "PyTorch's GPU builds bring the right one: uninstall triton, and install PyTorch again."
 
@@ -47,6 +48,12 @@ class TritonToolchain(Toolchain):
 
     def compile_only(self, target: Target) -> list[Build]:
         return launcher.compile_only(target)
+
+    def share_work(self, claim: Callable[[str], bool]) -> None:
+        launcher.share_work(claim)
+
+    def prepare(self) -> str | None:
+        return None if self.interpreted else cache.ensure_writable(Path(_triton().knobs.cache.dir))
 
 
 def _launcher_problem() -> str | None:

@@ -21,28 +21,35 @@ from engine_kernels import (
 
 __all__ = ["plugin"]
 
-# Name, compute units, GiB. The interpreter stands in for the first.
+# Name, compute units, GiB, GB/s. The interpreter stands in for the first.
 _CARDS = (
-    ("V620", 72, 32),
-    ("W6800", 60, 32),
-    ("RX6900XT", 80, 16),
-    ("RX6800XT", 72, 16),
-    ("RX6800", 60, 16),
+    ("V620", 72, 32, 512),
+    ("W6800", 60, 32, 512),
+    ("RX6900XT", 80, 16, 512),
+    ("RX6800XT", 72, 16, 512),
+    ("RX6800", 60, 16, 512),
 )
 
 plugin = TritonPlugin(
     Family(
         archs=("gfx1030",),
         cards=tuple(
-            Target(name=name, arch="gfx1030", compute_units=units, memory_bytes=gib << 30, lds_bytes=64 << 10)
-            for name, units, gib in _CARDS
+            Target(
+                name=name,
+                arch="gfx1030",
+                compute_units=units,
+                memory_bytes=gib << 30,
+                lds_bytes=64 << 10,
+                bandwidth=rate * 10**9,
+            )
+            for name, units, gib, rate in _CARDS
         ),
         dtypes=(torch.float16,),
     ),
     Tiles(
         matvec=MatvecTile(rows=4, columns=1024, warps=4),
         packed_matvec=MatvecTile(rows=8, columns=2048, warps=2),
-        few_tokens=FewTokensTile(tokens=8, rows=4, columns=512, warps=2),
+        few_tokens=FewTokensTile(tokens=4, rows=4, columns=512, warps=2),
         matmul=(
             MatmulTile(tokens=16, rows=64, depth=32, warps=4, programs_per_unit=4),
             MatmulTile(tokens=32, rows=64, depth=32, warps=4, programs_per_unit=4),

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from engine_kernels.device.formats import from_cache, load_inside, to_cache
 from engine_kernels.device.rope import turned
-from engine_kernels.device.softmax import NO_SCORE, accumulate, find_block, split_context, store_split
+from engine_kernels.device.softmax import NO_SCORE, accumulate, find_block, product, split_context, store_split
 
 
 @triton.jit
@@ -21,7 +21,7 @@ def _turned(heads: tl.tensor, real: tl.tensor, gains: tl.tensor, angles: tl.tens
 
 @triton.jit
 def _key_offset(page: tl.tensor, place: tl.tensor, kv_head: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    return page.to(tl.int64) * (2 * SHAPE.to_values) + (kv_head * SHAPE.page + place) * SHAPE.size
+    return page.to(tl.int64) * (2 * SHAPE.to_values) + (kv_head * SHAPE.page + place.to(tl.int32)) * SHAPE.size
 
 
 @triton.jit
@@ -76,21 +76,23 @@ def _attend(
     scale: tl.tensor,
     SHAPE: tl.constexpr,
     KEYS: tl.constexpr,
+    FLIPPED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Takes in the keys from start up to end. Without `last_seen`, they are whole tiles that every query sees."""
     columns = tl.arange(0, SHAPE.block)[None, :]
     for first in range(start, end, KEYS):
         positions = first + tl.arange(0, KEYS)
         # Past the end, the last key stands in, which spares the loads a mask.
-        places = positions if last_seen is None else tl.minimum(positions, end - 1)
+        places = (positions if last_seen is None else tl.minimum(positions, end - 1)).to(tl.uint32)
         page = tl.load(pages + places // SHAPE.page)
         pointers = cache + _key_offset(page, places % SHAPE.page, kv_head, SHAPE)[:, None] + columns
         keys = load_inside(pointers, columns < SHAPE.size, SHAPE.block == SHAPE.size)
         values = load_inside(pointers + SHAPE.to_values, columns < SHAPE.size, SHAPE.block == SHAPE.size)
-        scores = tl.dot(queries, tl.trans(from_cache(keys, queries.dtype, SHAPE)), input_precision="ieee") * scale
+        scores = product(queries, from_cache(keys, queries.dtype, SHAPE).T, None, FLIPPED)
         if last_seen is not None:
             scores = tl.where(positions[None, :] <= last_seen, scores, -float("inf"))
-        highest, total, sums = accumulate(highest, total, sums, scores, from_cache(values, queries.dtype, SHAPE))
+        values = from_cache(values, queries.dtype, SHAPE)
+        highest, total, sums = accumulate(highest, total, sums, scores, scale, values, FLIPPED)
     return highest, total, sums
 
 
@@ -114,6 +116,7 @@ def decode(
     SHAPE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    FLIPPED: tl.constexpr,
     SHARES: tl.constexpr,
 ) -> None:
     """One-token rows. A program takes one split of a row's history for the query heads of one KV head.
@@ -145,7 +148,7 @@ def decode(
         start, end = split * span, tl.minimum(split * span + span, position)
         pages = table + seat.to(tl.int64) * table_width
         highest, total, sums = _attend(
-            highest, total, sums, queries, end - 1, cache, pages, kv_head, start, end, scale, SHAPE, KEYS
+            highest, total, sums, queries, end - 1, cache, pages, kv_head, start, end, scale, SHAPE, KEYS, FLIPPED
         )
         store_split(
             parts,
@@ -213,6 +216,7 @@ def prefill(
 
     Packing a group's heads into the tile fills it whatever the group size, and keeps its tokens close
     together, so few key tiles need the causal mask. The last blocks have the most keys, so they start first.
+    Heads vary fastest, so a card that deals programs to its dies in turn keeps each head's keys in few of their caches.
     """
     GROUP: tl.constexpr = SHAPE.heads // SHAPE.kv_heads
     program = tl.num_programs(0) - 1 - tl.program_id(0)
@@ -235,11 +239,11 @@ def prefill(
         highest = tl.full((QUERIES,), NO_SCORE, tl.float32)
         total, sums = tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, SHAPE.block), tl.float32)
         highest, total, sums = _attend(
-            highest, total, sums, queries, None, cache, pages, kv_head, 0, seen_by_all, scale, SHAPE, KEYS
+            highest, total, sums, queries, None, cache, pages, kv_head, 0, seen_by_all, scale, SHAPE, KEYS, False
         )
         own = history + index // GROUP
         highest, total, sums = _attend(
-            highest, total, sums, queries, own, cache, pages, kv_head, seen_by_all, end, scale, SHAPE, KEYS
+            highest, total, sums, queries, own, cache, pages, kv_head, seen_by_all, end, scale, SHAPE, KEYS, False
         )
         tl.store(places, sums * (value_scale / total)[:, None], inside)
 

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from engine_kernels.device.formats import from_cache, load_inside, to_cache
 from engine_kernels.device.rope import turned
-from engine_kernels.device.softmax import NO_SCORE, accumulate, find_block, split_context, store_split
+from engine_kernels.device.softmax import NO_SCORE, accumulate, find_block, product, split_context, store_split
 
 
 @triton.jit
@@ -35,7 +35,8 @@ def _score_scale(positions: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _entries(cache: tl.tensor, pages: tl.tensor, positions: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    slots = tl.load(pages + positions // SHAPE.page).to(tl.int64) * SHAPE.page + positions % SHAPE.page
+    places = positions.to(tl.uint32)  # dividing those takes fewer instructions
+    slots = tl.load(pages + places // SHAPE.page).to(tl.int64) * SHAPE.page + (places % SHAPE.page).to(tl.int64)
     return cache + slots * (SHAPE.latent + SHAPE.rotary)
 
 
@@ -128,6 +129,7 @@ def decode_latent(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     DEPTH: tl.constexpr,
+    FLIPPED: tl.constexpr,
     SHARES: tl.constexpr,
 ) -> None:
     """A program takes one split of a row's context for QUERIES heads; absorbed and out are [rows, heads, latent].
@@ -156,7 +158,7 @@ def decode_latent(
             keys = first + tl.arange(0, KEYS)
             entries = _entries(cache, pages, tl.minimum(keys, end - 1), SHAPE)[:, None]
             shared = from_cache(_load(entries + SHAPE.latent, SHAPE.rotary, SHAPE.rotary_block), dtype, SHAPE)
-            scores = tl.dot(turning, tl.trans(shared), input_precision="ieee")
+            scores = product(turning, shared.T, None, FLIPPED)
             if DEPTH < SHAPE.latent:
                 for done in range(0, SHAPE.latent, DEPTH):
                     columns = done + tl.arange(0, DEPTH)[None, :]
@@ -164,12 +166,12 @@ def decode_latent(
                         absorbed + index * SHAPE.latent + columns, columns < SHAPE.latent, SHAPE.latent % DEPTH == 0
                     )
                     theirs = load_inside(entries + columns, columns < SHAPE.latent, SHAPE.latent % DEPTH == 0)
-                    scores = tl.dot(own, tl.trans(from_cache(theirs, dtype, SHAPE)), scores, input_precision="ieee")
+                    scores = product(own, from_cache(theirs, dtype, SHAPE).T, scores, FLIPPED)
             latents = from_cache(_load(entries, SHAPE.latent, SHAPE.latent_block), dtype, SHAPE)
             if DEPTH >= SHAPE.latent:
-                scores = tl.dot(queries, tl.trans(latents), scores, input_precision="ieee")
-            scores = tl.where(keys[None, :] < end, scores * scale, -float("inf"))
-            highest, total, sums = accumulate(highest, total, sums, scores, latents)
+                scores = product(queries, latents.T, scores, FLIPPED)
+            scores = tl.where(keys[None, :] < end, scores, -float("inf"))
+            highest, total, sums = accumulate(highest, total, sums, scores, scale, latents, FLIPPED)
         real = heads < SHAPE.heads
         store_split(
             parts,
@@ -245,11 +247,11 @@ def _attend(
         own = expanded + places * (SHAPE.heads * (SHAPE.plain + SHAPE.value_size))
         scores = tl.dot(plain, tl.trans(_load(own, SHAPE.plain, SHAPE.plain_block)), input_precision="ieee")
         common = _load(shared + places * SHAPE.rotary, SHAPE.rotary, SHAPE.rotary_block)
-        scores = tl.dot(turning, tl.trans(common), scores, input_precision="ieee") * scale
+        scores = tl.dot(turning, tl.trans(common), scores, input_precision="ieee")
         if last_seen is not None:
             scores = tl.where(keys[None, :] <= last_seen, scores, -float("inf"))
         values = _load(own + SHAPE.plain, SHAPE.value_size, SHAPE.value_block)
-        highest, total, sums = accumulate(highest, total, sums, scores, values)
+        highest, total, sums = accumulate(highest, total, sums, scores, scale, values, False)
     return highest, total, sums
 
 
@@ -301,7 +303,7 @@ def prefill_latent(
         if origin < 0:
             highest, total, sums = tl.load(masses + index), total + 1, tl.load(carried + places, inside, 0)
 
-        scale, own = _score_scale(history + clamped[:, None], SHAPE), expanded + head * (SHAPE.plain + SHAPE.value_size)
+        scale, own = _score_scale(history + clamped, SHAPE), expanded + head * (SHAPE.plain + SHAPE.value_size)
         seen_by_all = low + tl.maximum(tl.minimum(origin + history + block * QUERIES + 1, high) - low, 0) // KEYS * KEYS
         highest, total, sums = _attend(
             highest, total, sums, plain, turning, None, own, shared, low, seen_by_all, scale, SHAPE, KEYS

@@ -11,6 +11,7 @@ import triton.language as tl
 from engine_kernels.device.formats import load_inside, tiny_fp8, widen_fp8
 from engine_kernels.device.weights import (
     INT4_BASE,
+    INT4_BASES,
     MXFP4_FACTOR,
     code_pairs,
     from_pairs,
@@ -52,7 +53,7 @@ def _single_products(stored: tl.tensor, inputs: tl.tensor, PACKING: tl.constexpr
     else:
         tile = stored.to(tl.float32)
         FACTOR: tl.constexpr = 1.0
-    return tl.sum(_runs(tile[None, :, :] * inputs, RUN), 3) * FACTOR
+    return tl.sum(_runs(tile * inputs, RUN), 3) * FACTOR
 
 
 @triton.jit
@@ -77,14 +78,14 @@ def _chain(left: tl.tensor, right: tl.tensor, sums: tl.tensor) -> tl.tensor:
 def _pair_products(stored: tl.tensor, inputs: tl.tensor, PACKING: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
     """Likewise, two products to an instruction, which takes fp16."""
     if PACKING.kind == "dense":
-        pairs = _to_pairs(stored[None, :, :])
+        pairs = _to_pairs(stored)
     elif PACKING.kind == "fp8":
-        pairs = _to_pairs(widen_fp8(stored, tl.float16, PACKING)[None, :, :])
+        pairs = _to_pairs(widen_fp8(stored, tl.float16, PACKING))
     elif PACKING.kind == "int4":
-        pairs = code_pairs(stored, PACKING)[None, :, :]
+        pairs = code_pairs(stored, PACKING) | INT4_BASES
     else:
-        pairs = _to_pairs((from_pairs(code_pairs(stored, PACKING)) * MXFP4_FACTOR)[None, :, :])
-    sums = tl.zeros((inputs.shape[0], stored.shape[0], inputs.shape[2] // RUN), tl.float32)
+        pairs = _to_pairs(from_pairs(code_pairs(stored, PACKING)) * MXFP4_FACTOR)
+    sums = tl.zeros((inputs.shape[0], stored.shape[1], inputs.shape[2] // RUN), tl.float32)
     return _chain(pairs, _to_pairs(inputs), sums)
 
 
@@ -117,34 +118,37 @@ def row_sums(
     EVEN: tl.constexpr = PACKING.inputs % COLUMNS == 0
     RUN: tl.constexpr = min(PACKING.unit, PACKING.each * 128 // values.dtype.element_ty.primitive_bitwidth)
     x += tokens[:, None, None] * PACKING.inputs
-    starts = values + rows.to(tl.int64)[:, None] * PACKING.row_length
+    starts = values + rows[None, :, None] * PACKING.row_length
     sums = tl.zeros((TOKENS, rows.shape[0], COLUMNS // RUN), tl.float32)
-    squares = tl.zeros((TOKENS, 1, COLUMNS // min(RUN, 8)), tl.float32)
+    squares = tl.zeros((TOKENS, 1, COLUMNS // min(RUN, 4)), tl.float32)
     if norm is not None and PACKING.pairs:  # fp16 cannot hold x until it is normalised
         shrinkage = _shrinkage(x, EPSILON, PACKING.inputs, COLUMNS)
     for first in range(0, PACKING.inputs, COLUMNS):
         columns = first + tl.arange(0, COLUMNS)[None, None, :]
         inside = columns < PACKING.inputs
+        given = load_inside(x + columns, inside, EVEN)
+        if norm is not None:
+            gains = load_inside(norm + columns, inside, EVEN)
+        if scales is not None:
+            places = scale_places(rows, groups, first, PACKING, COLUMNS, RUN)[None, :, :]
+            factors, offsets = load_scales(scales + places, PACKING), load_zeros(zeros, places)
+        # Where layouts meet, the compiler keeps that of the last load. So x moves between threads, and not the weight.
         stored = load_stored(starts, first, PACKING, COLUMNS, EVEN)
-        inputs = load_inside(x + columns, inside, EVEN).to(tl.float32)
+        inputs = given.to(tl.float32)
         if norm is not None:
             if PACKING.pairs:
                 inputs *= shrinkage
             else:
-                squares += tl.sum(_runs(inputs * inputs, min(RUN, 8)), 3)
-            inputs *= load_inside(norm + columns, inside, EVEN)
+                squares += tl.sum(_runs(inputs * inputs, min(RUN, 4)), 3)
+            inputs *= gains
         if PACKING.pairs:
             inputs = inputs.to(tl.float16).to(tl.float32)
             runs = _pair_products(stored, inputs, PACKING, RUN)
         else:
             runs = _single_products(stored, inputs, PACKING, RUN)
-        if scales is not None:
-            places = scale_places(rows, groups, first, PACKING, COLUMNS, RUN)
-            if PACKING.kind == "int4":
-                offsets = load_zeros(zeros, places) + (INT4_BASE if PACKING.pairs else 0)
-                runs -= offsets[None, :, :] * tl.sum(_runs(inputs, RUN), 3)
-            runs *= load_scales(scales + places, PACKING)[None, :, :]
-        sums += runs
+        if PACKING.kind == "int4":
+            runs -= (offsets + (INT4_BASE if PACKING.pairs else 0)) * tl.sum(_runs(inputs, RUN), 3)
+        sums += runs if scales is None else runs * factors
     result = tl.sum(sums, 2)
     if norm is not None and not PACKING.pairs:
         result *= tl.rsqrt(tl.sum(squares, 2) / PACKING.inputs + EPSILON)

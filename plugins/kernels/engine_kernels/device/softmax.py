@@ -12,13 +12,30 @@ NO_SCORE = tl.constexpr(-1e30)
 
 
 @triton.jit
+def product(left: tl.tensor, right: tl.tensor, sums: tl.tensor, FLIPPED: tl.constexpr) -> tl.tensor:
+    """left · right + sums. Waves share out the rows of a dot's left side, so few queries do better on its right."""
+    if FLIPPED:
+        return tl.dot(right.T, left.T, None if sums is None else sums.T, input_precision="ieee").T
+    else:
+        return tl.dot(left, right, sums, input_precision="ieee")
+
+
+@triton.jit
 def accumulate(
-    highest: tl.tensor, total: tl.tensor, sums: tl.tensor, scores: tl.tensor, values: tl.tensor
+    highest: tl.tensor,
+    total: tl.tensor,
+    sums: tl.tensor,
+    scores: tl.tensor,
+    scale: tl.tensor,
+    values: tl.tensor,
+    FLIPPED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    new_highest = tl.maximum(highest, tl.max(scores, 1))
-    weights = tl.exp2(scores - new_highest[:, None])
+    """`scale` is for all the scores, or for each query's. It comes last, where it fuses with a subtraction."""
+    scales = tl.zeros(highest.shape, tl.float32) + scale
+    new_highest = tl.maximum(highest, tl.max(scores, 1) * scales)
+    weights = tl.exp2(scores * scales[:, None] - new_highest[:, None])
     decay = tl.exp2(highest - new_highest)
-    sums = tl.dot(weights.to(values.dtype), values, sums * decay[:, None], input_precision="ieee")
+    sums = product(weights.to(values.dtype), values, sums * decay[:, None], FLIPPED)
     return new_highest, total * decay + tl.sum(weights, 1), sums
 
 

@@ -3,9 +3,11 @@
 import triton
 import triton.language as tl
 
-from engine_kernels.device.formats import cut_to_bf16, load_inside, tiny_fp8
+from engine_kernels.device.formats import cut_to_bf16, load_inside, settled, tiny_fp8
 from engine_kernels.device.weights import (
     INT4_BASE,
+    INT4_BASES,
+    INT4_FACTOR,
     MXFP4_FACTOR,
     code_pairs,
     from_pairs,
@@ -33,24 +35,25 @@ def _dequantized(
     ROWS: tl.constexpr = stored.shape[0]
     DEPTH: tl.constexpr = stored.shape[1] * PACKING.each
     factors = load_scales(scales + places, PACKING)[:, :, None] * (_NUDGE if CUT else 1.0)
-    if PACKING.kind != "fp8":
-        codes = from_pairs(code_pairs(stored, PACKING))
-        factors *= MXFP4_FACTOR if PACKING.kind == "mxfp4" else 1.0
-    elif PACKING.native:
-        codes = stored
+    RUNS: tl.constexpr = places.shape[1]
+    if PACKING.kind == "int4" and dtype == tl.float16:  # two weights to an instruction
+        codes = tl.reshape(from_pairs(code_pairs(stored, PACKING) | INT4_BASES), (ROWS, RUNS, DEPTH // RUNS))
+        tile = (codes - (load_zeros(zeros, places) + INT4_BASE)[:, :, None].to(dtype)) * factors.to(dtype)
     else:
-        codes = tiny_fp8(stored)
-        factors *= 2.0 ** (119 if PACKING.fnuz else 120)
-    codes = tl.reshape(codes, (ROWS, places.shape[1], DEPTH // places.shape[1]))
-    if PACKING.kind != "int4":
-        tile = codes.to(tl.float32) * factors
-    else:
-        offsets = (load_zeros(zeros, places) + INT4_BASE)[:, :, None]
-        if dtype == tl.float16:  # two to an instruction
-            tile = (codes - offsets.to(dtype)) * factors.to(dtype)
+        if PACKING.kind != "fp8":
+            codes = from_pairs(code_pairs(stored, PACKING))
+            FACTOR: tl.constexpr = MXFP4_FACTOR if PACKING.kind == "mxfp4" else INT4_FACTOR
+        elif PACKING.native:
+            codes = stored
+            FACTOR: tl.constexpr = 1.0
         else:
-            tile = tl.fma(codes.to(tl.float32), factors, -offsets * factors)
-    return tl.reshape(cut_to_bf16(tile) if CUT else tile.to(dtype), (ROWS, DEPTH))
+            codes = tiny_fp8(stored)
+            FACTOR: tl.constexpr = 2.0 ** (119 if PACKING.fnuz else 120)
+        tile = tl.reshape(codes, (ROWS, RUNS, DEPTH // RUNS)).to(tl.float32) * (factors * FACTOR)
+        if PACKING.kind == "int4":
+            tile -= load_zeros(zeros, places)[:, :, None] * factors
+    weights = tl.reshape(cut_to_bf16(tile) if CUT else tile.to(dtype), (ROWS, DEPTH))
+    return settled(weights) if PACKING.kind == "fp8" and not PACKING.native else weights
 
 
 @triton.jit
@@ -89,7 +92,7 @@ def tile_sums(
     # A tile within one block of scales, or two if gated, has so few that a sum costs one multiplication, not two.
     BLOCK: tl.constexpr = ROWS // 2 if GATED else ROWS
     BLOCKED: tl.constexpr = PACKING.block_rows % BLOCK == 0 and OUTPUTS % BLOCK == 0
-    starts = values + rows.to(tl.int64)[:, None] * PACKING.row_length
+    starts = values + rows[:, None] * PACKING.row_length
     lowest = tl.min(rows)
     sums = tl.zeros((TOKENS, ROWS) if FLIPPED else (ROWS, TOKENS), tl.float32)
     for done in range(0, SPAN, DEPTH):

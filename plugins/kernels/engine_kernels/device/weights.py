@@ -10,17 +10,17 @@ import triton.language as tl
 
 from engine_kernels.device.formats import load_inside
 
-INT4_BASE = tl.constexpr(1024)
-"""In fp16, its last bit counts 1."""
-MXFP4_FACTOR = tl.constexpr(2.0**14)
+INT4_FACTOR, MXFP4_FACTOR = tl.constexpr(2.0**24), tl.constexpr(2.0**14)
+INT4_BASE, INT4_BASES = tl.constexpr(1024), tl.constexpr(0x64006400)
+"""A number whose last bit in fp16 counts 1, and a pair of it. With a code in its low bits, it is not subnormal."""
 
 
 @triton.jit
 def weight_rows(tile: tl.tensor, OUTPUTS: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
-    """A tile's rows. Those past the end repeat the last, which spares the loop a mask."""
+    """A tile's rows, in 64 bits. Those past the end repeat the last, which spares the loop a mask."""
     EACH: tl.constexpr = 2 if GATED else 1
     index = tl.arange(0, ROWS)
-    rows = tile * (ROWS // EACH) + index // EACH
+    rows = tile.to(tl.int64) * (ROWS // EACH) + index // EACH
     if OUTPUTS * EACH % ROWS != 0:
         rows = tl.minimum(rows, OUTPUTS - 1)
     return rows + index % EACH * OUTPUTS
@@ -43,10 +43,11 @@ def in_turns(first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.t
 
 @triton.jit
 def code_pairs(words: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
-    """Two fp16 numbers to an integer: INT4_BASE + an int4 code, or an e2m1 value / MXFP4_FACTOR."""
+    """Two fp16 numbers to an integer: an int4 code / INT4_FACTOR, or an e2m1 value / MXFP4_FACTOR."""
     codes = in_turns(words, words >> 4, words >> 8, words >> 12)
     if PACKING.kind == "int4":
-        return codes & 0x000F000F | 0x64006400
+        # No grid has a third dimension. Knowing the mask, the compiler would take each half apart on its own.
+        return codes & tl.num_programs(2) * 0x000F000F
     else:
         return codes << 9 & 0x0E000E00 | codes << 12 & -0x7FFF8000
 
@@ -64,8 +65,8 @@ def scale_places(
     columns = first + tl.arange(0, WIDTH // RUN) * RUN
     if PACKING.inputs % WIDTH != 0:
         columns = tl.minimum(columns, PACKING.inputs - 1)
-    group = columns // PACKING.group if groups is None else tl.load(groups + columns)
-    return (rows // PACKING.block_rows).to(tl.int64)[:, None] * PACKING.groups + group[None, :]
+    group = columns.to(tl.uint32) // PACKING.group if groups is None else tl.load(groups + columns)
+    return (rows // PACKING.block_rows)[:, None] * PACKING.groups + group.to(tl.int64)[None, :]
 
 
 @triton.jit
