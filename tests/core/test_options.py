@@ -143,7 +143,7 @@ revision: 1e10
 enable-prefix-caching: No
 served-model-name: [a, 7]
 hf-overrides:
-  rope_theta: 1e6
+\trope_theta:\xa01e6
 limit-mm-per-prompt: {image: 0}
 seed:
 """

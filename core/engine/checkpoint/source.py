@@ -1,12 +1,12 @@
 """A checkpoint's files, in a folder or on the Hugging Face hub."""
 
 import functools
-import json
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from engine.checkpoint import hub, mistakes
+from engine.checkpoint.settings import read_object
 from engine.errors import EngineError
 from engine.textfile import read_start, read_text
 
@@ -50,20 +50,7 @@ class Source:
                 plain = f"{self.name} has no {file}. Name a checkpoint in the transformers format; GGUF does not load."
                 raise EngineError((self._folder and mistakes.no_config(self._folder)) or plain)
             return {}
-        text = read_text(path)
-        try:
-            values = json.loads(text, object_pairs_hook=_without_conflicts)
-        except json.JSONDecodeError as error:
-            where = f"line {error.lineno}, at {text[error.pos :][:20]!r}" if error.pos < len(text) else "its end"
-            raise EngineError(
-                f"{path} cannot be read as JSON ({where}: {error.msg}). Correct it, or download it again. "
-                "JSON has no comments, no comma before a closing bracket, and only straight double quotes."
-            ) from None
-        except ValueError as error:
-            raise EngineError(f"{path}: {error}") from None
-        if not isinstance(values, dict):
-            raise EngineError(f"{path} does not hold a JSON object. Correct it.")
-        return values
+        return read_object(path)
 
     def read_config(self, overrides: dict[str, Any]) -> dict[str, Any]:
         """An override also reaches into `text_config`, where it would otherwise lose."""
@@ -111,12 +98,3 @@ class Source:
                 raise EngineError(other or f"{self.name} has no {name}. {fix} --load-format dummy needs no weights.")
             paths.append(path)
         return paths
-
-
-def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """People paste a setting in, above the line that already has it."""
-    values = dict(pairs)
-    for key, value in pairs if len(values) < len(pairs) else ():
-        if value is not values[key] and value != values[key]:
-            raise ValueError(f"{key} is set twice, to different values. Keep one of the two.")
-    return values

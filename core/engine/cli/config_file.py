@@ -13,12 +13,13 @@ from engine.options import unknown_option
 from engine.textfile import read_text
 
 _SHAPE = "Write one `option: value` a line, with a space after the colon."
+# YAML wants plain spaces here, where editors put tabs and web pages put no-break spaces.
+_SPACING = re.compile(r"(?m)(^|(?<=[:-]))[ \t\xa0]+|[ \t\xa0]+(?=$|#)")
 
 
 def read_config_file(path: Path) -> dict[str, Any]:
     """Errors give the line's number but not its text, which may hold a key."""
-    # YAML allows no tab where people often leave one: after the colon, and at the end of a line.
-    text = re.sub(r"(?m)(?<=:)\t+|[ \t]+(?=$|#)", " ", read_text(path.expanduser()))
+    text = _SPACING.sub(lambda found: found[0].expandtabs().replace("\xa0", " "), read_text(path.expanduser()))
     try:
         root = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 from types import ModuleType
@@ -18,6 +19,7 @@ COMMANDS = {
     "bench": "Measure tokens a second on three workloads.",
     "bench serve": "Load any OpenAI endpoint, and measure latency and throughput.",
     "plugins": "List the installed plugins, and the one that would be picked.",
+    "doctor": "Print what a bug report needs, and known problems with this machine.",
 }
 
 
@@ -47,6 +49,8 @@ def parse(words: Sequence[str]) -> tuple[ModuleType, argparse.Namespace]:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model's reply need not fit the terminal's encoding
     try:
         command, arguments = parse(sys.argv[1:])
         command.run(arguments)

@@ -1,0 +1,77 @@
+"""`engine doctor`: what a bug report needs, and what is known to be wrong here. Exits with 1 if anything is."""
+
+import argparse
+import json
+import sys
+from typing import TYPE_CHECKING
+
+from engine import __version__
+from engine.console import size
+from engine.errors import EngineError
+
+if TYPE_CHECKING:
+    from engine.hardware.survey import Survey
+    from engine.registry import Registry
+
+Report = dict[str, list[str]]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="Print JSON.")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    try:
+        from engine.hardware.survey import take_survey
+        from engine.registry import Registry
+    except (ImportError, OSError) as error:  # most often one of PyTorch's shared libraries
+        problem = f"PyTorch or another library does not load: {error}. Install it again."
+        report = {"engine": [__version__], "Problems": [problem]}
+    else:
+        report = examine(take_survey(), Registry.load())
+    if arguments.json:
+        print(json.dumps(report, indent=2))
+    else:
+        for title, lines in report.items():
+            for index, line in enumerate(lines or ["none"]):
+                print(f"{'' if index else title:<12}{line}")
+    if report["Problems"]:
+        sys.exit(1)
+
+
+def examine(survey: "Survey", registry: "Registry") -> Report:
+    from engine.hardware.placement import place
+    from engine.hardware.survey import bad_combinations
+    from engine.registry import REFERENCE
+
+    machine, picked = survey.machine, []
+    problems = [f"Plugin {name} was skipped: {why}. Install it again." for name, why in registry.skipped.items()]
+    try:
+        placement = place(machine, registry)
+        name = placement.family.name if placement.family else REFERENCE
+        picked = [f"{name} for {placement.target.name} ({placement.target.arch})", *placement.notes]
+    except EngineError as error:
+        problems.append(str(error))
+    hives: dict[int, list[str]] = {}
+    for index, card in enumerate(machine.driver_gpus):
+        hives.setdefault(card.hive, []).append(str(index))
+    return {
+        "engine": [__version__],
+        "System": [survey.system, *([f"amdgpu {survey.driver}"] if survey.driver else [])],
+        "PyTorch": [survey.torch, *([f"with code for {' '.join(survey.torch_archs)}"] if survey.torch_archs else [])],
+        "Triton": [f"{name} {version}" for name, version in survey.tritons.items()],
+        "Libraries": [", ".join(f"{name} {version}" for name, version in survey.libraries.items())],
+        "GPUs": [
+            f"{index}: {gpu.name} ({gpu.arch}), {gpu.compute_units} compute units, {size(gpu.memory_bytes)}"
+            for index, gpu in enumerate(machine.gpus)
+        ],
+        "AMD cards": [
+            f"{index}: {card.arch}" + (f", cannot open {' or '.join(card.denied)}" if card.denied else "")
+            for index, card in enumerate(machine.driver_gpus)
+        ],
+        "Links": [f"{'XGMI' if hive else 'PCIe only'}: cards {', '.join(cards)}" for hive, cards in hives.items()],
+        "Plugins": [", ".join(f"{plugin.name} {plugin.version}" for plugin in registry.plugins.values())],
+        "Picked": picked,
+        "Variables": [f"{name}={value}" for name, value in survey.variables.items()],
+        "Problems": [*problems, *bad_combinations(survey)],
+    }

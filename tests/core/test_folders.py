@@ -1,0 +1,126 @@
+"""Model folders as people have them: an ordinary variant works, and a mistake gets its cause and its fix."""
+
+import functools
+import re
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import huggingface_hub
+import pytest
+
+from engine import EngineError
+from engine.checkpoint.source import Source
+from engine.console import log
+from engine.front.tokenizer import Tokenizer
+from support.checkpoints import edit_json
+
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
+WEIGHTS = "model.safetensors"
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "modèle 1")
+
+
+def read(name, revision=None):
+    source = Source(str(name), revision)
+    config, files, tokenizer = source.read_config({}), source.weight_files(), Tokenizer(source).original
+    chat = tokenizer.apply_chat_template([{"role": "user", "content": "hi"}], tokenize=False)
+    return config, files, chat, tokenizer.eos_token_id
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-le", "\r")])
+def test_any_editor_may_save_the_files(folder, encoding, newline):
+    (folder / "chat_template.jinja").write_text("{% for each in messages %}\né: {{ each.content }}\n{% endfor %}\n")
+    expected = read(folder)
+    edit_json(folder / "config.json", hidden_size=64.0)
+    for path in (*folder.glob("*.json"), *folder.glob("*.jinja")):
+        path.write_text(path.read_text(), encoding, newline=newline)
+    assert repr(read(folder)) == repr(expected)
+    assert expected[2] == "é: hi\n"
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({WEIGHTS: POINTER}, "model.safetensors is a Git LFS pointer.*git lfs pull"),
+        ({"tokenizer.json": POINTER}, "tokenizer.json is a Git LFS pointer"),
+        ({WEIGHTS: None, "model-01-of-03.safetensors": "", "model-03-of-03.safetensors": ""}, "no model-02-of-03"),
+        ({f"{WEIGHTS}.index.json": '{"weight_map": {"a": "lost.safetensors"}}'}, "no lost.safetensors. Download"),
+        ({f"{WEIGHTS}.index.json": '{"weight_map": []}'}, "does not name files"),
+        ({WEIGHTS: None, "model-Q4_K_M.gguf": ""}, "GGUF weights.*safetensors release"),
+        ({WEIGHTS: None, "config.json": None, "model.gguf": ""}, "GGUF weights"),
+        ({WEIGHTS: None, "config.json": None, "adapter_config.json": ""}, "LoRA adapter"),
+        ({WEIGHTS: None, "consolidated.safetensors": ""}, "Mistral's own format"),
+        ({"config.json": None, "snapshots/abc/config.json": ""}, "such as .*snapshots/abc"),
+        ({"config.json": None, "Config.JSON": ""}, "must be named config.json"),
+        ({"chat_template.jinja": None, "chat_template.jinja.txt": ""}, "must be named chat_template.jinja"),
+        ({"config.json": '{\n"a": 1,\n}'}, "line 3.*no comma before"),
+        ({"config.json": '{"a": {}, "a": null}'}, "a is set twice"),
+        ({"config.json": '{"eos_token_id": ["2"]}'}, "without quotes"),
+        ({"config.json": '{"architectures": "LlamaForCausalLM"}'}, "must be a list"),
+        ({"tokenizer_config.json": '{"a":\n"\udce9"}'}, "not UTF-8, from line 2"),
+    ],
+)
+def test_a_mistake_is_named(folder, files, expected):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if text is None:
+            (folder / name).unlink()
+        else:
+            (folder / name).write_text(text, errors="surrogateescape")
+    with pytest.raises(EngineError, match=expected):
+        read(folder)
+
+
+def test_a_file_for_a_folder_and_a_link_to_nothing(folder):
+    with pytest.raises(EngineError, match=f"Name the one that holds it: {re.escape(str(folder))}$"):
+        read(folder / WEIGHTS)
+    (folder / "tokenizer_config.json").unlink()
+    (folder / "tokenizer_config.json").symlink_to("../../blobs/abc")
+    with pytest.raises(EngineError, match="cp -rL"):
+        read(folder)
+
+
+def test_a_key_in_the_wrong_case_is_pointed_out(folder, caplog, monkeypatch):
+    monkeypatch.setattr(log, "handlers", [caplog.handler])
+    edit_json(folder / "config.json", Rope_Theta=5)
+    read(folder)
+    assert ["'rope_theta'" in line for line in caplog.messages] == [True]
+
+
+class Refusing(BaseHTTPRequestHandler):
+    """A hub that refuses as the repository's name tells it to."""
+
+    def do_HEAD(self):
+        status, code = self.path.split("/")[1:3]
+        self.send_response(int(status))
+        self.send_header("X-Error-Code", code)
+        self.end_headers()
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("401/GatedRepo", "is gated. Accept its terms"),
+        ("401/RepoNotFound", "no such model.*Check the spelling"),
+        ("403/Mirror", "no such model"),
+        ("404/RevisionNotFound", "no revision v9"),
+        ("404/EntryNotFound", "has no config.json"),
+        ("org/name:Q4_K_M", "nor a hub name"),
+    ],
+)
+def test_the_hubs_refusals(name, expected, monkeypatch):
+    with HTTPServer(("127.0.0.1", 0), Refusing) as hub:
+        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
+        own = {"endpoint": f"http://127.0.0.1:{hub.server_port}", "token": False}
+        monkeypatch.setattr(
+            huggingface_hub, "hf_hub_download", functools.partial(huggingface_hub.hf_hub_download, **own)
+        )
+        try:
+            with pytest.raises(EngineError, match=expected):
+                read(name, "v9")
+        finally:
+            hub.shutdown()
