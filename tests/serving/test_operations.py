@@ -196,6 +196,9 @@ def test_sigterm_drains_a_server_that_speaks_https(tiny, tmp_path):
     with serve(tiny, "--device", "cpu", "--skip-tokenizer-init", *flags) as server:
         trusting = ssl.create_default_context(cafile=certificate)
         client = httpx.Client(base_url=server.http.base_url, verify=trusting, trust_env=False, timeout=60)
+        address = "127.0.0.1", client.base_url.port
+        stalled = trusting.wrap_socket(socket.create_connection(address), server_hostname=address[0])
+        stalled.send(b"POST /v1/completions HTTP/1.1\r\nhost: test\r\ncontent-length: 9\r\n\r\n{")
         with (
             client.stream("POST", "/v1/completions", json=ENDLESS | {"max_tokens": 100}) as short,
             client.stream("POST", "/v1/completions", json=ENDLESS | {"n": 100}) as long,
@@ -210,3 +213,4 @@ def test_sigterm_drains_a_server_that_speaks_https(tiny, tmp_path):
         assert ("shut down" in cut, done) == (True, "data: [DONE]")
         assert server.process.wait(10) == 0
         assert "Traceback" not in server.log
+        stalled.close()

@@ -1,6 +1,8 @@
 """How the server ends: on a signal, once open requests have finished; or soon after the engine has failed."""
 
+import asyncio
 import signal
+import socket
 import time
 from types import FrameType
 
@@ -14,6 +16,7 @@ from engine.server.guards import Guards
 from engine.server.metrics import ThroughputLine
 
 _SECONDS_OF_503 = 2  # after a failure, so that a health probe gets its answer rather than a closed port
+_SECONDS_TO_FLUSH = 2  # for the last bytes to reach slow clients
 
 
 class DrainingServer(uvicorn.Server):
@@ -44,6 +47,16 @@ class DrainingServer(uvicorn.Server):
             self._dispatcher.fail(EngineError("The server was shut down before this reply ended. Send it again."))
             return True
         return False
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        def hang_up() -> None:
+            """On clients that neither send nor read. uvicorn would cancel their tasks, with a traceback for each."""
+            for connection in list(self.server_state.connections):
+                connection.transport.abort()
+
+        asyncio.get_running_loop().call_later(_SECONDS_TO_FLUSH, hang_up)
+        self.config.timeout_graceful_shutdown = 2 * _SECONDS_TO_FLUSH
+        await super().shutdown(sockets)
 
     def raise_cause(self) -> None:
         """Once `run` has returned. SIGTERM is no error."""

@@ -21,8 +21,6 @@ from engine.server.guards import Guards
 from engine.server.listener import BACKLOG, bind, listen, tls_context
 from engine.server.metrics import add_metrics
 
-_SECONDS_TO_FLUSH = 3  # for the last bytes to reach slow clients, at shutdown
-
 
 def serve(options: Options, settings: ServerOptions) -> None:
     began = time.monotonic()
@@ -55,13 +53,7 @@ def _assemble(front: Front, options: Options, settings: ServerOptions) -> Draini
         routes.routes[:] = [route for route in routes.routes if getattr(route, "path", "") not in pages]
     guards = Guards(routes, settings, dispatcher.count_open)
     add_metrics(routes, dispatcher, guards, options, settings.served_model_name[0])
-    config = uvicorn.Config(
-        with_cors(guards, settings),
-        ws="none",
-        backlog=BACKLOG,
-        log_level="warning",
-        timeout_graceful_shutdown=_SECONDS_TO_FLUSH,
-    )
+    config = uvicorn.Config(with_cors(guards, settings), ws="none", backlog=BACKLOG, log_level="warning")
     config.load()
     return DrainingServer(config, guards, dispatcher, settings)
 
