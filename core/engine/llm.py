@@ -83,7 +83,7 @@ class LLM:
 
     def close(self) -> None:
         """Ends the child processes and frees their memory. So do garbage collection and the end of the program."""
-        self._front.worker.close()
+        self._front.close()
 
     def __enter__(self) -> Self:
         return self

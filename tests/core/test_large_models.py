@@ -11,6 +11,7 @@ from engine.planning.plan import make_plan
 from engine.registry import Registry
 from support import oracle, published
 from support.checkpoints import random_prompts
+from support.mixed import assert_prompt_logprobs
 from support.plugins import FAMILIES
 from support.tiny import MODELS, Tiny
 
@@ -51,7 +52,9 @@ def test_a_hybrid_resumes_from_saved_states(tmp_path):
             (result,) = llm.generate({"prompt_token_ids": prompt}, params)
             assert result.num_cached_tokens == reused
             runs.append(oracle.as_run(result))
+        (scored,) = llm.generate({"prompt_token_ids": first + more}, SamplingParams(max_tokens=1, prompt_logprobs=2))
     oracle.assert_exact(tiny.load(), runs)
+    assert_prompt_logprobs(tiny.load(), scored, 2)
 
 
 def test_mistrals_softmax_scale_can_be_transformers(tmp_path):

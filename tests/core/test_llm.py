@@ -10,11 +10,12 @@ from transformers import AutoTokenizer, RepetitionPenaltyLogitsProcessor
 from engine import LLM, EngineError, RequestError, SamplingParams
 from support import oracle
 from support.checkpoints import END, VOCAB, random_prompts, write_checkpoint
+from support.mixed import assert_prompt_logprobs, check_mixed_batch
 
 
 @pytest.fixture(scope="module")
 def llm(tiny):
-    with LLM(tiny, device="cpu", num_gpu_blocks_override=12, max_num_batched_tokens=32) as started:
+    with LLM(tiny, device="cpu", num_gpu_blocks_override=12, max_num_batched_tokens=32, max_num_seqs=7) as started:
         yield started
 
 
@@ -74,6 +75,54 @@ def test_stop_tokens(llm):
     assert (stopped.finish_reason, stopped.stop_reason) == ("stop", tokens[5])
 
 
+def test_biases_bans_grammars_and_prompt_logprobs_in_one_batch(llm, tiny):
+    for _ in range(2):  # the second time, the prompts are in the cache
+        check_mixed_batch(llm, oracle.load(tiny))
+
+
+def test_prompt_logprobs_of_a_cached_prompt(llm, tiny):
+    prompt = {"prompt_token_ids": random_prompts(100, seed=9)[0]}
+    plain, scoring = (SamplingParams(max_tokens=1, prompt_logprobs=count) for count in (None, 20))
+    results = [llm.generate(prompt, params, use_tqdm=False)[0] for params in (scoring, plain, scoring)]
+    assert [result.num_cached_tokens for result in results] == [0, 96, 0]
+    assert_prompt_logprobs(oracle.load(tiny), results[2], 20)
+    for token, each in results[2].prompt_logprobs[1].items():
+        assert each.decoded_token == llm.get_tokenizer().decode([token])
+
+
+def test_min_tokens_holds_back_stop_tokens(llm):
+    first = reply(llm).token_ids[0]
+    output = reply(llm, stop_token_ids=[first], logit_bias={str(first): 1000}, min_tokens=3)
+    assert (output.token_ids.index(first), output.stop_reason) == (3, first)
+
+
+@pytest.mark.parametrize(("kept", "expected"), [(5, 5), (-1, 190)])
+def test_a_prompt_is_cut_from_the_left(llm, kept, expected):
+    (prompt,) = random_prompts(300)
+    (result,) = llm.generate({"prompt_token_ids": prompt}, SamplingParams(max_tokens=2, truncate_prompt_tokens=kept))
+    assert result.prompt_token_ids == prompt[-expected:]
+
+
+def test_a_salt_keeps_the_cache_apart(llm):
+    prompts = [{"prompt": "s" * 20, "cache_salt": salt} for salt in (None, "a", "b", "a")]
+    results = [llm.generate(prompt, SamplingParams(max_tokens=1))[0] for prompt in prompts]
+    assert [result.num_cached_tokens for result in results] == [0, 0, 0, 16]
+
+
+def test_the_lower_priority_runs_first_and_so_fills_the_cache(llm):
+    results = llm.generate(["p" * 120] * 2, SamplingParams(max_tokens=1), priority=[1, 0])
+    assert results[0].num_cached_tokens > results[1].num_cached_tokens == 0
+
+
+@pytest.mark.parametrize(
+    "settings", [{"logit_bias": {VOCAB: 1}}, {"prompt_logprobs": 21}, {"min_tokens": 190, "max_tokens": None}]
+)
+def test_settings_beyond_the_model(llm, settings):
+    with pytest.raises(RequestError) as refusal:
+        reply(llm, **settings)
+    assert refusal.value.field == next(iter(settings))
+
+
 def test_a_reply_ends_with_the_context(llm):
     assert len(reply(llm, "x" * 190, max_tokens=None).token_ids) == 2
 
@@ -96,7 +145,12 @@ def test_a_bad_prompt_leaves_the_engine_usable(llm, prompt, expected):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"temperature": -1}, {"top_p": 0}, {"n": 0}, {"min_p": float("nan")}, {"stop": [""]}]
+    "settings",
+    [
+        *({"temperature": -1}, {"top_p": 0}, {"n": 0}, {"min_p": float("nan")}, {"stop": [""]}, {"min_tokens": 17}),
+        *({"logit_bias": {"a": 1}}, {"logit_bias": {1: float("nan")}}, {"logit_bias": {1: "1"}}, {"logit_bias": [1]}),
+        *({"truncate_prompt_tokens": 0}, {"structured_outputs": {"regex": "a"}}),
+    ],
 )
 def test_bad_sampling_params(settings):
     with pytest.raises(ValueError, match=next(iter(settings))):

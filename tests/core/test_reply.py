@@ -41,3 +41,8 @@ def test_a_stop_string_can_be_kept(tokenizer):
 
 def test_held_text_comes_out_at_the_end(tokenizer):
     assert shown(tokenizer, "xab", stop="abc")[0] == ["x", "x", "xab"]
+
+
+@pytest.mark.parametrize(("least", "expected"), [(2, "x"), (3, "xab-"), (5, "xab-"), (6, "xab-ab-c")])
+def test_a_stop_string_counts_only_if_it_ends_after_min_tokens(tokenizer, least, expected):
+    assert shown(tokenizer, "xab-ab-c", stop=["ab", "abc"], min_tokens=least)[1].text == expected

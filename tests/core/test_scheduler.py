@@ -5,6 +5,7 @@ import zlib
 
 import pytest
 
+from engine.scheduling.pages import salt_key
 from engine.scheduling.request import Request
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.step import Sampled
@@ -38,12 +39,13 @@ class Loop:
         self.page_size, self.token_budget = page_size, token_budget
         self.cache, self.table, self.last, self.replies, self.cached = {}, {}, {}, {}, {}
         self.in_flight, self.depth, self.computed = [], max(stages, 2), 0
+        self.scores, self.paused = {}, set()
 
     def execute(self, step):
         assert sum(row.length for row in step.rows) <= self.token_budget
         for seat, first, pages in step.grants:
             self.table[seat] = self.table.get(seat, [])[:first] + pages
-        sampled = []
+        sampled, histories = [], {}
         for row in step.rows:
             slots = [
                 (self.table[row.seat][p // self.page_size], p % self.page_size)
@@ -51,26 +53,38 @@ class Loop:
             ]
             self.cache.update(zip(slots[row.position :], row.tokens or [self.last[row.seat]], strict=True))
             self.computed += row.length
+            histories[row.seat] = row.position, [self.cache[slot] for slot in slots]
             if row.samples:
-                self.last[row.seat] = next_token([self.cache[slot] for slot in slots])
+                self.last[row.seat] = next_token(histories[row.seat][1])
                 sampled.append(self.last[row.seat])
-        return step, Sampled(sampled)
+        scores = []
+        for seat, position, targets, _ in step.scores:
+            first, history = histories[seat]
+            assert first <= position <= len(history) - len(targets)
+            scores.append([[*history[:end], target] for end, target in enumerate(targets, position + 1)])
+        return step, Sampled(sampled, scores=scores)
 
     def turn(self):
         step = self.scheduler.schedule()
-        assert step or self.in_flight or self.scheduler.idle, "stuck"
+        assert step or self.in_flight or self.paused or self.scheduler.idle, "stuck"
         self.in_flight += [self.execute(step)] if step else []
         due = self.in_flight and (not step or len(self.in_flight) == self.depth)
         for update in self.scheduler.retire(*self.in_flight.pop(0)) if due else []:
             self.replies.setdefault(update.id, []).append(update.token)
             self.cached[update.id] = update.cached_tokens
+            if update.opening:
+                self.scores[update.id] = update.opening.prompt_logprobs
+            if update.finish_reason:
+                self.paused.discard(update.id)
 
     def run(self, *requests):
         for request in requests:
             self.scheduler.add(request)
         while not self.scheduler.idle:
             self.turn()
-        assert self.scheduler.pool.available == self.scheduler.pool.size
+        stats = self.scheduler.stats
+        assert (stats.running, stats.waiting, stats.used_pages) == (0, 0, 0)
+        assert stats.generated_tokens == sum(map(len, self.replies.values()))
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -90,17 +104,27 @@ def test_any_traffic_gives_each_request_what_it_gets_alone(seed):
     for id_ in range(40):
         prompt = generator.choice(stems)[: generator.randint(1, 32)]
         stops = frozenset([STOP] * (id_ % 2))
-        requests.append(Request(id=id_, prompt=prompt, max_tokens=generator.randint(1, 32), stop_tokens=stops))
+        more = {"priority": generator.randint(0, seed % 5), "prompt_logprobs": generator.choice([None, 0])}
+        requests.append(Request(id=id_, prompt=prompt, max_tokens=generator.randint(1, 32), stop_tokens=stops, **more))
         loop.scheduler.add(requests[-1])
+        other = generator.choice(requests[-8:])
+        if other.id not in aborted and loop.replies.get(other.id) != alone(other):
+            (loop.scheduler.resume if other.id in loop.paused else loop.scheduler.pause)(other.id)
+            loop.paused ^= {other.id}
         for _ in range(generator.randint(0, 6)):
             loop.turn()
         if generator.random() < 0.2:
             aborted.add(victim := generator.randint(0, id_))
             loop.scheduler.abort(victim)
+            loop.paused.discard(victim)
+    while loop.paused:
+        loop.scheduler.resume(loop.paused.pop())
     loop.run()
     for request in requests:
         reply = loop.replies.get(request.id, [])
         assert reply == alone(request)[: len(reply) if request.id in aborted else None]
+        if reply and request.prompt_logprobs is not None:
+            assert loop.scores[request.id] == [request.prompt[:end] for end in range(2, len(request.prompt) + 1)]
 
 
 def test_a_repeated_prompt_is_not_computed_again():
@@ -141,3 +165,36 @@ def test_pages_behind_bad_logits_are_not_reused():
     (update,) = loop.scheduler.retire(loop.scheduler.schedule(), Sampled([-1]))
     loop.run(Request(id=1, prompt=prompt, max_tokens=1))
     assert (update.finish_reason, loop.cached[1]) == ("error", 0)
+
+
+def test_only_equal_salts_share_pages():
+    loop, prompt = Loop(), [1] * 9
+    for id_, salt in enumerate([b"", salt_key("a"), salt_key("b"), salt_key("a"), b""]):
+        loop.run(Request(id=id_, prompt=prompt, max_tokens=1, salt=salt))
+    assert list(loop.cached.values()) == [0, 0, 0, 8, 8]
+    assert (loop.scheduler.stats.prefix_queries, loop.scheduler.stats.prefix_hits) == (45, 16)
+
+
+def test_a_lower_priority_runs_first_and_is_preempted_last():
+    loop = Loop(seats=1)
+    loop.run(*(Request(id=id_, prompt=[1], max_tokens=2, priority=each) for id_, each in enumerate([3, -1, 3, 0])))
+    assert list(loop.replies) == [1, 3, 0, 2]
+
+    loop = Loop(pages=10)
+    loop.scheduler.add(Request(id=0, prompt=[1], max_tokens=30, priority=1))
+    loop.turn()
+    loop.scheduler.add(Request(id=1, prompt=[2], max_tokens=30))
+    while len(loop.replies.get(1, ())) < 30:
+        loop.turn()
+    assert len(loop.replies[0]) < 30
+
+
+def test_no_priority_starves():
+    loop = Loop(pages=10, token_budget=4)
+    patient = Request(id=0, prompt=[5] * 30, max_tokens=9, priority=2**62)
+    loop.scheduler.add(patient)
+    for id_ in range(1, 200):  # faster than they are served, and ever more urgent
+        loop.scheduler.add(Request(id=id_, prompt=[id_], max_tokens=9, priority=-id_))
+        loop.turn()
+    assert loop.replies[0] == alone(patient)
+    assert loop.scheduler.stats.waiting > 100

@@ -13,6 +13,9 @@ from tokenizers import Regex, decoders, models, pre_tokenizers, processors, trai
 from engine.checkpoint.source import Source
 from engine.errors import EngineError
 from engine.front.tokenizer import Tokenizer
+from engine.grammars.guide import Compiler, Guide
+from engine.grammars.vocabulary import read_vocabulary
+from engine.scheduling.request import Request
 
 TEXTS = [
     "Hello world, it's HTTPServer's turn; WE'LL see camelCase.",
@@ -292,3 +295,47 @@ def test_missing_or_damaged_vocabulary_is_refused(folder):
     (folder / "tokenizer.json").write_text("{")
     with pytest.raises(EngineError, match=r"does not load.*--tokenizer"):
         load(folder)
+
+
+def write_with_byte_fallback(folder):
+    trained = json.loads(write_trained(folder, ["<s>", "</s>"], byte_level=False).to_str())
+    vocabulary = trained["model"]["vocab"]
+    vocabulary |= {f"<0x{byte:02X}>": len(vocabulary) + byte for byte in range(256)}
+    trained["model"]["byte_fallback"] = True
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(trained))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def write_qwen(folder):
+    write_trained(folder, ["<s>", "</s>"])
+    write_json(folder, tokenizer_config={"tokenizer_class": "Qwen2Tokenizer"})  # which normalizes
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        write_kimi,
+        lambda folder: write_json(folder, tekken=TEKKEN),
+        write_qwen,
+        lambda folder: write_trained(folder, ["<s>", "</s>"], byte_level=False),
+        write_with_byte_fallback,
+    ],
+)
+def test_any_path_through_a_grammars_masks_decodes_to_its_text(folder, write):
+    write(folder)
+    tokenizer, generator = load(folder), random.Random(0)
+    size, (start, *_) = len(tokenizer.original) + 9, tokenizer.encode("a", add_special_tokens=False)
+    ends = [size - 8, size - 1]
+    compiler = Compiler(read_vocabulary(tokenizer.original.backend_tokenizer).for_model(size, ends))
+    for text in [*TEXTS, " <s></s><think>[INST]"] * 3:
+        guide = Guide(compiler, Request(id=0, prompt=[], max_tokens=1), f"start: {json.dumps(text)}")
+        tokens = [start]
+        while True:
+            mask = int.from_bytes(guide.mask(), "little")
+            if (allowed := [token for token in range(mask.bit_length()) if mask >> token & 1]) == ends:
+                break
+            tokens.append(generator.choice(allowed))
+            guide.advance(tokens[-1])
+        assert tokenizer.decode(tokens, skip_special_tokens=True) == "a" + text

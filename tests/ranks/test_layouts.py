@@ -5,17 +5,23 @@ import pytest
 from engine import LLM, EngineError
 from support import oracle
 from support.checkpoints import random_prompts, write_checkpoint
+from support.mixed import check_mixed_batch
 from support.tiny import MODELS, Tiny
 
 TP, PP, DP = (f"{kind}_parallel_size" for kind in ("tensor", "pipeline", "data"))
 EP = {"enable_expert_parallel": True}
 
 
-def check(folder, model, layout):
+def check(folder, model, layout, *, mixed=False):
     options = {"max_num_batched_tokens": 24, "block_size": 8, "num_gpu_blocks_override": 12}
-    with LLM(folder, device="cpu", skip_tokenizer_init=True, **options, **layout) as llm:
+    with LLM(folder, device="cpu", skip_tokenizer_init=not mixed, **options, **layout) as llm:
         prompts = random_prompts(50, 1, 17, 30)
         oracle.assert_exact(model, oracle.greedy(llm, prompts, 8) + oracle.greedy(llm, prompts[:1], 2))
+        if mixed:
+            stats, replicas = llm._front.stats, layout.get(DP, 1)
+            assert (stats.prompt_tokens, stats.generated_tokens) == (148, 34)
+            assert (stats.pages, stats.page_size) == (12 * replicas, 8)
+            check_mixed_batch(llm, model)
 
 
 def _layouts():
@@ -42,7 +48,7 @@ def test_a_shard_cuts_a_quantization_block(width, ranks, tmp_path):
 def test_shapes_that_do_not_divide(layout, tmp_path):
     shape = {"num_attention_heads": 8, "num_key_value_heads": 2, "vocab_size": 1001}
     folder = write_checkpoint(tmp_path, "Llama", **shape, tie_word_embeddings=True, attention_bias=True, mlp_bias=True)
-    check(folder, oracle.load(folder), layout)
+    check(folder, oracle.load(folder), layout, mixed=layout[TP] == 2)
 
 
 def test_a_layout_that_cannot_work_names_one_that_does(tiny):

@@ -1,8 +1,10 @@
 import pytest
 import torch
 
+from engine import LLM
 from support import oracle
 from support.checkpoints import random_prompts, write_checkpoint
+from support.mixed import check_mixed_batch
 from support.plugins import gated_product, install
 from support.published import QWEN3_8B
 from support.servers import serve
@@ -32,6 +34,17 @@ def test_qwen3_8b_layers_with_graphs_and_no_compile_under_traffic(tmp_path):
         late = {path.name for path in set(cache.glob("*/*.ttir")) - compiled}
         assert not late
     oracle.assert_within_rounding(folder, torch.bfloat16, runs)
+
+
+@pytest.mark.parametrize("layout", [{}, {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}], ids=str)
+def test_masks_biases_and_prompt_logprobs_with_overlap_compile_nothing(tiny, tmp_path, monkeypatch, layout):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    sizes = {"num_gpu_blocks_override": 12, "max_num_seqs": 8, "max_num_batched_tokens": 32}
+    with LLM(tiny, dtype="float16", distributed_backend="gloo" if layout else "auto", **sizes, **layout) as llm:
+        compiled = set(tmp_path.glob("*/*.ttir"))
+        for _ in range(5):
+            check_mixed_batch(llm, oracle.load(tiny), tolerance=0.05)  # a wrong row or mask is off by about 1
+        assert set(tmp_path.glob("*/*.ttir")) == compiled
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,11 @@ class Server:
     @property
     def workers(self):
         """By rank."""
-        return sorted(psutil.Process(self.process.pid).children(), key=lambda child: (child.create_time(), child.pid))
+        children = psutil.Process(self.process.pid).children()
+        return sorted(
+            (child for child in children if "engine.worker" in child.cmdline()),
+            key=lambda child: (child.create_time(), child.pid),
+        )
 
     @property
     def worker(self):

@@ -15,6 +15,7 @@ from engine.errors import EngineError
 from engine.front.hosts import OtherHosts
 from engine.front.routing import Router
 from engine.front.supervisor import Supervisor
+from engine.grammars.vocabulary import Vocabulary
 from engine.options import Options
 from engine.process import Channel, Child
 from engine.scheduling.request import Request, Update
@@ -125,6 +126,11 @@ class WorkerClient:
             log.warning("GRAPH CAPTURE FAILED. %s\nStarting again without graphs, which is slower.", error)
             return None
         return min(ready, key=lambda each: each.max_length)
+
+    def teach(self, vocabulary: Vocabulary) -> None:
+        """Must come before any request with a grammar."""
+        for leader in range(0, len(self._channels), self._size):
+            self._send(leader, vocabulary)
 
     def submit(self, requests: Sequence[Request]) -> None:
         shares = defaultdict(list)

@@ -15,8 +15,10 @@ from engine.front.client import WorkerClient
 from engine.front.hosts import stay_if_first_host
 from engine.front.reply import Reply
 from engine.front.tokenizer import Tokenizer
+from engine.grammars.checker import Checker
+from engine.grammars.vocabulary import read_vocabulary
 from engine.options import Options
-from engine.sampling_params import SamplingParams
+from engine.sampling_params import SamplingParams, StructuredOutputsParams
 from engine.scheduling.pages import salt_key
 from engine.scheduling.request import Request
 from engine.scheduling.stats import Stats, add_up
@@ -42,6 +44,7 @@ class Front:
                 Source(options.tokenizer or options.model, options.tokenizer_revision) if apart else source
             )
             self._tokenizer = None if options.skip_tokenizer_init else Tokenizer(tokenizer_source)
+            vocabulary = self._tokenizer and read_vocabulary(self._tokenizer.original.backend_tokenizer)
             ready = self.worker.wait_until_ready()
         except BaseException:
             self.worker.close()
@@ -52,6 +55,16 @@ class Front:
         ends.append(self._tokenizer and self._tokenizer.original.eos_token_id)
         listed = [token for end in ends for token in (end if isinstance(end, list) else [end])]
         self._ends = frozenset(token for token in listed if isinstance(token, int) and 0 <= token < self.vocab_size)
+        self._checker = None
+        if vocabulary and self._ends:
+            vocabulary = vocabulary.for_model(self.vocab_size, self._ends)
+            self._checker = Checker(vocabulary)
+            self.worker.teach(vocabulary)
+
+    def close(self) -> None:
+        self.worker.close()
+        if self._checker:
+            self._checker.close()
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -90,18 +103,20 @@ class Front:
             raise RequestError("priority must be an integer that fits 64 bits.", "priority")
         if params.stop:
             _ = self.tokenizer
-        if params.structured_outputs:
-            raise RequestError("Structured output is not supported.", "structured_outputs")
         stop_tokens = frozenset(self._checked(params.stop_token_ids or [], "stop_token_ids"))
         sampling = self._sampling(params, len(tokens), stop_tokens | self._ends)
+        grammar = self._grammar(params.structured_outputs) if params.structured_outputs else None
         shared = Request(
             id=-1,
             prompt=tokens,
             max_tokens=max_tokens,
-            stop_tokens=stop_tokens if params.ignore_eos else stop_tokens | self._ends,
+            # Nothing can follow the end of a grammar.
+            stop_tokens=stop_tokens if params.ignore_eos and not grammar else stop_tokens | self._ends,
             prompt_logprobs=params.prompt_logprobs,
             salt=salt_key(cache_salt) if cache_salt else b"",
             priority=int(priority),
+            grammar=grammar,
+            reasoning_ends=frozenset(reasoning_ends),
         )
         replies = []
         for index in range(params.n):
@@ -138,6 +153,16 @@ class Front:
         settings = {name: getattr(params, name) for name in Sampling.__struct_fields__ if hasattr(params, name)}
         return Sampling(**settings, banned=banned, banned_before=prompt_length + params.min_tokens)
 
+    def _grammar(self, form: StructuredOutputsParams) -> str:
+        _ = self.tokenizer
+        if not self._checker:
+            raise RequestError(
+                "Structured output needs an end token, and this model has none. Give it an eos_token_id with "
+                "--hf-overrides.",
+                "structured_outputs",
+            )
+        return self._checker.check(form)
+
     def _checked(self, tokens: Sequence[int], field: str) -> list[int]:
         try:
             plain = [token.__index__() for token in tokens]
@@ -162,14 +187,14 @@ class Front:
             self.worker.abort(ids)
 
     def receive(self, *, wait: bool = True) -> list[Reply]:
-        """The replies that a step has changed. It waits at most a second, so there may be none."""
-        changed = []
+        """The replies that a step has changed, each once. It waits at most a second, so there may be none."""
+        changed: dict[Reply, None] = {}
         for update in self.worker.receive(wait=wait):
             if reply := self._open.get(update.id):
                 reply.add(update)
-                changed.append(reply)
+                changed[reply] = None
                 if update.finish_reason:
                     del self._open[update.id]
                 elif reply.output.finished():  # by a stop string, which the worker cannot see
                     self.abort([reply])
-        return changed
+        return list(changed)

@@ -48,7 +48,7 @@ class Reply:
             self.scheduled_at = max(self.first_token_at - opening.seconds, self.submitted_at)
             self._scores = None if params.prompt_logprobs is None else opening.prompt_logprobs
         if update.finish_reason == "error":
-            output.stop_reason = _NOT_NUMBERS
+            output.stop_reason = update.error or _NOT_NUMBERS
             return
         output.token_ids.append(update.token)
         if update.logprobs and output.logprobs is not None:

@@ -16,7 +16,7 @@ from engine.planning.plan import Plan
 from engine.runner import logprobs
 from engine.runner.inputs import InputBuilder, Inputs
 from engine.runner.sampler import Draw, Sampler
-from engine.scheduling.step import Sampled, Step
+from engine.scheduling.step import Masks, Sampled, Step
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,11 +81,12 @@ class Runner:
     def launch(self, step: Step) -> InFlight:
         return self.sample(self.forward(step))
 
-    def sample(self, forward: Forward) -> InFlight:
+    def sample(self, forward: Forward, masks: Masks | None = None) -> InFlight:
         """Must come before the next `forward`, which overwrites the logits and the inputs."""
         results, scores, done = [], forward.scores, None
         if len(forward.logits) and self.plan.parallel.last_stage:
-            results = self._sampler.sample(forward.logits, forward.draw, forward.inputs.extras, self.inputs.last_tokens)
+            extras, last_tokens = forward.inputs.extras, self.inputs.last_tokens
+            results = self._sampler.sample(forward.logits, forward.draw, extras, last_tokens, masks)
         if self.device.type == "cuda":
             results = [result.to("cpu", non_blocking=True) for result in results]
             scores = [[field.to("cpu", non_blocking=True) for field in report] for report in scores]

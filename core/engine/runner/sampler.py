@@ -1,4 +1,4 @@
-"""Each request's sampling settings, the biases and penalties before the sampling kernel, and the logprobs after it."""
+"""Each request's sampling settings, what changes the logits before the sampling kernel, and the logprobs after it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,8 +12,8 @@ from torch import Tensor
 from engine.layers.parallel import Parallel
 from engine.ops.sampling import SamplingBatch, SamplingKernel
 from engine.runner import logprobs
-from engine.runner.staging import Integers, upload
-from engine.scheduling.step import Admission, Row
+from engine.runner.staging import Integers, upload, upload_bytes
+from engine.scheduling.step import Admission, Masks, Row
 
 _COLDEST = 1e-5  # a lower temperature is greedy: dividing by it would only overflow
 
@@ -61,6 +61,7 @@ class Sampler:
         # Twice a token's count in the reply, plus one if the prompt has it.
         self._seen = torch.empty(seats, self._vocab_size, dtype=torch.int32, device=device)
         self._two = torch.full((), 2, dtype=torch.int32, device=device)
+        self._bits = torch.tensor([1 << bit for bit in range(8)], dtype=torch.uint8, device=device)
 
     def admit(self, admission: Admission) -> None:
         seat, sampling = admission.seat, admission.sampling
@@ -104,14 +105,19 @@ class Sampler:
             {row: self._bans[rows[row].seat] for row in (positions < self._banned_before[seats]).nonzero()[0].tolist()},
         )
 
-    def sample(self, logits: Tensor, draw: Draw, sections: Sequence[Tensor], last_tokens: Tensor) -> list[Tensor]:
+    def sample(
+        self, logits: Tensor, draw: Draw, sections: Sequence[Tensor], last_tokens: Tensor, masks: Masks | None
+    ) -> list[Tensor]:
         """Stores each row's token in `last_tokens`, and returns the tokens, then any report of logprobs."""
         seats, filters, keys, penalized, penalties, reporting = sections
         raw = logits.index_select(0, reporting).log_softmax(-1) if len(reporting) else None
-        if biases := [*draw.biases.items(), *draw.bans.items()]:
+        masked = set(masks.lines) if masks else ()  # a mask has its line's ban in it
+        if biases := [*draw.biases.items(), *((row, ban) for row, ban in draw.bans.items() if row not in masked)]:
             self._add(logits, biases)
         if len(penalized):
             self._penalize(logits, penalized, seats[penalized], penalties.view(torch.float32).view(-1, 3))
+        if masks and masks.lines:
+            self._mask(logits, masks)
         tokens = self._kernel(logits, SamplingBatch(filters.view(torch.float32).view(-1, 4), keys.view(-1, 2)))
         self._parallel.copy_from_first(tokens)  # ranks with other kernels could round a close draw differently
         # The next step is already planned, so even a failed row needs a token that can be embedded.
@@ -130,6 +136,12 @@ class Sampler:
         places = sent[0].repeat_interleave(sent[1], output_size=sum(lengths))  # or it would ask the device for that
         places += torch.cat([bias.tokens for _, bias in biases])
         logits.view(-1).index_add_(0, places, torch.cat([bias.values for _, bias in biases]))
+
+    def _mask(self, logits: Tensor, masks: Masks) -> None:
+        lines = upload(masks.lines, self._device, torch.int64)
+        bits = upload_bytes(masks.bits, self._device).view(len(lines), -1, 1)
+        refused = ((bits & self._bits) == 0).flatten(1)[:, : self._vocab_size]
+        logits.index_copy_(0, lines, logits.index_select(0, lines).masked_fill_(refused, -torch.inf))
 
     def _penalize(self, logits: Tensor, rows: Tensor, seats: Tensor, penalties: Tensor) -> None:
         repetition, frequency, presence = penalties.split(1, dim=1)

@@ -32,6 +32,12 @@ class Staging:
         return views
 
 
+def upload_bytes(values: bytes, device: torch.device) -> Tensor:
+    host = torch.empty(len(values), dtype=torch.uint8, pin_memory=device.type == "cuda")
+    host.numpy()[:] = np.frombuffer(values, np.uint8)
+    return host.to(device, non_blocking=True)
+
+
 def upload(values: Sequence[float], device: torch.device, dtype: torch.dtype = torch.int32) -> Tensor:
     """For what few steps need. PyTorch keeps the pinned copy until it is read. Does not wait for the device."""
     return torch.tensor(values, dtype=dtype, pin_memory=device.type == "cuda").to(device, non_blocking=True)

@@ -22,6 +22,10 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     salt: bytes = b""
     """Only requests with the same one share pages."""
     priority: int = 0
+    grammar: str | None = None
+    """In Lark, and known to compile."""
+    reasoning_ends: frozenset[int] = frozenset()
+    """If there are any, the grammar begins after the first of them."""
 
 
 class Opening(msgspec.Struct, frozen=True, array_like=True):
@@ -42,6 +46,8 @@ class Update(msgspec.Struct, frozen=True, array_like=True):
     finish_reason: FinishReason | None
     cached_tokens: int
     opening: Opening | None = None
+    error: str | None = None
+    """Unless it is that the logits were not numbers."""
 
 
 @dataclass(slots=True, eq=False)
@@ -70,6 +76,7 @@ class Progress:
     stops: list[int] = field(default_factory=list)
     """Positions at which a row must end, so that its recurrent state can be saved."""
     passing_key: bytes | None = None
+    paused: bool = False
     finished: bool = False
 
     @property

@@ -38,6 +38,7 @@ class Scheduler:
         self._free_seats = list(reversed(range(seats)))
         self._open: dict[int, Progress] = {}
         self._waiting, self._arrivals = Waiting(), itertools.count()
+        self._parked: set[Progress] = set()  # paused, and without a seat
         self._seated: dict[int, Progress] = {}  # by seat; the most urgent first, then the oldest
 
     @property
@@ -46,8 +47,8 @@ class Scheduler:
 
     @property
     def stats(self) -> Stats:
-        running, used = len(self._seated), self.pool.size - self.pool.available
-        return msgspec.structs.replace(self._totals, running=running, waiting=len(self._waiting), used_pages=used)
+        waiting, used = len(self._waiting) + len(self._parked), self.pool.size - self.pool.available
+        return msgspec.structs.replace(self._totals, running=len(self._seated), waiting=waiting, used_pages=used)
 
     def add(self, request: Request) -> None:
         progress = Progress(request, list(request.prompt), request.priority, next(self._arrivals))
@@ -60,16 +61,38 @@ class Scheduler:
             self._finish(progress)
             if progress.seat < 0:
                 self._waiting.discard(progress)
+                self._parked.discard(progress)
             elif not progress.steps_in_flight:
                 self._unseat(progress)
 
+    def fail(self, id_: int, error: str) -> Update:
+        """Aborts an open request, and returns its last update."""
+        update = Update(id_, -1, None, "error", self._open[id_].cached_tokens or 0, error=error)
+        self.abort(id_)
+        return update
+
+    def pause(self, id_: int) -> None:
+        """An open request sits out every step until `resume`. It keeps its seat, or its place in the queue."""
+        progress = self._open[id_]
+        progress.paused = True
+        if progress.seat < 0:
+            self._waiting.discard(progress)
+            self._parked.add(progress)
+
+    def resume(self, id_: int) -> None:
+        progress = self._open[id_]
+        progress.paused = False
+        if progress.seat < 0:
+            self._parked.remove(progress)
+            self._waiting.add(progress)
+
     def schedule(self) -> Step | None:
-        """The next step, or None if nothing can run until a step retires or a request arrives."""
+        """The next step, or None if nothing can run until a step retires, or a request arrives or resumes."""
         step, budget = Step(), self._token_budget
         # In a pipeline, a token is known only once its step retires. Requests take turns, so that every stage has work.
         most_rows = -(-len(self._seated) // self._stages)
         for progress in list(self._seated.values()):
-            if progress.seat < 0 or progress.finished or progress.length == progress.limit:
+            if progress.seat < 0 or progress.finished or progress.paused or progress.length == progress.limit:
                 continue
             if self._stages > 1 and (progress.unseen or len(step.rows) == most_rows):
                 continue
@@ -111,7 +134,6 @@ class Scheduler:
             self._publish(progress, min(row.position + row.length, len(progress.tokens)))
             if progress.finished and not progress.steps_in_flight:
                 self._unseat(progress)
-        self._totals.generated_tokens += len(updates)
         return updates
 
     def _opening(self, progress: Progress) -> Opening:
@@ -131,6 +153,8 @@ class Scheduler:
             targets = progress.tokens[first + 1 : end + 1]
             step.scores.append(Score(progress.seat, first, targets, progress.request.prompt_logprobs or 0))
             progress.unscored -= len(targets)
+        if samples and progress.request.grammar:
+            step.guided[progress.seat] = progress.request.id
         progress.computed = end
         progress.unseen += samples
         progress.steps_in_flight += 1
@@ -148,7 +172,7 @@ class Scheduler:
             if last is progress or last.steps_in_flight:
                 return False
             self._unseat(last)
-            self._waiting.add(last)
+            (self._parked if last.paused else self._waiting).add(last)
             self._totals.preemptions += 1
         step.grants.append(Grant(progress.seat, len(progress.pages), pages))
         progress.pages += pages
@@ -209,6 +233,7 @@ class Scheduler:
             reason = "error"
         else:
             progress.tokens.append(token)
+            self._totals.generated_tokens += 1
             if token in progress.request.stop_tokens:
                 reason = "stop"
             elif len(progress.tokens) == progress.limit:

@@ -79,16 +79,26 @@ class Score(NamedTuple):
     alternatives: int
 
 
-class Step(msgspec.Struct):
+class Step(msgspec.Struct, tag=True):
     rows: list[Row] = []
     """Rows of one token come first."""
     admissions: list[Admission] = []
     grants: list[Grant] = []
     saves: list[Save] = []
     scores: list[Score] = []
+    guided: dict[int, int] = {}
+    """The requests that sample under a grammar, by seat. If there are any, sampling waits for `Masks`."""
 
 
-class Logprobs(msgspec.Struct, frozen=True, array_like=True):
+class Masks(msgspec.Struct, frozen=True, tag=True):
+    """The tokens that grammars allow, for some lines of a step's logits."""
+
+    lines: list[int]
+    bits: bytes
+    """For each line, a bit for every token, the lowest first, filled up to whole bytes."""
+
+
+class Logprobs(msgspec.Struct, frozen=True, array_like=True, gc=False):
     chosen: float
     rank: int
     top_tokens: list[int]

@@ -27,7 +27,7 @@ def _work(front: Channel, link: Link, start: Start) -> None:
             link.send(rank.ready)
             if rank.team.leader:
                 loop.follow(rank.team.leader, link, rank.runner)
-            loop.lead(front, link, rank.team.followers, rank.scheduler, rank.runner)
+            loop.Leader(front, link, rank.team.followers, rank.scheduler, rank.runner).run()
     except torch.OutOfMemoryError:
         fixes = "Lower --gpu-memory-utilization or --max-num-batched-tokens, or stop other programs on it."
         raise EngineError(f"The GPU ran out of memory. {fixes}") from None

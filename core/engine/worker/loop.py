@@ -3,65 +3,120 @@
 import math
 import time
 from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import NoReturn
 
 from engine.console import log
+from engine.grammars.vocabulary import Vocabulary
 from engine.process import Channel
 from engine.runner.runner import InFlight, Runner
+from engine.scheduling.request import Update
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.step import Step
+from engine.worker.guides import Guides
 from engine.worker.link import Link
-from engine.worker.messages import Submit, Updates
+from engine.worker.messages import Abort, Submit, Updates
 
 _SECONDS_BETWEEN_WARNINGS = 30
 _SECONDS_FOR_A_STEP = 300  # on a GPU; a CPU may need any time
+_SECONDS_BETWEEN_LOOKS = 0.002  # for new requests, while all that are open wait for their grammars
 
 
 def _stepping(link: Link, runner: Runner) -> AbstractContextManager[None]:
     return link.limited("a step", _SECONDS_FOR_A_STEP if runner.device.type == "cuda" else math.inf)
 
 
-def lead(front: Channel, link: Link, followers: list[Channel], scheduler: Scheduler, runner: Runner) -> NoReturn:
-    """Ends with EOFError when the front goes."""
-    parallel = runner.plan.parallel
-    # In a pipeline, tokens come from the first rank of the last stage, and each stage has a step of its own.
-    sampler = followers[-parallel.size] if parallel.stages > 1 else None
-    depth = max(parallel.stages, 2)
-    in_flight: deque[InFlight] = deque()
-    preemptions, quiet_until, reported = 0, 0.0, scheduler.stats
-    while True:
-        while front.poll() or (scheduler.idle and scheduler.stats == reported):
-            message = front.receive()
-            if isinstance(message, Submit):
-                for request in message.requests:
-                    scheduler.add(request)
-            else:
-                for id_ in message.ids:
-                    scheduler.abort(id_)
+class Leader:
+    def __init__(
+        self, front: Channel, link: Link, followers: list[Channel], scheduler: Scheduler, runner: Runner
+    ) -> None:
+        self._front, self._link, self._followers = front, link, followers
+        self._scheduler, self._runner, self._guides = scheduler, runner, Guides(scheduler)
+        parallel = runner.plan.parallel
+        # In a pipeline, tokens come from the first rank of the last stage, and each stage has a step of its own.
+        self._sampler = followers[-parallel.size] if parallel.stages > 1 else None
+        self._depth = max(parallel.stages, 2)
+        self._in_flight: deque[InFlight] = deque()
+        self._reported, self._warned_of, self._quiet_until = scheduler.stats, 0, 0.0
 
-        updates = []
-        with _stepping(link, runner):
+    def run(self) -> NoReturn:
+        """Ends with EOFError when the front goes."""
+        scheduler, in_flight = self._scheduler, self._in_flight
+        while True:
+            while self._front.poll() or (scheduler.idle and scheduler.stats == self._reported):
+                self._obey(self._front.receive())
             if step := scheduler.schedule():
-                Channel.send_to_all(followers, step)
-                in_flight.append(runner.launch(step))
-            if in_flight and (not step or len(in_flight) == depth):
-                oldest = in_flight.popleft()
-                updates = scheduler.retire(oldest.step, sampler.receive() if sampler else oldest.wait())
-        if (stats := scheduler.stats) != reported or updates:
-            link.send(Updates(updates, reported := stats))
+                self._launch(step)
+            stalled = not step and not in_flight
+            updates = self._retire() if in_flight and (not step or len(in_flight) == self._depth) else []
+            self._report(updates + self._guides.collect(_SECONDS_BETWEEN_LOOKS if stalled else 0))
 
-        if stats.preemptions > preemptions and time.monotonic() > quiet_until:
-            preemptions, quiet_until = stats.preemptions, time.monotonic() + _SECONDS_BETWEEN_WARNINGS
-            log.warning("The KV cache is full; %d preempted so far. Enlarge it, or lower --max-num-seqs.", preemptions)
+    def _obey(self, message: Submit | Abort | Vocabulary) -> None:
+        if isinstance(message, Submit):
+            for request in message.requests:
+                self._scheduler.add(request)
+                self._guides.add(request)
+        elif isinstance(message, Abort):
+            for id_ in message.ids:
+                self._scheduler.abort(id_)
+                self._guides.remove(id_)
+        else:
+            self._guides.learn(message)
+
+    def _launch(self, step: Step) -> None:
+        runner = self._runner
+        with _stepping(self._link, runner):
+            Channel.send_to_all(self._followers, step)
+            forward = runner.forward(step)
+            if not step.guided:
+                self._in_flight.append(runner.sample(forward))
+                return
+        # A mask depends on the token before it, but only sampling needs the mask. So the step before retires, and the
+        # masks are made, while the device runs the model. A pipeline's rows know their tokens already.
+        if self._in_flight and not self._sampler:
+            self._report(self._retire())
+        masks, failures = self._guides.masks(step)
+        with _stepping(self._link, runner):
+            if self._sampler:
+                self._sampler.send(masks)
+            self._in_flight.append(runner.sample(forward, masks))
+        self._report(failures)
+
+    def _retire(self) -> list[Update]:
+        oldest = self._in_flight.popleft()
+        with _stepping(self._link, self._runner):
+            sampled = self._sampler.receive() if self._sampler else oldest.wait()
+        updates = self._scheduler.retire(oldest.step, sampled)
+        self._guides.advance(updates)
+        return updates
+
+    def _report(self, updates: list[Update]) -> None:
+        stats = self._scheduler.stats
+        if updates or stats != self._reported:
+            self._link.send(Updates(updates, stats))
+            self._reported = stats
+        if stats.preemptions > self._warned_of and time.monotonic() > self._quiet_until:
+            self._warned_of, self._quiet_until = stats.preemptions, time.monotonic() + _SECONDS_BETWEEN_WARNINGS
+            advice = "Enlarge it, or lower --max-num-seqs."
+            log.warning("The KV cache is full; %d preempted so far. %s", stats.preemptions, advice)
 
 
 def follow(leader: Channel, link: Link, runner: Runner) -> NoReturn:
+    """Only the first rank of the last stage needs masks: the others of its group take its tokens."""
     parallel = runner.plan.parallel
     reports = parallel.stages > 1 and parallel.last_stage and parallel.rank == 0
+    sender = ThreadPoolExecutor(1)
+    sending: Future[None] | None = None
     while True:
         step: Step = leader.receive()
         with _stepping(link, runner):
-            launched = runner.launch(step)
-            if reports:
+            forward = runner.forward(step)
+            launched = runner.sample(forward, leader.receive() if reports and step.guided else None)
+            if not reports:
+                continue
+            # A prompt's logprobs can overfill the socket while the leader waits for this rank to take the next step.
+            if step.scores or (sending and not sending.done()):
+                sending = sender.submit(leader.send, launched.wait())
+            else:
                 leader.send(launched.wait())

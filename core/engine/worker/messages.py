@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from engine.distributed.layout import Post
+from engine.grammars.vocabulary import Vocabulary
 from engine.options import Options
 from engine.scheduling.request import Request, Update
 from engine.scheduling.stats import Stats
@@ -62,5 +63,5 @@ class Updates(msgspec.Struct, tag=True):
     stats: Stats
 
 
-ToWorker = Start | Submit | Abort | Offers
+ToWorker = Start | Submit | Abort | Offers | Vocabulary
 FromWorker = Offer | Pulse | Capturing | Ready | Failed | Updates

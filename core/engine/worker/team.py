@@ -9,7 +9,7 @@ from engine.distributed.layout import Post
 from engine.errors import EngineError
 from engine.planning.plan import Plan
 from engine.process import Channel, listen, over_tcp
-from engine.scheduling.step import Sampled, Step
+from engine.scheduling.step import Masks, Sampled, Step
 from engine.worker.link import Link
 
 _SECONDS_TO_MEET = 90
@@ -38,7 +38,7 @@ def assemble(plan: Plan, post: Post, link: Link) -> Team:
     team = Team()
     with link.limited("meeting the other ranks", _SECONDS_TO_MEET):
         if rank:
-            team.leader = Channel(over_tcp(socket.create_connection((host, ports[rank]))), Step)
+            team.leader = Channel(over_tcp(socket.create_connection((host, ports[rank]))), Step | Masks)
             store = collectives.reach_store(host, ports[0], ranks)
         for listener in listeners[1:]:
             with listener:

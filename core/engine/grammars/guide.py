@@ -1,0 +1,107 @@
+"""Compiles grammars, and follows one reply through its grammar to say which tokens may come next."""
+
+import functools
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from engine.grammars.vocabulary import Vocabulary
+from engine.scheduling.request import Request
+
+# Forcing allows fixed text only as the tokenizer would split it. That fails on text that the tokenizer normalizes, or
+# takes for a special token.
+_NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
+_GRAMMARS_KEPT = 16
+
+
+class GrammarError(ValueError):
+    """With llguidance's account of it."""
+
+
+class Compiled(NamedTuple):
+    """Shared by the requests that bring the same grammar, and never changed."""
+
+    matcher: LLMatcher
+    mask: bytes
+
+
+class _Tokens:
+    """What `TokenizerWrapper` reads."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.tokens, self.special_token_ids = vocabulary.tokens, vocabulary.special
+        self.bos_token_id, self.eos_token_id = None, vocabulary.ends[0]
+
+    def __call__(self, text: bytes) -> list[int]:
+        return []  # only forcing needs text to be split
+
+
+def _bits(tokens: Iterable[int]) -> int:
+    return sum(1 << token for token in tokens)
+
+
+class Compiler:
+    """Making one holds the interpreter lock for up to a second. Its methods do not, and suit any thread."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._tokenizer = LLTokenizer(TokenizerWrapper(_Tokens(vocabulary)))
+        self._width, self._ends = -(-len(vocabulary.tokens) // 8), _bits(vocabulary.ends)
+        self.compile = functools.lru_cache(_GRAMMARS_KEPT)(self._compile)
+
+    def _compile(self, lark: str) -> Compiled:
+        grammar, limits = LLMatcher.grammar_from_lark(lark + _NO_FORCING), LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        return Compiled(matcher, self.mask(matcher))
+
+    def mask(self, matcher: LLMatcher) -> bytes:
+        """A bit for each token, the lowest first, which is set if the token is allowed."""
+        mask = matcher.compute_bitmask()[: self._width]
+        if matcher.is_error():
+            error = matcher.get_error().removesuffix("<non-verbose/>").strip()
+            raise GrammarError("no token of this model can continue it" if error == "NoExtensionBias" else error)
+        if matcher.is_accepting():  # llguidance was told of only one end token
+            mask = (int.from_bytes(mask, "little") | self._ends).to_bytes(self._width, "little")
+        return mask
+
+
+class Guide:
+    """One thread at a time may use it."""
+
+    def __init__(self, compiler: Compiler, request: Request, lark: str) -> None:
+        self.id, self._compiler, self._lark = request.id, compiler, lark
+        self._reasoning_ends, self._banned = request.reasoning_ends, request.sampling.banned
+        self._banned_for = request.sampling.banned_before - len(request.prompt)
+        self._start: Compiled | None = None
+        self._matcher: LLMatcher | None = None
+        self._unread: list[int] = []
+        self._mask = b""
+        self.seconds = 0.0
+        """The CPU time that its masks have lately taken: a peak that fades."""
+
+    def advance(self, token: int) -> None:
+        """Cheap: `mask` does the work."""
+        self._banned_for -= 1
+        if not self._reasoning_ends:
+            self._unread.append(token)
+        elif token in self._reasoning_ends:
+            self._reasoning_ends = frozenset()
+
+    def mask(self) -> bytes | None:
+        """For the next token; None while the model reasons. The first call compiles. Raises GrammarError."""
+        if self._start is None:
+            self._start = self._compiler.compile(self._lark)
+            self._mask = self._start.mask
+        if self._reasoning_ends:
+            return None
+        if self._unread:
+            began = time.thread_time()
+            self._matcher = self._matcher or self._start.matcher.deep_copy()  # so a request that waits holds no copy
+            self._matcher.consume_tokens(self._unread)
+            self._mask, self._unread = self._compiler.mask(self._matcher), []
+            self.seconds = max(time.thread_time() - began, self.seconds / 2)
+        # `min_tokens` gives way to a grammar that has nothing more to say.
+        if self._banned_for > 0 and (rest := int.from_bytes(self._mask, "little") & ~_bits(self._banned)):
+            return rest.to_bytes(len(self._mask), "little")
+        return self._mask
