@@ -55,6 +55,7 @@ def replies(llm, form, **settings):
         ({"json": '{"type": "boolean"}'}, {"true", "false"}.__contains__),
         ({"regex": r"\d{2}/[α-ω]+\."}, re.compile(r"[0-9]{2}/[α-ω]+\.").fullmatch),
         ({"choice": CHOICES}, CHOICES.__contains__),
+        ({"choice": ["", *map(str, range(30_000))]}, re.compile(r"[12]?\d{0,4}").fullmatch),
         ({"grammar": 'root ::= "(" root ")" | [xy]'}, re.compile(r"\(*[xy]\)*").fullmatch),
         ({"grammar": 'start: "=" %json {"enum": [1, 22]}'}, {"=1", "=22"}.__contains__),
     ],
@@ -72,15 +73,20 @@ def test_any_json_object(llm):
     )
 
 
+def test_an_object_with_many_optional_keys(llm):
+    schema = {"type": "object", "properties": {f"k{index}": {"const": index} for index in range(500)}}
+    schema |= {"additionalProperties": False, "required": ["k499"]}
+    (output,) = replies(llm, {"json": schema}, n=1, logit_bias=dict.fromkeys(llm.get_tokenizer().encode('"4,:'), 9))
+    jsonschema.validate(json.loads(output.text), schema)
+
+
 def test_min_tokens_holds_while_the_grammar_can_go_on(llm):
     eager = {"n": 1, "logit_bias": {END: 100}, "min_tokens": 4}
     assert [replies(llm, {"regex": regex}, **eager)[0].text for regex in ("a*", "a{0,2}")] == ["aaaa", "aa"]
 
 
 def test_a_grammar_that_fails_midway_ends_only_its_request(llm):
-    # After two tokens there are more ways on than the parser will follow.
-    options = " | ".join(f'"{index}"' for index in range(3000))
-    broken = StructuredOutputsParams(grammar=f'start: "ab" wide\nwide: {options}'.replace('" |', '" wide |'))
+    broken = StructuredOutputsParams(grammar='start: "a" "b" "c" endless\nendless: endless')
     plain = SamplingParams(temperature=0, max_tokens=9, ignore_eos=True)
     bad, good = llm.generate(["a", "b"], [SamplingParams(structured_outputs=broken), plain], use_tqdm=False)
     assert bad.outputs[0].finish_reason == "error"
@@ -178,7 +184,8 @@ def test_the_grammar_begins_after_reasoning(lead):
     assert tokens == {1: [*thought, *lead.encode("0123456789"), END], 2: free}
 
 
-def test_a_guided_request_gets_a_token_in_every_step(lead):
+def test_a_guided_request_gets_a_token_in_every_step(lead, monkeypatch):
+    monkeypatch.setattr(guides, "_SLOW_SECONDS", 60)
     order = []
     lead(PLAIN, guided(), watch=lambda update: order.append(str(update.id)))
     assert re.fullmatch("0*(01){11}0*|0{30}1{11}|0*(01)+1+", "".join(order))  # its grammar may be ready late
@@ -201,7 +208,7 @@ def test_slow_work_on_a_grammar_holds_up_nobody_else(lead, monkeypatch, quick_ma
             return Abort([1]) if abandoned else None
         return None
 
-    monkeypatch.setattr(guides, "_SLOW_SECONDS", 0)
+    monkeypatch.setattr(guides, "_SLOW_SECONDS", -1)
     monkeypatch.setattr(Compiler, "mask", mask)
     tokens = lead(PLAIN, guided(), watch=watch)
     expected = [*lead.encode("0123456789"), END]

@@ -2,6 +2,7 @@ import json
 import signal
 import socket
 import time
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -21,15 +22,21 @@ def test_a_dead_worker_fails_open_requests_and_the_server(tiny):
             *_, error, done = filter(None, lines)
         assert json.loads(error.removeprefix("data: "))["error"]["code"] == 503
         assert done == "data: [DONE]"
+        assert server.http.get("/health").status_code == 503
         assert server.process.wait(20) == 1
         assert "worker process was killed" in server.log
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
 def test_no_orphan(tiny, how):
-    with serve(tiny, *FLAGS) as server:
+    with serve(tiny, *FLAGS) as server, ExitStack() as streams:
         assert "tokenizer" in server.http.post("/v1/completions", json={"prompt": "text"}).json()["error"]["message"]
         worker, deadline = server.worker, time.monotonic() + 5
+        if how == signal.SIGKILL:  # while decoding; the other two would wait for the request
+            request = {"prompt": [1], "max_tokens": 500, "n": 500, "ignore_eos": True, "stream": True}
+            lines = streams.enter_context(server.http.stream("POST", "/v1/completions", json=request)).iter_lines()
+            next(lines)
+            deadline = time.monotonic() + 5
         server.process.send_signal(how)
         server.process.wait(5)
         with pytest.raises(psutil.NoSuchProcess):
@@ -38,6 +45,10 @@ def test_no_orphan(tiny, how):
                     raise psutil.NoSuchProcess(worker.pid)
                 time.sleep(0.05)
         assert "Traceback" not in server.log
+    if how == signal.SIGKILL:
+        with serve(tiny, *FLAGS, "--port", server.http.base_url.port) as again:
+            assert again.http.base_url == server.http.base_url
+            assert len(again.greedy([[1]], 2)[0][1]) == 2
 
 
 def test_a_port_in_use_is_reported_before_loading(tiny):

@@ -12,7 +12,7 @@ from engine.grammars.guide import Compiler, GrammarError
 from engine.grammars.vocabulary import Vocabulary
 from engine.process import Channel, connect_to_parent
 
-_STACK_BYTES = 2**20  # less than any thread of a worker has, so that what passes here is safe there
+_STACK_BYTES = 4 * 2**20  # far less than a worker compiles with, so that what passes here is safe there
 _MEMORY_BYTES = 2 * 2**30
 _LONGEST_ERROR = 500
 _PLACE = re.compile(r"^(at )?\d+\(\d+\): |\n +\d+ \| .*", re.DOTALL)

@@ -24,8 +24,11 @@ def to_lark(form: Form) -> str:
     if form.name == "regex":
         return f"start: /{regex_to_lark(form.text, 'd')}/"  # \d is 0 to 9, not the digits of every script
     if form.name == "choice":
-        return "start: " + " | ".join(map(json.dumps, json.loads(form.text)))
+        # As one terminal, they are the lexer's work, which is quick with any number of them.
+        return "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, json.loads(form.text)))
     schema: Any = {"type": "object"} if form.name == "json_object" else json.loads(form.text)
     if not isinstance(schema, dict):
         raise ValueError("a schema must be a JSON object")
-    return f"start: %json {json.dumps(schema | {'x-guidance': _WHITESPACE | schema.get('x-guidance', {})})}"
+    if isinstance(options := schema.get("x-guidance", {}), dict):
+        schema["x-guidance"] = _WHITESPACE | options
+    return f"start: %json {json.dumps(schema)}"

@@ -13,6 +13,8 @@ from engine.scheduling.request import Request
 # Forcing allows fixed text only as the tokenizer would split it. That fails on text that the tokenizer normalizes, or
 # takes for a special token.
 _NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
+# An object with some hundreds of optional keys exceeds the default for a row.
+_LIMITS = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
 _GRAMMARS_KEPT = 16
 
 
@@ -51,15 +53,16 @@ class Compiler:
         self.compile = functools.lru_cache(_GRAMMARS_KEPT)(self._compile)
 
     def _compile(self, lark: str) -> Compiled:
-        grammar, limits = LLMatcher.grammar_from_lark(lark + _NO_FORCING), LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        grammar = LLMatcher.grammar_from_lark(lark + _NO_FORCING)
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
         return Compiled(matcher, self.mask(matcher))
 
     def mask(self, matcher: LLMatcher) -> bytes:
         """A bit for each token, the lowest first, which is set if the token is allowed."""
         mask = matcher.compute_bitmask()[: self._width]
         if matcher.is_error():
-            error = matcher.get_error().removesuffix("<non-verbose/>").strip()
+            lines = matcher.get_error().removesuffix("<non-verbose/>").strip().splitlines()
+            error = "\n".join(line for line in lines if _NO_FORCING.strip() not in line)
             raise GrammarError("no token of this model can continue it" if error == "NoExtensionBias" else error)
         if matcher.is_accepting():  # llguidance was told of only one end token
             mask = (int.from_bytes(mask, "little") | self._ends).to_bytes(self._width, "little")

@@ -1,6 +1,7 @@
 """The grammars of a leader's requests. Slow work goes to threads, and only its own request sits out meanwhile."""
 
 import queue
+import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from engine.grammars.guide import Compiler, GrammarError, Guide
@@ -10,7 +11,7 @@ from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.step import Masks, Step
 
 _SLOW_SECONDS = 0.002  # for a mask; most take a fiftieth of that
-_THREADS = 2
+_THREADS, _STACK_BYTES = 2, 32 * 2**20
 
 
 class Guides:
@@ -23,6 +24,7 @@ class Guides:
         """Paused until the token that is in flight has arrived, and a thread has made the mask after it."""
         self._jobs: dict[int, Future[bytes | None]] = {}
         self._done: queue.SimpleQueue[int] = queue.SimpleQueue()
+        threading.stack_size(_STACK_BYTES)
         # Apart, so that no reply under way waits for a newcomer's grammar.
         self._compiling, self._masking = ThreadPoolExecutor(_THREADS), ThreadPoolExecutor(_THREADS)
 
