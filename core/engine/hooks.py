@@ -9,6 +9,7 @@ from typing import TypeAlias, TypeVar
 
 import pluggy
 
+from engine.formats import ReasoningFormat, ToolFormat
 from engine.hardware.target import Family, Target, Toolchain
 from engine.layers.model import Architecture
 from engine.ops.attention import PagedAttentionKernel
@@ -43,6 +44,11 @@ def engine_toolchain() -> Toolchain | None:
 @_hookspec
 def engine_models() -> Sequence[Architecture] | None:
     """The model architectures that this plugin adds."""
+
+
+@_hookspec
+def engine_formats() -> Sequence[ReasoningFormat | ToolFormat] | None:
+    """The ways of writing reasoning and tool calls that this plugin adds."""
 
 
 @_hookspec

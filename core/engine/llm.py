@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence, Sized
 from contextlib import nullcontext
 from typing import Any, NamedTuple, Self
 
+from engine.chat import template
 from engine.console import progress
 from engine.errors import RequestError
 from engine.front.front import Front
@@ -61,16 +62,22 @@ class LLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: dict[str, Any] | None = None,
+        tools: Sequence[dict[str, Any]] | None = None,
     ) -> list[RequestOutput]:
-        """Takes one conversation, or a list of them."""
+        """Takes one conversation, or a list of them. `tools` go into the prompt; the reply is not parsed."""
+        if not all(isinstance(tool, dict) and isinstance(tool.get("function"), dict) for tool in tools or ()):
+            raise RequestError('Each tool must be {"type": "function", "function": {...}}.', "tools")
         tokenizer = self._front.tokenizer
         conversations: Sequence[Any] = messages if messages and isinstance(messages[0], list | tuple) else [messages]
         texts = [
-            tokenizer.render_chat(
-                conversation,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                template_arguments=chat_template_kwargs,
+            self._front.chat.render(
+                template.Conversation(
+                    messages=conversation,
+                    tools=tools or (),
+                    add_generation_prompt=add_generation_prompt,
+                    continue_final_message=continue_final_message,
+                    template_arguments=chat_template_kwargs,
+                )
             )
             for conversation in conversations
         ]

@@ -8,6 +8,7 @@ import pluggy
 
 from engine import hooks
 from engine.errors import EngineError
+from engine.formats import ReasoningFormat, ToolFormat
 from engine.hardware.target import Family, Toolchain
 from engine.layers.model import Architecture
 
@@ -31,6 +32,7 @@ class Plugin:
         self.family: Family | None = next(iter(self.ask("engine_family")), None)
         self.toolchain: Toolchain | None = next(iter(self.ask("engine_toolchain")), None)
         self.architectures: list[Architecture] = self.ask("engine_models")
+        self.formats: list[ReasoningFormat | ToolFormat] = self.ask("engine_formats")
 
     def ask(self, hook: str, **arguments: object) -> list[Any]:
         answers = getattr(self._manager.hook, hook)(**arguments)
@@ -62,10 +64,15 @@ class Registry:
         serving = [(-p.family.priority, p.name) for p in self.plugins.values() if p.family and arch in p.family.archs]
         return self.plugins[min(serving)[1]] if serving else None
 
+    def _bundled_first(self) -> list[Plugin]:
+        """So that another plugin's architecture or format replaces the bundled one of that name."""
+        return sorted(self.plugins.values(), key=lambda plugin: plugin.name != "models")
+
+    def formats(self) -> list[ReasoningFormat | ToolFormat]:
+        return [form for plugin in self._bundled_first() for form in plugin.formats]
+
     def architecture(self, names: list[str]) -> Architecture:
-        # Another plugin's architecture replaces the bundled one of that name.
-        plugins = sorted(self.plugins.values(), key=lambda plugin: plugin.name != "models")
-        known = {architecture.name: architecture for plugin in plugins for architecture in plugin.architectures}
+        known = {one.name: one for plugin in self._bundled_first() for one in plugin.architectures}
         for name in names:
             if name in known:
                 return known[name]

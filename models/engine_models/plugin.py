@@ -1,8 +1,9 @@
-"""Offers the bundled architectures to the engine."""
+"""Offers the bundled architectures, and their formats for reasoning and tool calls, to the engine."""
 
+from engine.formats import ReasoningFormat, ToolFormat
 from engine.layers import Architecture
 from engine.plugin import hookimpl
-from engine_models import deepseek, llama, qwen_moe
+from engine_models import deepseek, formats, llama, qwen_moe
 
 api_version = 1
 
@@ -20,3 +21,8 @@ def engine_models() -> list[Architecture]:
         Architecture("Mistral4ForCausalLM", deepseek.build_mistral4),
         Architecture("Mistral3ForConditionalGeneration", deepseek.build_mistral3),
     ]
+
+
+@hookimpl
+def engine_formats() -> list[ReasoningFormat | ToolFormat]:
+    return [*formats.REASONING, *formats.TOOLS]

@@ -7,6 +7,7 @@ from engine.checkpoint.source import Source
 from engine.front.reply import Reply
 from engine.front.tokenizer import Tokenizer
 from engine.scheduling.request import Request, Update
+from support.checkpoints import END
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +34,24 @@ def test_no_part_of_a_stop_string_is_ever_shown(tokenizer):
     texts, output = shown(tokenizer, "aabaabc and on", stop=["abc", "zz"])
     assert texts == ["", "a", "a", "aab", "aaba", "aaba", "aaba"]
     assert (output.finish_reason, output.stop_reason) == ("stop", "abc")
+
+
+@pytest.mark.parametrize(("pieces", "expected"), [(["aE", "N", "Db"], "a"), (["aE", "N"], "aEN")])
+def test_a_stop_string_over_tokens_of_several_characters(tiny, pieces, expected):
+    tokenizer = Tokenizer(Source(str(tiny)))
+    tokenizer.original.add_tokens(["aE", "Db"])
+    texts, _ = shown(tokenizer, "".join(pieces), stop="END")
+    assert texts == ["a"] * (len(pieces) - 1) + [expected]
+
+
+@pytest.mark.parametrize("marked", [False, True])
+def test_split_characters_and_a_stray_byte_stream_as_they_decode(tokenizer, marked):
+    whole = tokenizer.encode("访🙂")
+    stray = tokenizer.encode("\x80")[1]
+    tokens = [*whole, stray, *whole, whole[0], *[END] * marked, *whole, *whole[:2]]
+    stream = tokenizer.stream([], skip_special_tokens=True)
+    stream.markers = {END: "<end>"}
+    assert "".join(map(stream.add, tokens)) + stream.flush() == tokenizer.decode(tokens)
 
 
 def test_a_stop_string_can_be_kept(tokenizer):

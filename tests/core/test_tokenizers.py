@@ -10,11 +10,13 @@ import tokenizers
 import transformers
 from tokenizers import Regex, decoders, models, pre_tokenizers, processors, trainers
 
+from engine.chat.template import ChatTemplate, Conversation
 from engine.checkpoint.source import Source
 from engine.errors import EngineError
 from engine.front.tokenizer import Tokenizer
 from engine.grammars.guide import Compiler, Guide
 from engine.grammars.vocabulary import read_vocabulary
+from engine.options import Options
 from engine.scheduling.request import Request
 
 TEXTS = [
@@ -129,11 +131,8 @@ def check(tokenizer, oracle, *, start, marked):
 
 
 def chat(tokenizer):
-    text = tokenizer.render_chat(
-        [{"role": "user", "content": "a"}],
-        add_generation_prompt=True,
-        continue_final_message=False,
-        template_arguments=None,
+    text = ChatTemplate(tokenizer.original, Options(model="")).render(
+        Conversation(messages=[{"role": "user", "content": "a"}])
     )
     return tokenizer.encode(text, add_special_tokens=False)
 

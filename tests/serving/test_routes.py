@@ -1,14 +1,19 @@
 import json
+import random
 import time
 
 import openai
 import pytest
+import torch
 
+from engine import __version__
 from support import oracle
-from support.checkpoints import random_prompts
+from support.checkpoints import VOCAB, random_prompts
 from support.servers import serve
 
 HI = [{"role": "user", "content": "Hi"}]
+TOOL = {"type": "function", "function": {"name": "f"}}
+HUGE = {"description": "a" * 2**18}
 LONG = {"prompt": "a", "max_tokens": 99_000, "ignore_eos": True}
 
 
@@ -60,6 +65,76 @@ def test_chat_with_parts_logprobs_and_idle_fields(server):
         assert entry.logprob == entry.top_logprobs[0].logprob > entry.top_logprobs[1].logprob
 
 
+def test_small_routes(server):
+    assert server.http.get("/ping").status_code == server.http.post("/ping").status_code == 200
+    assert server.http.get("/version").json() == {"version": __version__}
+    assert server.client.models.retrieve("model").max_model_len == 100_000
+    counted = server.http.post("/tokenize", json={"prompt": "a访", "return_token_strs": True}).json()
+    assert (counted["count"], counted["max_model_len"], counted["token_strs"][0]) == (4, 100_000, "a")
+    assert server.http.post("/detokenize", json={"tokens": counted["tokens"]}).json() == {"prompt": "a访"}
+
+
+@pytest.mark.parametrize(("max_tokens", "stream"), [(0, False), (1, False), (0, True), (3, True)])
+def test_echo_scores_the_prompt_as_transformers_does(server, tiny, max_tokens, stream):
+    """With 1, this is the request that lm-eval sends."""
+    prompts, model = random_prompts(20, 1), oracle.load(tiny)
+    request = {"model": "model", "prompt": prompts, "max_tokens": max_tokens, "logprobs": 1, "echo": True}
+    extra = {"return_tokens_as_token_ids": True, "prompt_logprobs": 2, "ignore_eos": True}
+    answer = server.client.completions.create(**request, temperature=0, stream=stream, extra_body=extra)
+    choices = [choice for chunk in answer for choice in chunk.choices] if stream else answer.choices
+    for index, prompt in enumerate(prompts):
+        parts = [choice for choice in choices if choice.index == index]
+        names, values, tops = (
+            [value for part in parts for value in getattr(part.logprobs, column)]
+            for column in ("tokens", "token_logprobs", "top_logprobs")
+        )
+        tokens = [int(name.split(":")[1]) for name in names]
+        assert (tokens[: len(prompt)], len(tokens), values[0], tops[0]) == (
+            prompt,
+            len(prompt) + max_tokens,
+            None,
+            None,
+        )
+        with torch.no_grad():
+            rows = model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
+        assert values[1:] == pytest.approx(
+            [float(row[token]) for row, token in zip(rows, tokens[1:], strict=True)], abs=2e-4
+        )
+        assert [max(top.values()) for top in tops[1:]] == pytest.approx(rows.amax(-1).tolist(), abs=2e-4)
+        scores = [
+            step[str(token)]["logprob"] for step, token in zip(parts[0].prompt_logprobs[1:], prompt[1:], strict=True)
+        ]
+        assert scores == values[1 : len(prompt)]
+
+
+def test_echo_of_text_with_a_bias(server):
+    (bang,) = server.http.post("/tokenize", json={"prompt": "!"}).json()["tokens"]
+    request = {"model": "model", "echo": True, "logprobs": 0, "logit_bias": {bang: 100}, "max_tokens": 2}
+    (choice,) = server.client.completions.create(prompt="ab", **request).choices
+    assert (choice.text, choice.logprobs.tokens, choice.logprobs.text_offset) == ("ab!!", [*"ab!!"], [0, 1, 2, 3])
+    cut = server.client.completions.create(prompt="abc", **request, extra_body={"truncate_prompt_tokens": 1})
+    assert (cut.choices[0].text, cut.usage.prompt_tokens) == ("c!!", 1)
+
+
+def test_usage_in_every_chunk_and_a_salt_that_parts_caches(server):
+    def usages(salt):
+        options = {"include_usage": True, "continuous_usage_stats": True}
+        extra = {"cache_salt": salt, "priority": -1, "min_tokens": 5}
+        request = {"model": "model", "prompt": "s" * 40, "max_tokens": 5, "stream_options": options}
+        return [chunk.usage for chunk in server.client.completions.create(**request, stream=True, extra_body=extra)]
+
+    counts = [usage.completion_tokens for usage in usages("a")]
+    assert counts == sorted(counts)
+    assert counts[-2:] == [5, 5]
+    assert [usages(salt)[-1].prompt_tokens_details.cached_tokens for salt in "ab"] == [32, 0]
+
+
+def test_a_call_can_be_forced_from_a_model_without_a_format(server):
+    request = {"model": "model", "messages": HI, "tools": [TOOL], "n": 2, "tool_choice": TOOL}
+    for choice in server.client.chat.completions.create(**request).choices:
+        assert [call.function.to_dict() for call in choice.message.tool_calls] == [{"name": "f", "arguments": "{}"}]
+
+
 def test_an_unknown_model(server):
     with pytest.raises(openai.NotFoundError, match="This server has: model"):
         server.client.completions.create(model="other", prompt="a")
@@ -77,6 +152,26 @@ BAD = [
     ("completions", {"prompt": "a", "logprobs": 21}, "--max-logprobs"),
     ("completions", {"prompt": "a", "stop_token_ids": [2**70]}, "stop_token_ids"),
     ("completions", {"prompt": "a", "no_such_field": 1}, "no_such_field"),
+    ("completions", {"prompt": [VOCAB]}, "vocabulary"),
+    ("completions", {"prompt": "a", "seed": 2**64}, "seed"),
+    ("completions", {"prompt": "a", "top_k": 0.01}, "top_k"),
+    ("completions", {"prompt": ""}, "empty"),
+    ("completions", {"prompt": "a", "max_tokens": 0}, "max_tokens"),
+    ("completions", {"prompt": "a", "logit_bias": {VOCAB: 1}}, "logit_bias"),
+    ("completions", {"prompt": "a", "n": 1025}, "up to 1024"),
+    ("completions", {"prompt": ["a"] * 2049, "n": 2}, "4096 replies"),
+    ("completions", {"prompt": "a", "stop": ["a"] * 257}, "256 stop strings"),
+    ("completions", {"prompt": "a", "stop": "a" * 1025}, "1024 characters"),
+    ("completions", {"prompt": "a", "guided_json": HUGE}, "262144 bytes"),
+    ("completions", {"prompt": "a", "guided_json": {}, "guided_regex": "a"}, "two forms"),
+    ("completions", {"prompt": "a", "structured_outputs": {"regex": "a", "other": 1}}, "`other`"),
+    ("chat/completions", {"messages": HI, "tools": [TOOL]}, "--tool-call-parser"),
+    ("chat/completions", {"messages": HI, "tools": [TOOL] * 1025}, "1024 tools"),
+    ("chat/completions", {"messages": HI, "tools": [{"function": {}}]}, "tools.0.function.name"),
+    ("chat/completions", {"messages": HI, "tool_choice": "required"}, "at least one"),
+    ("chat/completions", {"messages": HI, "chat_template": "{{ 1 }}"}, "--chat-template"),
+    ("responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "text only"),
+    ("responses", {"input": "a", "tools": [{"type": "web_search"}]}, "tools.0.type"),
     ("completions", [], "JSON object"),
     ("chat/completions", {"messages": []}, "empty"),
     ("chat/completions", {"messages": [{"content": "a"}]}, "role"),
@@ -98,6 +193,61 @@ def test_bad_requests_beside_a_live_stream(server):
             assert error.keys() == {"message", "type", "param", "code"}
             assert expected in error["message"]
             assert '"finish_reason":null' in next(lines) + next(lines)
+
+
+ODD = [None, True, 0, -1, 0.5, 2**64, float("inf"), "", "a", "\ud800", "\0", [], [None], [[]], ["a"], {}, {"type": []}]
+CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+TEXT = [{"type": "text", "text": "a"}]
+VALID = {
+    "/v1/completions": {"prompt": [[1]], "max_tokens": 1, "echo": True, "logprobs": 1, "logit_bias": {"1": 1}},
+    "/v1/chat/completions": {
+        "messages": [
+            {"role": "assistant", "content": TEXT, "tool_calls": [CALL]},
+            {"role": "tool", "tool_call_id": "1"},
+        ],
+        **{"max_tokens": 1, "tools": [TOOL], "tool_choice": TOOL, "echo": True},
+    },
+    "/v1/responses": {
+        "input": [*HI, {"type": "function_call", "call_id": "1", "name": "f", "arguments": ""}],
+        **{"max_output_tokens": 1, "text": {"format": {"type": "json_schema", "schema": {"type": "object"}}}},
+    },
+    "/v1/messages": {
+        "messages": [{"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": TEXT}]}],
+        **{
+            "max_tokens": 1,
+            "tools": [{"name": "f", "input_schema": {"type": "object"}}],
+            "tool_choice": {"type": "any"},
+        },
+    },
+    "/v1/messages/count_tokens": {"messages": HI, "system": TEXT, "thinking": {"type": "adaptive"}},
+    "/tokenize": {"messages": HI, "tools": [TOOL]},
+    "/detokenize": {"tokens": [1]},
+}
+
+
+def places(value):
+    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+        yield value, key
+        yield from places(value[key])
+
+
+@pytest.mark.parametrize("route", VALID)
+def test_no_odd_value_in_any_field_gives_a_server_error(server, route):
+    """Fields come from the server's own OpenAPI document, so a new one is covered."""
+    document, generator = server.http.get("/openapi.json").json(), random.Random(route)
+    name = document["paths"][route]["post"]["requestBody"]["content"]["application/json"]["schema"]["$ref"]
+    fields = document["components"]["schemas"][name.split("/")[-1]]["properties"]
+    valid = dict.fromkeys(fields) | VALID[route]
+    assert server.http.post(route, json=valid).status_code == 200
+    for place in range(len(list(places(valid)))):
+        for value in generator.sample(ODD, 4):
+            holder, key = list(places(body := json.loads(json.dumps(valid))))[place]
+            holder[key] = value
+            if not (key in ("max_tokens", "max_output_tokens") and value is None):  # would fill the context
+                response = server.http.post(
+                    route, content=json.dumps(body), headers={"content-type": "application/json"}
+                )
+                assert response.status_code in (200, 400, 404), (key, value, response.text)
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
+from engine.chat.catalog import pick_formats
+from engine.chat.template import ChatTemplate
 from engine.checkpoint.generation import read_suggested
 from engine.checkpoint.source import Source
 from engine.errors import RequestError
@@ -26,7 +28,7 @@ from engine.scheduling.step import Sampling
 
 
 class Front:
-    """Not thread-safe, except for `tokenizer` and `prepare`."""
+    """Not thread-safe, except for `prepare` and the parts and checks that it uses."""
 
     def __init__(self, options: Options) -> None:
         options = stay_if_first_host(options)
@@ -44,6 +46,10 @@ class Front:
                 Source(options.tokenizer or options.model, options.tokenizer_revision) if apart else source
             )
             self._tokenizer = None if options.skip_tokenizer_init else Tokenizer(tokenizer_source)
+            if self._tokenizer:
+                self._chat = ChatTemplate(self._tokenizer.original, options)
+            else:
+                pick_formats(options, "")  # a wrong name is still an error
             vocabulary = self._tokenizer and read_vocabulary(self._tokenizer.original.backend_tokenizer)
             ready = self.worker.wait_until_ready()
         except BaseException:
@@ -75,6 +81,11 @@ class Front:
         return self._tokenizer
 
     @property
+    def chat(self) -> ChatTemplate:
+        _ = self.tokenizer
+        return self._chat
+
+    @property
     def stats(self) -> Stats:
         """Summed over the replicas, as of the last `receive`."""
         return add_up(list(self.worker.stats.values()))
@@ -103,9 +114,9 @@ class Front:
             raise RequestError("priority must be an integer that fits 64 bits.", "priority")
         if params.stop:
             _ = self.tokenizer
-        stop_tokens = frozenset(self._checked(params.stop_token_ids or [], "stop_token_ids"))
+        stop_tokens = frozenset(self.checked(params.stop_token_ids or [], "stop_token_ids"))
         sampling = self._sampling(params, len(tokens), stop_tokens | self._ends)
-        grammar = self._grammar(params.structured_outputs) if params.structured_outputs else None
+        grammar = self.grammar(params.structured_outputs) if params.structured_outputs else None
         shared = Request(
             id=-1,
             prompt=tokens,
@@ -143,17 +154,18 @@ class Front:
         if not len(prompt):
             raise RequestError("The prompt is empty. Send at least one token.", "prompt")
         length = params.max_tokens or max(self._suggested.usual_length or room, params.min_tokens)
-        return self._checked(prompt, "prompt"), min(length, self._suggested.longest or room, room)
+        return self.checked(prompt, "prompt"), min(length, self._suggested.longest or room, room)
 
     def _sampling(self, params: SamplingParams, prompt_length: int, stop_tokens: frozenset[int]) -> Sampling:
-        self._checked(list(params.logit_bias or ()), "logit_bias")
+        self.checked(list(params.logit_bias or ()), "logit_bias")
         banned = sorted(stop_tokens) if params.min_tokens else []
         if len(banned) == self.vocab_size:
             raise RequestError("Every token is a stop token, so min_tokens cannot be met.", "min_tokens")
         settings = {name: getattr(params, name) for name in Sampling.__struct_fields__ if hasattr(params, name)}
         return Sampling(**settings, banned=banned, banned_before=prompt_length + params.min_tokens)
 
-    def _grammar(self, form: StructuredOutputsParams) -> str:
+    def grammar(self, form: StructuredOutputsParams) -> str:
+        """In Lark, and known to compile."""
         _ = self.tokenizer
         if not self._checker:
             raise RequestError(
@@ -163,7 +175,7 @@ class Front:
             )
         return self._checker.check(form)
 
-    def _checked(self, tokens: Sequence[int], field: str) -> list[int]:
+    def checked(self, tokens: Sequence[int], field: str) -> list[int]:
         try:
             plain = [token.__index__() for token in tokens]
         except AttributeError:

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from engine.front.tokenizer import Tokenizer
 from engine.outputs import CompletionOutput, Logprob
@@ -38,6 +38,11 @@ class Reply:
             pairs, spell = zip(self.request.prompt[1:], scores, strict=True), functools.cache(self._spell)
             self._prompt_logprobs = [None, *(_describe(token, logprobs, spell) for token, logprobs in pairs)]
         return self._prompt_logprobs
+
+    def show_markers(self, markers: Mapping[int, str]) -> None:
+        """Keeps these special tokens in the text, for a parser."""
+        if self._stream:
+            self._stream.markers = markers
 
     def add(self, update: Update) -> None:
         output, params = self.output, self._params

@@ -1,28 +1,46 @@
 """The HTTP response to a generation. It stops the work as soon as the client goes away."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import aclosing
 
-import msgspec
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from engine.errors import EngineError
-from engine.front.reply import Reply
+from engine.server.choice import Choice
 from engine.server.dispatch import Dispatcher
-from engine.server.requests import Generation
-from engine.server.responses import Json, Writer, error_body
+from engine.server.errors import Json, error_body, json_response
 
 
-def json_response(body: Json, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(body), status, media_type="application/json")
+class Writer(ABC):
+    """One route's format. All but `whole` return server-sent events, possibly none."""
+
+    choices: Sequence[Choice]
+
+    @abstractmethod
+    def whole(self) -> Json: ...
+
+    @abstractmethod
+    def chunk(self, choice: Choice) -> bytes:
+        """Runs for every token."""
+
+    @abstractmethod
+    def ending(self) -> bytes: ...
+
+    @abstractmethod
+    def failure(self, error: Json) -> bytes: ...
 
 
 class Answer(Response):
-    def __init__(self, dispatcher: Dispatcher, request: Generation, replies: Sequence[Reply], writer: Writer) -> None:
+    def __init__(self, dispatcher: Dispatcher, writer: Writer, *, stream: bool | None) -> None:
         super().__init__()
-        self._dispatcher, self._request, self._replies, self._writer = dispatcher, request, replies, writer
+        self._dispatcher, self._writer, self._streaming = dispatcher, writer, stream
+        self._choices = {choice.reply: choice for choice in writer.choices}
+        self._replies = list(self._choices)
+        # Thousands of logprobs take long enough to hold up other streams.
+        self._heavy = self._replies[0].request.prompt_logprobs is not None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def watch_client() -> None:
@@ -31,36 +49,35 @@ class Answer(Response):
             work.cancel()
 
         async with asyncio.TaskGroup() as tasks:
-            work = tasks.create_task(self._stream(send) if self._request.stream else self._whole(scope, receive, send))
+            work = tasks.create_task(
+                self._stream(scope, send) if self._streaming else self._whole(scope, receive, send)
+            )
             watcher = tasks.create_task(watch_client())
             work.add_done_callback(lambda _: watcher.cancel())
 
-    def _error(self, error: EngineError) -> Json:
-        return error_body(str(error), 503 if self._dispatcher.failure else 500)
+    @property
+    def _failure_status(self) -> int:
+        return 503 if self._dispatcher.failure else 500
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             async for _ in self._dispatcher.run(self._replies):
                 pass
-            response = json_response(self._writer.write(self._replies) | self._writer.usage())
+            heavy = self._heavy or self._replies[0].output.logprobs is not None
+            response = json_response(await asyncio.to_thread(self._writer.whole) if heavy else self._writer.whole())
         except EngineError as error:
-            body = self._error(error)
-            response = json_response(body, body["error"]["code"])
+            response = json_response(error_body(scope["path"], str(error), self._failure_status), self._failure_status)
         await response(scope, receive, send)
 
-    async def _stream(self, send: Send) -> None:
-        async def event(body: Json) -> None:
-            data = b"data: %b\n\n" % msgspec.json.encode(body)
-            await send({"type": "http.response.body", "body": data, "more_body": True})
-
+    async def _stream(self, scope: Scope, send: Send) -> None:
         headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
             async with aclosing(self._dispatcher.run(self._replies)) as grown:
                 async for reply in grown:
-                    await event(self._writer.write([reply]))
-            if self._request.stream_options and self._request.stream_options.include_usage:
-                await event(self._writer.write([]) | self._writer.usage())
+                    if events := self._writer.chunk(self._choices[reply]):
+                        await send({"type": "http.response.body", "body": events, "more_body": True})
+            last = self._writer.ending()
         except EngineError as error:
-            await event(self._error(error))
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+            last = self._writer.failure(error_body(scope["path"], str(error), self._failure_status))
+        await send({"type": "http.response.body", "body": last})

@@ -13,8 +13,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from engine.options import ServerOptions
 from engine.server.dispatch import arrival
+from engine.server.errors import error_body
 from engine.server.nesting import Nesting
-from engine.server.responses import error_body
 
 DEEPEST_JSON = 100
 _PUBLIC = ("/health", "/ping", "/metrics")
@@ -46,7 +46,7 @@ class Guards:
             if posted:
                 receive = await self._read_body(headers, receive)
         except HTTPException as refusal:
-            body = error_body(refusal.detail, refusal.status_code)
+            body = error_body(route, refusal.detail, refusal.status_code)
             await JSONResponse(body, refusal.status_code, refusal.headers)(scope, receive, send)
         except ClientDisconnect:
             pass

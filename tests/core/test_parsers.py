@@ -1,0 +1,368 @@
+"""Reasoning and tool calls in every format: read in any chunks, forced by a grammar, and sent back as history."""
+
+import itertools
+import json
+import random
+import re
+import time
+
+import jsonschema
+import pytest
+from tokenizers import AddedToken
+from transformers import AutoTokenizer
+
+from engine import EngineError, RequestError, SamplingParams
+from engine.chat.grammar import Grammar
+from engine.chat.parser import Parser
+from engine.chat.template import ChatTemplate, Conversation
+from engine.front.reply import Reply
+from engine.grammars.guide import Compiler, Guide
+from engine.grammars.vocabulary import read_vocabulary
+from engine.options import Options
+from engine.scheduling.request import Request
+from engine.server.chat import Chat, ChatWriter
+from engine.server.choice import Choice, Reading
+from engine_models import formats
+from engine_models.kimi_tools import declare_tools
+from support.checkpoints import END
+from support.plugins import install
+
+TOOLS = {form.name: form for form in formats.TOOLS}
+REASONING = {form.name: form for form in formats.REASONING}
+PAIRS = {
+    "hermes": "qwen3",
+    "mistral": "mistral",
+    "kimi_k2": "kimi_k2",
+    "deepseek_v3": "deepseek_r1",
+    "llama3_json": "qwen3",
+}
+NAMES = ["get_weather", "files.write-2"]
+ASK = {"role": "user", "content": "Hi"}
+
+# Written apart from the formats' descriptions: before the calls, one call, between two, and after them.
+WIRE = {
+    "hermes": ("", '<tool_call>\n{"name": "NAME", "arguments": ARGUMENTS}\n</tool_call>', "\n", ""),
+    "mistral": ("", "[TOOL_CALLS]NAME[ARGS]ARGUMENTS", "", ""),
+    "llama3_json": ("", '{"name": "NAME", "parameters": ARGUMENTS}', "; ", ""),
+    "kimi_k2": (
+        "<|tool_calls_section_begin|>",
+        "<|tool_call_begin|>functions.NAME:0<|tool_call_argument_begin|>ARGUMENTS<|tool_call_end|>",
+        "",
+        "<|tool_calls_section_end|>",
+    ),
+    "deepseek_v3": (
+        "<｜tool▁calls▁begin｜>",
+        "<｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n```json\nARGUMENTS\n```<｜tool▁call▁end｜>",
+        "\n",
+        "<｜tool▁calls▁end｜>",
+    ),
+}
+MARKERS = sorted({*re.findall(r"<[^<>]+>|\[[A-Z_]+\]", str(WIRE)), "<think>", "</think>", "[THINK]", "[/THINK]"})
+# What each family's published template demands of a reply in the history.
+DEMANDS = {
+    "hermes": "true",
+    "mistral": "(m.content or m.reasoning_content or m.tool_calls) and (not call or call.id | length == 9)",
+    "llama3_json": "'tool_calls' not in m or (m.tool_calls | length == 1 and call.function.arguments is mapping)",
+    "kimi_k2": "not call or call.id.startswith('functions.' + call.function.name + ':')",
+    "deepseek_v3": "'tool_calls' not in m or (call and call.function.arguments is string)",
+}
+
+
+def wire(name, calls):
+    before, call, between, after = WIRE[name]
+    written = [call.replace("NAME", tool).replace("ARGUMENTS", arguments) for tool, arguments in calls]
+    return before + between.join(written) + after if calls else ""
+
+
+def message_from(name, chunks, *, thinking=False, stream=True):
+    """Through the chat route's writer, with the deltas added up as a client would."""
+    reply = Reply(Request(id=0, prompt=[0], max_tokens=1), 0, SamplingParams(), None)
+    parser = Parser(REASONING[PAIRS[name]], TOOLS[name], NAMES, thinking=thinking)
+    choice = Choice(0, reply, parser, Reading(TOOLS[name].call_id or Reading.call_id))
+    writer = ChatWriter("model", Chat(messages=[ASK], stream=stream), [choice])
+    message = {"role": "assistant", "content": "", "reasoning": "", "tool_calls": []}
+    for left, chunk in zip(range(len(chunks) - 1, -1, -1), chunks, strict=True):
+        reply.output.text += chunk
+        reply.output.token_ids.append(0)
+        reply.output.finish_reason = None if left else "stop"
+        delta = json.loads(writer.chunk(choice)[6:])["choices"][0]["delta"] if stream else {}
+        for key in ("content", "reasoning"):
+            message[key] += delta.get(key, "")
+        for call in delta.get("tool_calls", ()):
+            if call["index"] == len(message["tool_calls"]):
+                message["tool_calls"].append(call)
+            else:
+                message["tool_calls"][call["index"]]["function"]["arguments"] += call["function"]["arguments"]
+    return message if stream else writer.whole()["choices"][0]["message"]
+
+
+def gist(message):
+    calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", ())]
+    return message.get("reasoning", ""), message["content"] or "", calls
+
+
+def read(name, text, **settings):
+    return gist(message_from(name, [text], stream=False, **settings))
+
+
+def cut(text, generator):
+    places = generator.sample(range(len(text) + 1), generator.randint(0, min(len(text), 40)))
+    return [text[start:end] for start, end in itertools.pairwise([0, *sorted(places), len(text)])]
+
+
+def random_reply(name, generator):
+    """Its text, whether the prompt opened the reasoning, and what it means."""
+
+    def prose(*words):
+        return "".join(generator.choices(["a", " b ", "\n", "访🙂", "<", "[", '"', "}", "```", ";", *words], k=8))
+
+    def value(depth):
+        if depth and generator.random() < 0.4:
+            return {prose(): value(depth - 1) for _ in range(generator.randint(0, 2))}
+        return generator.choice([prose("\\", "{", *MARKERS), 1.5, None, [{}]])
+
+    form, opened = REASONING[PAIRS[name]], generator.random() < 0.3
+    thought = prose("{").strip() if opened or generator.random() < 0.5 else ""
+    arguments = [{"a": value(2)} if generator.random() < 0.8 else {} for _ in range(generator.randint(0, 3))]
+    calls = [(generator.choice(NAMES), json.dumps(one, ensure_ascii=False)) for one in arguments]
+    content = prose().strip() if not calls or (name != "llama3_json" and generator.random() < 0.5) else ""
+    text = f"{'' if opened else form.start}\n{thought}\n{form.end}\n\n" if thought else ""
+    return text + content + "\n" * bool(calls) + wire(name, calls), opened, (thought, content, calls)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tiny):
+    return AutoTokenizer.from_pretrained(tiny)
+
+
+def template_for(tokenizer, source, **options):
+    return ChatTemplate(tokenizer, Options(model="", chat_template=source, **options))
+
+
+def demanding(tokenizer, name):
+    source = (
+        "{% for m in messages %}{% for call in m.tool_calls or [none] %}"
+        f"{{% if m.role == 'assistant' and not ({DEMANDS[name]}) %}}{{{{ raise_exception('bad') }}}}{{% endif %}}"
+        "{% if call %}call {{ call.id }} {{ call.function.name }}\n{% endif %}{% endfor %}"
+        "{% if m.role == 'tool' %}result {{ m.tool_call_id }} {{ m.content }}\n{% endif %}{% endfor %}"
+    )
+    return template_for(tokenizer, source, tool_call_parser=name)
+
+
+def assert_valid_history(template, message):
+    calls = message.get("tool_calls", ())
+    results = [{"role": "tool", "tool_call_id": call["id"], "content": call["function"]["name"]} for call in calls]
+    prompt = template.render(Conversation(messages=[ASK, message, *results, ASK, message, *results, ASK]))
+    made, answered = (re.findall(rf"{kind} (\S+) (\S+)", prompt) for kind in ("call", "result"))
+    assert made == answered
+    assert [name for _, name in made] == [call["function"]["name"] for call in calls] * 2
+
+
+@pytest.mark.parametrize("name", WIRE)
+def test_any_chunks_give_the_same_message_and_it_is_valid_history(name, tokenizer):
+    generator, template = random.Random(name), demanding(tokenizer, name)
+    for _ in range(100):
+        text, opened, meaning = random_reply(name, generator)
+        assert read(name, text, thinking=opened) == meaning, text
+        parts = cut(text, generator)
+        damaged = [generator.choice([*MARKERS, "", "{"]) if generator.random() < 0.1 else part for part in parts]
+        for variant in (text, text[: generator.randrange(len(text) + 1)], "".join(damaged)):
+            whole = message_from(name, [variant], thinking=opened, stream=False)
+            for chunks in (cut(variant, generator), [*variant, ""]):
+                assert gist(message_from(name, chunks, thinking=opened)) == gist(whole), chunks
+            assert_valid_history(template, whole)
+
+
+@pytest.mark.parametrize("name", WIRE)
+def test_a_long_call_cut_at_every_offset_in_linear_time(name):
+    def seconds(size):
+        calls = [(NAMES[0], "{}"), (NAMES[1], json.dumps({"text": 'if (a) { "<b>" }\n' * (size // 20)}))]
+        content = "" if name == "llama3_json" else "Two calls."
+        parser, began = Parser(None, TOOLS[name], NAMES, thinking=False), time.process_time()
+        pieces = [piece for character in content + wire(name, calls) for piece in parser.feed(character)]
+        spent = time.process_time() - began
+        assert not parser.feed("", last=True)
+        runs = ["".join(text for _, text in run) for _, run in itertools.groupby(pieces, lambda piece: piece[0])]
+        assert runs == [*filter(None, [content]), *itertools.chain(*calls)]
+        return spent
+
+    assert seconds(40_000) < 30 * min(seconds(4_000) for _ in range(2))  # the square would give 100
+
+
+@pytest.mark.parametrize("name", [name for name in WIRE if name != "llama3_json"])
+def test_a_call_ends_reasoning_that_was_never_closed(name):
+    calls = [(NAMES[0], '{"city": "Oslo"}')]
+    assert read(name, "I should look.\n" + wire(name, calls), thinking=True) == ("I should look.", "", calls)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "content", "calls"),
+    [
+        ("hermes", '<tool_call>{"arguments": {"a":1}, "name": "f"}</tool_call>', "", [("f", '{"a":1}')]),
+        ("hermes", '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}', "", [("f", '{"a": 1}')]),
+        ("hermes", '<tool_call>{"name": "f"}</tool_call>', "", [("f", "{}")]),
+        ("hermes", 'A\n<tool_call>{"name": "f", "arguments": {}</tool_call>B', "A\nB", [("f", "{}")]),
+        ("hermes", "Write <tool_call> and </tool_call>.\n", None, []),
+        ("hermes", " Quote <think>this</think>.", None, []),
+        ("mistral", '[TOOL_CALLS]f[CALL_ID]a1B2c3D4e[ARGS]{"a": 1}', "", [("f", '{"a": 1}')]),
+        ("kimi_k2", "<|tool_call_begin|> f:7 <|tool_call_argument_begin|><|tool_call_end|>", "", [("f", "{}")]),
+        ("llama3_json", 'So <|python_tag|>{"name": "f", "arguments": {}}', "So", [("f", "{}")]),
+        ("llama3_json", ' {"name": "Alice", "parameters": {"age": 3}} is JSON', None, []),
+    ],
+)
+def test_what_models_write_besides_the_usual(name, text, content, calls):
+    assert read(name, text) == ("", text if content is None else content, calls)
+
+
+@pytest.mark.parametrize("name", WIRE)
+def test_history_from_elsewhere(name, tokenizer):
+    template = demanding(tokenizer, name)
+    foreign = [{"id": f"toolu_01-{n}", "function": {"name": tool, "arguments": '{"a'}} for n, tool in enumerate(NAMES)]
+    for calls in (foreign, []):
+        assert_valid_history(template, {"role": "assistant", "content": None, "tool_calls": calls})
+
+
+@pytest.mark.parametrize("single_tokens", [True, False])
+@pytest.mark.parametrize("name", WIRE)
+def test_a_grammar_forces_what_the_parser_reads(name, single_tokens, tiny):
+    tokenizer = AutoTokenizer.from_pretrained(tiny)
+    tokenizer.add_tokens([AddedToken(marker, special=True) for marker in MARKERS if single_tokens])
+    template = template_for(tokenizer, "{{ 1 }}", tool_call_parser=name, reasoning_parser=PAIRS[name])
+    point = {
+        "type": "object",
+        "properties": {"x": {"enum": [1, "}"]}},
+        "required": ["x"],
+        "additionalProperties": False,
+    }
+    schemas = {
+        NAMES[0]: point,
+        NAMES[1]: {"$defs": {"p": point}, "properties": {"p": {"$ref": "#/$defs/p"}}, "additionalProperties": False},
+    }
+    grammar, form = Grammar(template.tool_tokens | template.reasoning_tokens), template.reasoning
+    forced = grammar.calls(template.tools, schemas, NAMES, many=True)
+    lark = grammar.finish(grammar.after_reasoning(form, forced, opened=False))
+    compiler = Compiler(read_vocabulary(tokenizer.backend_tokenizer).for_model(len(tokenizer), [END]))
+
+    def generate(choose):
+        guide, tokens = Guide(compiler, Request(id=0, prompt=[0], max_tokens=1), lark), []
+        while END not in tokens:
+            mask = int.from_bytes(guide.mask(), "little")
+            tokens.append(choose([token for token in range(len(tokenizer)) if mask >> token & 1], len(tokens)))
+            assert mask >> tokens[-1] & 1, tokenizer.decode(tokens)
+            guide.advance(tokens[-1])
+        return tokenizer.decode(tokens[:-1])
+
+    usual = wire(name, [(NAMES[0], '{"x": 1}')] * (1 if name == "llama3_json" else 2))
+    for text in (usual, f"{form.start}Hm.{form.end}\n\n{usual}"):
+        tokens = [*tokenizer.encode(text), END]
+        assert generate(lambda _, place, tokens=tokens: tokens[place]) == text
+    generator, thought = random.Random(0), tokenizer.encode(f"{form.start}a{form.end}")
+    for _ in range(5):
+        text = generate(lambda allowed, place: thought[place] if place < len(thought) else generator.choice(allowed))
+        reasoning, content, calls = read(name, text)
+        assert (reasoning, content, bool(calls)) == ("a", "", True), text
+        for tool, arguments in calls:
+            jsonschema.validate(json.loads(arguments), schemas[tool])
+
+
+@pytest.mark.parametrize(
+    ("words", "reasoning", "tools"),
+    [
+        ('<|im_start|> <think> <tool_call> "arguments"', "qwen3", "hermes"),
+        ("<|im_start|> <tool_call> <function=", None, None),
+        ("<｜Assistant｜> <think> <｜tool▁sep｜> ```json", "deepseek_r1", "deepseek_v3"),
+        ("<|im_middle|> <think> <|tool_call_argument_begin|>", "kimi_k2", "kimi_k2"),
+        ("[THINK] [TOOL_CALLS] [ARGS]", "mistral", "mistral"),
+        ('<|start_header_id|> "parameters"', None, "llama3_json"),
+    ],
+)
+def test_formats_are_picked_from_the_template(tokenizer, words, reasoning, tools):
+    template = template_for(tokenizer, "{{ 1 }}" + words)
+    assert (template.reasoning, template.knows_calls and template.tools) == (
+        REASONING.get(reasoning),
+        TOOLS.get(tools, False),
+    )
+    assert template_for(tokenizer, "{{ 1 }}" + words, reasoning_parser="none").reasoning is None
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [
+        ("{{ 1 }}", {"tool_call_parser": "hermès"}, "one of: deepseek_v3, hermes, kimi_k2, llama3_json, mistral"),
+        ("{{ 1 }}", {"reasoning_parser": "hermes"}, "one of: deepseek_r1, kimi_k2, mistral, qwen3"),
+        ("{{ 1 }}", {"enable_auto_tool_choice": True}, "Pass --tool-call-parser"),
+        ("{{ 1 }}", {"default_chat_template_kwargs": {"chat_template": ""}}, "cannot set chat_template"),
+        ("\n{% if %}", {}, "line 2"),
+        ("missing.jinja", {}, "not a file"),
+    ],
+)
+def test_wrong_flags(tokenizer, source, options, message):
+    with pytest.raises(EngineError, match=message):
+        template_for(tokenizer, source, **options)
+
+
+def test_a_plugin_adds_a_format(tokenizer, tmp_path, monkeypatch):
+    source = """
+        from engine.formats import ToolFormat
+        from engine.plugin import hookimpl
+
+        api_version = 1
+
+        @hookimpl
+        def engine_formats():
+            start = "<function="
+            return [ToolFormat(name="tagged", start=start, heads=("{name}>",), end="</function>", signs=(start,))]
+    """
+    install(tmp_path, "tagged", source)
+    monkeypatch.syspath_prepend(tmp_path)
+    parser = Parser(None, template_for(tokenizer, "{{ 1 }}<function=").tools, (), thinking=False)
+    assert parser.feed("<function=f>{}</function>", last=True) == [
+        ("call", "f"),
+        ("arguments", "{"),
+        ("arguments", "}"),
+    ]
+
+
+def test_a_template_file_and_the_order_of_its_arguments(tokenizer, tmp_path):
+    (path := tmp_path / "chat.jinja").write_text("{{ a }} {{ reasoning_effort }}", encoding="utf-8-sig")
+    defaults = {"a": 1, "reasoning_effort": "none"}
+    template = template_for(tokenizer, str(path), default_chat_template_kwargs=defaults, reasoning_parser="mistral")
+    assert template.render(Conversation(messages=[ASK])) == "1 none"
+    assert (
+        template.render(Conversation(messages=[ASK], reasoning_effort="low", template_arguments={"a": 2})) == "2 high"
+    )
+
+
+def test_a_template_cannot_leave_its_sandbox(tokenizer):
+    with pytest.raises(RequestError, match="unsafe"):
+        template_for(tokenizer, "{{ messages.__class__.__mro__ }}").render(Conversation(messages=[ASK]))
+
+
+def test_a_template_without_tools_still_shows_them(tokenizer):
+    template = template_for(
+        tokenizer, "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}", tool_call_parser="hermes"
+    )
+    called = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}
+    messages = [{"role": "developer", "content": "Be brief."}, ASK, called]
+    prompt = template.render(Conversation(messages=messages, tools=[{"function": {"name": "f"}}]))
+    assert prompt.startswith('system: Be brief.\n\nYou can call these tools:\n{"name": "f"}\n')
+    assert prompt.endswith(f"user: Hi\nassistant: {wire('hermes', [('f', '{}')])}\n")
+
+
+def test_kimi_reads_tools_as_typescript(tokenizer):
+    properties = {
+        "unit": {"enum": ["C", "F"], "default": "C"},
+        "days": {"type": "array", "items": {"$ref": "#/$defs/Day"}, "maxItems": 3},
+        "city": {"type": "string", "description": "By name."},
+    }
+    day = {"type": "object", "properties": {"n": {"type": ["integer", "null"]}}, "additionalProperties": False}
+    schema = {"type": "object", "properties": properties, "required": ["city"], "$defs": {"Day": day}}
+    tools = [{"function": {"name": "weather", "description": "Looks.", "parameters": schema}}]
+    template = template_for(tokenizer, "{{ tools_ts_str if tools }}", tool_call_parser="kimi_k2")
+    assert template.render(Conversation(messages=[ASK], tools=tools)).splitlines() == [
+        *["# Tools", "", "## functions", "namespace functions {"],
+        *["interface Day {", "  n?: number | null,", "  [k: string]: never", "}"],
+        *["// Looks.", "type weather = (_: {", "  // By name.", "  city: string,"],
+        *["  // maxItems: 3", "  days?: Array<Day>,", '  // Default: "C"', '  unit?: "C" | "F"', "}) => any;", "}"],
+    ]
+    assert declare_tools([{"function": {"name": "f", "parameters": {"properties": {"a": {"oneOf": []}}}}}]) is None
