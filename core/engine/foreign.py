@@ -56,7 +56,9 @@ NOTED = {
         mm_device_do_normalize mm_encoder_tp_mode= mm_encoder_attn_backend= mm_encoder_attn_dtype=
         mm_encoder_fp8_scale_path= mm_encoder_fp8_scale_save_path= mm_encoder_fp8_scale_save_margin=""",
     "structured output always uses llguidance": "guided_decoding_backend=",
-    "it is always on": "enable_reasoning enable_prompt_tokens_details enable_server_load_tracking",
+    "it is always on": """
+        enable_reasoning enable_prompt_tokens_details enable_server_load_tracking
+        exclude_tools_when_tool_choice_none""",
     "requests and replies are never logged": """
         enable_log_requests disable_log_requests enable_log_outputs enable_log_deltas max_log_len=
         disable_uvicorn_access_log disable_access_log_for_endpoints=""",
@@ -118,7 +120,7 @@ REFUSED = {
     "Each request asks for this itself": "return_tokens_as_token_ids enable_force_include_usage",
     "Requests and replies cannot be changed in this way": """
         chat_template_content_format=auto|string trust_request_chat_template response_role=assistant
-        exclude_tools_when_tool_choice_none reasoning_effort_map= anthropic_disabled_thinking_effort=auto
+        reasoning_effort_map= anthropic_disabled_thinking_effort=auto
         enable_request_id_headers""",
 }
 
