@@ -59,7 +59,7 @@ def _attention(family: Plugin, card: api.Target, dtype: torch.dtype, stored: tor
     given: tuple[object, ...]
     if latent:
         sizes = {"heads": 16, "latent_size": 512, "plain_size": 128, "rotary_size": 64, "value_size": 128, "offset": 0}
-        spec = api.LatentAttentionSpec(interleaved=True, norm=api.Norm(1e-6), **sizes | common)
+        spec = api.LatentAttentionSpec(interleaved=True, norm=api.Norm(1e-6), **{**common, **sizes})
         weights = api.LatentAttentionWeights(_empty(1, 64), _empty(512), _empty(4096, 512, dtype=dtype), scales)
         given = _empty(1, 3072, dtype=dtype), _empty(1, 576, dtype=dtype), weights
     else:
@@ -93,7 +93,8 @@ def longest_loop(assembly: str) -> list[str]:
 
 
 def measure(family: Plugin, served: api.Family, only: str) -> dict[str, Any]:
-    card, results = served.cards[0], {}
+    card = served.cards[0]
+    results: dict[str, Any] = {}
     builds = family.toolchain.compile_only(card) if family.toolchain else []
     for loop in _loops(family, card, served):
         if re.search(only, loop.name):

@@ -44,3 +44,8 @@ def size(count: float) -> str:
             return f"{count:.0f} {unit}"
         count /= 1024
     return f"{count:.1f} GiB"
+
+
+def last_line(error: BaseException) -> str:
+    """Compilers quote the source first and give the reason last."""
+    return (str(error).strip().splitlines() or [""])[-1]

@@ -3,7 +3,7 @@
 from engine.hardware.target import Build, Family, Target, Toolchain
 from engine.hooks import API_VERSION, Answer, hookimpl
 from engine.ops.attention import PagedAttentionKernel, PagedAttentionSpec, PagedAttentionWeights
-from engine.ops.base import Kernel, Norm, Refusal, Spec
+from engine.ops.base import Kernel, Norm, Refusal, Spec, Tunable
 from engine.ops.batch import Batch, Span
 from engine.ops.cache import CacheSpec, KVLayout
 from engine.ops.delta import DeltaRuleKernel, DeltaRuleSpec, DeltaRuleWeights
@@ -50,6 +50,7 @@ __all__ = [
     "Spec",
     "Target",
     "Toolchain",
+    "Tunable",
     "WeightFormat",
     "hookimpl",
 ]

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -72,22 +72,28 @@ def over_tcp(connection: socket.socket) -> int:
     return connection.detach()
 
 
-def spawn(module: str, descriptor: int) -> subprocess.Popen[bytes]:
+def spawn(module: str, descriptor: int, environment: Mapping[str, str] | None = None) -> subprocess.Popen[bytes]:
     """Runs `python -m module`. Unlike multiprocessing, that does not import the user's script again."""
     return subprocess.Popen(
         [sys.executable, "-P", "-m", module, str(descriptor), str(os.getpid())],
         pass_fds=[descriptor],
         stdin=subprocess.DEVNULL,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), **(environment or {})},
     )
 
 
 class Child(Channel):
-    def __init__(self, module: str, incoming: Any) -> None:
+    def __init__(
+        self,
+        module: str,
+        incoming: Any,
+        decode: Callable[[type, Any], Any] | None = None,
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            self.process = spawn(module, theirs.fileno())
-        super().__init__(ours.detach(), incoming)
+            self.process = spawn(module, theirs.fileno(), environment)
+        super().__init__(ours.detach(), incoming, decode)
 
     def close(self) -> None:
         self.process.kill()

@@ -29,6 +29,9 @@ class Stored:
 
     @property
     def ranges(self) -> tuple[range, ...]:
+        if len(self.shape) == 2:  # a large model's plan asks this a hundred thousand times
+            rows, columns = self.rows, self.columns
+            return range(self.shape[0]) if rows is None else rows, range(self.shape[1]) if columns is None else columns
         sizes = self.shape if self.expert is None else self.shape[1:]
         parts = (self.rows, self.columns, None)
         return tuple(range(size) if part is None else part for size, part in zip(sizes, parts, strict=False))

@@ -15,10 +15,12 @@ from engine.errors import EngineError
 # Only the module that is asked for is imported. It should leave slow imports to `run`, so that --help is quick.
 COMMANDS = {
     "serve": "Serve a model over OpenAI's HTTP API.",
+    "check": "Say whether a model will start on a card, and compile its kernels, without the card.",
+    "tune": "Find the fastest tiles for a model on this card.",
     "chat": "Talk to a running server in the terminal.",
     "bench": "Measure tokens a second on three workloads.",
     "bench serve": "Load any OpenAI endpoint, and measure latency and throughput.",
-    "plugins": "List the installed plugins, and the one that would be picked.",
+    "plugins": "List the installed plugins, or test one.",
     "doctor": "Print what a bug report needs, and known problems with this machine.",
 }
 

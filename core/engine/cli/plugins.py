@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from typing import Any
 
 from engine.console import log
@@ -9,10 +10,19 @@ from engine.errors import EngineError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--test", metavar="NAME", help="Take that plugin through the conformance kit.")
+    levels = ("interpreted", "compiled", "run")
+    parser.add_argument("--level", action="append", choices=levels, help="Of the test. Repeatable. Default: all.")
     parser.add_argument("--json", action="store_true", help="Print JSON.")
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.test:
+        from engine.testing.report import show_outcomes
+
+        sys.exit(not show_outcomes(arguments.test, arguments.level, as_json=arguments.json))
+    if arguments.level:
+        raise EngineError("--level belongs to a test. Add --test NAME.")
     show_plugins(as_json=arguments.json)
 
 

@@ -1,10 +1,12 @@
 """Picks the device and the family plugin, or says what stands in the way."""
 
 import os
+import re
 from dataclasses import dataclass
 
 import torch
 
+from engine.console import log
 from engine.errors import EngineError
 from engine.hardware.machine import Machine, cpu
 from engine.hardware.target import Target
@@ -83,6 +85,33 @@ def place(
     if family and family.toolchain and family.toolchain.interpreted:
         raise EngineError(f"TRITON_INTERPRET is set. Unset it to use the GPU, or pass --plugin {family.name}.")
     return _checked(Placement(target, torch.device("cuda", index), family, tuple(notes), demand.ranks, sharers))
+
+
+def find_card(registry: Registry, name: str, plugin: str | None = None) -> tuple[Plugin | None, Target]:
+    """A card that a plugin lists, and the family that would be picked for it. Case and spaces do not count."""
+    families = [each.family for each in registry.plugins.values() if each.family]
+    cards = {_plain(card.name): card for family in families for card in family.cards}
+    if _plain(name) not in cards:
+        absent = sorted(set(_BUNDLED.values()) - set(registry.plugins))
+        more = f" Other cards come with {', '.join(absent)}. {_how_to_get(registry, absent[0])}" if absent else ""
+        raise EngineError(
+            f"No installed plugin lists the card {name!r}. They list: {', '.join(cards) or 'none'}.{more}"
+        )
+    card = cards[_plain(name)]
+    if plugin == REFERENCE:
+        return None, card
+    return _named(registry, plugin) if plugin else registry.family_for(card.arch), card
+
+
+def _plain(card: str) -> str:
+    return re.sub(r"\b(amd|instinct|radeon|pro|nvidia)\b|[\W_]", "", card.lower())
+
+
+def ready_toolchain(placement: Placement) -> None:
+    """Before the first compile, in this process or a child."""
+    family = _checked(placement).family
+    if family and family.toolchain and (note := family.toolchain.prepare()):
+        log.warning("%s", note)
 
 
 def _choose_gpu(machine: Machine, arch: str, demand: Demand, cards: list[int] | None) -> tuple[int, int, list[str]]:

@@ -1,6 +1,7 @@
 """What all operations share: the spec that asks, and the kernel or refusal that answers."""
 
-from typing import Generic, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Generic, Self, TypeVar
 
 import msgspec
 
@@ -22,6 +23,16 @@ class Refusal(msgspec.Struct, frozen=True):
 
     name: str
     reason: str
+
+
+class Tunable(msgspec.Struct, frozen=True):
+    """A setting that `engine tune` may vary. Only the kernel reads its choices, which are stored as they are."""
+
+    name: str
+    tokens: int
+    """A number of tokens at which the setting counts."""
+    choices: tuple[str, ...]
+    """Those near the present one. The search asks again from the best."""
 
 
 S = TypeVar("S", bound=Spec)
@@ -48,6 +59,13 @@ class Kernel(Generic[S]):
     def describe(self) -> str:
         """Its settings, such as tiles. When this changes, the self-test runs again."""
         return ""
+
+    def tunables(self) -> Sequence[Tunable]:
+        return ()
+
+    def with_tuning(self, choices: Mapping[str, str]) -> Self:
+        """A kernel like this one, with these choices for the named settings. Raises ValueError for unknown ones."""
+        raise ValueError("it has no settings")
 
 
 class Norm(msgspec.Struct, frozen=True):

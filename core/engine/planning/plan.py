@@ -21,6 +21,7 @@ from engine.options import Options
 from engine.planning.ranking import Operation, rank
 from engine.quantization.settings import Quantization, check_named_method
 from engine.registry import REFERENCE, Registry
+from engine.tuning import table
 
 # Below this size, activations need no 64-bit offsets, and Triton's AMD back end needs no second build.
 _LARGEST_ACTIVATION = 2**31 - 1
@@ -68,6 +69,11 @@ class Plan:
         return None
 
 
+def parallel_for(options: Options, rank: int) -> Parallel:
+    group, stages = options.tensor_parallel_size, options.pipeline_parallel_size
+    return Parallel(rank % group, group, rank // group % stages, stages, options.enable_expert_parallel)
+
+
 def make_plan(
     options: Options,
     config: Config,
@@ -100,6 +106,10 @@ def make_plan(
         for plugin in registry.plugins.values()
         if plugin.name == REFERENCE or plugin is placement.family or (not plugin.family and options.plugin != REFERENCE)
     ]
+    try:
+        table.read(placement.target)
+    except EngineError as error:
+        notes.append(f"No tuned settings are used. {error}")
     operations = {spec: rank(spec, placement.target, plugins) for spec in specs}
 
     on_cpu = placement.device.type == "cpu"
@@ -110,12 +120,12 @@ def make_plan(
 
     weight_bytes = sum(layer.nbytes for layer in context.layers)
     snapshots = 0
-    if state_bytes := _state_bytes(context.layers, operations):
+    if each_state := state_bytes(context.layers, operations):
         spare = options.gpu_memory_utilization * placement.target.memory_bytes / placement.sharers - weight_bytes
-        slots = int(_CPU_STATE_BYTES if on_cpu else _STATE_SHARE * spare) // state_bytes
+        slots = int(_CPU_STATE_BYTES if on_cpu else _STATE_SHARE * spare) // each_state
         snapshots = min(max(slots // 4, 2), max(seats, 16)) if options.enable_prefix_caching else 0
         if seats > (most := max(slots - snapshots, 1)):
-            notes.append(f"Lowered --max-num-seqs from {seats} to {most}: each holds {size(state_bytes)} of state.")
+            notes.append(f"Lowered --max-num-seqs from {seats} to {most}: each holds {size(each_state)} of state.")
             seats = most
     return Plan(
         placement=placement,
@@ -146,7 +156,7 @@ def _drop_other_stages_ends(context: Context, model: Model) -> None:
         context.layers.remove(model.head)
 
 
-def _state_bytes(layers: list[Layer], operations: dict[Spec, Operation]) -> int:
+def state_bytes(layers: list[Layer], operations: dict[Spec, Operation]) -> int:
     """Of one request's recurrent state."""
     kernels = [operations[layer.spec].chosen.kernel for layer in layers if isinstance(layer, GatedDeltaNet)]
     return sum(cast(DeltaRuleKernel, kernel).allocate(1, torch.device("meta")).nbytes for kernel in kernels)
@@ -164,8 +174,6 @@ def _choose_dtype(options: Options, config: Config, placement: Placement, notes:
     on_cpu = placement.device.type == "cpu"
     if options.dtype != "auto":
         dtype: torch.dtype = getattr(torch, options.dtype)
-        if family and on_cpu and dtype == torch.bfloat16:
-            raise EngineError("Triton's interpreter computes bfloat16 wrongly. Use --dtype float16 or float32.")
         if family and dtype not in family.dtypes:
             notes.append(f"This GPU is slow at {dtype_name(dtype)}; {dtype_name(family.dtypes[0])} is faster.")
         return dtype

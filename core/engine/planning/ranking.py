@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from engine.errors import EngineError
 from engine.hardware.target import Target
 from engine.ops.attention import PagedAttentionSpec
 from engine.ops.base import Kernel, Refusal, Spec
@@ -14,6 +15,7 @@ from engine.ops.linear import LinearSpec
 from engine.ops.moe import MoeSpec
 from engine.ops.sampling import SamplingSpec
 from engine.registry import Plugin
+from engine.tuning import table
 
 _HOOKS = {
     LinearSpec: "quantization",
@@ -29,11 +31,12 @@ _HOOKS = {
 class Candidate:
     plugin: str
     kernel: Kernel[Any]
+    tuned: bool = False
 
     @property
     def label(self) -> str:
         layout = getattr(self.kernel, "layout", None)
-        return f"{self.plugin}/{self.kernel.name}" + (f" on {layout.name}" if layout else "")
+        return f"{self.plugin}/{self.kernel.name}" + (f" on {layout.name}" if layout else "") + " (tuned)" * self.tuned
 
 
 @dataclass
@@ -85,4 +88,19 @@ def rank(spec: Spec, target: Target, plugins: Sequence[Plugin]) -> Operation:
         found = ask(_HOOKS[type(spec)], Kernel, spec=spec)
     candidates = (Candidate(plugin, kernel) for plugin, kernel in found)
     operation.candidates = sorted(candidates, key=lambda candidate: (-candidate.kernel.priority, candidate.label))
+    _add_tuned(operation, target)
     return operation
+
+
+def _add_tuned(operation: Operation, target: Target) -> None:
+    """The kernel as it was shipped stays next in rank."""
+    if not operation.candidates:
+        return
+    best = operation.chosen
+    try:
+        if choices := table.read(target).choices(best.label, operation.spec):
+            operation.candidates.insert(0, Candidate(best.plugin, best.kernel.with_tuning(choices), tuned=True))
+    except EngineError:
+        pass  # the plan has a note on it
+    except ValueError as error:
+        operation.refusals.append(Refusal(f"{best.label} (tuned)", f"{error}. Run `engine tune` again"))

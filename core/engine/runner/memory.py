@@ -39,6 +39,10 @@ def count_pages(plan: Plan, options: Options, page_bytes: int) -> int:
     """Call it after the warm-up, while PyTorch still holds a step's peak memory."""
     on_gpu = plan.placement.device.type == "cuda"
     room = _room(plan, options) if on_gpu else plan.placement.target.memory_bytes - plan.weight_bytes
+    return pages_in(room, plan, options, page_bytes)
+
+
+def pages_in(room: int, plan: Plan, options: Options, page_bytes: int) -> int:
     if options.num_gpu_blocks_override or options.kv_cache_memory_bytes:
         pages = options.num_gpu_blocks_override or (options.kv_cache_memory_bytes or 0) // page_bytes
         if pages * page_bytes > room:
@@ -47,19 +51,25 @@ def count_pages(plan: Plan, options: Options, page_bytes: int) -> int:
             raise EngineError(f"--kv-cache-memory-bytes must cover at least one page: {page_bytes} bytes.")
     else:
         useful = max(plan.seats * -(-plan.max_length // plan.page_size), _ENOUGH_PAGES)
-        pages = min((room if on_gpu else _CPU_BYTES) // page_bytes, useful)
+        pages = min((_CPU_BYTES if plan.placement.device.type == "cpu" else room) // page_bytes, useful)
         if pages < 1:
             raise EngineError(f"No memory is left for the KV cache. Raise --gpu-memory-utilization, {_LESS_MEMORY}.")
     return min(pages, (2**31 - 1) // plan.page_size)  # slots are int32
 
 
+def allowed_bytes(total: int, options: Options) -> int:
+    sized = options.num_gpu_blocks_override or options.kv_cache_memory_bytes
+    return total if sized else int(total * options.gpu_memory_utilization)
+
+
+def set_aside(plan: Plan) -> int:
+    return max(plan.kernel(spec).workspace_bytes for spec in plan.operations) + _RESERVE_BYTES
+
+
 def _room(plan: Plan, options: Options) -> int:
     free, total = torch.cuda.mem_get_info(plan.placement.device)
-    sized = options.num_gpu_blocks_override or options.kv_cache_memory_bytes
-    share = total if sized else int(total * options.gpu_memory_utilization)
-    share //= plan.placement.sharers
-    workspace = max(plan.kernel(spec).workspace_bytes for spec in plan.operations)
-    return min(share - torch.cuda.memory_reserved(plan.placement.device), free) - workspace - _RESERVE_BYTES
+    share = allowed_bytes(total, options) // plan.placement.sharers
+    return min(share - torch.cuda.memory_reserved(plan.placement.device), free) - set_aside(plan)
 
 
 def fit_context(plan: Plan, options: Options, pages: int) -> int:

@@ -5,6 +5,7 @@ They also reach a step's peak memory. On meta tensors, they show what a plan wou
 
 from collections.abc import Iterable, Iterator
 
+from engine.ops.base import Spec
 from engine.planning.plan import Plan
 from engine.runner.runner import Runner
 from engine.scheduling.step import Admission, Grant, Row, Sampling, Step
@@ -14,6 +15,12 @@ _COSTLIEST = Sampling(temperature=1, top_k=2, top_p=0.9, presence_penalty=1, log
 
 def variants(plan: Plan) -> list[int]:
     return sorted({count for spec in plan.operations for count in plan.kernel(spec).variants})
+
+
+def launched_variants(plan: Plan, spec: Spec) -> list[int]:
+    """Those of an operation's variants that a step can reach."""
+    most = plan.seats if spec == plan.model.head.spec else plan.token_budget
+    return [count for count in plan.kernel(spec).variants if count <= most]
 
 
 def warm_up(runner: Runner, counts: Iterable[int]) -> None:

@@ -1,15 +1,40 @@
 """A process that compiles and tries kernels. If one aborts the compiler or faults the GPU, only this dies."""
 
 import contextlib
+import functools
+from typing import Any
 
 import torch
 
+from engine.console import last_line
+from engine.hardware.target import Build, Target
+from engine.ops.base import Kernel
+from engine.ops.specs import decode_dtype
 from engine.planning.ranking import rank
 from engine.process import connect_to_parent
-from engine.registry import Registry
+from engine.registry import Plugin, Registry
 from engine.selftest.cases import compare
 from engine.selftest.inputs import MismatchError
+from engine.selftest.timing import time_call
 from engine.selftest.verdicts import Trial, Verdict
+
+
+@functools.cache
+def _compile_only(plugin: Plugin, target: Target) -> list[Build]:
+    return plugin.toolchain.compile_only(target) if plugin.toolchain else []
+
+
+def _try(trial: Trial, plugin: Plugin, kernel: Kernel[Any], device: torch.device) -> Verdict:
+    if trial.task == "time":
+        return Verdict(seconds=time_call(kernel, trial.tokens, device))
+    if trial.task == "compare":
+        compare(kernel, trial.tokens, device)
+        return Verdict()
+    builds = _compile_only(plugin, trial.target)
+    known = len(builds)
+    with contextlib.suppress(MismatchError):  # nothing ran
+        compare(kernel, trial.tokens, device)
+    return Verdict(builds=builds[known:])
 
 
 def _judge(trial: Trial, registry: Registry) -> Verdict:
@@ -18,22 +43,21 @@ def _judge(trial: Trial, registry: Registry) -> Verdict:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         candidates = rank(trial.spec, trial.target, list(registry.plugins.values())).candidates
-        compare(next(each.kernel for each in candidates if each.label == trial.label), trial.tokens, device)
+        chosen = next(each for each in candidates if each.label == trial.label)
+        kernel = chosen.kernel.with_tuning(dict(trial.choices)) if trial.choices else chosen.kernel
+        return _try(trial, registry.plugins[chosen.plugin], kernel, device)
     except MismatchError as error:
         return Verdict(str(error))
     except Exception as error:
-        # Compilers quote the source first and give the reason last.
-        reason = (str(error).strip().splitlines() or [""])[-1]
         passing = isinstance(error, OSError | MemoryError) or "out of memory" in str(error)
-        return Verdict(f"it raised {type(error).__name__}: {reason}", lasting=not passing)
+        unlaunched = type(error).__name__ == "OutOfResources"
+        return Verdict(f"it raised {type(error).__name__}: {last_line(error)}", not passing, harmless=unlaunched)
     finally:
         torch.cuda.empty_cache()
-    return Verdict()
 
 
 def main() -> None:
-    channel = connect_to_parent(Trial, lambda _, dtype: getattr(torch, dtype.removeprefix("torch.")))
-    registry = Registry.load()
+    channel, registry = connect_to_parent(Trial, decode_dtype), Registry.load()
     with contextlib.suppress(EOFError, BrokenPipeError), torch.inference_mode():
         while True:
             channel.send(_judge(channel.receive(), registry))

@@ -9,7 +9,7 @@ from torch import Tensor
 from engine.ops.attention import PagedAttentionKernel, PagedAttentionWeights
 from engine.ops.batch import Batch, Span
 from engine.ops.cache import slots_of
-from engine.ops.delta import DeltaRuleKernel, DeltaRuleWeights
+from engine.ops.delta import DeltaRuleKernel, DeltaRuleSpec, DeltaRuleWeights
 from engine.ops.latent import LatentAttentionKernel, LatentAttentionWeights
 from engine.reference.attention import Attention, TokenMajor
 from engine.reference.delta import DeltaRule
@@ -34,8 +34,7 @@ def compare_attention(
     old = torch.cat([slots_of(batch.page_table[seat], history, spec.page_size) for seat, history, _ in spans])
     new, pages = batch.slots[: len(batch.slots) - padding].long(), batch.page_table.numel()
     history = random(len(old), spec.vectors, spec.size).to(spec.dtype)
-    make_case = _paged if isinstance(kernel, PagedAttentionKernel) else _latent
-    reference, call = make_case(kernel.spec, random, len(batch.slots), max(map(sum, rows)))
+    reference, call = make_case(kernel, random, len(batch.slots), max(map(sum, rows)))
 
     def run(attention: Any) -> tuple[Tensor, Tensor]:
         cache = attention.layout.allocate(pages, device)
@@ -50,6 +49,13 @@ def compare_attention(
     require_close("cache", got_cache[written], expected_cache[written], kernel.spec.dtype, _FP8_STEP * spec.quantized)
     if not torch.equal(got_cache.isnan(), expected_cache.isnan()):
         raise MismatchError("it wrote to cache slots that are not the batch's")
+
+
+def make_case(
+    kernel: PagedAttentionKernel | LatentAttentionKernel, random: Random, tokens: int, positions: int
+) -> tuple[Any, Call]:
+    """The reference, and a function that calls it or the kernel on the same inputs."""
+    return (_paged if isinstance(kernel, PagedAttentionKernel) else _latent)(kernel.spec, random, tokens, positions)
 
 
 def _paged(spec: Any, random: Random, tokens: int, positions: int) -> tuple[Any, Call]:
@@ -81,15 +87,19 @@ def _latent(spec: Any, random: Random, tokens: int, positions: int) -> tuple[Any
     return LatentAttention(spec, TokenMajor(spec.cache)), call
 
 
-def compare_delta_rule(kernel: DeltaRuleKernel, steps: Sequence[Sequence[int]], device: torch.device) -> None:
-    """A state's form is the kernel's own, so it is judged by later steps. Each gives the tokens of every seat."""
-    spec, random, reference = kernel.spec, Random(device), DeltaRule(kernel.spec)
-    weights = DeltaRuleWeights(
+def delta_weights(spec: DeltaRuleSpec, random: Random) -> DeltaRuleWeights:
+    return DeltaRuleWeights(
         random(spec.taps, spec.channels, spread=0.5),
         random(spec.value_heads, mean=-0.5),
         random(spec.value_heads, mean=-2.5),  # slow decay, so that a lost state shows
         random.gains(spec.value_size),
     )
+
+
+def compare_delta_rule(kernel: DeltaRuleKernel, steps: Sequence[Sequence[int]], device: torch.device) -> None:
+    """A state's form is the kernel's own, so it is judged by later steps. Each gives the tokens of every seat."""
+    spec, random, reference = kernel.spec, Random(device), DeltaRule(kernel.spec)
+    weights = delta_weights(spec, random)
     seats = len(steps[0])
     states, expected_states = (each.allocate(seats + 1, device).fill_(torch.nan) for each in (kernel, reference))
     positions = [0] * seats

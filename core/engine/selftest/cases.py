@@ -11,7 +11,7 @@ from engine.ops.attention import PagedAttentionKernel
 from engine.ops.base import Kernel
 from engine.ops.delta import DeltaRuleKernel
 from engine.ops.latent import LatentAttentionKernel
-from engine.ops.linear import LinearKernel, LinearWeights
+from engine.ops.linear import LinearKernel, LinearSpec, LinearWeights
 from engine.ops.moe import MoeKernel, MoeSpec, MoeWeights
 from engine.ops.sampling import SamplingBatch, SamplingKernel
 from engine.reference.linear import Linear, rms_norm
@@ -23,6 +23,25 @@ from engine.selftest.inputs import FP8_ERROR, MismatchError, Random, require_clo
 _ROUTER_JITTER = 0.02  # several times what rounding can do to a router's logit
 
 
+def linear_weights(spec: LinearSpec, random: Random) -> LinearWeights:
+    return LinearWeights(
+        random.matrix(spec.weight_format, spec.weight_rows, spec.in_features, dtype=spec.dtype),
+        random(spec.weight_rows, dtype=spec.dtype) if spec.bias else None,
+        random.gains(spec.in_features) if spec.norm else None,
+    )
+
+
+def moe_weights(spec: MoeSpec, random: Random) -> MoeWeights:
+    hidden, inner, held = spec.hidden_size, spec.expert_size, len(spec.own)
+    return MoeWeights(
+        random.gains(hidden),
+        random(spec.experts + spec.shared_gate, hidden, dtype=spec.dtype, spread=hidden**-0.5),
+        random.matrix(spec.gate_up_format, held, 2 * inner, hidden, dtype=spec.dtype),
+        random.matrix(spec.down_format, held, hidden, inner, dtype=spec.dtype),
+        random(spec.experts, mean=-0.8, spread=0.1) if spec.routing.bias else None,
+    )
+
+
 @singledispatch
 def compare(kernel: Kernel[Any], tokens: int, device: torch.device) -> None:
     """Raises MismatchError unless the kernel agrees with the reference at about so many tokens."""
@@ -32,11 +51,7 @@ def compare(kernel: Kernel[Any], tokens: int, device: torch.device) -> None:
 @compare.register
 def _linear(kernel: LinearKernel, tokens: int, device: torch.device) -> None:
     spec, random = kernel.spec, Random(device)
-    weights = LinearWeights(
-        random.matrix(spec.weight_format, spec.weight_rows, spec.in_features, dtype=spec.dtype),
-        random(spec.weight_rows, dtype=spec.dtype) if spec.bias else None,
-        random.gains(spec.in_features) if spec.norm else None,
-    )
+    weights = linear_weights(spec, random)
     # A wider input is there to hold values that `dtype` cannot.
     spread = 3 if spec.input_dtype == spec.dtype else 1e5
     x = random(tokens, spec.in_features, dtype=spec.input_dtype, spread=spread)
@@ -50,14 +65,7 @@ def _linear(kernel: LinearKernel, tokens: int, device: torch.device) -> None:
 @compare.register
 def _moe(kernel: MoeKernel, tokens: int, device: torch.device) -> None:
     spec, random = kernel.spec, Random(device)
-    hidden, inner, held = spec.hidden_size, spec.expert_size, len(spec.own)
-    weights = MoeWeights(
-        random.gains(hidden),
-        random(spec.experts + spec.shared_gate, hidden, dtype=spec.dtype, spread=hidden**-0.5),
-        random.matrix(spec.gate_up_format, held, 2 * inner, hidden, dtype=spec.dtype),
-        random.matrix(spec.down_format, held, hidden, inner, dtype=spec.dtype),
-        random(spec.experts, mean=-0.8, spread=0.1) if spec.routing.bias else None,
-    )
+    hidden, weights = spec.hidden_size, moe_weights(spec, random)
     # Small, so that the residual does not hide the experts' part.
     expected = _decided(spec, weights, random(4 * tokens + 32, hidden, dtype=spec.residual_dtype, spread=0.05), random)[
         :tokens

@@ -34,7 +34,7 @@ def require_close(what: str, got: Tensor, expected: Tensor, dtype: torch.dtype, 
 
 class Random:
     def __init__(self, device: torch.device) -> None:
-        self._generator = torch.Generator(device).manual_seed(0)
+        self.device, self._generator = device, torch.Generator(device).manual_seed(0)
 
     def __call__(self, *shape: int, dtype: torch.dtype = torch.float32, mean: float = 0, spread: float = 1) -> Tensor:
         values = torch.empty(shape, dtype=dtype, device=self._generator.device)

@@ -1,26 +1,16 @@
 """Tries each chosen kernel on the device, in child processes, and demotes those that fail."""
 
-import contextlib
-import os
-import queue
-import signal
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from typing import Any, cast
-
-import torch
 
 from engine.console import log, progress
 from engine.planning.plan import Plan
 from engine.planning.ranking import Operation
-from engine.process import Child
 from engine.registry import REFERENCE
+from engine.runner.warmup import launched_variants
 from engine.selftest import verdicts
-from engine.selftest.verdicts import Trial, Verdict
-
-_PATIENCE_SECONDS = 300  # for one compile and launch; the interpreter gets as long as it needs
-_MOST_CHILDREN = 8
-_CHILD_BYTES = 2 * 2**30  # a process's own share of the GPU, before any weights
+from engine.selftest.pool import Pool, count_children
+from engine.selftest.verdicts import Trial
 
 
 def self_test(plan: Plan) -> None:
@@ -44,58 +34,19 @@ def _failures(plan: Plan, operations: Sequence[Operation]) -> dict[Any, tuple[in
     paths = {}
     for operation in operations:
         chosen = operation.chosen
-        for tokens in chosen.kernel.variants:
-            if tokens <= (plan.seats if operation.spec is plan.model.head.spec else plan.token_budget):
-                trial = Trial(placement.target, str(placement.device), cast(Any, operation.spec), chosen.label, tokens)
-                paths[trial] = verdicts.path_for(trial, chosen.kernel, toolchain.version if toolchain else "")
+        for tokens in launched_variants(plan, operation.spec):
+            trial = Trial(placement.target, str(placement.device), cast(Any, operation.spec), chosen.label, tokens)
+            paths[trial] = verdicts.path_for(trial, chosen.kernel, toolchain.version if toolchain else "")
     known = {trial: verdicts.recall(path) for trial, path in paths.items()}
     if new := [trial for trial, verdict in known.items() if verdict is None]:
-        with progress("Compiling and testing kernels", len(new)) as advance:
-            for trial, verdict in zip(new, _run(plan, new), strict=True):
+        # Ranks start at different places, so that each finds most kernels in the cache that the others fill.
+        first = len(new) * plan.parallel.rank // plan.parallel.size
+        new = new[first:] + new[:first]
+        room = 2 * max(layer.nbytes for layer in plan.layers)
+        children = count_children(placement.device, room, neighbours=placement.neighbours, sharers=placement.sharers)
+        with Pool(children) as pool, progress("Compiling and testing kernels", len(new)) as advance:
+            for trial, verdict in zip(new, pool.run(new), strict=True):
                 verdicts.remember(paths[trial], verdict)
                 known[trial] = verdict
                 advance(1)
     return {trial.spec: (trial.tokens, said.failure) for trial, said in known.items() if said and said.failure}
-
-
-def _count_children(plan: Plan) -> int:
-    count = min(len(os.sched_getaffinity(0)) // plan.placement.neighbours, _MOST_CHILDREN)
-    if plan.placement.device.type == "cuda":
-        largest = max(layer.nbytes for layer in plan.layers)
-        free, _ = torch.cuda.mem_get_info(plan.placement.device)
-        count = min(count, free // plan.placement.sharers // (_CHILD_BYTES + 2 * largest))
-    return max(count, 1)
-
-
-def _run(plan: Plan, trials: Sequence[Trial]) -> Iterator[Verdict]:
-    patience = _PATIENCE_SECONDS if plan.placement.device.type == "cuda" else None
-    idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
-
-    def attempt(trial: Trial) -> Verdict:
-        try:
-            child = idle.get_nowait()
-        except queue.Empty:
-            child = Child("engine.selftest", Verdict)
-        verdict = _ask(child, trial, patience)
-        if verdict.failure:
-            child.close()  # a kernel that failed may have damaged its process
-        else:
-            idle.put(child)
-        return verdict
-
-    try:
-        with ThreadPoolExecutor(_count_children(plan)) as threads:
-            yield from threads.map(attempt, trials)
-    finally:
-        while not idle.empty():
-            idle.get().close()
-
-
-def _ask(child: Child, trial: Trial, patience: float | None) -> Verdict:
-    with contextlib.suppress(EOFError, OSError):
-        child.send(trial)
-        if not child.connection.poll(patience):
-            return Verdict(f"it gave no result in {patience} seconds", lasting=False)
-        verdict: Verdict = child.receive()
-        return verdict
-    return Verdict(f"its process {child.cause_of_death()}", lasting=child.process.returncode != -signal.SIGKILL)

@@ -3,40 +3,42 @@
 import contextlib
 import functools
 import hashlib
-import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import torch
 
-from engine.hardware.target import Target
-from engine.ops.attention import PagedAttentionSpec
+from engine.folders import cache_folder
+from engine.hardware.target import Build, Target
 from engine.ops.base import Kernel
-from engine.ops.delta import DeltaRuleSpec
-from engine.ops.latent import LatentAttentionSpec
-from engine.ops.linear import LinearSpec
-from engine.ops.moe import MoeSpec
-from engine.ops.sampling import SamplingSpec
+from engine.ops.specs import AnySpec
 
 
 class Trial(msgspec.Struct, frozen=True):
     target: Target
     device: str
-    spec: LinearSpec | PagedAttentionSpec | LatentAttentionSpec | DeltaRuleSpec | MoeSpec | SamplingSpec
+    spec: AnySpec
     label: str
     tokens: int
+    task: Literal["compare", "compile", "time"] = "compare"
+    choices: tuple[tuple[str, str], ...] = ()
+    """For the kernel's tunable settings."""
 
 
 class Verdict(msgspec.Struct, frozen=True):
     failure: str | None = None
     lasting: bool = True
     """False if the cause may pass, as a lack of memory does. Such a verdict is not remembered."""
+    harmless: bool = False
+    """The failure came before any launch, so the process can go on."""
+    seconds: float = 0
+    builds: list[Build] = []
 
 
 def folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "engine" / "self-test"
+    return cache_folder() / "self-test"
 
 
 def path_for(trial: Trial, kernel: Kernel[Any], toolchain_version: str) -> Path:

@@ -12,12 +12,11 @@ from engine.console import log, size
 from engine.distributed.layout import Post, ranks_per_replica
 from engine.errors import EngineError
 from engine.hardware.machine import detect
-from engine.hardware.placement import Demand, place
+from engine.hardware.placement import Demand, place, ready_toolchain
 from engine.layers.config import Config
-from engine.layers.parallel import Parallel
 from engine.options import Options
 from engine.planning import report
-from engine.planning.plan import Plan, make_plan
+from engine.planning.plan import Plan, make_plan, parallel_for
 from engine.quantization.settings import UNUSED
 from engine.registry import Registry
 from engine.runner import graphs, memory, warmup
@@ -83,8 +82,8 @@ def _plan(options: Options, post: Post) -> tuple[Plan, Reader]:
     config, group = Config(source.read_config(options.hf_overrides)), options.tensor_parallel_size
     demand = Demand(post.local_rank, post.local_ranks, group, may_share=options.distributed_backend == "gloo")
     placement = place(detect(), registry, plugin=options.plugin, on_cpu=options.device == "cpu", demand=demand)
-    stage, rank = divmod(post.rank % ranks_per_replica(options), group)
-    parallel = Parallel(rank, group, stage, options.pipeline_parallel_size, options.enable_expert_parallel)
+    ready_toolchain(placement)
+    parallel = parallel_for(options, post.rank)
     plan = make_plan(options, config, registry, placement, parallel=parallel)
     log.info("%s", announced := report.describe(plan))
     for note in plan.notes if post.local_rank == 0 else ():

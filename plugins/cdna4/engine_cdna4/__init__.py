@@ -3,17 +3,7 @@
 import torch
 
 from engine.plugin import Family, Target
-from engine_kernels import (
-    DecodeTile,
-    DeltaTile,
-    FewTokensTile,
-    LatentTile,
-    MatmulTile,
-    MatvecTile,
-    PrefillTile,
-    Tiles,
-    TritonPlugin,
-)
+from engine_kernels import DecodeTile, DeltaTile, LatentTile, MatmulTile, MatvecTile, PrefillTile, Tiles, TritonPlugin
 
 __all__ = ["plugin"]
 
@@ -42,7 +32,6 @@ plugin = TritonPlugin(
     Tiles(
         matvec=MatvecTile(rows=4, columns=2048, warps=4),
         packed_matvec=MatvecTile(rows=8, columns=4096, warps=2),
-        few_tokens=FewTokensTile(tokens=4, rows=8, columns=2048, warps=4),
         matmul=(
             MatmulTile(tokens=16, rows=64, depth=256, warps=4, stages=2, programs_per_unit=2),
             MatmulTile(tokens=32, rows=64, depth=256, warps=4, stages=2, programs_per_unit=2),
@@ -50,7 +39,7 @@ plugin = TritonPlugin(
             MatmulTile(tokens=128, rows=128, depth=64, warps=8, stages=2),
         ),
         library_from=65,
-        decode=DecodeTile(keys=128, warps=4, programs_per_unit=2, flipped=True),
+        decode=DecodeTile(keys=64, warps=1, programs_per_unit=8),
         prefill=PrefillTile(queries=128, keys=64, warps=8),
         latent_decode=(
             LatentTile(queries=16, keys=64, warps=4, programs_per_unit=2, flipped=True),

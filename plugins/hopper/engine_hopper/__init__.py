@@ -3,17 +3,7 @@
 import torch
 
 from engine.plugin import Family, Target
-from engine_kernels import (
-    DecodeTile,
-    DeltaTile,
-    FewTokensTile,
-    LatentTile,
-    MatmulTile,
-    MatvecTile,
-    PrefillTile,
-    Tiles,
-    TritonPlugin,
-)
+from engine_kernels import DecodeTile, DeltaTile, LatentTile, MatmulTile, MatvecTile, PrefillTile, Tiles, TritonPlugin
 
 __all__ = ["plugin"]
 
@@ -40,9 +30,8 @@ plugin = TritonPlugin(
         dtypes=(torch.bfloat16, torch.float16),
     ),
     Tiles(
-        matvec=MatvecTile(rows=8, columns=1024, warps=4),
+        matvec=MatvecTile(rows=4, columns=2048, warps=4),
         packed_matvec=MatvecTile(rows=8, columns=4096, warps=4),
-        few_tokens=FewTokensTile(tokens=4, rows=8, columns=1024, warps=4),
         matmul=(
             MatmulTile(tokens=16, rows=64, depth=128, warps=4, stages=3, programs_per_unit=2),
             MatmulTile(tokens=32, rows=64, depth=128, warps=4, stages=3, programs_per_unit=2),
@@ -50,20 +39,20 @@ plugin = TritonPlugin(
             MatmulTile(tokens=128, rows=256, depth=64, warps=8, stages=3),
         ),
         library_from=33,
-        decode=DecodeTile(keys=64, warps=4, stages=3, programs_per_unit=4),
-        prefill=PrefillTile(queries=128, keys=64, warps=4, stages=3),
+        decode=DecodeTile(keys=64, warps=4, stages=2, programs_per_unit=4),
+        prefill=PrefillTile(queries=256, keys=64, warps=8, stages=3),
         latent_decode=(
             LatentTile(queries=16, keys=64, warps=4, stages=3, programs_per_unit=2),
             LatentTile(queries=32, keys=64, warps=8, stages=3, programs_per_unit=1),
             LatentTile(queries=64, keys=64, warps=8, stages=3, programs_per_unit=1),
         ),
-        latent_prefill=PrefillTile(queries=128, keys=64, warps=8, stages=3),
+        latent_prefill=PrefillTile(queries=256, keys=64, warps=8, stages=3),
         delta=DeltaTile(tokens=64, columns=32, warps=4, stages=3, step_warps=8),
         fp8_matmul=(
             MatmulTile(tokens=16, rows=64, depth=128, warps=4, stages=3, programs_per_unit=2),
             MatmulTile(tokens=32, rows=64, depth=128, warps=4, stages=3, programs_per_unit=2),
             MatmulTile(tokens=64, rows=128, depth=128, warps=4, stages=3, programs_per_unit=2),
-            MatmulTile(tokens=64, rows=128, depth=128, warps=4, stages=3),
+            MatmulTile(tokens=128, rows=128, depth=128, warps=8, stages=4),
         ),
     ),
 )

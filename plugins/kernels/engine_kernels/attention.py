@@ -12,6 +12,7 @@ from engine_kernels.device import attention
 from engine_kernels.launcher import launch
 from engine_kernels.splits import Splitter
 from engine_kernels.tiles import SMALLEST_DOT, ceil_div, dot_size, shrunk
+from engine_kernels.tuning import MANY_TOKENS, Tiled
 
 _AT_ONCE = 1024  # elements, in the kernels that only move them
 
@@ -37,12 +38,13 @@ class Shape:
     native: bool
 
 
-class PagedAttention(PagedAttentionKernel):
+class PagedAttention(Tiled, PagedAttentionKernel):
     name = "attention"
     variants = (1, 2)
 
     def __init__(self, spec: PagedAttentionSpec, layout: KVLayout, chip: Chip) -> None:
         super().__init__(spec, layout)
+        self._chip = chip
         self._shape = Shape(
             heads=spec.heads,
             kv_heads=spec.kv_heads,
@@ -66,6 +68,9 @@ class PagedAttention(PagedAttentionKernel):
             heads=spec.heads, size=spec.head_size, keys=self._decode.keys, shares=shares, own=False
         )
         self.workspace_bytes = self._splitter.workspace_bytes
+
+    def _tiles_in_use(self) -> dict[str, int]:
+        return {"decode": 1, "prefill": MANY_TOKENS}
 
     def describe(self) -> str:
         return f"{self._shape} {self._decode} {self._prefill} {self._options}"

@@ -11,6 +11,7 @@ from engine_kernels.device import delta
 from engine_kernels.launcher import launch
 from engine_kernels.layout import any_size
 from engine_kernels.tiles import ceil_div, dot_size, shrunk
+from engine_kernels.tuning import MANY_TOKENS, Tiled
 
 _SMALLEST_BLOCK = 64  # with values 16 wide, what Triton 3.6 builds for Hopper is wrong, and can fault
 _CONVOLVED_AT_ONCE = 32  # tokens
@@ -36,12 +37,13 @@ class Shape:
     epsilon: float
 
 
-class DeltaRule(DeltaRuleKernel):
+class DeltaRule(Tiled, DeltaRuleKernel):
     name = "delta rule"
     variants = (1, 2)
 
     def __init__(self, spec: DeltaRuleSpec, chip: Chip) -> None:
         super().__init__(spec)
+        self._chip = chip
         ring = spec.value_heads * spec.key_size * spec.value_size
         self._shape = Shape(
             key_heads=spec.key_heads,
@@ -59,6 +61,9 @@ class DeltaRule(DeltaRuleKernel):
         )
         self._tile = shrunk(chip.tiles.delta, self._shape.key_block * spec.dtype.itemsize // 256)
         self._options = chip.tiles.dot_options
+
+    def _tiles_in_use(self) -> dict[str, int]:
+        return {"delta": MANY_TOKENS}
 
     def describe(self) -> str:
         return f"{self._tile} {self._options}"

@@ -41,7 +41,8 @@ def _scaled(handle: Any, scales: Any) -> NDArray[Any]:
         values = _E2M1[np.stack([handle.data & 15, handle.data >> 4], -1)].reshape(len(handle.data), -1)
     else:
         values = _numbers(handle).astype(np.float32)
-    return values if scales is None else values * np.exp2(scales.data.astype(np.float32) - 127).repeat(32, -1)
+    factors = 1 if scales is None else np.exp2(scales.data.astype(np.float32) - 127).repeat(32, -1)
+    return np.asarray(values * factors)
 
 
 @dataclasses.dataclass

@@ -23,6 +23,7 @@ from engine_kernels.launcher import launch
 from engine_kernels.linear import Linear
 from engine_kernels.splits import Splitter
 from engine_kernels.tiles import SMALLEST_DOT, ceil_div, dot_size, shrunk
+from engine_kernels.tuning import MANY_TOKENS, Tiled
 
 _PASS_BYTES = 512 * 2**20
 _TURNED_AT_ONCE, _GATHERED_AT_ONCE = 32, 8
@@ -53,12 +54,13 @@ class Shape:
     native: bool
 
 
-class LatentAttention(LatentAttentionKernel):
+class LatentAttention(Tiled, LatentAttentionKernel):
     name = "latent attention"
     variants = (1, 2)
 
     def __init__(self, spec: LatentAttentionSpec, layout: KVLayout, chip: Chip, pass_bytes: int = _PASS_BYTES) -> None:
         super().__init__(spec, layout)
+        self._chip = chip
         tiles, growth = chip.tiles, spec.query_growth
         self._shape = shape = Shape(
             heads=spec.heads,
@@ -82,6 +84,7 @@ class LatentAttention(LatentAttentionKernel):
         )
         self._options, itemsize = tiles.dot_options, spec.dtype.itemsize
         decode = next((tile for tile in tiles.latent_decode if spec.heads <= tile.queries), tiles.latent_decode[-1])
+        self._decode_index = tiles.latent_decode.index(decode)
         self._decode = shrunk(decode, shape.latent_block * itemsize // 1024)
         self._prefill = shrunk(tiles.latent_prefill, max(shape.plain_block, shape.value_block) * itemsize // 256)
         self._by_head = {"TOKENS": SMALLEST_DOT, "COLUMNS": 64, "DEPTH": min(tiles.matmul[0].depth, 256 // itemsize)}
@@ -104,6 +107,9 @@ class LatentAttention(LatentAttentionKernel):
             max(pass_bytes // ((width + spec.cache.size) * itemsize * _GATHERED_AT_ONCE), 1) * _GATHERED_AT_ONCE
         )
         self.workspace_bytes = pass_bytes + self._splitter.workspace_bytes
+
+    def _tiles_in_use(self) -> dict[str, int]:
+        return {f"latent_decode.{self._decode_index}": 1, "latent_prefill": MANY_TOKENS}
 
     def describe(self) -> str:
         return f"{self._shape} {self._decode} {self._prefill} {self._by_head} {self._expand.describe()}"

@@ -11,6 +11,7 @@ from engine_kernels.device import products, rows
 from engine_kernels.launcher import launch
 from engine_kernels.operand import Operand, Packed
 from engine_kernels.tiles import MatmulTile, MatvecTile, ceil_div
+from engine_kernels.tuning import MANY_TOKENS, Tiled
 
 _MOST_SPLITS = 8
 _FEWEST_STEPS = 4  # of a split's loop; with fewer, its loads never overlap
@@ -23,11 +24,12 @@ class Weights(NamedTuple):
     norm: Tensor | None
 
 
-class Linear(LinearKernel):
+class Linear(Tiled, LinearKernel):
     name = "linear"
 
     def __init__(self, spec: LinearSpec, chip: Chip) -> None:
         super().__init__(spec)
+        self._chip = chip
         self._operand = operand = Operand(spec.weight_format, spec.in_features, spec.dtype, chip)
         self.rounds_inputs, self._options = operand.packing.fp8_inputs, chip.tiles.dot_options
         self._epsilon = spec.norm.epsilon if spec.norm else 0.0
@@ -59,6 +61,15 @@ class Linear(LinearKernel):
         parts = (self._operand.packing, self._matvec, self._few, self._matmuls, self._library_from, self._options)
         return " ".join(map(str, parts))
 
+    def _tiles_in_use(self) -> dict[str, int]:
+        used = {self._operand.matvec_setting: 1} if self._matvec else {}
+        used |= {"few_tokens": self._few.tokens} if self._few else {}
+        tiles = self._operand.matmul_tiles
+        for tile, _ in self._matmuls:
+            tokens = MANY_TOKENS if tile == tiles[-1] and not self._library_from else tile.tokens
+            used[f"{self._operand.matmul_setting}.{tiles.index(tile)}"] = min(tokens, (self._library_from or 2**31) - 1)
+        return used
+
     def pack(self, weights: LinearWeights) -> Weights:
         return Weights(self._operand.pack(weights.matrix), weights.bias, weights.norm if self.spec.norm else None)
 
@@ -66,16 +77,14 @@ class Linear(LinearKernel):
         count = x.shape[0]
         if count == 1 and self._matvec:
             self._few_tokens(self._matvec, x, packed, packed.norm, out)
-        elif self._few and count <= self._few.tokens and not self._operand.packing.pairs:
-            self._few_tokens(self._few, x, packed, packed.norm, out)
+            return
+        x, scales = self._operand.prepare(x, packed.norm, self._epsilon)
+        if self._few and count <= self._few.tokens:
+            self._few_tokens(self._few, x, packed, None, out)
+        elif self._library_from and count >= self._library_from:
+            self._library(x, packed, out)
         else:
-            x, scales = self._operand.prepare(x, packed.norm, self._epsilon)
-            if self._few and count <= self._few.tokens:
-                self._few_tokens(self._few, x, packed, None, out)
-            elif self._library_from and count >= self._library_from:
-                self._library(x, packed, out)
-            else:
-                self._tiled(x, scales, packed, out)
+            self._tiled(x, scales, packed, out)
 
     def _few_tokens(self, tile: MatvecTile, x: Tensor, packed: Weights, norm: Tensor | None, out: Tensor) -> None:
         grid = (ceil_div(self.spec.weight_rows, tile.rows),)
@@ -90,7 +99,7 @@ class Linear(LinearKernel):
         parts = out if splits == 1 else x.new_empty(count, splits, width, dtype=torch.float32)
         grid = (ceil_div(count, tile.tokens) * ceil_div(width, tile.rows), splits)
         given = (x, scales, *packed.matrix, packed.bias, parts, count)
-        constants = self._constants | tile.constants | self._options
+        constants = {**self._constants, **tile.constants, **self._options}
         launch(products.matmul, grid, *given, SPLITS=splits, DIES=self._dies, **constants)
         if splits > 1:
             finish(parts, splits, packed.bias, out, gated=self.spec.gated, residual=self.spec.residual)

@@ -13,6 +13,7 @@ from engine_kernels.device import experts
 from engine_kernels.launcher import launch
 from engine_kernels.operand import Operand, Packed
 from engine_kernels.tiles import MatmulTile, MatvecTile, ceil_div, next_power_of_two
+from engine_kernels.tuning import MANY_TOKENS, Tiled
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,12 @@ class Weights(NamedTuple):
     down: Packed
 
 
-class Moe(MoeKernel):
+class Moe(Tiled, MoeKernel):
     name = "moe"
 
     def __init__(self, spec: MoeSpec, chip: Chip) -> None:
         super().__init__(spec)
+        self._chip = chip
         routing, hidden = spec.routing, spec.hidden_size
         self._slots, self._held = routing.top_k + spec.shared, len(spec.own)
         members = spec.experts // routing.groups
@@ -101,6 +103,13 @@ class Moe(MoeKernel):
     def describe(self) -> str:
         parts = (self._gate_up.packing, self._down.packing, self._matvecs, self._tiles, self._many_router.describe())
         return " ".join(map(str, parts))
+
+    def _tiles_in_use(self) -> dict[str, int]:
+        used, operand = {self._gate_up.matvec_setting: 1} if self._matvecs else {}, self._gate_up
+        for tile, _ in self._tiles:
+            tokens = self._most_tokens(tile) if tile != self._tiles[-1][0] else max(self.variants[-1], MANY_TOKENS)
+            used[f"{operand.matmul_setting}.{operand.matmul_tiles.index(tile)}"] = max(tokens, 2)
+        return used
 
     def pack(self, weights: MoeWeights) -> Weights:
         router = LinearWeights(Matrix(weights.router), norm=weights.norm)

@@ -70,6 +70,8 @@ class Operand:
             pairs=chip.tiles.pair_dot and dtype == torch.float16 and unit > 1,
             cut=chip.tiles.cut_bf16 and form.kind != "dense",
         )
+        self.matvec_setting = "matvec" if form.kind == "dense" else "packed_matvec"
+        self.matmul_setting = "fp8_matmul" if self.packing.fp8_inputs else "matmul"
         self._fp8 = torch.float8_e4m3fnuz if chip.fnuz else torch.float8_e4m3fn
 
     def pack(self, matrix: Matrix) -> Packed:

@@ -66,6 +66,10 @@ class MatvecTile(_Tile):
     rows: int
     columns: int
 
+    @cached_property
+    def constants(self) -> dict[str, int]:
+        return super().constants | {"STAGES": self.stages}  # the option applies only to loops with a dot
+
 
 @dataclass(frozen=True, kw_only=True)
 class FewTokensTile(MatvecTile):

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from engine.plugin import Build, Target, Toolchain
 from engine_kernels import cache, launcher
 
@@ -36,7 +38,8 @@ class TritonToolchain(Toolchain):
     def problem(self, target: Target) -> str | None:
         offline = 'In a checkout of engine, run: pip install ".[offline]".'
         if _triton() is None:
-            return f"Triton is not installed. {offline if self.interpreted else _FROM_TORCH}"
+            on_gpu = (torch.version.hip or torch.version.cuda) and not self.interpreted
+            return f"Triton is not installed. {_FROM_TORCH if on_gpu else offline}"
         release = tuple(int(part) for part in _triton().__version__.split(".")[:2])
         if self.interpreted:
             return f"The interpreter of Triton {self.version} is too old. {offline}" if release < (3, 7) else None

@@ -98,6 +98,7 @@ def few_gate_up(
     OUTPUTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """For one token, whose experts share no reads: a matrix-vector product for each, into out [SLOTS, OUTPUTS]."""
     slot = tl.program_id(1)
@@ -106,7 +107,9 @@ def few_gate_up(
         return
     rows = expert * (2 * OUTPUTS) + weight_rows(tl.program_id(0), OUTPUTS, True, ROWS)
     own_groups = None if groups is None else groups + expert * PACKING.inputs
-    result = row_sums(x, tl.arange(0, 1), norm, values, scales, zeros, own_groups, rows, EPSILON, PACKING, COLUMNS)
+    result = row_sums(
+        x, tl.arange(0, 1), norm, values, scales, zeros, own_groups, rows, EPSILON, PACKING, COLUMNS, STAGES
+    )
     gates, ups = tl.split(tl.reshape(result, (ROWS // 2, 2)))
     outputs = tl.program_id(0) * (ROWS // 2) + tl.arange(0, ROWS // 2)
     tl.store(out + slot * OUTPUTS + outputs, gate(gates, ups), outputs < OUTPUTS)
@@ -126,6 +129,7 @@ def few_down(
     OUTPUTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """Likewise, from x [SLOTS, inputs] into the weighted parts out [SLOTS, OUTPUTS]."""
     slot = tl.program_id(1)
@@ -135,7 +139,9 @@ def few_down(
     rows = expert * OUTPUTS + weight_rows(tl.program_id(0), OUTPUTS, False, ROWS)
     own_groups = None if groups is None else groups + expert * PACKING.inputs
     weight = tl.load(weights + slot)
-    result = row_sums(x, slot + tl.arange(0, 1), None, values, scales, zeros, own_groups, rows, 0.0, PACKING, COLUMNS)
+    result = row_sums(
+        x, slot + tl.arange(0, 1), None, values, scales, zeros, own_groups, rows, 0.0, PACKING, COLUMNS, STAGES
+    )
     outputs = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
     tl.store(out + slot * OUTPUTS + outputs, result * weight, outputs < OUTPUTS)
 

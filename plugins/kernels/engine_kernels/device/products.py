@@ -29,16 +29,17 @@ def matvec(
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """Up to TOKENS tokens. Many small programs each read a few whole rows, which keeps the memory system full."""
     EACH: tl.constexpr = ROWS // 2 if GATED else ROWS
     rows, tokens = weight_rows(tl.program_id(0), OUTPUTS, GATED, ROWS), tl.arange(0, TOKENS)
     outputs = tl.program_id(0) * EACH + tl.arange(0, EACH)[None, :]
     places, real = out + tokens[:, None] * OUTPUTS + outputs, (tokens[:, None] < count) & (outputs < OUTPUTS)
-    held = tl.load(places, real, 0) if RESIDUAL else None  # now, so that the wait for it is hidden
+    held = tl.load(places, real, 0).to(tl.float32) if RESIDUAL else 0.0  # now, so that the wait for it is hidden
     if TOKENS > 1:
         tokens = tl.minimum(tokens, count - 1)
-    result = row_sums(x, tokens, norm, values, scales, zeros, groups, rows, EPSILON, PACKING, COLUMNS)
+    result = row_sums(x, tokens, norm, values, scales, zeros, groups, rows, EPSILON, PACKING, COLUMNS, STAGES)
     if bias is not None:
         result += tl.load(bias + rows).to(tl.float32)[None, :]
     if GATED:
@@ -46,7 +47,7 @@ def matvec(
         final = gate(gates, ups)
     else:
         final = result
-    tl.store(places, final + held.to(tl.float32) if RESIDUAL else final, real)
+    tl.store(places, final + held if RESIDUAL else final, real)
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -42,18 +42,15 @@ def _single_products(stored: tl.tensor, inputs: tl.tensor, PACKING: tl.constexpr
         tile = tl.interleave(evens, odds).to(tl.float32, bitcast=True)
         powers = 127 + _GROWTH - tl.arange(0, inputs.shape[2]) % 8 // 2 * 4
         inputs *= (powers << 23).to(tl.float32, bitcast=True)[None, None, :]
-        FACTOR: tl.constexpr = 2.0 ** (149 - _GROWTH)
+        factor = 2.0 ** (149 - _GROWTH)
     elif PACKING.kind == "mxfp4":
-        tile = from_pairs(code_pairs(stored, PACKING)).to(tl.float32)
-        FACTOR: tl.constexpr = MXFP4_FACTOR
+        tile, factor = from_pairs(code_pairs(stored, PACKING)).to(tl.float32), MXFP4_FACTOR
     elif PACKING.kind == "fp8" and not PACKING.native:
-        tile = tiny_fp8(stored)
+        tile, factor = tiny_fp8(stored), 2.0 ** ((119 if PACKING.fnuz else 120) - _GROWTH)
         inputs *= 2.0**_GROWTH
-        FACTOR: tl.constexpr = 2.0 ** ((119 if PACKING.fnuz else 120) - _GROWTH)
     else:
-        tile = stored.to(tl.float32)
-        FACTOR: tl.constexpr = 1.0
-    return tl.sum(_runs(tile * inputs, RUN), 3) * FACTOR
+        tile, factor = stored.to(tl.float32), 1.0
+    return tl.sum(_runs(tile * inputs, RUN), 3) * factor
 
 
 @triton.jit
@@ -112,6 +109,7 @@ def row_sums(
     EPSILON: tl.constexpr,
     PACKING: tl.constexpr,
     COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> tl.tensor:
     """[tokens, rows]. The program sees all of x, which makes the norm nearly free: it is a factor at the end."""
     TOKENS: tl.constexpr = tokens.shape[0]
@@ -123,7 +121,7 @@ def row_sums(
     squares = tl.zeros((TOKENS, 1, COLUMNS // min(RUN, 4)), tl.float32)
     if norm is not None and PACKING.pairs:  # fp16 cannot hold x until it is normalised
         shrinkage = _shrinkage(x, EPSILON, PACKING.inputs, COLUMNS)
-    for first in range(0, PACKING.inputs, COLUMNS):
+    for first in tl.range(0, PACKING.inputs, COLUMNS, num_stages=STAGES):
         columns = first + tl.arange(0, COLUMNS)[None, None, :]
         inside = columns < PACKING.inputs
         given = load_inside(x + columns, inside, EVEN)

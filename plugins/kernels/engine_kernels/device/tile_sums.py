@@ -42,14 +42,14 @@ def _dequantized(
     else:
         if PACKING.kind != "fp8":
             codes = from_pairs(code_pairs(stored, PACKING))
-            FACTOR: tl.constexpr = MXFP4_FACTOR if PACKING.kind == "mxfp4" else INT4_FACTOR
+            factor = MXFP4_FACTOR if PACKING.kind == "mxfp4" else INT4_FACTOR
         elif PACKING.native:
             codes = stored
-            FACTOR: tl.constexpr = 1.0
+            factor = 1.0
         else:
             codes = tiny_fp8(stored)
-            FACTOR: tl.constexpr = 2.0 ** (119 if PACKING.fnuz else 120)
-        tile = tl.reshape(codes, (ROWS, RUNS, DEPTH // RUNS)).to(tl.float32) * (factors * FACTOR)
+            factor = 2.0 ** (119 if PACKING.fnuz else 120)
+        tile = tl.reshape(codes, (ROWS, RUNS, DEPTH // RUNS)).to(tl.float32) * (factors * factor)
         if PACKING.kind == "int4":
             tile -= load_zeros(zeros, places)[:, :, None] * factors
     weights = tl.reshape(cut_to_bf16(tile) if CUT else tile.to(dtype), (ROWS, DEPTH))
@@ -89,9 +89,8 @@ def tile_sums(
     RUN: tl.constexpr = min(PACKING.unit, DEPTH)
     dtype: tl.constexpr = x.dtype.element_ty
     FLIPPED: tl.constexpr = TOKENS >= 64 and (scales is None or (PACKING.fp8_inputs and PACKING.kind == "fp8"))
-    # A tile within one block of scales, or two if gated, has so few that a sum costs one multiplication, not two.
-    BLOCK: tl.constexpr = ROWS // 2 if GATED else ROWS
-    BLOCKED: tl.constexpr = PACKING.block_rows % BLOCK == 0 and OUTPUTS % BLOCK == 0
+    # If each half of a tile is within one block of scales, a sum costs one multiplication in place of two.
+    BLOCKED: tl.constexpr = PACKING.block_rows % (ROWS // 2) == 0 and OUTPUTS % (ROWS // 2 if GATED else ROWS) == 0
     starts = values + rows[:, None] * PACKING.row_length
     lowest = tl.min(rows)
     sums = tl.zeros((TOKENS, ROWS) if FLIPPED else (ROWS, TOKENS), tl.float32)
@@ -118,9 +117,10 @@ def tile_sums(
                 own = tl.full((ROWS,), 1, tl.float32)
             elif BLOCKED:
                 own = tl.zeros((ROWS,), tl.float32) + _fp8_scales(scales, lowest, first, PACKING)
-                if GATED:
-                    ups = _fp8_scales(scales, lowest + OUTPUTS, first, PACKING)
-                    own = tl.where(tl.arange(0, ROWS) % 2 == 0, own, ups)
+                if GATED or PACKING.block_rows % ROWS != 0:
+                    others = _fp8_scales(scales, lowest + (OUTPUTS if GATED else ROWS // 2), first, PACKING)
+                    index = tl.arange(0, ROWS)
+                    own = tl.where(index % 2 == 0 if GATED else index < ROWS // 2, own, others)
             else:
                 own = _fp8_scales(scales, rows, first, PACKING)
             if FLIPPED:

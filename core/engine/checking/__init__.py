@@ -1,0 +1,1 @@
+"""`engine check`: whether a model will start on a card that is not there."""

@@ -1,0 +1,81 @@
+"""Lets `engine tune` vary a kernel's tiles. A setting is a field of `Tiles`, and a choice is a whole tile as text."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+from engine.plugin import Tunable
+from engine_kernels.chip import Chip
+from engine_kernels.tiles import SMALLEST_DOT, LatentTile, MatvecTile, Tiles
+
+MANY_TOKENS = 4096
+"""At which the largest tiles are timed."""
+
+_SCALED = ("rows", "columns", "depth", "queries", "keys", "warps", "programs_per_unit")
+
+
+class Tiled:
+    """A kernel that is made from its spec, its layout if it has one, and a chip."""
+
+    _chip: Chip
+
+    def describe(self) -> str:
+        raise NotImplementedError
+
+    def _tiles_in_use(self) -> dict[str, int]:
+        """For each setting, a number of tokens at which it is used."""
+        raise NotImplementedError
+
+    def tunables(self) -> list[Tunable]:
+        return [Tunable(name, tokens, self._choices(name)) for name, tokens in self._tiles_in_use().items()]
+
+    def _choices(self, name: str) -> tuple[str, ...]:
+        tile, distinct = _get(self._chip.tiles, name), {self.describe(): ""}
+        for changes in _neighbours(tile):
+            values = dataclasses.asdict(tile) | changes
+            choice = " ".join(f"{field}={int(value)}" for field, value in values.items())
+            with contextlib.suppress(ValueError):
+                distinct.setdefault(self.with_tuning({name: choice}).describe(), choice)
+        return tuple(filter(None, distinct.values()))
+
+    def with_tuning(self, choices: Mapping[str, str]) -> Self:
+        tiles = self._chip.tiles
+        try:
+            for name, choice in choices.items():
+                tile, values = _get(tiles, name), dict(word.split("=") for word in choice.split())
+                changes = {field: type(getattr(tile, field))(int(value)) for field, value in values.items()}
+                tiles = _put(tiles, name, dataclasses.replace(tile, **changes))
+        except (AttributeError, IndexError, TypeError) as error:
+            raise ValueError(f"there is no such setting: {error}") from None
+        given = [getattr(self, name) for name in ("spec", "layout") if hasattr(self, name)]
+        return type(self)(*given, dataclasses.replace(self._chip, tiles=tiles))  # type: ignore[call-arg]
+
+
+def _get(tiles: Tiles, name: str) -> Any:
+    field, _, index = name.partition(".")
+    return getattr(tiles, field)[int(index)] if index else getattr(tiles, field)
+
+
+def _put(tiles: Tiles, name: str, tile: Any) -> Tiles:
+    field, _, index = name.partition(".")
+    if index:
+        tile = tuple(tile if place == int(index) else old for place, old in enumerate(getattr(tiles, field)))
+    return dataclasses.replace(tiles, **{field: tile})
+
+
+def _neighbours(tile: Any) -> Iterator[dict[str, int]]:
+    """One size doubled or halved, alone or with the warps; a stage more or less; the other side of the dot."""
+    values, vector = dataclasses.asdict(tile), isinstance(tile, MatvecTile)
+    for field in (field for field in _SCALED if field in values):
+        if isinstance(tile, LatentTile) and field == "queries":
+            continue  # it says which models the tile is for
+        size = field not in ("warps", "programs_per_unit")
+        for factor in (2, 0.5):
+            if (value := int(values[field] * factor)) >= (SMALLEST_DOT if size and not vector else 1):
+                yield {field: value}
+                if field in ("columns", "queries") or (field == "rows" and not vector):
+                    yield {field: value, "warps": int(tile.warps * factor)}
+    yield from ({"stages": tile.stages + step} for step in (1, -1))
+    if "flipped" in values:
+        yield {"flipped": not tile.flipped}
