@@ -236,7 +236,7 @@ def test_a_grammar_forces_what_the_parser_reads(name, single_tokens, tiny):
     }
     schemas = {
         NAMES[0]: point,
-        NAMES[1]: {"$defs": {"p": point}, "properties": {"p": {"$ref": "#/$defs/p"}}, "additionalProperties": False},
+        NAMES[1]: {"$defs": {"p": point}, "properties": {"p": {"$ref": "#/$defs/p"}}},
     }
     grammar, form = Grammar(template.tool_tokens | template.reasoning_tokens), template.reasoning
     forced = grammar.calls(template.tools, schemas, NAMES, many=True)
@@ -262,7 +262,7 @@ def test_a_grammar_forces_what_the_parser_reads(name, single_tokens, tiny):
         reasoning, content, calls = read(name, text)
         assert (reasoning, content, bool(calls)) == ("a", "", True), text
         for tool, arguments in calls:
-            jsonschema.validate(json.loads(arguments), schemas[tool])
+            jsonschema.validate(json.loads(arguments), schemas[tool] | {"additionalProperties": False})
 
 
 @pytest.mark.parametrize(

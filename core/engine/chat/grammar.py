@@ -36,7 +36,7 @@ class Grammar:
         for name, schema in schemas.items():
             before, after = layout(form, name)
             settings = {"type": "object", "x-guidance": _SPACING | {"lenient": name not in strict}}
-            arguments = self._rule(f"%json {json.dumps({**schema, **settings})}")
+            arguments = self._rule(f"%json {json.dumps(_closed(schema) | settings)}")
             options.append(f"{self._spell(before)} {arguments} {self._spell(after)}")
         call = self._rule(" | ".join(options))
         more = f"({self._spell(form.separator)} {call})*" if many and form.parallel else ""
@@ -83,6 +83,15 @@ class Grammar:
             for word in self._words.split(text)
             if word
         )
+
+
+def _closed(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """A schema allows further keys unless it says otherwise, but the function behind it would not take them."""
+    properties, required = schema.get("properties"), schema.get("required", [])
+    plain = schema.keys() <= {"$defs", "$schema", "description", "properties", "required", "title", "type"}
+    if plain and properties and isinstance(properties, dict) and isinstance(required, list):
+        return {**schema, "additionalProperties": any(str(key) not in properties for key in required)}
+    return dict(schema)
 
 
 def _quoted(text: str) -> str:

@@ -39,8 +39,6 @@ class Answer(Response):
         self._dispatcher, self._writer, self._streaming = dispatcher, writer, stream
         self._choices = {choice.reply: choice for choice in writer.choices}
         self._replies = list(self._choices)
-        # Thousands of logprobs take long enough to hold up other streams.
-        self._heavy = self._replies[0].request.prompt_logprobs is not None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def watch_client() -> None:
@@ -63,7 +61,9 @@ class Answer(Response):
         try:
             async for _ in self._dispatcher.run(self._replies):
                 pass
-            heavy = self._heavy or self._replies[0].output.logprobs is not None
+            # Thousands of logprobs take long enough to hold up the streams.
+            first = self._replies[0]
+            heavy = first.request.prompt_logprobs is not None or first.output.logprobs is not None
             response = json_response(await asyncio.to_thread(self._writer.whole) if heavy else self._writer.whole())
         except EngineError as error:
             response = json_response(error_body(scope["path"], str(error), self._failure_status), self._failure_status)
