@@ -6,12 +6,12 @@ from torch import Tensor
 from engine.plugin import Batch
 from engine_kernels.device.softmax import merge_splits
 from engine_kernels.launcher import launch
-from engine_kernels.tiles import ceil_div, next_power_of_two
+from engine_kernels.tiles import next_power_of_two
 
 _MOST_SPLITS = 128
 _FEWEST_SPLITS = 4
 _HEADROOM = 2  # a row may take this many times an even share of the programs
-_MERGED_AT_ONCE, _MERGED_COLUMNS = 4096, 128  # elements
+_MERGED_AT_ONCE = 4096  # elements
 
 
 class Splitter:
@@ -31,15 +31,14 @@ class Splitter:
         return masses.new_empty(*masses.shape, self._size), masses, most
 
     def merge(self, parts: Tensor, masses: Tensor, batch: Batch, out: Tensor) -> None:
-        block = min(next_power_of_two(self._size), _MERGED_COLUMNS)
         launch(
             merge_splits,
-            (batch.decodes, self._heads, ceil_div(self._size, block) if masses.shape[2] > _FEWEST_SPLITS else 1),
+            (batch.decodes, self._heads),
             *(parts, masses, batch.positions, batch.decode_context, out, masses.shape[2]),
             HEADS=self._heads,
             SIZE=self._size,
             **self._constants,
             SPLITS=_MOST_SPLITS,
-            AT_ONCE=min(_MERGED_AT_ONCE // block, _MOST_SPLITS),
-            BLOCK=block,
+            AT_ONCE=min(max(_MERGED_AT_ONCE // next_power_of_two(self._size), 1), _MOST_SPLITS),
+            BLOCK=next_power_of_two(self._size),
         )

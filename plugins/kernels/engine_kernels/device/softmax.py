@@ -73,25 +73,21 @@ def merge_splits(
 ) -> None:
     """Averages parts [rows, HEADS, most, SIZE] by the base-2 masses [rows, HEADS, most], into out.
 
-    In a large batch most programs have nothing to do, and should be few: one a head. With many splits, a head's columns
-    are shared out as well.
+    One program a head, because most of them have nothing to do in a large batch, and should be few.
     """
     row, head = tl.program_id(0), tl.program_id(1)
-    origin = (row * HEADS + head) * most
-    mass = tl.load(masses + origin + tl.arange(0, SPLITS), tl.arange(0, SPLITS) < most, NO_SCORE)
     count, _ = split_context(tl.load(positions + row) + OWN, context, most, SHARES, KEYS)
     if count > 1:
-        mass = tl.where(tl.arange(0, SPLITS) < count, mass, NO_SCORE)
-        highest = tl.max(mass)
-        total = tl.sum(tl.exp2(mass - highest))
-        for start in range(tl.program_id(2) * BLOCK, SIZE, tl.num_programs(2) * BLOCK):
-            columns, sums = start + tl.arange(0, BLOCK), tl.zeros((AT_ONCE, BLOCK), tl.float32)
-            for first in range(0, count, AT_ONCE):
-                splits = first + tl.arange(0, AT_ONCE)[:, None]
-                inside = (splits < count) & (columns < SIZE)[None, :]
-                values = tl.load(parts + (origin + splits) * SIZE + columns[None, :], inside, 0)
-                sums += values * tl.exp2(tl.load(masses + origin + splits, splits < count, NO_SCORE) - highest)
-            tl.store(out + (row * HEADS + head) * SIZE + columns, tl.sum(sums, 0) / total, columns < SIZE)
+        origin, columns = (row * HEADS + head) * most, tl.arange(0, BLOCK)
+        mass = tl.load(masses + origin + tl.arange(0, SPLITS), tl.arange(0, SPLITS) < count, NO_SCORE)
+        highest, sums = tl.max(mass), tl.zeros((AT_ONCE, BLOCK), tl.float32)
+        for first in range(0, count, AT_ONCE):
+            splits = first + tl.arange(0, AT_ONCE)[:, None]
+            inside = (splits < count) & (columns < SIZE)[None, :]
+            values = tl.load(parts + (origin + splits) * SIZE + columns[None, :], inside, 0)
+            sums += values * tl.exp2(tl.load(masses + origin + splits, splits < count, NO_SCORE) - highest)
+        result = tl.sum(sums, 0) / tl.sum(tl.exp2(mass - highest))
+        tl.store(out + (row * HEADS + head) * SIZE + columns, result, columns < SIZE)
 
 
 @triton.jit
