@@ -31,7 +31,7 @@ plugin = TritonPlugin(
     ),
     Tiles(
         matvec=MatvecTile(rows=4, columns=2048, warps=4),
-        packed_matvec=MatvecTile(rows=8, columns=4096, warps=2),
+        packed_matvec=MatvecTile(rows=16, columns=2048, warps=2),
         matmul=(
             MatmulTile(tokens=16, rows=64, depth=256, warps=4, stages=2, programs_per_unit=2),
             MatmulTile(tokens=32, rows=64, depth=256, warps=4, stages=2, programs_per_unit=2),

@@ -31,9 +31,9 @@ plugin = TritonPlugin(
     ),
     Tiles(
         matvec=MatvecTile(rows=4, columns=2048, warps=4),
-        packed_matvec=MatvecTile(rows=8, columns=4096, warps=4),
+        packed_matvec=MatvecTile(rows=16, columns=1024, warps=2, stages=3),
         matmul=(
-            MatmulTile(tokens=16, rows=64, depth=128, warps=4, stages=3, programs_per_unit=2),
+            MatmulTile(tokens=16, rows=64, depth=128, warps=4, stages=4, programs_per_unit=1),
             MatmulTile(tokens=32, rows=64, depth=128, warps=4, stages=3, programs_per_unit=2),
             MatmulTile(tokens=64, rows=64, depth=128, warps=4, stages=3, programs_per_unit=2),
             MatmulTile(tokens=128, rows=256, depth=64, warps=8, stages=3),
@@ -49,10 +49,11 @@ plugin = TritonPlugin(
         latent_prefill=PrefillTile(queries=256, keys=64, warps=8, stages=3),
         delta=DeltaTile(tokens=64, columns=32, warps=4, stages=3, step_warps=8),
         fp8_matmul=(
-            MatmulTile(tokens=16, rows=64, depth=128, warps=4, stages=3, programs_per_unit=2),
-            MatmulTile(tokens=32, rows=64, depth=128, warps=4, stages=3, programs_per_unit=2),
+            MatmulTile(tokens=16, rows=64, depth=128, warps=4, stages=5, programs_per_unit=3),
+            MatmulTile(tokens=32, rows=64, depth=128, warps=4, stages=5, programs_per_unit=3),
             MatmulTile(tokens=64, rows=128, depth=128, warps=4, stages=3, programs_per_unit=2),
             MatmulTile(tokens=128, rows=128, depth=128, warps=8, stages=4),
         ),
+        fp8_experts=MatmulTile(tokens=64, rows=256, depth=128, warps=8, stages=4),
     ),
 )

@@ -6,6 +6,11 @@ from engine.plugin import Target
 from engine_kernels.tiles import Tiles
 
 
+def lanes(target: Target) -> int:
+    """Threads in a warp."""
+    return 64 if target.arch.startswith("gfx9") else 32
+
+
 @dataclass(frozen=True)
 class Chip:
     target: Target
@@ -17,6 +22,10 @@ class Chip:
     @property
     def native_fp8(self) -> bool:
         return bool(self.tiles.fp8_matmul)
+
+    @property
+    def lanes(self) -> int:
+        return lanes(self.target)
 
     @property
     def dies(self) -> int:

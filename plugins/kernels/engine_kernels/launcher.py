@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from engine.plugin import Build, Target
+from engine_kernels.chip import lanes
 
 _MATRIX_INSTRUCTION = re.compile(r"^\s*(v_(?:mfma|wmma|dot)\w+?(?=_e32|_e64|_dpp|\s)|w?g?mma\.\w+)", re.MULTILINE)
 
@@ -26,7 +27,7 @@ class _Recording:
         arch = self.target.arch
         if arch.startswith("sm_"):
             return GPUTarget("cuda", int(arch.removeprefix("sm_")), 32)
-        return GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
+        return GPUTarget("hip", arch, lanes(self.target))
 
     def get_current_device(self) -> str:
         return self.target.arch  # Triton keeps a cache for each device

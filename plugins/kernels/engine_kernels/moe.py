@@ -1,6 +1,6 @@
 """Launches a mixture of experts: matrix-vector products for one token, grouped products for more."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -87,6 +87,8 @@ class Moe(Tiled, MoeKernel):
             )
             for norm in (spec.norm, None)
         )
+        if chip.native_fp8 and (last := chip.tiles.fp8_experts):
+            chip = replace(chip, tiles=replace(chip.tiles, fp8_matmul=(*chip.tiles.fp8_matmul[:-1], last)))
         self._gate_up = Operand(spec.gate_up_format, hidden, spec.dtype, chip)
         self._down = Operand(spec.down_format, spec.expert_size, spec.dtype, chip)
         first = self._gate_up.matvec_tile(self._slots * 2 * spec.expert_size, gated=True)
@@ -108,7 +110,8 @@ class Moe(Tiled, MoeKernel):
         used, operand = {self._gate_up.matvec_setting: 1} if self._matvecs else {}, self._gate_up
         for tile, _ in self._tiles:
             tokens = self._most_tokens(tile) if tile != self._tiles[-1][0] else max(self.variants[-1], MANY_TOKENS)
-            used[f"{operand.matmul_setting}.{operand.matmul_tiles.index(tile)}"] = max(tokens, 2)
+            setting = f"{operand.matmul_setting}.{operand.matmul_tiles.index(tile)}"
+            used["fp8_experts" if tile is self._chip.tiles.fp8_experts else setting] = max(tokens, 2)
         return used
 
     def pack(self, weights: MoeWeights) -> Weights:

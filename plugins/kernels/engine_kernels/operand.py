@@ -20,6 +20,9 @@ M = TypeVar("M", bound=MatvecTile)
 
 _CONVERTED_AT_ONCE = 2**26  # bytes
 _ROW_BLOCK = 2048
+_FEWEST_THREADS = 352  # on a compute unit; with fewer, nothing hides the wait for memory
+_ROWS_WORTH_SHARING = 8  # the rows of a program share the work on x
+_MOST_WARPS, _FEWEST_STAGED_STEPS = 8, 4
 
 
 @dataclass(frozen=True)
@@ -93,33 +96,45 @@ class Operand:
         """None if the weight is packed for matrix instructions alone."""
         tiles, kind = self._chip.tiles, self.packing.kind
         tile = tiles.matvec if kind == "dense" else tiles.packed_matvec
-        return self._fitted(tile, tile.columns // (2 if kind == "fp8" else 1), weight_rows, gated)
+        if kind == "fp8":
+            tile = dataclasses.replace(tile, rows=max(tile.rows // 2, 1), stages=1)
+        return self._fitted(tile, weight_rows, gated)
 
     def few_tokens_tile(self, weight_rows: int, *, gated: bool) -> FewTokensTile | None:
         tile, kind = self._chip.tiles.few_tokens, self.packing.kind
         # Without `pair_dot`, decoding a weight and then multiplying it by each token takes longer than reading it.
         if tile is None or (kind != "dense" and not self.packing.pairs):
             return None
-        return self._fitted(tile, tile.columns * {"dense": 1, "fp8": 2}.get(kind, 4), weight_rows, gated)
+        return self._fitted(tile, weight_rows, gated)
 
-    def _fitted(self, tile: M, widest: int, weight_rows: int, gated: bool) -> M | None:
+    def _fitted(self, tile: M, weight_rows: int, gated: bool) -> M | None:
         """Keeps the family's size, in a shape that wastes little at the end of a row and occupies the card."""
         if self.packing.scaled_dot:
             return None
-        inputs = self.packing.inputs
-        columns = max(min(widest, next_power_of_two(inputs)), 32)
-        while columns > 256 and -inputs % columns > inputs // 8:
+        inputs, rows, warps = self.packing.inputs, tile.rows, tile.warps
+        columns = max(min(tile.columns, next_power_of_two(inputs)), 32)
+        while columns > 256 and not _wastes_little(inputs, columns):
             columns //= 2
-        rows = min(tile.rows * widest // columns, 64)
-        while rows > 2 and columns >= 512 and weight_rows < rows * self._chip.target.compute_units:
-            rows //= 2
-        return dataclasses.replace(tile, rows=max(rows, 1 + gated), columns=columns)
+        rows = min(rows * tile.columns // columns, 64)
+        while weight_rows * warps * self._chip.lanes < _FEWEST_THREADS * rows * self._chip.target.compute_units:
+            if rows <= _ROWS_WORTH_SHARING and warps < _MOST_WARPS and _wastes_little(inputs, 2 * columns):
+                columns, warps = 2 * columns, 2 * warps
+            elif rows > 2 and columns >= 512:
+                rows //= 2
+            else:
+                break
+        stages = tile.stages if inputs > _FEWEST_STAGED_STEPS * columns else 1
+        return dataclasses.replace(tile, rows=max(rows, 1 + gated), columns=columns, warps=warps, stages=stages)
 
     @property
     def matmul_tiles(self) -> list[MatmulTile]:
         if self.packing.fp8_inputs:
             return list(self._chip.tiles.fp8_matmul)
-        return [dataclasses.replace(tile, depth=self._depth(tile)) for tile in self._chip.tiles.matmul]
+        more = 1 if self.packing.kind == "dense" else 2  # programs, to decode while others wait
+        return [
+            dataclasses.replace(tile, depth=self._depth(tile), programs_per_unit=more * tile.programs_per_unit)
+            for tile in self._chip.tiles.matmul
+        ]
 
     def _depth(self, tile: MatmulTile) -> int:
         least = 64 if self.packing.scaled_dot else 16
@@ -152,6 +167,10 @@ class Operand:
             num_warps=min(max(block // 512, 1), 8),
         )
         return next(each for each in (codes, keep) if each is not None), scales
+
+
+def _wastes_little(inputs: int, columns: int) -> bool:
+    return -inputs % columns <= inputs // 7
 
 
 def _in_words(values: Tensor) -> Tensor:

@@ -60,7 +60,7 @@ def shrunk(tile: T, factor: int) -> T:
 class MatvecTile(_Tile):
     """A program reads `rows` weight rows, `columns` at a time, without matrix instructions.
 
-    Loads are 128 bits wide if `columns` gives each thread that much of a row.
+    A thread loads 128 bits of a row. Warps that the columns leave idle take other rows.
     """
 
     rows: int
@@ -73,7 +73,7 @@ class MatvecTile(_Tile):
 
 @dataclass(frozen=True, kw_only=True)
 class FewTokensTile(MatvecTile):
-    """The same for up to `tokens` tokens at once. `columns` is for 16-bit weights; narrower ones get more."""
+    """The same for up to `tokens` tokens at once."""
 
     tokens: int
 
@@ -130,7 +130,7 @@ class DeltaTile(_Tile):
 class Tiles:
     matvec: MatvecTile
     packed_matvec: MatvecTile
-    """For 4-bit weights. FP8 weights get half the columns."""
+    """For 4-bit weights. FP8 weights get half the rows, and one stage."""
     matmul: tuple[MatmulTile, ...]
     """By rising `tokens`. A batch, or an expert's share of it, takes the first that holds it, or else the last."""
     library_from: int | None
@@ -152,6 +152,8 @@ class Tiles:
     """Options of Triton's AMD back end, for the kernels that use matrix instructions."""
     few_tokens: FewTokensTile | None = None
     """For batches too small to fill `matmul`'s first tile."""
+    fp8_experts: MatmulTile | None = None
+    """For experts, in place of the last of `fp8_matmul`: their queues leave more of a tall tile empty."""
     pair_dot: bool = False
     """Whether to multiply few tokens by `v_dot2_f32_f16`. Not for CDNA, where the compiler must add waits after it."""
     cut_bf16: bool = False

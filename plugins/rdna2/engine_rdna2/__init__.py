@@ -48,8 +48,8 @@ plugin = TritonPlugin(
     ),
     Tiles(
         matvec=MatvecTile(rows=4, columns=1024, warps=4),
-        packed_matvec=MatvecTile(rows=8, columns=2048, warps=2),
-        few_tokens=FewTokensTile(tokens=4, rows=4, columns=512, warps=2),
+        packed_matvec=MatvecTile(rows=16, columns=1024, warps=4),
+        few_tokens=FewTokensTile(tokens=4, rows=8, columns=1024, warps=4),
         matmul=(
             MatmulTile(tokens=16, rows=64, depth=32, warps=4, programs_per_unit=4),
             MatmulTile(tokens=32, rows=64, depth=32, warps=4, programs_per_unit=4),

@@ -33,7 +33,7 @@ def _runs(values: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _single_products(stored: tl.tensor, inputs: tl.tensor, PACKING: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
-    """Sums of RUN products, in fp32."""
+    """Sums of RUN products in fp32, less the factor that `_restored` applies."""
     if PACKING.kind == "int4":
         # In place, the k-th code of a half is a subnormal number: the code × 16ᵏ × 2⁻¹⁴⁹.
         low, high = stored, stored >> 16
@@ -42,15 +42,26 @@ def _single_products(stored: tl.tensor, inputs: tl.tensor, PACKING: tl.constexpr
         tile = tl.interleave(evens, odds).to(tl.float32, bitcast=True)
         powers = 127 + _GROWTH - tl.arange(0, inputs.shape[2]) % 8 // 2 * 4
         inputs *= (powers << 23).to(tl.float32, bitcast=True)[None, None, :]
-        factor = 2.0 ** (149 - _GROWTH)
     elif PACKING.kind == "mxfp4":
-        tile, factor = from_pairs(code_pairs(stored, PACKING)).to(tl.float32), MXFP4_FACTOR
+        tile = from_pairs(code_pairs(stored, PACKING)).to(tl.float32)
     elif PACKING.kind == "fp8" and not PACKING.native:
-        tile, factor = tiny_fp8(stored), 2.0 ** ((119 if PACKING.fnuz else 120) - _GROWTH)
+        tile = tiny_fp8(stored)
         inputs *= 2.0**_GROWTH
     else:
-        tile, factor = stored.to(tl.float32), 1.0
-    return tl.sum(_runs(tile * inputs, RUN), 3) * factor
+        tile = stored.to(tl.float32)
+    return tl.sum(_runs(tile * inputs, RUN), 3)
+
+
+@triton.jit
+def _restored(sums: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
+    if PACKING.kind == "int4":
+        return sums * 2.0 ** (149 - _GROWTH)
+    elif PACKING.kind == "mxfp4":
+        return sums * MXFP4_FACTOR
+    elif PACKING.kind == "fp8" and not PACKING.native:
+        return sums * 2.0 ** ((119 if PACKING.fnuz else 120) - _GROWTH)
+    else:
+        return sums
 
 
 @triton.jit
@@ -111,7 +122,10 @@ def row_sums(
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> tl.tensor:
-    """[tokens, rows]. The program sees all of x, which makes the norm nearly free: it is a factor at the end."""
+    """[tokens, rows]. The program sees all of x, which makes the norm nearly free: it is a factor at the end.
+
+    A run is the columns that one thread holds, as far as they share a scale.
+    """
     TOKENS: tl.constexpr = tokens.shape[0]
     EVEN: tl.constexpr = PACKING.inputs % COLUMNS == 0
     RUN: tl.constexpr = min(PACKING.unit, PACKING.each * 128 // values.dtype.element_ty.primitive_bitwidth)
@@ -128,8 +142,10 @@ def row_sums(
         if norm is not None:
             gains = load_inside(norm + columns, inside, EVEN)
         if scales is not None:
-            places = scale_places(rows, groups, first, PACKING, COLUMNS, RUN)[None, :, :]
-            factors, offsets = load_scales(scales + places, PACKING), load_zeros(zeros, places)
+            # Loaded as one line, each scale arrives in the thread that needs it.
+            places = tl.ravel(scale_places(rows, groups, first, PACKING, COLUMNS, RUN))
+            factors = tl.reshape(load_scales(scales + places, PACKING), (1, rows.shape[0], COLUMNS // RUN))
+            offsets = 8.0 if zeros is None else tl.reshape(load_zeros(zeros, places), factors.shape)
         # Where layouts meet, the compiler keeps that of the last load. So x moves between threads, and not the weight.
         stored = load_stored(starts, first, PACKING, COLUMNS, EVEN)
         inputs = given.to(tl.float32)
@@ -145,9 +161,10 @@ def row_sums(
         else:
             runs = _single_products(stored, inputs, PACKING, RUN)
         if PACKING.kind == "int4":
-            runs -= (offsets + (INT4_BASE if PACKING.pairs else 0)) * tl.sum(_runs(inputs, RUN), 3)
+            totals = tl.sum(_runs(inputs, RUN), 3)
+            runs -= (offsets + INT4_BASE) * totals if PACKING.pairs else offsets * (totals * 2.0 ** (_GROWTH - 149))
         sums += runs if scales is None else runs * factors
-    result = tl.sum(sums, 2)
+    result = tl.sum(sums, 2) if PACKING.pairs else _restored(tl.sum(sums, 2), PACKING)
     if norm is not None and not PACKING.pairs:
         result *= tl.rsqrt(tl.sum(squares, 2) / PACKING.inputs + EPSILON)
     return result
