@@ -4,13 +4,13 @@ import textwrap
 from pathlib import Path
 
 from engine.cli.fields import ENGINE_FIELDS, SERVER_FIELDS, Field
-from engine.foreign import FOREIGN, flag
+from engine.options.foreign import FOREIGN, flag
 
 PAGE = Path(__file__).parents[1] / "docs" / "options.md"
 _OPENING = """\
 # Options
 
-<!-- Written by scripts/document_options.py from core/engine/options.py and foreign.py. -->
+<!-- Written by scripts/document_options.py from core/engine/options. -->
 
 Each is a flag of `engine serve` and a key in a [`--config` file](serving.md#options). The engine's are also arguments
 of `LLM(...)`, with underscores. A switch is turned off with `--no-`, as in `--no-enable-prefix-caching`.

@@ -12,7 +12,7 @@ import pytest
 from engine import EngineError
 from engine.checkpoint.source import Source
 from engine.console import log
-from engine.front.tokenizer import Tokenizer
+from engine.tokenizing.tokenizer import Tokenizer
 from support.checkpoints import edit_json
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"

@@ -13,8 +13,8 @@ from engine.checkpoint.generation import read_suggested
 from engine.cli.flags import engine_options, server_options
 from engine.cli.main import parse
 from engine.console import log
-from engine.foreign import FOREIGN
 from engine.options import NAMES, parse_options
+from engine.options.foreign import FOREIGN
 from engine.quantization.settings import check_named_method
 
 

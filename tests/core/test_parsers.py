@@ -12,6 +12,9 @@ from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
 from engine import EngineError, RequestError, SamplingParams
+from engine.api.choice import Choice, Reading
+from engine.api.routes.chat import Chat
+from engine.api.writers.chat import ChatWriter
 from engine.chat.grammar import Grammar
 from engine.chat.parser import Parser
 from engine.chat.template import ChatTemplate, Conversation
@@ -20,8 +23,6 @@ from engine.grammars.guide import Compiler, Guide
 from engine.grammars.vocabulary import read_vocabulary
 from engine.options import Options
 from engine.scheduling.request import Request
-from engine.server.chat import Chat, ChatWriter
-from engine.server.choice import Choice, Reading
 from engine_models import formats
 from engine_models.kimi_tools import declare_tools
 from support.checkpoints import END

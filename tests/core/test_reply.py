@@ -5,8 +5,8 @@ import pytest
 from engine import SamplingParams
 from engine.checkpoint.source import Source
 from engine.front.reply import Reply
-from engine.front.tokenizer import Tokenizer
 from engine.scheduling.request import Request, Update
+from engine.tokenizing.tokenizer import Tokenizer
 from support.checkpoints import END
 
 

@@ -15,12 +15,12 @@ import torch
 
 from engine import LLM, RequestError, SamplingParams, StructuredOutputsParams
 from engine.checkpoint.source import Source
-from engine.front.tokenizer import Tokenizer
 from engine.grammars import checker
 from engine.grammars.guide import Compiler
 from engine.grammars.vocabulary import read_vocabulary
 from engine.options import parse_options
 from engine.scheduling.request import Request
+from engine.tokenizing.tokenizer import Tokenizer
 from engine.worker import guides, startup
 from engine.worker.loop import Leader
 from engine.worker.messages import Abort, Submit

@@ -13,11 +13,11 @@ from tokenizers import Regex, decoders, models, pre_tokenizers, processors, trai
 from engine.chat.template import ChatTemplate, Conversation
 from engine.checkpoint.source import Source
 from engine.errors import EngineError
-from engine.front.tokenizer import Tokenizer
 from engine.grammars.guide import Compiler, Guide
 from engine.grammars.vocabulary import read_vocabulary
 from engine.options import Options
 from engine.scheduling.request import Request
+from engine.tokenizing.tokenizer import Tokenizer
 
 TEXTS = [
     "Hello world, it's HTTPServer's turn; WE'LL see camelCase.",

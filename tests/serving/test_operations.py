@@ -17,8 +17,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from engine import EngineError
-from engine.cli.endpoint import Endpoint
 from engine.cli.main import parse
+from engine.client.endpoint import Endpoint
 from engine.console import log
 from engine.scheduling.stats import Stats
 from engine.server.metrics import ThroughputLine

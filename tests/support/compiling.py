@@ -18,13 +18,13 @@ def compile_for(family, config, **options):
 
 def _main(family, config, options):
     import torch
+    from engine.runner.offline import compile_plan
 
     from engine.hardware.placement import Placement
     from engine.layers import Config
     from engine.options import Options
     from engine.planning.plan import make_plan
     from engine.registry import Registry
-    from engine.runner.offline import compile_plan
 
     registry = Registry.load()
     plugin = registry.plugins[family]

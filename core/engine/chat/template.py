@@ -14,10 +14,10 @@ from engine.chat import history
 from engine.chat.calls import write_calls
 from engine.chat.catalog import pick_formats
 from engine.chat.history import Message
+from engine.checkpoint.textfile import read_text
 from engine.errors import EngineError, RequestError
 from engine.formats import ToolFormat
 from engine.options import Options
-from engine.textfile import read_text
 
 _PLAIN_JSON = ToolFormat(name="json", start="", bare=True, separator="\n")
 

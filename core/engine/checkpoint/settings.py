@@ -5,9 +5,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from engine.checkpoint.textfile import read_text
 from engine.console import log
 from engine.errors import EngineError
-from engine.textfile import read_text
 
 
 def read_object(path: Path) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from typing import Any
 
 from engine.checkpoint import hub, mistakes
 from engine.checkpoint.settings import read_object
+from engine.checkpoint.textfile import read_start, read_text
 from engine.errors import EngineError
-from engine.textfile import read_start, read_text
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"

@@ -7,10 +7,10 @@ import random
 from pathlib import Path
 from typing import Any
 
-from engine.cli.chart import check_chart, draw_chart
-from engine.cli.endpoint import Endpoint, add_key_flag
 from engine.cli.fields import count
-from engine.cli.load import Level, Spread, measure, trace
+from engine.client.chart import check_chart, draw_chart
+from engine.client.endpoint import Endpoint, add_key_flag
+from engine.client.load import Level, Spread, measure, trace
 from engine.console import log
 from engine.errors import EngineError
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from msgspec import NODEFAULT, inspect
 
-from engine.foreign import FOREIGN, flag
 from engine.options import SYNONYMS, Options, ServerOptions
+from engine.options.foreign import FOREIGN, flag
 
 _ALIASES = {
     "tensor_parallel_size": ["-tp"],

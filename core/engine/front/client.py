@@ -137,7 +137,7 @@ class WorkerClient:
         for request in requests:
             shares[self._router.assign(request.id, request.prompt, request.salt)].append(request)
         for replica, share in shares.items():
-            self._send(replica * self._size, Submit(share))
+            self._send(replica * self._size, Submit.pack(share))
 
     def abort(self, ids: Sequence[int]) -> None:
         shares = defaultdict(list)

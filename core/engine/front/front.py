@@ -16,7 +16,6 @@ from engine.errors import RequestError
 from engine.front.client import WorkerClient
 from engine.front.hosts import stay_if_first_host
 from engine.front.reply import Reply
-from engine.front.tokenizer import Tokenizer
 from engine.grammars.checker import Checker
 from engine.grammars.vocabulary import read_vocabulary
 from engine.options import Options
@@ -25,6 +24,7 @@ from engine.scheduling.pages import salt_key
 from engine.scheduling.request import Request
 from engine.scheduling.stats import Stats, add_up
 from engine.scheduling.step import Sampling
+from engine.tokenizing.tokenizer import Tokenizer
 
 
 class Front:

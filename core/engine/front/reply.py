@@ -4,11 +4,11 @@ import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from engine.front.tokenizer import Tokenizer
 from engine.outputs import CompletionOutput, Logprob
 from engine.sampling_params import SamplingParams
 from engine.scheduling.request import Request, Update
 from engine.scheduling.step import Logprobs
+from engine.tokenizing.tokenizer import Tokenizer
 
 _NOT_NUMBERS = "The model's logits were not numbers. If it runs in float16, try --dtype bfloat16."
 
@@ -86,8 +86,9 @@ class Reply:
             safe = len(held)
         else:
             safe = next(i for i in range(len(held) + 1) if any(stop.startswith(held[i:]) for stop in stops))
-        output.text += held[:safe]
-        self._held = held[safe:]
+        text, output.text = output.text, ""  # Python appends in place only to a string that nothing else holds
+        text += held[:safe]
+        output.text, self._held = text, held[safe:]
 
     def _spell(self, token: int) -> str | None:
         return self._tokenizer.decode([token]) if self._tokenizer else None

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 _SLACK = 4  # requests by which a replica may be busier than the idlest, and still be chosen for its cache
 _CHUNK, _CHUNKS_REMEMBERED = 16, 2**16
+_TOKENS_COMPARED = 2**16  # reading more would hold up the streams
 
 
 class Router:
@@ -15,10 +16,14 @@ class Router:
         self._loads = [0] * replicas
         self._seen: list[OrderedDict[int, None]] = [OrderedDict() for _ in range(replicas)]
         self._replica_of: dict[int, int] = {}
+        self._latest: Sequence[int] = ()
 
     def assign(self, id_: int, prompt: Sequence[int], salt: bytes = b"") -> int:
         keys: list[int] = []
-        for end in range(_CHUNK, len(prompt) + 1, _CHUNK) if self._by_prefix else ():
+        # A request's choices start together, so they would find nothing of each other's in a cache.
+        compared = min(len(prompt), _TOKENS_COMPARED) if self._by_prefix and prompt is not self._latest else 0
+        self._latest = prompt
+        for end in range(_CHUNK, compared + 1, _CHUNK):
             keys.append(hash((keys[-1] if keys else salt, *prompt[end - _CHUNK : end])))
         least = min(self._loads)
 

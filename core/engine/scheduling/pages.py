@@ -60,7 +60,7 @@ class PagePool:
         if key not in self._page_of:
             self._page_of[key], self._key_of[page] = page, key
 
-    def forget(self, key: bytes | None) -> None:
+    def evict_first(self, key: bytes | None) -> None:
         """Makes an idle page the first to be used again."""
         if key and (page := self._page_of.get(key, -1)) in self._idle:
             self._idle.move_to_end(page, last=False)

@@ -51,7 +51,7 @@ class Scheduler:
         return msgspec.structs.replace(self._totals, running=len(self._seated), waiting=waiting, used_pages=used)
 
     def add(self, request: Request) -> None:
-        progress = Progress(request, list(request.prompt), request.priority, next(self._arrivals))
+        progress = Progress(request, request.prompt, request.priority, next(self._arrivals))
         progress.unscored = 0 if request.prompt_logprobs is None else len(request.prompt) - 1
         self._open[request.id] = progress
         self._waiting.add(progress)
@@ -91,6 +91,8 @@ class Scheduler:
         step, budget = Step(), self._token_budget
         # In a pipeline, a token is known only once its step retires. Requests take turns, so that every stage has work.
         most_rows = -(-len(self._seated) // self._stages)
+        # A prompt that needs several steps is sure of half of each, and gets whatever the others leave of the rest.
+        long, held = None, 0
         for progress in list(self._seated.values()):
             if progress.seat < 0 or progress.finished or progress.paused or progress.length == progress.limit:
                 continue
@@ -99,9 +101,16 @@ class Scheduler:
             if not budget or not self._grow(progress, step):
                 budget = 0  # a newcomer would take the pages that this one waits for
                 break
+            if progress.length - progress.computed <= self._token_budget:
+                budget -= self._advance(progress, budget, step)
+            elif not long:
+                long, held, budget = progress, budget - budget // 2, budget // 2
+        while budget and self._free_seats and self._waiting:
+            if not self._admit(progress := self._waiting.first, step, only_short=bool(long)):
+                break
             budget -= self._advance(progress, budget, step)
-        while budget and self._free_seats and self._waiting and self._admit(progress := self._waiting.first, step):
-            budget -= self._advance(progress, budget, step)
+        if long:
+            self._advance(long, held + budget, step)
         step.rows.sort(key=lambda row: row.length > 1)
         return step if step.rows else None
 
@@ -178,21 +187,27 @@ class Scheduler:
         progress.pages += pages
         return True
 
-    def _admit(self, progress: Progress, step: Step) -> bool:
+    def _admit(self, progress: Progress, step: Step, *, only_short: bool) -> bool:
         """Takes the pages of the whole prompt at once, so that no prefill is started only to be preempted."""
+        if (chances := (self._totals.prompt_tokens, self.pool.available)) <= progress.refused:
+            return False
         # The cache holds no logits, so the last token is always computed, and so are those still to be scored.
         reusable = (progress.length - 1 - progress.unscored) // self._page_size if self._prefix_caching else 0
-        shared = self.pool.lookup(self._keys(progress, reusable)[:reusable])
+        shared = self.pool.lookup(self._keys(progress, page + 1)[page] for page in range(reusable))
         in_cache, saved_state = len(shared), None
         if self._snapshots:
             resumable, saved_state = self._snapshots.latest(progress.keys[:in_cache])
             del shared[resumable:]
+        if only_short and progress.length - len(shared) * self._page_size > self._token_budget:
+            return False
         pages = self.pool.take(self._pages_for(progress.length) - len(shared), shared)
+        progress.refused = chances if pages is None else ()
         if pages is None:
             return False
         progress.seat, progress.pages = self._free_seats.pop(), pages
         progress.published, progress.computed = len(shared), len(shared) * self._page_size
         if progress.cached_tokens is None:
+            progress.tokens = list(progress.tokens)  # until now, the choices of one request shared it
             progress.cached_tokens, progress.scheduled_at = progress.computed, time.monotonic()
             self._totals.prefix_queries += progress.length if self._prefix_caching else 0
             self._totals.prefix_hits += progress.computed

@@ -47,5 +47,5 @@ class Snapshots:
         self._pool.release([save.slot - self._first_slot])
         if key and save.passing:  # one long reply must not push out everyone else's
             if progress.passing_key not in (None, key):
-                self._pool.forget(progress.passing_key)
+                self._pool.evict_first(progress.passing_key)
             progress.passing_key = key

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP API."""
+"""The HTTP process: its port, guards, routes, metrics and shutdown."""

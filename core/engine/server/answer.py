@@ -1,36 +1,15 @@
 """The HTTP response to a generation. It stops the work as soon as the client goes away."""
 
 import asyncio
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from contextlib import aclosing
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from engine.api.errors import error_body, json_response
+from engine.api.writers.base import Writer
 from engine.errors import EngineError
-from engine.server.choice import Choice
 from engine.server.dispatch import Dispatcher
-from engine.server.errors import Json, error_body, json_response
-
-
-class Writer(ABC):
-    """One route's format. All but `whole` return server-sent events, possibly none."""
-
-    choices: Sequence[Choice]
-
-    @abstractmethod
-    def whole(self) -> Json: ...
-
-    @abstractmethod
-    def chunk(self, choice: Choice) -> bytes:
-        """Runs for every token."""
-
-    @abstractmethod
-    def ending(self) -> bytes: ...
-
-    @abstractmethod
-    def failure(self, error: Json) -> bytes: ...
 
 
 class Answer(Response):

@@ -10,15 +10,15 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from engine import __version__
+from engine.api.errors import Json, explain, json_response
+from engine.api.routes.chat import Chat
+from engine.api.routes.completions import Completion
+from engine.api.routes.messages import CountTokens, Messages
+from engine.api.routes.responses import Responses
+from engine.api.routes.tokens import Detokenize, Tokenize
 from engine.errors import RequestError
 from engine.server.answer import Answer
-from engine.server.chat import Chat
-from engine.server.completions import Completion
 from engine.server.dispatch import Dispatcher
-from engine.server.errors import Json, explain, json_response
-from engine.server.messages import CountTokens, Messages
-from engine.server.responses import Responses
-from engine.server.tokens import Detokenize, Tokenize
 
 
 def make_app(dispatcher: Dispatcher, names: Sequence[str]) -> FastAPI:

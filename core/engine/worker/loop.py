@@ -54,7 +54,7 @@ class Leader:
 
     def _obey(self, message: Submit | Abort | Vocabulary) -> None:
         if isinstance(message, Submit):
-            for request in message.requests:
+            for request in message.unpack():
                 self._scheduler.add(request)
                 self._guides.add(request)
         elif isinstance(message, Abort):

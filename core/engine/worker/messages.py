@@ -1,8 +1,11 @@
 """What the front and the ranks say to each other."""
 
+from collections.abc import Iterable
+from itertools import accumulate, pairwise
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from engine.distributed.layout import Post
 from engine.grammars.vocabulary import Vocabulary
@@ -18,6 +21,15 @@ class Start(msgspec.Struct, tag=True):
 
 class Submit(msgspec.Struct, tag=True):
     requests: list[Request]
+    """An empty prompt stands for the one before it: a request's choices may be many, and their prompt long."""
+
+    @classmethod
+    def pack(cls, requests: list[Request]) -> "Submit":
+        rest = (replace(one, prompt=[]) if one.prompt is before.prompt else one for before, one in pairwise(requests))
+        return cls([*requests[:1], *rest])
+
+    def unpack(self) -> Iterable[Request]:
+        return accumulate(self.requests, lambda before, one: one if one.prompt else replace(one, prompt=before.prompt))
 
 
 class Abort(msgspec.Struct, tag=True):

@@ -101,9 +101,12 @@ def _plan(options: Options, post: Post) -> tuple[Plan, Reader]:
         plan = make_plan(options, config, registry, placement, reader.names, parallel)
         if report.describe(plan) != announced:
             log.info("%s", report.describe(plan))
-    # A tensor that this rank does not know may be another's, so the check is against the whole model.
-    whole = plan if ranks_per_replica(options) == 1 else make_plan(options, config, registry, placement, reader.names)
-    reader.check((part for layer in whole.layers for part in layer.stored), (*plan.model.skipped, *UNUSED))
+    # A tensor that this rank does not know may be another's, so the check is against the whole model. The first rank
+    # of each host and of each replica makes it, and the others wait for those before they read anything.
+    ranks = ranks_per_replica(options)
+    if post.local_rank == 0 or post.rank % ranks == 0:
+        whole = plan if ranks == 1 else make_plan(options, config, registry, placement, reader.names)
+        reader.check((part for layer in whole.layers for part in layer.stored), (*plan.model.skipped, *UNUSED))
     return plan, reader
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from engine.cli.endpoint import Endpoint
+from engine.client.endpoint import Endpoint
 from engine.errors import EngineError
 
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import msgspec
 
+from engine.api.bodies import Choices
+from engine.api.choice import Choice, count_tokens, new_id
+from engine.api.errors import Json
+from engine.api.writers.base import Writer
 from engine.outputs import Logprob
-from engine.server.answer import Writer
-from engine.server.bodies import Choices
-from engine.server.choice import Choice, count_tokens, new_id
-from engine.server.errors import Json
 
 _DONE = b"data: [DONE]\n\n"
 _LOWEST = -9999.0  # JSON has no minus infinity

@@ -7,7 +7,7 @@ from tokenizers.decoders import DecodeStream
 
 from engine.checkpoint.source import Source
 from engine.errors import RequestError
-from engine.front.vocabularies import load_tokenizer
+from engine.tokenizing.loading import load_tokenizer
 
 _CONTEXT_TOKENS = 4  # of the prompt: they decide whether the reply starts with a space
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from engine.api.choice import Call, Choice, new_id
+from engine.api.errors import Json
+from engine.api.writers.base import Writer
 from engine.chat.calls import Kind
-from engine.server.answer import Writer
-from engine.server.choice import Call, Choice, new_id
-from engine.server.errors import Json
 
 
 @dataclass

@@ -5,9 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 import msgspec
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
 
+from engine.api import limits
 from engine.errors import RequestError
 from engine.sampling_params import SamplingParams, StructuredOutputsParams
-from engine.server import limits
 
 _Item = TypeVar("_Item")
 Listed = Annotated[list[_Item], Field(fail_fast=True)]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from engine.cli.load import Level
+from engine.client.load import Level
 from engine.errors import EngineError
 
 

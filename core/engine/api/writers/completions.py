@@ -1,68 +1,30 @@
-"""/v1/completions."""
+"""The reply of /v1/completions."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from pydantic import StrictInt
-
-from engine.front.front import Front
+from engine.api.bodies import Choices
+from engine.api.choice import Choice
+from engine.api.errors import Json
+from engine.api.writers.envelope import EnvelopeWriter, finite
 from engine.outputs import Logprob
-from engine.server import limits
-from engine.server.bodies import Choices, Listed
-from engine.server.choice import Choice
-from engine.server.envelope import EnvelopeWriter, finite
-from engine.server.errors import Json
-
-
-class Completion(Choices):
-    prompt: str | Listed[StrictInt] | Listed[str] | Listed[Listed[StrictInt]]
-    logprobs: StrictInt | None = None
-
-    @property
-    def prompts(self) -> list[Any]:
-        many = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
-        return list(self.prompt) if many else [self.prompt]
-
-    @property
-    def prompt_only(self) -> bool:
-        return self.max_tokens == 0 and bool(self.echo)
-
-    def prepare(self, front: Front, model: str) -> "CompletionWriter":
-        own: dict[str, Any] = {"logprobs": self.logprobs}
-        if self.max_tokens is not None:
-            own["max_tokens"] = 1 if self.prompt_only else self.max_tokens  # a step always samples
-        if self.echo and self.logprobs is not None:
-            own["prompt_logprobs"] = max(self.logprobs, self.prompt_logprobs or 0)
-        params, prompts = self.choice_sampling(front.defaults, **own), self.prompts
-        limits.check_replies(len(prompts), params.n)
-        choices: list[Choice] = []
-        echoes: list[str] = []
-        for prompt in prompts:
-            is_text = isinstance(prompt, str)
-            replies = front.prepare(
-                front.tokenizer.encode(prompt, add_special_tokens=self.add_special_tokens is not False)
-                if is_text
-                else prompt,
-                params,
-                cut_to_fit=self.max_tokens is None,
-                cache_salt=self.cache_salt,
-                priority=self.priority or 0,
-            )
-            choices += [Choice(index, reply) for index, reply in enumerate(replies, len(choices))]
-            if self.echo:
-                as_sent = is_text and not self.truncate_prompt_tokens
-                echoes += [prompt if as_sent else front.tokenizer.decode(replies[0].request.prompt)] * params.n
-        first_tokens = [front.tokenizer.decode(choice.reply.request.prompt[:1]) for choice in choices if self.echo]
-        return CompletionWriter(model, self, choices, list(zip(echoes, first_tokens, strict=True)))
 
 
 class CompletionWriter(EnvelopeWriter):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: str, body: Completion, choices: Sequence[Choice], echoes: list[tuple[str, str]]) -> None:
+    def __init__(
+        self,
+        model: str,
+        body: Choices,
+        choices: Sequence[Choice],
+        echoes: list[tuple[str, str]],
+        *,
+        top: int,
+        prompt_only: bool,
+    ) -> None:
         """`echoes` has the text of each choice's prompt, and of its first token."""
         super().__init__(model, body, choices)
-        self._echoes, self._prompt_only, self._top = echoes, body.prompt_only, body.logprobs or 0
+        self._echoes, self._prompt_only, self._top = echoes, prompt_only, top
 
     def _choice(self, choice: Choice) -> Json:
         output, tokens, offset = choice.output, choice.tokens, choice.characters

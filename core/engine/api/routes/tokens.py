@@ -4,12 +4,12 @@ from typing import Any
 
 from pydantic import StrictInt
 
+from engine.api.bodies import Body, Listed
+from engine.api.errors import Json
+from engine.api.routes.chat import Templated
+from engine.api.turn import Turn
 from engine.errors import RequestError
 from engine.front.front import Front
-from engine.server.bodies import Body, Listed
-from engine.server.chat import Templated
-from engine.server.errors import Json
-from engine.server.turn import Turn
 
 
 class Tokenize(Templated):

@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from engine.api import limits
+from engine.api.bodies import Generation
+from engine.api.choice import Choice, Reading
 from engine.chat import history
 from engine.chat.calls import NAME
 from engine.chat.grammar import Grammar
@@ -14,9 +17,6 @@ from engine.chat.template import Conversation
 from engine.errors import RequestError
 from engine.front.front import Front
 from engine.sampling_params import SamplingParams, StructuredOutputsParams
-from engine.server import limits
-from engine.server.bodies import Generation
-from engine.server.choice import Choice, Reading
 
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 

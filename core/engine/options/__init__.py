@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from engine.errors import EngineError
-from engine.foreign import FOREIGN, flag, note, without_foreign
+from engine.options.foreign import FOREIGN, flag, note, without_foreign
 
 Count = Annotated[int, Meta(ge=1)]
 Dtype = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]

@@ -3,9 +3,9 @@
 from typing import Any
 
 from engine.checkpoint.source import Source
+from engine.checkpoint.textfile import read_text
 from engine.errors import EngineError
-from engine.front import kimi
-from engine.textfile import read_text
+from engine.tokenizing import kimi
 
 _FIX = "Name another with --tokenizer, or serve token ids with --skip-tokenizer-init."
 

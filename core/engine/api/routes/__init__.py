@@ -1,0 +1,1 @@
+"""The body of each route, and what it asks of the engine."""

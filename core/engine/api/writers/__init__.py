@@ -1,0 +1,1 @@
+"""Replies in each route's format, whole or as a stream."""
