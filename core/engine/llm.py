@@ -8,12 +8,14 @@ from contextlib import nullcontext
 from typing import Any, NamedTuple, Self
 
 from engine.chat import template
+from engine.chat.constraints import constrain
+from engine.chat.parser import Parser
 from engine.console import progress
 from engine.errors import RequestError
 from engine.front.front import Front
 from engine.front.reply import Reply
 from engine.options import parse_options
-from engine.outputs import RequestOutput
+from engine.outputs import CompletionOutput, RequestOutput
 from engine.sampling_params import SamplingParams
 
 Prompt = str | Mapping[str, Any]
@@ -24,6 +26,11 @@ class _Tokenized(NamedTuple):
     text: str | None
     tokens: Sequence[int]
     salt: str | None = None
+    thinking: bool | None = False
+    """As from `ChatTemplate.is_thinking`."""
+
+    def reasons_first(self, params: SamplingParams) -> bool:
+        return bool(params.structured_outputs) and self.thinking is not False
 
 
 class LLM:
@@ -67,21 +74,19 @@ class LLM:
         """Takes one conversation, or a list of them. `tools` go into the prompt; the reply is not parsed."""
         if not all(isinstance(tool, dict) and isinstance(tool.get("function"), dict) for tool in tools or ()):
             raise RequestError('Each tool must be {"type": "function", "function": {...}}.', "tools")
-        tokenizer = self._front.tokenizer
+        front, prompts = self._front, []
         conversations: Sequence[Any] = messages if messages and isinstance(messages[0], list | tuple) else [messages]
-        texts = [
-            self._front.chat.render(
-                template.Conversation(
-                    messages=conversation,
-                    tools=tools or (),
-                    add_generation_prompt=add_generation_prompt,
-                    continue_final_message=continue_final_message,
-                    template_arguments=chat_template_kwargs,
-                )
+        for one in conversations:
+            conversation = template.Conversation(
+                messages=one,
+                tools=tools or (),
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                template_arguments=chat_template_kwargs,
             )
-            for conversation in conversations
-        ]
-        prompts = [_Tokenized(text, tokenizer.encode(text, add_special_tokens=False)) for text in texts]
+            text = front.chat.render(conversation)
+            tokens = front.tokenizer.encode(text, add_special_tokens=False)
+            prompts.append(_Tokenized(text, tokens, thinking=front.chat.is_thinking(conversation, text)))
         return self._run(prompts, sampling_params, use_tqdm)
 
     def get_tokenizer(self) -> Any:
@@ -123,14 +128,11 @@ class LLM:
         if not isinstance(priorities, Sized) or len(priorities) != len(prompts):
             raise RequestError(f"Give one priority for each of the {len(prompts)} prompts.", "priority")
         with self._lock:
-            # `replace` checks again, in case a field was assigned to since.
-            groups = [
-                self._front.prepare(
-                    tokens, dataclasses.replace(one), cut_to_fit=True, cache_salt=salt, priority=priority
-                )
-                for (_, tokens, salt), one, priority in zip(prompts, each, priorities, strict=True)
-            ]
+            groups = list(map(self._prepare, prompts, each, priorities))
             self._complete([reply for group in groups for reply in group], show_progress)
+        for prompt, one, group in zip(prompts, each, groups, strict=True):
+            for reply in group if prompt.reasons_first(one) else ():
+                self._set_reasoning_apart(reply.output, thinking=bool(prompt.thinking))
         return [
             RequestOutput(
                 request_id=str(group[0].request.id),
@@ -139,10 +141,30 @@ class LLM:
                 outputs=[reply.output for reply in group],
                 finished=True,
                 num_cached_tokens=group[0].cached_tokens,
-                prompt_logprobs=group[0].prompt_logprobs,
+                prompt_logprobs=list(group[0].prompt_logprobs()) or None,
             )
             for prompt, group in zip(prompts, groups, strict=True)
         ]
+
+    def _prepare(self, prompt: _Tokenized, params: SamplingParams, priority: int) -> list[Reply]:
+        front, form, ends = self._front, params.structured_outputs, list[int]()
+        if prompt.reasons_first(params):
+            form, ends = constrain(front.chat, front.grammar, form, None, thinking=prompt.thinking)
+        # None is the end of the context here, whatever length the checkpoint suggests.
+        length = max(front.max_length, params.min_tokens) if params.max_tokens is None else params.max_tokens
+        # `replace` checks again, in case a field was assigned to since.
+        checked = dataclasses.replace(params, structured_outputs=form, max_tokens=length)
+        replies = front.prepare(
+            prompt.tokens, checked, cut_to_fit=True, cache_salt=prompt.salt, priority=priority, reasoning_ends=ends
+        )
+        for reply in replies if prompt.reasons_first(params) else ():
+            reply.show_markers(front.chat.reasoning_tokens)
+        return replies
+
+    def _set_reasoning_apart(self, output: CompletionOutput, *, thinking: bool) -> None:
+        pieces = Parser(self._front.chat.reasoning, None, (), thinking=thinking).feed(output.text, last=True)
+        output.text = "".join(text for kind, text in pieces if kind == "content")
+        output.reasoning = "".join(text for kind, text in pieces if kind == "reasoning") or None
 
     def _complete(self, replies: list[Reply], show_progress: bool) -> None:
         self._front.submit(replies)

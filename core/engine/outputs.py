@@ -22,6 +22,8 @@ class CompletionOutput:
     """"stop", "length", or "error" if the model's logits were not numbers or the grammar could not go on."""
     stop_reason: int | str | None
     """The stop string or `stop_token_ids` entry that was met, or the error's message."""
+    reasoning: str | None = None
+    """Only from `LLM.chat` with structured output, where `text` is the answer alone."""
 
     def finished(self) -> bool:
         return self.finish_reason is not None

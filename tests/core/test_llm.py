@@ -7,10 +7,11 @@ import pytest
 import torch
 from transformers import AutoTokenizer, RepetitionPenaltyLogitsProcessor
 
-from engine import LLM, EngineError, RequestError, SamplingParams
+from engine import LLM, EngineError, RequestError, SamplingParams, StructuredOutputsParams
 from support import oracle
 from support.checkpoints import END, VOCAB, random_prompts, write_checkpoint
 from support.mixed import assert_prompt_logprobs, check_mixed_batch
+from support.scripted import THOUGHT, write_scripted
 
 
 @pytest.fixture(scope="module")
@@ -169,6 +170,21 @@ def test_logits_that_are_not_numbers_fail_one_request_and_the_end_token_stops_an
     bad, good = (result.outputs[0] for result in results)
     assert (bad.finish_reason, bad.token_ids) == ("error", [])
     assert (good.finish_reason, good.token_ids, good.text) == ("stop", [END], "")
+
+
+def test_a_grammar_in_chat_waits_for_reasoning(tmp_path):
+    (write_scripted(tmp_path) / "generation_config.json").write_text('{"max_new_tokens": 2}')
+    params = SamplingParams(temperature=0, max_tokens=None, structured_outputs=StructuredOutputsParams(choice=["red"]))
+    with LLM(tmp_path, device="cpu") as llm:
+        for arguments, thought in [
+            ({}, THOUGHT),
+            ({"opening": "<think>"}, THOUGHT),
+            ({"enable_thinking": False}, None),
+        ]:
+            (result,) = llm.chat([{"role": "user", "content": "Hi"}], params, chat_template_kwargs=arguments)
+            assert (result.outputs[0].reasoning, result.outputs[0].text) == (thought, "red")
+        (plain,) = llm.chat([{"role": "user", "content": "Hi"}], SamplingParams(temperature=0))[0].outputs
+        assert (THOUGHT in plain.text, plain.reasoning) == (True, None)
 
 
 def test_the_worker_ends_with_its_llm(tiny):

@@ -18,6 +18,7 @@ from engine.api.writers.chat import ChatWriter
 from engine.chat.grammar import Grammar
 from engine.chat.parser import Parser
 from engine.chat.template import ChatTemplate, Conversation
+from engine.console import log
 from engine.front.reply import Reply
 from engine.grammars.guide import Compiler, Guide
 from engine.grammars.vocabulary import read_vocabulary
@@ -332,6 +333,15 @@ def test_a_template_file_and_the_order_of_its_arguments(tokenizer, tmp_path):
     assert (
         template.render(Conversation(messages=[ASK], reasoning_effort="low", template_arguments={"a": 2})) == "2 high"
     )
+
+
+def test_an_error_in_the_models_own_template_is_told_at_start_up(tokenizer, caplog, monkeypatch):
+    monkeypatch.setattr(log, "handlers", [caplog.handler])
+    tokenizer.chat_template = "\n{% if %}"
+    template = template_for(tokenizer, None)
+    assert "chat template has an error in line 2" in caplog.text
+    with pytest.raises(RequestError, match=r"line 2.*--chat-template"):
+        template.render(Conversation(messages=[ASK]))
 
 
 def test_a_template_cannot_leave_its_sandbox(tokenizer):

@@ -1,7 +1,11 @@
-"""The scheduler against a stand-in model whose next token depends on everything in the pages that it reads."""
+"""The scheduler against a stand-in model whose next token depends on everything in the pages that it reads.
+
+It keeps a recurrent state too, and checks in every step that no page or state slot has two writers.
+"""
 
 import random
 import zlib
+from collections import Counter
 
 import pytest
 
@@ -27,7 +31,7 @@ def alone(request):
 
 
 class Loop:
-    def __init__(self, *, pages=64, page_size=4, seats=4, token_budget=16, prefix_caching=True, stages=1):
+    def __init__(self, *, pages=64, page_size=4, seats=4, token_budget=16, prefix_caching=True, stages=1, snapshots=0):
         self.scheduler = Scheduler(
             pages=pages,
             page_size=page_size,
@@ -35,14 +39,43 @@ class Loop:
             token_budget=token_budget,
             prefix_caching=prefix_caching,
             stages=stages,
+            snapshots=snapshots,
         )
         self.page_size, self.token_budget = page_size, token_budget
         self.cache, self.table, self.last, self.replies, self.cached = {}, {}, {}, {}, {}
         self.in_flight, self.depth, self.computed = [], max(stages, 2), 0
         self.scores, self.paused = {}, set()
+        self.recurrent, self.states, self.salts = snapshots > 0, {}, {}
+
+    def check_owners(self, step):
+        """Of the pages and slots that this step and those in flight write."""
+        pool, seated = self.scheduler.pool, self.scheduler._seated
+        holders = Counter(page for progress in seated.values() for page in progress.pages)
+        assert pool.available == pool.size - len(holders)
+        steps = [step, *(earlier for earlier, _ in self.in_flight)]
+        for row in (row for each in steps for row in each.rows):
+            first, last = row.position // self.page_size, (row.position + row.length - 1) // self.page_size
+            assert {holders[page] for page in seated[row.seat].pages[first : last + 1]} == {1}
+        slots = [save.slot for each in steps for save in each.saves] + [row.seat for row in step.rows]
+        assert len(set(slots)) == len(slots)
+        for row in step.rows:
+            pages, salt = seated[row.seat].pages, seated[row.seat].request.salt
+            self.salts.update(dict.fromkeys(pages[row.position // self.page_size :], salt))
+            assert {self.salts[page] for page in pages} == {salt}
+
+    def follow_states(self, step, histories):
+        """A state is all the tokens so far, so a row must find just those before it."""
+        for admission in step.admissions:
+            self.states[admission.seat] = [] if admission.saved_state is None else self.states[admission.saved_state]
+        for seat, (position, history) in histories.items():
+            assert self.states[seat] == history[:position]
+            self.states[seat] = history
+        for save in step.saves:
+            self.states[save.slot] = self.states[save.seat]
 
     def execute(self, step):
         assert sum(row.length for row in step.rows) <= self.token_budget
+        self.check_owners(step)
         for seat, first, pages in step.grants:
             self.table[seat] = self.table.get(seat, [])[:first] + pages
         sampled, histories = [], {}
@@ -57,6 +90,8 @@ class Loop:
             if row.samples:
                 self.last[row.seat] = next_token(histories[row.seat][1])
                 sampled.append(self.last[row.seat])
+        if self.recurrent:
+            self.follow_states(step, histories)
         scores = []
         for seat, position, targets, _ in step.scores:
             first, history = histories[seat]
@@ -80,15 +115,21 @@ class Loop:
     def run(self, *requests):
         for request in requests:
             self.scheduler.add(request)
-        while not self.scheduler.idle:
+        for _ in range(100_000):
+            if self.scheduler.idle:
+                break
             self.turn()
+        if snapshots := self.scheduler._snapshots:
+            assert snapshots._pool.available == snapshots._pool.size
         stats = self.scheduler.stats
         assert (stats.running, stats.waiting, stats.used_pages) == (0, 0, 0)
         assert stats.generated_tokens == sum(map(len, self.replies.values()))
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_any_traffic_gives_each_request_what_it_gets_alone(seed):
+@pytest.mark.parametrize("snapshots", [0, 3])
+def test_any_traffic_gives_each_request_what_it_gets_alone(seed, snapshots, monkeypatch):
+    monkeypatch.setattr("engine.scheduling.snapshots._TOKENS_BETWEEN_SAVES", 6)
     generator = random.Random(seed)
     page_size = generator.choice([1, 3, 16])
     loop = Loop(
@@ -98,6 +139,7 @@ def test_any_traffic_gives_each_request_what_it_gets_alone(seed):
         token_budget=generator.choice([1, 5, 64]),
         prefix_caching=seed % 4 > 0,
         stages=seed % 3 + 1,
+        snapshots=snapshots,
     )
     stems = [generator.choices(range(9), k=32) for _ in range(3)]
     requests, aborted = [], set()
@@ -105,6 +147,7 @@ def test_any_traffic_gives_each_request_what_it_gets_alone(seed):
         prompt = generator.choice(stems)[: generator.randint(1, 32)]
         stops = frozenset([STOP] * (id_ % 2))
         more = {"priority": generator.randint(0, seed % 5), "prompt_logprobs": generator.choice([None, 0])}
+        more["salt"] = generator.choice([b"", b"", salt_key("a")])
         requests.append(Request(id=id_, prompt=prompt, max_tokens=generator.randint(1, 32), stop_tokens=stops, **more))
         loop.scheduler.add(requests[-1])
         other = generator.choice(requests[-8:])
@@ -187,6 +230,32 @@ def test_a_lower_priority_runs_first_and_is_preempted_last():
     while len(loop.replies.get(1, ())) < 30:
         loop.turn()
     assert len(loop.replies[0]) < 30
+
+
+@pytest.mark.parametrize("priority", [0, -1])
+def test_a_long_prompt_holds_up_neither_a_stream_nor_a_newcomer(priority):
+    loop = Loop(pages=400)
+    loop.scheduler.add(Request(id=0, prompt=[1], max_tokens=200))
+    loop.turn()
+    long = Request(id=1, prompt=[2] * 1000, max_tokens=1, priority=priority)
+    loop.scheduler.add(long)
+    loop.turn()
+    loop.scheduler.add(Request(id=2, prompt=[3] * 12, max_tokens=5))
+    for _ in range(10):
+        loop.turn()
+    assert (len(loop.replies[0]), len(loop.replies[2])) == (11, 5)
+    assert loop.computed == 1 + 11 * loop.token_budget  # and no step is the emptier for it
+    loop.run()
+    assert loop.replies[1] == alone(long)
+
+
+def test_a_prompt_that_found_no_room_gets_in_once_it_can_share():
+    loop, prompt = Loop(pages=14), [1] * 41
+    for id_ in range(2):
+        loop.scheduler.add(Request(id=id_, prompt=prompt, max_tokens=7))
+    while 1 not in loop.replies:
+        loop.turn()
+    assert len(loop.replies[0]) < 7
 
 
 def test_no_priority_starves():

@@ -6,11 +6,10 @@ from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from support.servers import serve
 
-WATCHED = "num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "generation_tokens"
+WATCHED = "num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "generation_tokens_total"
 
 
 @pytest.fixture(scope="module")
@@ -33,8 +32,7 @@ def wait_for(server, running, waiting, generated=0):
     """Returns the share of the cache in use, and the tokens generated so far."""
     deadline = time.monotonic() + 10
     while True:
-        families = {each.name: each for each in text_string_to_metric_families(server.http.get("/metrics").text)}
-        now = [families[f"vllm:{name}"].samples[0].value for name in WATCHED]
+        now = list(map(server.metrics().get, WATCHED))
         if now[:2] == [running, waiting] and now[3] >= generated:
             return now[2:]
         assert time.monotonic() < deadline, now

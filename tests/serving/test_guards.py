@@ -81,6 +81,18 @@ def test_a_large_body_is_refused_without_being_read():
     assert (len(sent), server.reached, server.guards.open_requests) == (11, 1, 0)
 
 
+def test_a_stalled_upload_gives_up_its_place(monkeypatch):
+    monkeypatch.setattr("engine.server.guards._SECONDS_FOR_A_PIECE", 0.05)
+    server = Guarded(max_num_queued_reqs=1)
+
+    async def stalling():
+        yield b"{"
+        await asyncio.Event().wait()
+
+    assert server(content=stalling()).status_code == 408
+    assert server(content=b"{}").status_code == 200
+
+
 def test_deep_json_is_refused():
     server, deepest = Guarded(), "[" * DEEPEST_JSON + "]" * DEEPEST_JSON
     assert server(content=deepest).status_code == 200

@@ -14,7 +14,6 @@ import time
 import httpx
 import openai
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from engine import EngineError
 from engine.cli.main import parse
@@ -45,19 +44,9 @@ def command(*words):
     module.run(arguments)
 
 
-def scrape(server):
-    families = text_string_to_metric_families(server.http.get("/metrics", headers={"x-api-key": ""}).text)
-    samples = [sample for family in families for sample in family.samples if sample.name.startswith("vllm:")]
-    assert {sample.labels["model_name"] for sample in samples} == {"model"}
-    return {
-        sample.name[5:] + sample.labels.get("finished_reason", sample.labels.get("le", "")): sample.value
-        for sample in samples
-    }
-
-
 def scrape_when(server, *, running):
     deadline = time.monotonic() + 20
-    while (now := scrape(server))["num_requests_running"] != running:
+    while (now := server.metrics())["num_requests_running"] != running:
         assert time.monotonic() < deadline, now
         time.sleep(0.02)
     return now
@@ -83,7 +72,7 @@ def test_metrics_count_what_the_clients_got(server):
     before, began = scrape_when(server, running=0), time.monotonic()
     for _ in range(2):
         server.http.post("/v1/completions", json={"prompt": [7] * 40, "max_tokens": 10, "ignore_eos": True})
-    seconds, after = time.monotonic() - began, scrape(server)
+    seconds, after = time.monotonic() - began, server.metrics()
     grown = {name: after[name] - before[name] for name in after}
     expected = {
         "prompt_tokens_total": 80,

@@ -2,6 +2,7 @@ import json
 import random
 import time
 
+import httpx
 import openai
 import pytest
 import torch
@@ -63,6 +64,22 @@ def test_chat_with_parts_logprobs_and_idle_fields(server):
     assert (plain.message.role, plain.message.content) == ("assistant", parts.message.content)
     for entry in plain.logprobs.content:
         assert entry.logprob == entry.top_logprobs[0].logprob > entry.top_logprobs[1].logprob
+
+
+def test_the_bytes_of_logprobs_add_up_to_whole_characters(server):
+    request = {"model": "model", "messages": HI, "logprobs": True, "extra_body": {"guided_choice": ["é访🙂"]}}
+    *entries, _ = server.client.chat.completions.create(**request).choices[0].logprobs.content
+    assert [entry.bytes for entry in entries] == [[byte] for byte in "é访🙂".encode()]
+
+
+def test_prompt_logprobs_come_once_in_a_stream_that_runs_ahead_of_them(server):
+    request = {"model": "model", "messages": [{"role": "user", "content": "a" * 500}], "max_tokens": 4, "n": 2}
+    request["extra_body"] = {"prompt_logprobs": 20, "ignore_eos": True}
+    first, *rest = server.client.chat.completions.create(**request, stream=True)
+    whole = server.client.chat.completions.create(**request)
+    assert len(first.prompt_logprobs) == len(whole.prompt_logprobs) == whole.usage.prompt_tokens
+    assert not any(chunk.model_extra for chunk in rest)
+    assert sum(bool(chunk.choices[0].finish_reason) for chunk in [first, *rest]) == 2
 
 
 def test_small_routes(server):
@@ -146,6 +163,7 @@ BAD = [
     ("completions", {"prompt": [999]}, "vocabulary"),
     ("completions", {"prompt": "\ud800"}, "prompt"),
     ("completions", {"prompt": "a", "max_tokens": 100_000}, "maximum context length"),
+    ("completions", {"prompt": "a" * 2_000_000}, "maximum context length is 100000 tokens. The prompt has far more"),
     ("completions", {"prompt": "a", "temperature": "hot"}, "temperature"),
     ("completions", {"prompt": "a", "temperature": float("nan")}, "temperature"),
     ("completions", {"prompt": "a", "seed": 2**70}, "seed"),
@@ -252,8 +270,6 @@ def test_no_odd_value_in_any_field_gives_a_server_error(server, route):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_abandoned_requests_give_up_their_seats(server, stream):
-    import httpx
-
     for _ in range(3):
         if stream:
             with server.http.stream("POST", "/v1/completions", json=LONG | {"stream": True}, timeout=20) as live:

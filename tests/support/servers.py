@@ -12,6 +12,7 @@ from pathlib import Path
 import httpx
 import openai
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 ENGINE = [sys.executable, "-m", "engine"]
 
@@ -53,6 +54,16 @@ class Server:
         (only,) = self.workers
         return only
 
+    def metrics(self):
+        """Without their prefix, and with the reason or the bucket's edge after the name."""
+        families = text_string_to_metric_families(self.http.get("/metrics", headers={"x-api-key": ""}).text)
+        samples = [sample for family in families for sample in family.samples if sample.name.startswith("vllm:")]
+        assert {sample.labels["model_name"] for sample in samples} == {"model"}
+        return {
+            sample.name[5:] + sample.labels.get("finished_reason", sample.labels.get("le", "")): sample.value
+            for sample in samples
+        }
+
     def greedy(self, prompts, tokens):
         """As `oracle.greedy`."""
         extra = {"ignore_eos": True, "return_token_ids": True, "return_tokens_as_token_ids": True}
@@ -73,7 +84,7 @@ class Server:
 
 
 @contextmanager
-def serve(model, *flags, env=None, engine=ENGINE):
+def serve(model, *flags, env=None, engine=ENGINE, echo=True):
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as stream:
         command = [*engine, "serve", str(model), "--port", "0", "--served-model-name", "model", *map(str, flags)]
         process = subprocess.Popen(command, stdout=stream, stderr=stream, cwd=folder, env=os.environ | (env or {}))
@@ -82,4 +93,4 @@ def serve(model, *flags, env=None, engine=ENGINE):
         finally:
             process.terminate()
             process.wait(30)
-            print(log.read_text())
+            print(log.read_text() * echo, end="")

@@ -11,12 +11,12 @@ from engine.api.bodies import Generation
 from engine.api.choice import Choice, Reading
 from engine.chat import history
 from engine.chat.calls import NAME
-from engine.chat.grammar import Grammar
+from engine.chat.constraints import Calls, constrain
 from engine.chat.parser import Parser
 from engine.chat.template import Conversation
 from engine.errors import RequestError
 from engine.front.front import Front
-from engine.sampling_params import SamplingParams, StructuredOutputsParams
+from engine.sampling_params import SamplingParams
 
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
@@ -51,14 +51,11 @@ class Turn:
             self._functions, self.conversation.tools = {}, ()
 
     def tokenize(self, front: Front) -> list[int]:
-        return self._encode(front, front.chat.render(self.conversation))
-
-    def _encode(self, front: Front, text: str) -> list[int]:
-        return front.tokenizer.encode(text, add_special_tokens=self.add_special_tokens)
+        return front.tokenizer.encode(front.chat.render(self.conversation), add_special_tokens=self.add_special_tokens)
 
     def prepare(self, front: Front, body: Generation, params: SamplingParams, *, cut_to_fit: bool) -> list[Choice]:
         """Slow, and safe in a thread."""
-        chat, schemas = front.chat, self._schemas()
+        chat, calls = front.chat, self._calls(beside_a_form=bool(params.structured_outputs))
         if self._functions and self.tool_choice == "auto" and not chat.knows_calls:
             raise RequestError(
                 "This model's tool call format is not known. Start the server with --tool-call-parser, or set "
@@ -68,9 +65,9 @@ class Turn:
         text = chat.render(self.conversation)
         thinking, tools = chat.is_thinking(self.conversation, text), chat.tools if self._functions else None
         reasoning = None if thinking is False else chat.reasoning
-        structure, ends = self._constrain(front, params.structured_outputs, schemas, thinking)
+        structure, ends = constrain(chat, front.grammar, params.structured_outputs, calls, thinking=thinking)
         replies = front.prepare(
-            self._encode(front, text),
+            front.encode(text, params, add_special_tokens=self.add_special_tokens),
             dataclasses.replace(params, structured_outputs=structure),
             cut_to_fit=cut_to_fit,
             cache_salt=body.cache_salt,
@@ -89,40 +86,19 @@ class Turn:
             for index, reply in enumerate(replies)
         ]
 
-    def _schemas(self) -> dict[str, Any]:
-        """Of the arguments that a grammar is to check. A model that chooses freely is held only to strict tools."""
+    def _calls(self, *, beside_a_form: bool) -> Calls | None:
+        """What a grammar is to check. A model that chooses freely is held only to strict tools."""
         forced = self.tool_choice == "required"
+        strict = {name for name, function in self._functions.items() if function.get("strict")}
+        if not (self._functions and (forced or strict or beside_a_form or self.allowed_tools is not None)):
+            return None
         schemas = {
             name: function.get("parameters") or _NO_ARGUMENTS
             for name, function in self._functions.items()
-            if forced or function.get("strict")
+            if forced or name in strict
         }
         limits.check_schema(schemas, "tools")
-        return schemas
-
-    def _constrain(
-        self, front: Front, form: StructuredOutputsParams | None, schemas: dict[str, Any], thinking: bool | None
-    ) -> tuple[StructuredOutputsParams | None, list[int]]:
-        """The reply's grammar, and the tokens that it waits for."""
-        chat, forced = front.chat, self.tool_choice == "required"
-        reasoning = None if thinking is False else chat.reasoning
-        restricted = self._functions and self.allowed_tools is not None
-        if not (form or schemas or restricted) or not (self._functions or reasoning):
-            return form, []
-        ends = [token for token, text in chat.reasoning_tokens.items() if reasoning and text == reasoning.end.strip()]
-        if thinking and ends and not self._functions:
-            return form, ends
-        grammar, shortcut = Grammar(chat.reasoning_tokens | chat.tool_tokens), []
-        answer = grammar.nested(front.grammar(form)) if form and not forced else ""
-        if self._functions:
-            each = {name: schemas.get(name, {}) for name in self._functions}
-            strict = {name for name, function in self._functions.items() if function.get("strict")}
-            calls = grammar.calls(chat.tools, each, strict, many=not self.one_call)
-            answer = calls if forced else f"({answer} | {calls})" if form else grammar.text_or_calls(chat.tools, calls)
-            shortcut = [calls] if grammar.opens_with_a_token(chat.tools) else []
-        if reasoning:
-            answer = grammar.after_reasoning(reasoning, answer, opened=bool(thinking), shortcut=shortcut)
-        return StructuredOutputsParams(grammar=grammar.finish(answer)), []
+        return Calls({name: schemas.get(name, {}) for name in self._functions}, strict, forced, not self.one_call)
 
 
 def tool(name: str, description: str | None, parameters: dict[str, Any] | None, strict: bool | None) -> dict[str, Any]:

@@ -15,10 +15,12 @@ from engine.chat.calls import write_calls
 from engine.chat.catalog import pick_formats
 from engine.chat.history import Message
 from engine.checkpoint.textfile import read_text
+from engine.console import log
 from engine.errors import EngineError, RequestError
 from engine.formats import ToolFormat
 from engine.options import Options
 
+_BROKEN = "The model's chat template has an error in {} Correct it, or pass --chat-template."
 _PLAIN_JSON = ToolFormat(name="json", start="", bare=True, separator="\n")
 
 
@@ -45,8 +47,11 @@ class ChatTemplate:
             raise EngineError(f"--default-chat-template-kwargs cannot set {taken[0]}. Leave it out.")
         if options.chat_template is not None:
             _replace_template(tokenizer, options.chat_template)
-        source = tokenizer.chat_template or ""
-        self._source = "\n".join(source.values()) if isinstance(source, dict) else source
+        given = tokenizer.chat_template or {}
+        sources = list(given.values()) if isinstance(given, dict) else [given]
+        for problem in filter(None, (_syntax_error(tokenizer, source) for source in sources)):
+            log.warning("%s Until then, only plain prompts work.", _BROKEN.format(problem))
+        self._source = "\n".join(sources)
         self._words = set(re.findall(r"\w+", self._source))
         self.reasoning, tools = pick_formats(options, self._source)
         self.knows_calls = tools is not None
@@ -77,6 +82,8 @@ class ChatTemplate:
                     **arguments,
                 )
                 return text
+            except jinja2.TemplateSyntaxError as error:
+                raise RequestError(_BROKEN.format(_place(error)), "messages") from None
             except Exception as error:  # a template can raise anything
                 errors.append(error)
         raise RequestError(f"The chat template refused these messages: {errors[-1]}", "messages")
@@ -143,9 +150,19 @@ def _replace_template(tokenizer: Any, given: str) -> None:
     tokenizer.chat_template = given if inline else read_text(path)
     if not tokenizer.chat_template.strip():
         raise EngineError(f"--chat-template {given} is empty. Name a Jinja file.")
+    if problem := _syntax_error(tokenizer, tokenizer.chat_template):
+        raise EngineError(f"--chat-template, {problem} Correct it.")
+
+
+def _place(error: jinja2.TemplateSyntaxError) -> str:
+    return f"line {error.lineno}: {str(error.message).rstrip('.')}."
+
+
+def _syntax_error(tokenizer: Any, source: str) -> str | None:
     try:
-        tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
+        tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], chat_template=source, tokenize=False)
     except jinja2.TemplateSyntaxError as error:
-        raise EngineError(f"--chat-template, line {error.lineno}: {error.message} Correct it.") from None
+        return _place(error)
     except Exception:  # it compiles, and may want other messages
-        return
+        return None
+    return None

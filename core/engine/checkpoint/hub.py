@@ -1,21 +1,45 @@
 """Files from the Hugging Face hub, and what its refusals mean."""
 
+import functools
+import time
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 
+from engine.console import log
 from engine.errors import EngineError
+
+
+@functools.cache
+def why_unreachable(name: str, revision: str | None) -> Exception | None:
+    """Asked once, because the hub's client would retry for half a minute for each file that is not in its cache."""
+    for pause in (0, 1):
+        time.sleep(pause)
+        try:
+            url = huggingface_hub.hf_hub_url(name, "config.json", revision=revision)
+            huggingface_hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        except (errors.HfHubHTTPError, errors.HFValidationError, errors.OfflineModeIsEnabled):
+            return None  # `download` will meet the same, at once
+        except Exception as error:  # the HTTP client's own
+            cause = error
+        else:
+            return None
+    log.warning("The hub cannot be reached. Looking for %s in its cache.", name)
+    return cause
 
 
 def download(name: str, file: str, revision: str | None, cache: str | None = None) -> Path | None:
     """None if the repository has no such file."""
+    cut_off = why_unreachable(name, revision)
     try:
-        return Path(huggingface_hub.hf_hub_download(name, file, revision=revision, cache_dir=cache))
+        where: dict[str, Any] = {"revision": revision, "cache_dir": cache, "local_files_only": bool(cut_off)}
+        return Path(huggingface_hub.hf_hub_download(name, file, **where))
     except errors.EntryNotFoundError as error:
         # Offline, a file that was never cached looks like one that the repository lacks.
         if isinstance(error, errors.LocalEntryNotFoundError) and file == "config.json":
-            raise EngineError(_explain(name, file, revision, error.__cause__ or error)) from None
+            raise EngineError(_explain(name, file, revision, cut_off or error.__cause__ or error)) from None
         return None
     except Exception as error:  # the HTTP client's own errors come through too
         raise EngineError(_explain(name, file, revision, error)) from None

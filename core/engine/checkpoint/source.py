@@ -68,7 +68,8 @@ class Source:
     def location(self) -> str:
         """For transformers, which reads only plain UTF-8, and would send a template's byte order mark to the model."""
         if not self._folder:
-            return self.name
+            cached = hub.why_unreachable(self.name, self.revision) and self.find("tokenizer_config.json")
+            return str(cached.parent) if isinstance(cached, Path) else self.name
         paths = filter(None, map(self.find, _TOKENIZER_TEXTS))
         mended = {path.name: text for path in paths if (text := read_text(path).encode()) != path.read_bytes()}
         if not mended:

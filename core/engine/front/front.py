@@ -90,6 +90,13 @@ class Front:
         """Summed over the replicas, as of the last `receive`."""
         return add_up(list(self.worker.stats.values()))
 
+    def encode(self, prompt: str, params: SamplingParams, *, add_special_tokens: bool) -> list[int]:
+        """Refuses a prompt that is far too long without tokenizing all of it, which could take gigabytes."""
+        if not params.truncate_prompt_tokens and self.tokenizer.far_exceeds(prompt, self.max_length):
+            limit = f"This model's maximum context length is {self.max_length} tokens."
+            raise RequestError(f"{limit} The prompt has far more. Shorten the prompt.", "prompt")
+        return self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+
     def prepare(
         self,
         prompt: Sequence[int],

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from engine.outputs import CompletionOutput, Logprob
 from engine.sampling_params import SamplingParams
@@ -22,7 +22,6 @@ class Reply:
         self._stream = tokenizer and tokenizer.stream(request.prompt, skip_special_tokens=params.skip_special_tokens)
         self._held = ""
         self._scores: list[Logprobs] | None = None
-        self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         self.cached_tokens = 0
         self.submitted_at = 0.0
         self.scheduled_at: float | None = None
@@ -31,13 +30,16 @@ class Reply:
         reporting = params.logprobs is not None
         self.output = CompletionOutput(index, "", [], 0.0 if reporting else None, [] if reporting else None, None, None)
 
-    @property
-    def prompt_logprobs(self) -> list[dict[int, Logprob] | None] | None:
-        """Known once the first token has come. The first reading is slow for a long prompt; a thread may do it."""
-        if self._prompt_logprobs is None and (scores := self._scores) is not None:
+    def prompt_logprobs(self) -> Iterator[dict[int, Logprob] | None]:
+        """Known once the first token has come. Slow for a long prompt, and safe in a thread."""
+        if (scores := self._scores) is not None:
             pairs, spell = zip(self.request.prompt[1:], scores, strict=True), functools.cache(self._spell)
-            self._prompt_logprobs = [None, *(_describe(token, logprobs, spell) for token, logprobs in pairs)]
-        return self._prompt_logprobs
+            yield None
+            yield from (_describe(token, logprobs, spell) for token, logprobs in pairs)
+
+    def spell_bytes(self, token: int, logprob: Logprob) -> bytes:
+        text = logprob.decoded_token or ""
+        return self._tokenizer.part_of_text(token) if self._tokenizer and "\ufffd" in text else text.encode()
 
     def show_markers(self, markers: Mapping[int, str]) -> None:
         """Keeps these special tokens in the text, for a parser."""

@@ -33,7 +33,7 @@ class Vocabulary(msgspec.Struct, frozen=True, tag=True):
 
 def read_vocabulary(backend: Any) -> Vocabulary:
     """From a `tokenizers.Tokenizer`."""
-    ids, spell = backend.get_vocab(), _speller(backend.decoder)
+    ids, spell = backend.get_vocab(), speller(backend.decoder)
     tokens = [b""] * (max(ids.values()) + 1)
     for piece, token in ids.items():
         # llguidance marks special tokens with this byte, which UTF-8 never has.
@@ -46,7 +46,8 @@ def read_vocabulary(backend: Any) -> Vocabulary:
     return Vocabulary(tokens, special)
 
 
-def _speller(decoder: Any) -> Callable[[str], bytes]:
+def speller(decoder: Any) -> Callable[[str], bytes]:
+    """From a token as the vocabulary writes it to its bytes."""
     settings = msgspec.json.decode(decoder.__getstate__()) if decoder else {}
     steps = {step.get("type") for step in settings.get("decoders", [settings])}
 

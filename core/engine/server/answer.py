@@ -11,6 +11,8 @@ from engine.api.writers.base import Writer
 from engine.errors import EngineError
 from engine.server.dispatch import Dispatcher
 
+_LONG_REPLY = 4096
+
 
 class Answer(Response):
     def __init__(self, dispatcher: Dispatcher, writer: Writer, *, stream: bool | None) -> None:
@@ -40,9 +42,10 @@ class Answer(Response):
         try:
             async for _ in self._dispatcher.run(self._replies):
                 pass
-            # Thousands of logprobs take long enough to hold up the streams.
+            # Thousands of logprobs, or a very long text to parse, take long enough to hold up the streams.
             first = self._replies[0]
             heavy = first.request.prompt_logprobs is not None or first.output.logprobs is not None
+            heavy |= sum(len(reply.output.token_ids) for reply in self._replies) > _LONG_REPLY
             response = json_response(await asyncio.to_thread(self._writer.whole) if heavy else self._writer.whole())
         except EngineError as error:
             response = json_response(error_body(scope["path"], str(error), self._failure_status), self._failure_status)
@@ -51,9 +54,16 @@ class Answer(Response):
     async def _stream(self, scope: Scope, send: Send) -> None:
         headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
+        unread = {reply for reply in self._replies if reply.request.prompt_logprobs is not None}
         try:
             async with aclosing(self._dispatcher.run(self._replies)) as grown:
                 async for reply in grown:
+                    if reply in unread:
+                        unread.remove(reply)
+                        before = len(reply.output.token_ids), reply.output.finish_reason
+                        await asyncio.to_thread(self._writer.read_prompt, self._choices[reply])
+                        if before != (len(reply.output.token_ids), reply.output.finish_reason):
+                            continue  # it has grown meanwhile, and so will come again
                     if events := self._writer.chunk(self._choices[reply]):
                         await send({"type": "http.response.body", "body": events, "more_body": True})
             last = self._writer.ending()

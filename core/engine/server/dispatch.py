@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import OrderedDict
 from collections.abc import AsyncGenerator, Sequence
 from contextvars import ContextVar
 
@@ -18,7 +19,7 @@ class _Mailbox:
     """A slow client costs no memory: its news is a set of replies, not a queue of tokens."""
 
     def __init__(self) -> None:
-        self.changed: dict[Reply, None] = {}
+        self.changed: OrderedDict[Reply, None] = OrderedDict()
         self.flag = asyncio.Event()
         self.arrived = arrival.get(time.monotonic())
 
@@ -76,8 +77,7 @@ class Dispatcher:
                     mailbox.flag.clear()
                     await mailbox.flag.wait()
                     continue
-                reply = next(iter(mailbox.changed))
-                del mailbox.changed[reply]
+                reply, _ = mailbox.changed.popitem(last=False)
                 if reply.output.finish_reason == "error":
                     raise EngineError(reply.output.stop_reason)
                 left -= reply.output.finished()

@@ -1,5 +1,6 @@
 """What a request must pass before any route sees it. Replies go out untouched, so a stream pays nothing."""
 
+import asyncio
 import hashlib
 import hmac
 import time
@@ -17,6 +18,7 @@ from engine.server.dispatch import arrival
 from engine.server.nesting import Nesting
 
 DEEPEST_JSON = 100
+_SECONDS_FOR_A_PIECE = 60  # of a body; an upload that has stalled holds a place in the queue
 _PUBLIC = ("/health", "/ping", "/metrics")
 _RETRY = {"retry-after": "1"}
 
@@ -78,7 +80,12 @@ class Guards:
         self._check_size(int(declared) if declared.isdecimal() else 0)
         body, nesting, more = bytearray(), Nesting(), True
         while more:
-            message = await receive()
+            try:
+                async with asyncio.timeout(_SECONDS_FOR_A_PIECE):
+                    message = await receive()
+            except TimeoutError:
+                text = f"No more of the body came for {_SECONDS_FOR_A_PIECE} s. Send the request again."
+                raise HTTPException(408, text, {"connection": "close"}) from None
             if message["type"] == "http.disconnect":
                 raise ClientDisconnect
             piece, more = message.get("body", b""), message.get("more_body", False)

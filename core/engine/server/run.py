@@ -1,5 +1,6 @@
 """Starts the engine and serves it until a signal comes or a worker fails."""
 
+import gc
 import os
 import signal
 import sys
@@ -21,6 +22,9 @@ from engine.server.guards import Guards
 from engine.server.listener import BACKLOG, bind, listen, tls_context
 from engine.server.metrics import add_metrics
 
+# The event loop waits this long for a busy thread after each of its system calls, and makes one for each stream.
+_SECONDS_A_TURN = 0.0005
+
 
 def serve(options: Options, settings: ServerOptions) -> None:
     began = time.monotonic()
@@ -38,11 +42,13 @@ def serve(options: Options, settings: ServerOptions) -> None:
         try:
             server = _assemble(front, options, settings)
             server.config.ssl = tls
+            gc.freeze()  # or each full collection would walk through PyTorch and transformers, while the streams wait
+            sys.setswitchinterval(_SECONDS_A_TURN)
             log.info("Ready in %.1f s at %s", time.monotonic() - began, listen(listener, settings))
             server.run([listener])
             server.raise_cause()
         finally:
-            front.worker.close()
+            front.close()
 
 
 def _assemble(front: Front, options: Options, settings: ServerOptions) -> DrainingServer:

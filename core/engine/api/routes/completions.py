@@ -37,7 +37,7 @@ class Completion(Choices):
         for prompt in prompts:
             is_text = isinstance(prompt, str)
             replies = front.prepare(
-                front.tokenizer.encode(prompt, add_special_tokens=self.add_special_tokens is not False)
+                front.encode(prompt, params, add_special_tokens=self.add_special_tokens is not False)
                 if is_text
                 else prompt,
                 params,

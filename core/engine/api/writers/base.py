@@ -15,6 +15,9 @@ class Writer(ABC):
     @abstractmethod
     def whole(self) -> Json: ...
 
+    def read_prompt(self, choice: Choice) -> None:  # noqa: B027 (most formats say nothing of the prompt)
+        """Does the slow part of a choice's first chunk ahead. Safe in a thread, while the reply grows."""
+
     @abstractmethod
     def chunk(self, choice: Choice) -> bytes:
         """Runs for every token."""

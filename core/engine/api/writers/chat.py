@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from engine.api.bodies import Choices
 from engine.api.choice import Choice
 from engine.api.errors import Json
-from engine.api.writers.envelope import EnvelopeWriter, finite
+from engine.api.writers.envelope import EnvelopeWriter, encoded
 from engine.outputs import Logprob
 
 
@@ -20,6 +20,10 @@ class ChatWriter(EnvelopeWriter):
         self._streaming, self._top, self._echo, self._begun = body.stream, top, echo, False
         self._after_calls = "stop" if named else "tool_calls"  # as OpenAI and vLLM do
 
+    def read_prompt(self, choice: Choice) -> None:
+        if not self._begun:
+            super().read_prompt(choice)
+
     def _envelope(self, choices: Sequence[Choice]) -> Json:
         if self._begun:
             return super()._envelope(choices)
@@ -32,7 +36,7 @@ class ChatWriter(EnvelopeWriter):
         written: Json = {
             "index": choice.index,
             "delta" if self._streaming else "message": message,
-            "logprobs": None if output.logprobs is None else self._logprobs(output.logprobs[tokens:]),
+            "logprobs": None if output.logprobs is None else self._logprobs(choice, output.logprobs[tokens:]),
             "finish_reason": self._after_calls
             if choice.calls and output.finish_reason == "stop"
             else output.finish_reason,
@@ -52,13 +56,15 @@ class ChatWriter(EnvelopeWriter):
             elif kind == "reasoning":
                 reasoning += text
             elif kind == "call":
-                function = {"name": text, "arguments": ""}
+                function = {"name": text, "arguments": []}
                 calls.append({"index": known, "id": choice.calls[known].id, "type": "function", "function": function})
                 known += 1
             elif calls:
-                calls[-1]["function"]["arguments"] += text
+                calls[-1]["function"]["arguments"].append(text)
             else:
-                calls.append({"index": known - 1, "function": {"arguments": text}})
+                calls.append({"index": known - 1, "function": {"arguments": [text]}})
+        for call in calls:
+            call["function"]["arguments"] = "".join(call["function"]["arguments"])
         message: Json = {"role": "assistant"} if first else {}
         if content or not (reasoning or calls):
             message["content"] = content
@@ -72,13 +78,14 @@ class ChatWriter(EnvelopeWriter):
                 del call["index"]
         return message
 
-    def _logprobs(self, steps: list[dict[int, Logprob]]) -> Json:
+    def _logprobs(self, choice: Choice, steps: list[dict[int, Logprob]]) -> Json:
         def entry(token: int, logprob: Logprob) -> Json:
-            encoded = list((logprob.decoded_token or "").encode())
-            return {"token": self._name(token, logprob), "logprob": finite(logprob), "bytes": encoded}
+            spelled = list(choice.reply.spell_bytes(token, logprob))
+            return {"token": self._name(token, logprob), "logprob": logprob.logprob, "bytes": spelled}
 
         content = []
         for step in steps:
             likeliest = sorted(step.items(), key=lambda item: item[1].rank)[: self._top]
-            content.append(entry(*next(iter(step.items()))) | {"top_logprobs": [entry(*item) for item in likeliest]})
+            top = {"top_logprobs": [entry(*item) for item in likeliest]}
+            content.append(encoded(entry(*next(iter(step.items()))) | top))
         return {"content": content}

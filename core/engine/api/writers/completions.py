@@ -1,11 +1,11 @@
 """The reply of /v1/completions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from engine.api.bodies import Choices
 from engine.api.choice import Choice
 from engine.api.errors import Json
-from engine.api.writers.envelope import EnvelopeWriter, finite
+from engine.api.writers.envelope import EnvelopeWriter, encoded
 from engine.outputs import Logprob
 
 
@@ -25,6 +25,12 @@ class CompletionWriter(EnvelopeWriter):
         """`echoes` has the text of each choice's prompt, and of its first token."""
         super().__init__(model, body, choices)
         self._echoes, self._prompt_only, self._top = echoes, prompt_only, top
+        self._echoed: dict[Choice, Json] = {}
+
+    def read_prompt(self, choice: Choice) -> None:
+        super().read_prompt(choice)
+        if self._echoes and choice.output.logprobs is not None:
+            self._echoed[choice] = self._echo(choice)
 
     def _choice(self, choice: Choice) -> Json:
         output, tokens, offset = choice.output, choice.tokens, choice.characters
@@ -38,32 +44,37 @@ class CompletionWriter(EnvelopeWriter):
             "stop_reason": None if self._prompt_only else output.stop_reason,
         }
         if output.logprobs is not None:
-            columns = written["logprobs"] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-            if self._echoes and not tokens:
-                self._add_prompt(columns, choice)
+            opening = self._echoes and not tokens
+            columns = self._echoed.pop(choice, {}) or self._echo(choice) if opening else _no_columns()
+            written["logprobs"] = columns
             self._add_steps(columns, output.logprobs[tokens : choice.tokens], len(echo) + offset)
         if self._with_ids:
             written["token_ids"] = output.token_ids[tokens : choice.tokens]
         return written if tokens else written | self._about_prompt(choice)
 
-    def _add_prompt(self, columns: Json, choice: Choice) -> None:
+    def _echo(self, choice: Choice) -> Json:
         """Nothing comes before the first token, so it has no logprob."""
-        echo, first = self._echoes[choice.index]
+        (echo, first), columns = self._echoes[choice.index], _no_columns()
         name = self._name(choice.reply.request.prompt[0], Logprob(0, 0, first))
         for column, value in zip(columns.values(), (name, None, None, 0), strict=True):
             column.append(value)
-        steps = [step for step in choice.reply.prompt_logprobs or () if step]
+        steps = filter(None, choice.reply.prompt_logprobs())
         self._add_steps(columns, steps, len(first) if echo.startswith(first) else 0)  # the text shows no added BOS
+        return columns
 
-    def _add_steps(self, columns: Json, steps: Sequence[dict[int, Logprob]], offset: int) -> None:
+    def _add_steps(self, columns: Json, steps: Iterable[dict[int, Logprob]], offset: int) -> None:
         for step in steps:
             token, chosen = next(iter(step.items()))
             top: dict[str, float] = {}
             for other, logprob in sorted(step.items(), key=lambda item: item[1].rank):
                 if other == token or logprob.rank <= self._top:
-                    top.setdefault(self._name(other, logprob), finite(logprob))  # parts of characters all read alike
+                    top.setdefault(self._name(other, logprob), logprob.logprob)  # parts of characters all read alike
             for column, value in zip(
-                columns.values(), (self._name(token, chosen), finite(chosen), top, offset), strict=True
+                columns.values(), (self._name(token, chosen), chosen.logprob, encoded(top), offset), strict=True
             ):
                 column.append(value)
             offset += len(chosen.decoded_token or "")
+
+
+def _no_columns() -> Json:
+    return {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}

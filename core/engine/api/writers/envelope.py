@@ -13,7 +13,6 @@ from engine.api.writers.base import Writer
 from engine.outputs import Logprob
 
 _DONE = b"data: [DONE]\n\n"
-_LOWEST = -9999.0  # JSON has no minus infinity
 
 
 class EnvelopeWriter(Writer):
@@ -25,6 +24,7 @@ class EnvelopeWriter(Writer):
         self.choices, options = choices, body.stream_options
         self._with_ids, self._ids_as_names = body.return_token_ids, body.return_tokens_as_token_ids
         self._with_prompt_logprobs = body.prompt_logprobs is not None
+        self._scored: dict[Choice, list[msgspec.Raw]] = {}
         self._final_usage = options and options.include_usage
         self._running_usage = options and options.continuous_usage_stats
         kind = self.chunk_object if body.stream else self.whole_object
@@ -32,6 +32,10 @@ class EnvelopeWriter(Writer):
 
     def whole(self) -> Json:
         return self._envelope(self.choices) | self._usage(self.choices)
+
+    def read_prompt(self, choice: Choice) -> None:
+        if self._with_prompt_logprobs:
+            self._scored[choice] = _scored(choice)
 
     def chunk(self, choice: Choice) -> bytes:
         body = self._envelope([choice])
@@ -57,18 +61,20 @@ class EnvelopeWriter(Writer):
     def _about_prompt(self, choice: Choice) -> Json:
         about: Json = {"prompt_token_ids": choice.reply.request.prompt} if self._with_ids else {}
         if self._with_prompt_logprobs:
-            about["prompt_logprobs"] = [
-                step and {token: vars(one) | {"logprob": finite(one)} for token, one in step.items()}
-                for step in choice.reply.prompt_logprobs or ()
-            ]
+            about["prompt_logprobs"] = self._scored.pop(choice, None) or _scored(choice)
         return about
 
     def _name(self, token: int, logprob: Logprob) -> str:
         return f"token_id:{token}" if logprob.decoded_token is None or self._ids_as_names else logprob.decoded_token
 
 
-def finite(logprob: Logprob) -> float:
-    return max(_LOWEST, logprob.logprob)
+def encoded(value: object) -> msgspec.Raw:
+    """Token by token, because the streams would stand still while a million logprobs were encoded in one call."""
+    return msgspec.Raw(msgspec.json.encode(value))
+
+
+def _scored(choice: Choice) -> list[msgspec.Raw]:
+    return list(map(encoded, choice.reply.prompt_logprobs()))
 
 
 def _usage(prompt: int, cached: int, completion: int) -> Json:
