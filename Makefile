@@ -6,13 +6,16 @@ ARGS ?=
 
 PROJECTS := pyproject.toml hatch_build.py $(wildcard plugins/*/pyproject.toml)
 
-.PHONY: serve test lint wheels
+.PHONY: serve test evidence lint wheels
 
 serve: $(VENV)/.ready
 	$(VENV)/bin/engine serve $(MODEL) $(ARGS)
 
 test: $(VENV)/.ready-dev
 	$(VENV)/bin/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+evidence: $(VENV)/.ready-dev
+	$(VENV)/bin/python scripts/evidence.py $(ARGS)
 
 lint: $(VENV)/.ready-dev
 	$(VENV)/bin/ruff check .

@@ -55,6 +55,10 @@ def _linear(kernel: LinearKernel, tokens: int, device: torch.device) -> None:
     # A wider input is there to hold values that `dtype` cannot.
     spread = 3 if spec.input_dtype == spec.dtype else 1e5
     x = random(tokens, spec.in_features, dtype=spec.input_dtype, spread=spread)
+    if kernel.rounds_inputs:
+        # Powers of two survive rounding to FP8. Others can cost a gated product the whole tolerance, by chance.
+        powers = x.float().sign() * x.float().abs().clamp(min=spread / 16).log2().round().exp2()
+        x = (powers if weights.norm is None else powers / weights.norm).to(x.dtype)
     expected = random(tokens, spec.out_features, dtype=spec.output_dtype)
     got = expected.clone()
     Linear(spec)(x, weights, expected)

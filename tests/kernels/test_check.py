@@ -1,0 +1,169 @@
+"""`engine check`, with the flags of five reported failures. Nothing here runs on an AMD card."""
+
+import json
+import os
+import re
+import time
+from pathlib import Path
+
+import pytest
+
+from support import published
+from support.checking import assert_sound, check, instructions, model_folder, run
+from support.plugins import install
+from support.tiny import Tiny
+
+TESTS = Path(__file__).parents[1]
+GIB = 2**30
+SMALL = published.QWEN3_8B | {"num_hidden_layers": 1}
+FEW_KERNELS = ("--max-num-batched-tokens", 1)
+KIMI = """--served-model-name kimi --trust-remote-code --tensor-parallel-size 8 --mm-encoder-tp-mode data
+    --max-model-len 262144 --gpu-memory-utilization 0.6 --port 8003 --host 0.0.0.0 --tool-call-parser kimi_k2
+    --enable-auto-tool-choice --reasoning-parser kimi_k2 --kv-cache-dtype fp8"""
+QWEN = """--gpu-memory-utilization 0.9 --max-model-len 32768 --port 8000 --max-num-seqs 16 -tp 2
+    --attention-backend TRITON_ATTN --served-model-name test"""
+MISTRAL = """--max-model-len 32768 --gpu-memory-utilization 0.90 --port 8000 --trust-remote-code --enable-prefix-caching
+    --enable-chunked-prefill --max-num-seqs 128 --max-num-batched-tokens 8192 --swap-space 8 --enable-auto-tool-choice
+    --tool-call-parser mistral"""
+R1 = "--host 0.0.0.0 --port 30001 --trust-remote-code --tensor-parallel-size 8 --max-model-len 65536"
+BF16, FNUZ = "v_mfma_f32_16x16x16_bf16", "v_mfma_f32_16x16x32_fp8_fp8"
+
+
+def scenario(name, *values, slow=False):
+    return pytest.param(*values, id=name, marks=[pytest.mark.matrix] * slow)
+
+
+@pytest.mark.parametrize(
+    ("config", "card", "plugin", "flags", "wanted"),
+    [
+        scenario("1", published.KIMI_K27, "mi308x", "cdna3", KIMI, {"grouped": BF16, "decode_latent": BF16}),
+        scenario("2", published.QWEN3_NEXT, "mi210", "cdna2", "-tp 4 --enforce-eager", {"grouped": "16x16x16bf16_1k"}),
+        scenario(
+            "3", published.QWEN3_8B, "v620", "rdna2", QWEN, {"matvec": "v_dot2_f32_f16", "decode": "v_dot2c"}, slow=True
+        ),
+        scenario("4", published.MISTRAL_SMALL_4, "mi325x", "cdna3", f"-tp 2 {MISTRAL}", {"grouped": FNUZ}, slow=True),
+        scenario(
+            "4 alone", published.MISTRAL_SMALL_4, "mi325x", "cdna3", f"-tp 1 {MISTRAL}", {"grouped": FNUZ}, slow=True
+        ),
+        scenario("5", published.DEEPSEEK_R1, "mi300x", "cdna3", R1, {"grouped": FNUZ, "prefill_latent": BF16}),
+    ],
+)
+def test_scenario(tmp_path, config, card, plugin, flags, wanted, record_property):
+    began, empty = time.monotonic(), {"TRITON_CACHE_DIR": str(tmp_path / "cache")}
+    findings = check(model_folder(tmp_path, config), card, *flags.split(), env=empty)
+    record_property("seconds", round(time.monotonic() - began))
+    assert_sound(findings, plugin)
+    assert findings["dtype"] == ("float16" if plugin == "rdna2" else "bfloat16")
+    for kernel, instruction in wanted.items():
+        assert all(instruction in each for each in instructions(findings, kernel)), kernel
+
+
+def test_cdna4_uses_its_wide_and_scaled_instructions(tmp_path):
+    mxfp4 = {"dtype": "fp4", "group_size": 32, "scale_format": "e8m0"}
+    quark = {"quant_method": "quark", "global_quant_config": {"weight": mxfp4, "input_tensors": mxfp4}}
+    config = published.QWEN3_30B | {"quantization_config": quark | {"exclude": ["lm_head"]}, "num_hidden_layers": 1}
+    findings = check(
+        model_folder(tmp_path, config), "mi355x", "--max-num-batched-tokens", 16, "--kv-cache-dtype", "fp8"
+    )
+    assert_sound(findings, "cdna4")
+    assert set(instructions(findings, "grouped")) == {"v_mfma_scale_f32_16x16x128_f8f6f4"}
+    assert instructions(findings, "decode") == ["v_mfma_f32_16x16x32_bf16"]
+
+
+def serve_on_mocked_hip(arch, units, env, **options):
+    done = run(TESTS / "support" / "mocked_hip.py", arch, units, json.dumps(options), env=env)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def test_scenario_3s_layers_leave_nothing_to_compile(tmp_path):
+    # Scenario 3's share of a layer, with a vocabulary that the CPU's reference can afford.
+    share = {"num_attention_heads": 16, "num_key_value_heads": 4, "intermediate_size": 6144, "vocab_size": 2048}
+    folder, env = model_folder(tmp_path, SMALL | share), {"TRITON_CACHE_DIR": str(tmp_path / "cache")}
+    findings = check(folder, "V620", "--max-num-seqs", 16, "--dump", tmp_path / "dump", env=env)
+    assert_sound(findings, "rdna2")
+    assembly = {each["file"]: (tmp_path / "dump" / each["file"]).read_text() for each in findings["kernels"]}
+    assert sorted(assembly) == sorted(path.name for path in (tmp_path / "dump").glob("*.s"))
+    for each in findings["kernels"]:
+        assert "gfx1030" in assembly[each["file"]]
+        assert f".vgpr_count:     {each['registers']}\n" in assembly[each["file"]]
+        if each["name"] in ("matvec", "matmul", "decode", "prefill"):
+            assert re.search(r"v_dot2c?_f32_f16", assembly[each["file"]])
+            assert "_load_dwordx4" in assembly[each["file"]]
+
+    # The pool is over 2 GiB here, and under it in the next test.
+    options = {"model": str(folder), "load_format": "dummy", "max_num_seqs": 16, "kv_cache_memory_bytes": 3 * GIB}
+    served = serve_on_mocked_hip("gfx1030", 72, env, **options)
+    assert served["compiled"] == []
+    assert served["launches"] > served["hits"] >= len(findings["kernels"]) - 1
+
+
+@pytest.mark.parametrize("model", ["deepseek_v3_fp8", pytest.param("qwen3_next_fp8", marks=pytest.mark.matrix)])
+def test_a_checkpoint_on_mi308x_leaves_nothing_to_compile(tmp_path, model):
+    folder, env = Tiny(model, tmp_path).folder, {"TRITON_CACHE_DIR": str(tmp_path / "cache")}
+    options = {"dtype": "bfloat16", "kv_cache_dtype": "fp8", "max_num_batched_tokens": 8, "num_gpu_blocks_override": 99}
+    assert_sound(check(folder, "mi308x", *(f"--{name}={value}" for name, value in options.items()), env=env), "cdna3")
+    served = serve_on_mocked_hip("gfx942", 80, env, model=str(folder), **options)
+    assert served["compiled"] == []
+    assert served["hits"] > 20
+
+
+def test_figures_and_advice_when_it_does_not_fit(tmp_path):
+    folder = model_folder(tmp_path, published.QWEN3_8B)
+    findings = check(folder, "Radeon RX 6900 XT")
+    assert (findings["ok"], findings["kernels"], findings["nearest"]) == (False, [], ["--tensor-parallel-size 2"])
+    assert findings["weight_bytes_per_gpu"] == 2 * 8_190_735_360  # the published number of parameters
+    assert findings["ceiling_tokens_per_second"] == pytest.approx(512 / 15.1, rel=0.01)
+
+    done = run(
+        "-m", "engine", "check", folder, "--gpu", "v620", "--max-model-len", 40960, "--gpu-memory-utilization", 0.68
+    )
+    assert done.returncode == 1
+    advice = done.stdout.partition("It fits with any one of:")[2].split("\n")[1:-1]
+    assert [line.split()[0] for line in advice] == [
+        *("--gpu-memory-utilization", "--kv-cache-dtype", "--max-model-len", "--tensor-parallel-size")
+    ]
+    tokens = int(re.search(r"([\d,]+) tokens\n", done.stdout)[1].replace(",", ""))
+    assert tokens - 1024 < int(advice[2].split()[1]) <= tokens < (0.68 * 32 * GIB - 2 * 8.19e9) / (36 * 8 * 128 * 4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "message"),
+    [
+        (("--gpu", "mi400"), {}, "mi210, mi250, mi250x, mi300x"),
+        (("--gpu", "mi210"), {"TRITON_INTERPRET": "1"}, "Unset it"),
+        (("--gpu", "mi210", "--dump", os.devnull), {}, "another folder"),
+    ],
+)
+def test_mistakes(tmp_path, flags, env, message):
+    done = run("-m", "engine", "check", model_folder(tmp_path, SMALL), *flags, env=env)
+    assert (done.returncode, message in done.stderr, "Traceback" in done.stderr) == (1, True, False)
+
+
+def test_kernels_that_would_fail_on_the_card_are_named_as_fallbacks(tmp_path):
+    source = """
+        import dataclasses, os
+        import msgspec
+        from engine.plugin import SamplingKernel, hookimpl
+        from engine_cdna3 import plugin as cdna3
+        from engine_kernels import DecodeTile, TritonPlugin
+
+        class Aborting(SamplingKernel):
+            name = "aborting"
+
+            def __call__(self, logits, batch):
+                os.abort()
+
+        api_version = 1
+        card = msgspec.structs.replace(cdna3.family.cards[0], name="Small", lds_bytes=6000)
+        small = TritonPlugin(msgspec.structs.replace(cdna3.family, cards=(card,), priority=200), cdna3.tiles)
+        for name in ("family", "toolchain", "kv_layout", "attention", "quantization"):
+            globals()[f"engine_{name}"] = getattr(small, f"engine_{name}")
+        engine_sampling = hookimpl(lambda target, spec: Aborting(spec))
+    """
+    findings = check(model_folder(tmp_path, SMALL), "small", *FEW_KERNELS, env=install(tmp_path, "third", source))
+    attention, sampling = findings["fallbacks"]
+    assert re.search(r"not third/attention.*decode needs \d+ bytes of LDS, and the chip has 6000", attention)
+    assert "not third/aborting: the compiler crashed (Aborted)" in sampling
+    assert findings["ok"]
+    assert "matvec" in {each["name"] for each in findings["kernels"]}

@@ -1,0 +1,139 @@
+"""The conformance kit: the bundled families pass it, and a wrong plugin does not."""
+
+import ast
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from engine import testing
+from engine.plugin import CacheSpec, PagedAttentionSpec
+from support.checking import assert_sound, check, model_folder, run
+from support.plugins import AMD, FAMILIES, ON_GPU, gated_product, install
+from support.published import QWEN3_8B
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "rdna3"
+
+
+def assert_all_pass(outcomes):
+    assert outcomes
+    assert [each for each in outcomes if each.result != "passed"] == []
+
+
+@pytest.mark.skipif(ON_GPU, reason="the GPU runs them")
+@pytest.mark.parametrize("name", AMD)
+def test_interpreted(name):
+    assert_all_pass(testing.examine(name, ["interpreted"]))
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", AMD)
+def test_compiled(name):
+    assert_all_pass(testing.examine(name, ["compiled"]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", FAMILIES)
+def test_run(name):
+    assert_all_pass(testing.examine(name, ["run"]))
+
+
+@pytest.mark.parametrize("name", AMD)
+def test_any_head_size_fits_lds(name):
+    def case(size):
+        cache = CacheSpec(vectors=16, size=size, page_size=24, dtype=torch.float16)
+        sizes = {"heads": 32, "kv_heads": 8, "head_size": size, "rotary_size": size}
+        return testing.Case(str(size), PagedAttentionSpec(**sizes, scale=1, dtype=torch.float16, cache=cache))
+
+    outcomes = testing.examine(name, ["compiled"], [case(64), case(256), case(576)])
+    assert_all_pass(outcomes[:2])
+    assert outcomes[2].result == "passed" or "scratch" in outcomes[2].detail  # slow, but it runs
+
+
+def test_a_wrong_plugin_fails(tmp_path):
+    source = (
+        gated_product("out[-1, -1] += out[-1].abs().max() / 10")
+        .replace("if spec.gated else", "if spec.gated and spec.weight_format.kind == 'dense' else")
+        .replace(".T).chunk", ".T + packed.bias).chunk")
+    )
+    done = run(
+        "-m",
+        "engine",
+        "plugins",
+        "--test",
+        "third",
+        "--level",
+        "interpreted",
+        "--level",
+        "compiled",
+        env=install(tmp_path, "third", source),
+    )
+    assert done.returncode == 1
+    assert "FAILED, interpreted: linear, norm, bias and gate: third/product at 1 tokens: its result" in done.stdout
+    assert "interpreted (CPU): 1 failed, 22 refused" in done.stdout
+    assert "compiled: skipped, because it has no family" in done.stdout
+
+
+def test_a_family_that_reads_fp8_in_the_wrong_flavour_fails(tmp_path, monkeypatch):
+    source = """
+        from engine.plugin import hookimpl
+        from engine_cdna3 import plugin
+
+        api_version = 1
+        engine_family, engine_toolchain = plugin.engine_family, plugin.engine_toolchain
+
+        @hookimpl
+        def engine_quantization(target, spec):
+            kernel = plugin.engine_quantization(target, spec)
+            right = kernel.pack
+
+            def pack(weights):  # forgets to double the scales
+                packed = right(weights)
+                return packed._replace(matrix=(packed.matrix[0], *weights.matrix.tensors[1:]))
+
+            kernel.pack = pack
+            return kernel
+    """
+    install(tmp_path, "third", source)
+    monkeypatch.syspath_prepend(tmp_path)
+    chosen = [case for case in testing.cases(torch.bfloat16) if case.name in ("linear, block FP8", "linear, int4")]
+    outcomes = testing.examine("third", ["run" if ON_GPU else "interpreted"], chosen)
+    assert [each.result for each in outcomes] == ["failed", "passed"]
+
+
+@pytest.mark.install
+def test_the_example_installs_is_picked_and_passes(tmp_path, monkeypatch):
+    site = tmp_path / "site"
+    source = shutil.copytree(EXAMPLE, tmp_path / "source")
+    done = run("-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "--target", site, source)
+    assert done.returncode == 0, done.stderr
+    env = {"PYTHONPATH": os.pathsep.join([str(site), os.environ.get("PYTHONPATH", "")])}
+    findings = check(model_folder(tmp_path, QWEN3_8B), "rx7900xtx", "--max-num-batched-tokens", 16, env=env)
+    assert_sound(findings, "rdna3")
+    (own,) = (each for each in findings["kernels"] if each["name"] == "logits")
+    assert own["matrix_instructions"] == ["v_wmma_f32_16x16x16_bf16"]
+
+    monkeypatch.syspath_prepend(site)
+    chosen = [case for case in testing.cases(torch.bfloat16) if case.name in ("linear, logits", "attention, head norm")]
+    assert_all_pass(testing.examine("rdna3", ["run" if ON_GPU else "interpreted"], chosen))
+
+
+def test_the_example_imports_only_the_public_api():
+    nodes = [node for path in EXAMPLE.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    modules |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    assert {name for name in modules if name.startswith("engine")} == {
+        "engine.plugin",
+        "engine_kernels",
+        "engine_rdna3.logits",
+    }
+
+
+def test_json_names_what_a_report_needs():
+    done = run("-m", "engine", "plugins", "--test", "reference", "--level", "compiled", "--json")
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["ok"], report["versions"]["torch"]) == (0, True, torch.__version__)
+    assert {(each["level"], each["result"]) for each in report["outcomes"]} == {("compiled", "skipped")}

@@ -1,0 +1,120 @@
+import json
+import re
+
+import pytest
+import torch
+
+from engine import testing
+from engine.errors import EngineError
+from engine.planning.ranking import rank
+from engine.plugin import LinearSpec
+from engine.registry import Registry
+from engine.tuning import table
+from support.checking import check, model_folder, run
+from support.plugins import DEVICE, FAMILIES, family, target_for
+from support.published import QWEN3_8B
+from support.servers import serve
+
+SPEC = LinearSpec(
+    in_features=4096,
+    out_features=4096,
+    dtype=torch.bfloat16,
+    input_dtype=torch.bfloat16,
+    output_dtype=torch.bfloat16,
+    residual=True,
+)
+# As release 0.1 writes it. Every later one must read it.
+FORMAT_1 = """{"version": 1, "arch": "gfx942", "compute_units": 80, "entries": [{"kernel": "cdna3/linear",
+    "spec": {"type": "LinearSpec", "in_features": 4096, "out_features": 4096, "dtype": "torch.bfloat16",
+        "input_dtype": "torch.bfloat16", "output_dtype": "torch.bfloat16", "weight_format": {"kind": "dense",
+        "group": 0, "block_rows": 1, "zero_points": false, "scattered": false, "fp8_inputs": false}, "bias": false,
+        "norm": null, "gated": false, "residual": true},
+    "choices": {"matvec": "warps=8 stages=1 rows=2 columns=4096"}}]}"""
+MI300X, _, MI308X, _ = family("cdna3").family.cards
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    table.path_for(MI308X).parent.mkdir(parents=True)
+    return table.path_for(MI308X)
+
+
+def ranked(card):
+    return rank(SPEC, card, [Registry.load().plugins["cdna3"]])
+
+
+def test_a_table_reaches_the_compiled_kernel_of_its_own_card_alone(stored, tmp_path):
+    stored.write_text(FORMAT_1)
+    assert [each.label for each in ranked(MI308X).candidates] == ["cdna3/linear (tuned)", "cdna3/linear"]
+    assert [each.label for each in ranked(MI300X).candidates] == ["cdna3/linear"]
+    folder = model_folder(tmp_path, QWEN3_8B | {"num_hidden_layers": 1})
+    findings = check(folder, "mi308x", "--max-num-batched-tokens", 1)
+    (tile,) = (each["tile"] for each in findings["kernels"] if "4096 → 4096" in each["operation"])
+    assert (tile["ROWS"], tile["COLUMNS"], tile["num_warps"]) == (2, 4096, 8)
+
+    table.write(MI308X, table.read(MI308X))
+    assert json.loads(stored.read_text())["entries"][0]["choices"] == json.loads(FORMAT_1)["entries"][0]["choices"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version": 1', '"version": 2', "Upgrade the engine"),
+        ("]}", "", "Delete it"),
+        ("torch.bfloat16", "torch.nn", "not a dtype"),
+        (": 80", ": 304", "was made on gfx942 with 304"),
+    ],
+)
+def test_an_unusable_table_is_passed_over(stored, old, new, message):
+    stored.write_text(FORMAT_1.replace(old, new))
+    with pytest.raises(EngineError, match=message):
+        table.read(MI308X)
+    assert ranked(MI308X).chosen.label == "cdna3/linear"
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("matvec", "gone"), ("rows=2", "rows=3"), ("rows=2", "rows"), ("rows", "tall")]
+)
+def test_an_unusable_choice_is_refused_with_its_reason(stored, old, new):
+    stored.write_text(FORMAT_1.replace(f'"{old}"', f'"{new}"').replace(f" {old}", f" {new}"))
+    operation = ranked(MI308X)
+    assert operation.chosen.label == "cdna3/linear"
+    assert "Run `engine tune` again" in operation.refusals[0].reason
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_offered_choice_makes_another_kernel(name):
+    plugins = [Registry.load().plugins[name]]
+    for case in testing.cases(torch.float16)[:-1]:
+        kernel = rank(case.spec, family(name).family.cards[0], plugins).chosen.kernel
+        assert kernel.tunables(), case.name
+        for setting in kernel.tunables():
+            made = [kernel.with_tuning({setting.name: choice}).describe() for choice in setting.choices]
+            assert len({kernel.describe(), *made}) == len(made) + 1 > 1, (case.name, setting.name)
+
+
+def test_a_tuned_kernel_is_right():
+    (case,) = (case for case in testing.cases(torch.float16) if case.name == "attention, head norm")
+    kernel = rank(case.spec, target_for("cdna3"), [Registry.load().plugins["cdna3"]]).chosen.kernel
+    testing.compare(kernel.with_tuning({"decode": "keys=16 warps=2 flipped=1"}), DEVICE)
+
+
+def test_tuning_needs_a_gpu(tiny):
+    done = run("-m", "engine", "tune", tiny, "--device", "cpu")
+    assert (done.returncode, "none is in use" in done.stderr) == (1, True)
+
+
+@pytest.mark.gpu
+def test_tuning_finds_better_tiles_than_another_familys_and_a_start_uses_them(tmp_path):
+    folder, env = model_folder(tmp_path, QWEN3_8B | {"num_hidden_layers": 1}), {"XDG_CACHE_HOME": str(tmp_path)}
+    flags = ("--plugin", "rdna2", "--max-num-batched-tokens", 16, "--max-num-seqs", 2)
+    done = run("-m", "engine", "tune", folder, *flags, "--only", "4096 → 4096", "--rounds", 1, env=env)
+    assert done.returncode == 0, done.stderr
+    before, after = map(float, re.search(r"matmul.0 .* ([\d.]+) → +([\d.]+) µs", done.stdout).groups())
+    assert after < 0.97 * before
+    with serve(
+        folder, *flags, "--load-format", "dummy", "--skip-tokenizer-init", "--num-gpu-blocks-override", 9, env=env
+    ) as server:
+        assert server.log.count("rdna2/linear (tuned), then rdna2/linear") == 1
+        assert "FAILED" not in server.log
