@@ -2,7 +2,7 @@
 
 import functools
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,8 +25,11 @@ _DECODING_ROWS, _CONTEXT = 32, 2048
 
 
 def time_call(kernel: Kernel[Any], tokens: int, device: torch.device) -> float:
-    """Seconds, at the median."""
-    calls = _calls(kernel, tokens, Random(device))
+    return time_calls(_calls(kernel, tokens, Random(device)))
+
+
+def time_calls(calls: Sequence[Callable[[], object]]) -> float:
+    """Seconds for one of them, at the median."""
     calls[0]()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -16,12 +16,19 @@ from engine_kernels.tuning import MANY_TOKENS, Tiled
 _MOST_SPLITS = 8
 _FEWEST_STEPS = 4  # of a split's loop; with fewer, its loads never overlap
 _FINISH_BLOCK = 1024
+_MOST_STRETCH = 4  # in tiles of the last kind; the splits' parts grow with the tokens
 
 
 class Weights(NamedTuple):
     matrix: Packed
     bias: Tensor | None
     norm: Tensor | None
+
+
+class _Tiling(NamedTuple):
+    tile: MatmulTile
+    splits: int
+    most_tokens: int
 
 
 class Linear(Tiled, LinearKernel):
@@ -44,47 +51,57 @@ class Linear(Tiled, LinearKernel):
         # The library rounds its result to `dtype`, which a wider output is there to avoid.
         suits_library = spec.output_dtype == spec.dtype and spec.weight_format.kind == "dense"
         self._library_from = chip.tiles.library_from if suits_library else None
-        self._matmuls: list[tuple[MatmulTile, int]] = []
-        self._dies, tiles = chip.dies, operand.matmul_tiles
-        variants = [1, *([2] if self._matvec else []), *([self._few.tokens + 1] if self._few else [])]
-        for tile in tiles:
-            if self._library_from and variants[-1] >= self._library_from:
-                break
-            if tile.tokens >= variants[-1] or tile is tiles[-1]:
-                self._matmuls.append((tile, 1 if tile is tiles[-1] else _count_splits(tile, spec, chip)))
-                variants.append(tile.tokens + 1)
-        self.variants = (*variants[:-1], *([max(self._library_from, variants[-2] + 1)] if self._library_from else []))
-        parts = [tile.tokens * splits for tile, splits in self._matmuls if splits > 1]
+        self._dies, self._matmuls = chip.dies, _plan_tiles(operand.matmul_tiles, spec, chip)
+        self.variants = self._find_variants()
+        parts = [each.most_tokens * each.splits for each in self._matmuls if each.splits > 1]
         self.workspace_bytes = 4 * spec.weight_rows * max(parts, default=0)
+
+    def _way(self, count: int) -> MatvecTile | _Tiling | None:
+        """None is the library."""
+        if count == 1 and self._matvec:
+            return self._matvec
+        if self._few and count <= self._few.tokens:
+            return self._few
+        if self._library_from and count >= self._library_from:
+            return None
+        return next((each for each in self._matmuls if count <= each.most_tokens), self._matmuls[-1])
+
+    def _find_variants(self) -> tuple[int, ...]:
+        edges = {1, 2, self._library_from or 1, self._few.tokens + 1 if self._few else 1}
+        edges |= {each.most_tokens + 1 for each in self._matmuls}
+        return tuple(count for count in sorted(edges) if count == 1 or self._way(count) is not self._way(count - 1))
 
     def describe(self) -> str:
         parts = (self._operand.packing, self._matvec, self._few, self._matmuls, self._library_from, self._options)
         return " ".join(map(str, parts))
 
     def _tiles_in_use(self) -> dict[str, int]:
-        used = {self._operand.matvec_setting: 1} if self._matvec else {}
-        used |= {"few_tokens": self._few.tokens} if self._few else {}
-        tiles = self._operand.matmul_tiles
-        for tile, _ in self._matmuls:
-            tokens = MANY_TOKENS if tile == tiles[-1] and not self._library_from else tile.tokens
-            used[f"{self._operand.matmul_setting}.{tiles.index(tile)}"] = min(tokens, (self._library_from or 2**31) - 1)
+        used, operand = {}, self._operand
+        for count, after in zip(self.variants, (*self.variants[1:], None), strict=True):
+            most = after - 1 if after else max(count, MANY_TOKENS)
+            if isinstance(way := self._way(count), _Tiling):
+                used[f"{operand.matmul_setting}.{self._matmuls.index(way)}"] = (
+                    min(most, way.tile.tokens) if after else most
+                )
+            elif way:
+                used["few_tokens" if way is self._few else operand.matvec_setting] = most
         return used
 
     def pack(self, weights: LinearWeights) -> Weights:
         return Weights(self._operand.pack(weights.matrix), weights.bias, weights.norm if self.spec.norm else None)
 
     def __call__(self, x: Tensor, packed: Weights, out: Tensor) -> None:
-        count = x.shape[0]
-        if count == 1 and self._matvec:
-            self._few_tokens(self._matvec, x, packed, packed.norm, out)
+        way = self._way(x.shape[0])
+        if way is not None and way is self._matvec:
+            self._few_tokens(way, x, packed, packed.norm, out)
             return
         x, scales = self._operand.prepare(x, packed.norm, self._epsilon)
-        if self._few and count <= self._few.tokens:
-            self._few_tokens(self._few, x, packed, None, out)
-        elif self._library_from and count >= self._library_from:
-            self._library(x, packed, out)
+        if isinstance(way, _Tiling):
+            self._tiled(way, x, scales, packed, out)
+        elif way:
+            self._few_tokens(way, x, packed, None, out)
         else:
-            self._tiled(x, scales, packed, out)
+            self._library(x, packed, out)
 
     def _few_tokens(self, tile: MatvecTile, x: Tensor, packed: Weights, norm: Tensor | None, out: Tensor) -> None:
         grid = (ceil_div(self.spec.weight_rows, tile.rows),)
@@ -93,9 +110,9 @@ class Linear(Tiled, LinearKernel):
             products.matvec, grid, *given, EPSILON=self._epsilon, **self._constants, **{"TOKENS": 1} | tile.constants
         )
 
-    def _tiled(self, x: Tensor, scales: Tensor | None, packed: Weights, out: Tensor) -> None:
+    def _tiled(self, tiling: _Tiling, x: Tensor, scales: Tensor | None, packed: Weights, out: Tensor) -> None:
         count, width = x.shape[0], self.spec.weight_rows
-        tile, splits = next((each for each in self._matmuls if count <= each[0].tokens), self._matmuls[-1])
+        tile, splits, _ = tiling
         parts = out if splits == 1 else x.new_empty(count, splits, width, dtype=torch.float32)
         grid = (ceil_div(count, tile.tokens) * ceil_div(width, tile.rows), splits)
         given = (x, scales, *packed.matrix, packed.bias, parts, count)
@@ -128,6 +145,18 @@ def finish(parts: Tensor, splits: int, bias: Tensor | None, out: Tensor, *, gate
         RESIDUAL=residual,
         BLOCK=_FINISH_BLOCK,
     )
+
+
+def _plan_tiles(tiles: list[MatmulTile], spec: LinearSpec, chip: Chip) -> list[_Tiling]:
+    """The last tile but one goes on until the last would occupy a third of the card."""
+    *smaller, last = tiles
+    sparse = chip.target.compute_units // (3 * ceil_div(spec.weight_rows, last.rows))
+    stretched = min(sparse, _MOST_STRETCH) * last.tokens
+    tilings = [
+        _Tiling(tile, _count_splits(tile, spec, chip), max(tile.tokens, stretched if tile is smaller[-1] else 0))
+        for tile in smaller
+    ]
+    return [*tilings, _Tiling(last, 1, last.tokens)]
 
 
 def _count_splits(tile: MatmulTile, spec: LinearSpec, chip: Chip) -> int:
