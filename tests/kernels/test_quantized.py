@@ -116,3 +116,20 @@ def test_with_norm_gate_and_bias(form, dtype):
 def test_the_small_groups_that_shards_leave(kind, group, inputs):
     for tokens in (1, 3):
         check(make(family("hopper"), WeightFormat(kind, group, fp8_inputs=True), inputs, 21, torch.float16), tokens)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["int4", "channel fp8", "block fp8"])
+def test_a_product_that_fills_the_card_repeats_exactly(form):
+    """A race shows once in hundreds of launches, and only when programs share a compute unit."""
+    kernel, random = make(family("hopper"), FORMATS[form], 4096, 24576, torch.bfloat16), Random(DEVICE)
+    packed = kernel.pack(LinearWeights(random.matrix(FORMATS[form], 24576, 4096, dtype=torch.bfloat16)))
+    for tokens in (1, 8, 24, 56, 300):
+        x = random(tokens, 4096, dtype=torch.bfloat16)
+        first, again = x.new_empty(2, tokens, 24576)
+        kernel(x, packed, first)
+        differs = torch.zeros((), dtype=torch.bool, device=DEVICE)
+        for _ in range(1000):
+            kernel(x, packed, again)
+            differs |= (again != first).any()
+        assert not differs, tokens

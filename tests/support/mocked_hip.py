@@ -16,7 +16,6 @@ from triton.backends.amd.driver import HIPDriver
 from engine.hardware.placement import Placement
 from engine.options import parse_options
 from engine.plugin import Target
-from engine.registry import Registry
 from engine.runner import warmup
 from engine.scheduling.request import Request
 from engine.scheduling.step import Sampling
@@ -46,15 +45,17 @@ def main(arch, units, options):
         src.name
     )
     detected = Target(name="AMD", arch=arch, compute_units=int(units), memory_bytes=31 << 30, lds_bytes=65536)
-    placement = Placement(detected, torch.device("cpu"), Registry.load().family_for(arch))
+
+    def place(machine, registry, **_):
+        return Placement(detected, torch.device("cpu"), registry.family_for(arch))
 
     def self_test(plan):
         for spec in plan.operations:
             for tokens in warmup.launched_variants(plan, spec):
                 with contextlib.suppress(MismatchError):
-                    compare(plan.kernel(spec), tokens, placement.device)
+                    compare(plan.kernel(spec), tokens, plan.placement.device)
 
-    with mock.patch.multiple(startup, place=lambda *_, **__: placement, self_test=self_test):
+    with mock.patch.multiple(startup, place=place, self_test=self_test):
         rank = startup.start(parse_options(json.loads(options)))
     sampling = Sampling(temperature=1, top_p=0.9)
     for length in (*range(1, 40, 3), 300):

@@ -42,6 +42,13 @@ def moe_weights(spec: MoeSpec, random: Random) -> MoeWeights:
     )
 
 
+def _exact_in_fp8(x: Tensor, gains: Tensor | None) -> Tensor:
+    """Powers of two, once the norm is applied. Rounding others can cost a gated product the whole tolerance."""
+    sizes = x.float().abs()
+    powers = x.sign() * sizes.clamp(min=sizes.mean() / 16).log2().round().exp2()
+    return (powers if gains is None else powers / gains).to(x.dtype)
+
+
 @singledispatch
 def compare(kernel: Kernel[Any], tokens: int, device: torch.device) -> None:
     """Raises MismatchError unless the kernel agrees with the reference at about so many tokens."""
@@ -56,9 +63,7 @@ def _linear(kernel: LinearKernel, tokens: int, device: torch.device) -> None:
     spread = 3 if spec.input_dtype == spec.dtype else 1e5
     x = random(tokens, spec.in_features, dtype=spec.input_dtype, spread=spread)
     if kernel.rounds_inputs:
-        # Powers of two survive rounding to FP8. Others can cost a gated product the whole tolerance, by chance.
-        powers = x.float().sign() * x.float().abs().clamp(min=spread / 16).log2().round().exp2()
-        x = (powers if weights.norm is None else powers / weights.norm).to(x.dtype)
+        x = _exact_in_fp8(x, weights.norm)
     expected = random(tokens, spec.out_features, dtype=spec.output_dtype)
     got = expected.clone()
     Linear(spec)(x, weights, expected)
@@ -71,9 +76,8 @@ def _moe(kernel: MoeKernel, tokens: int, device: torch.device) -> None:
     spec, random = kernel.spec, Random(device)
     hidden, weights = spec.hidden_size, moe_weights(spec, random)
     # Small, so that the residual does not hide the experts' part.
-    expected = _decided(spec, weights, random(4 * tokens + 32, hidden, dtype=spec.residual_dtype, spread=0.05), random)[
-        :tokens
-    ]
+    x = random(4 * tokens + 32, hidden, dtype=spec.residual_dtype, spread=0.05)
+    expected = _decided(spec, weights, _exact_in_fp8(x, weights.norm) if kernel.rounds_inputs else x, random)[:tokens]
     got = expected.clone()
     Moe(spec)(expected, weights, expected)
     kernel(got, kernel.pack(weights), got)

@@ -78,6 +78,8 @@ class _Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
         return TensorHandle(_scaled(left, left_scales) @ across + rest[-1].data, tl.float32)
 
     def create_inline_asm(self, text: str, constraints: str, values: list[Any], *_: object) -> _Assembled:
+        if not text:
+            return _Assembled(values[0])
         if text != "v_dot2_f32_f16 $0, $1, $2, $3":
             raise NotImplementedError(f"the interpreter cannot run the assembly {text!r}")
         left, right = (np.array(each.data)[..., None].view(np.float16).astype(np.float32) for each in values[:2])

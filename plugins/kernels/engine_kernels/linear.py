@@ -16,6 +16,7 @@ from engine_kernels.tuning import MANY_TOKENS, Tiled
 _MOST_SPLITS = 8
 _FEWEST_STEPS = 4  # of a split's loop; with fewer, its loads never overlap
 _FINISH_BLOCK = 1024
+_LONG_ROW = 1024
 _MOST_STRETCH = 4  # in tiles of the last kind; the splits' parts grow with the tokens
 
 
@@ -148,10 +149,10 @@ def finish(parts: Tensor, splits: int, bias: Tensor | None, out: Tensor, *, gate
 
 
 def _plan_tiles(tiles: list[MatmulTile], spec: LinearSpec, chip: Chip) -> list[_Tiling]:
-    """The last tile but one goes on until the last would occupy a third of the card."""
+    """With long rows, the last tile but one goes on until the last would occupy a third of the card."""
     *smaller, last = tiles
     sparse = chip.target.compute_units // (3 * ceil_div(spec.weight_rows, last.rows))
-    stretched = min(sparse, _MOST_STRETCH) * last.tokens
+    stretched = min(sparse, _MOST_STRETCH) * last.tokens if spec.in_features >= _LONG_ROW else 0
     tilings = [
         _Tiling(tile, _count_splits(tile, spec, chip), max(tile.tokens, stretched if tile is smaller[-1] else 0))
         for tile in smaller

@@ -46,6 +46,7 @@ class Packing:
     scaled_dot: bool
     pairs: bool
     cut: bool
+    waits: bool
 
 
 class Operand:
@@ -72,6 +73,7 @@ class Operand:
             scaled_dot=scaled_dot,
             pairs=chip.tiles.pair_dot and dtype == torch.float16 and unit > 1,
             cut=chip.tiles.cut_bf16 and form.kind != "dense",
+            waits=chip.target.arch.startswith("sm_") and form.kind != "dense",
         )
         self.matvec_setting = "matvec" if form.kind == "dense" else "packed_matvec"
         self.matmul_setting = "fp8_matmul" if self.packing.fp8_inputs else "matmul"

@@ -131,6 +131,10 @@ def tile_sums(
             places = scale_places(rows, groups, first, PACKING, DEPTH, RUN)
             tile = _dequantized(stored, scales, zeros, places, dtype, PACKING)
             sums = tl.dot(tile, inputs.T, sums, input_precision="ieee")
+        if PACKING.waits and not PACKING.fp8_inputs:
+            # On Hopper, Triton 3.6 can decode the next weights into registers that this dot is still reading. A use of
+            # the sums, though it does nothing, makes it wait.
+            sums = tl.inline_asm_elementwise("", "=f,0", [sums], tl.float32, True, 1)
     result = sums if FLIPPED else tl.trans(sums)
     if PACKING.fp8_inputs and PACKING.kind == "fp8" and PACKING.groups == 1:
         result *= _fp8_scales(scales, rows, 0, PACKING)[None, :]
