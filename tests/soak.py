@@ -171,7 +171,7 @@ def soak(server, count, *, seed=0, stall_seconds=3):
     while any((left := _left(server)).values()) and time.monotonic() < deadline:
         time.sleep(0.05)
     faults += [f"{name} ends at {value}" for name, value in left.items() if value]
-    faults += ["The log has a traceback."] * ("Traceback" in server.log)
+    faults += [server.log] * ("Traceback" in server.log)
     after, totals = server.metrics(), ("generation_tokens", "prefix_cache_hits", "num_preemptions")
     figures = {"requests": count, "seconds": round(seconds), "outcomes": dict(sorted(outcomes.items())), **left}
     figures |= {name: int(after[f"{name}_total"] - before[f"{name}_total"]) for name in totals}
@@ -190,7 +190,10 @@ def main():
     arguments = parser.parse_args()
     if arguments.requests < REPEATS:
         parser.error(f"Give at least {REPEATS} requests.")
-    with tempfile.TemporaryDirectory() as folder, serve(write_checkpoint(Path(folder), "Qwen3"), *FLAGS) as server:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        serve(write_checkpoint(Path(folder), "Qwen3"), *FLAGS, echo=False) as server,
+    ):
         figures, faults = soak(server, arguments.requests, seed=arguments.seed)
     for name, sizes in figures.pop("memory").items():
         figures[f"MiB of the {name}, at each tenth"] = [round(size / 2**20) for size in sizes]

@@ -150,10 +150,8 @@ class LLM:
         front, form, ends = self._front, params.structured_outputs, list[int]()
         if prompt.reasons_first(params):
             form, ends = constrain(front.chat, front.grammar, form, None, thinking=prompt.thinking)
-        # None is the end of the context here, whatever length the checkpoint suggests.
-        length = max(front.max_length, params.min_tokens) if params.max_tokens is None else params.max_tokens
         # `replace` checks again, in case a field was assigned to since.
-        checked = dataclasses.replace(params, structured_outputs=form, max_tokens=length)
+        checked = dataclasses.replace(params, structured_outputs=form)
         replies = front.prepare(
             prompt.tokens, checked, cut_to_fit=True, cache_salt=prompt.salt, priority=priority, reasoning_ends=ends
         )

@@ -193,9 +193,9 @@ def test_where_sampling_defaults_come_from(tmp_path):
         return read_suggested(parse_options({"model": "m", **options}), own)
 
     (tmp_path / "generation_config.json").write_text('{"top_p": 0.5, "max_new_tokens": 7}')
-    assert suggested() == ({"temperature": 0.6, "top_k": 20}, 100, None)
-    assert suggested(generation_config="vllm") == ({}, None, None)
-    assert suggested(generation_config=str(tmp_path)) == ({"top_p": 0.5}, 7, 7)
+    assert suggested() == ({"temperature": 0.6, "top_k": 20}, None)
+    assert suggested(generation_config="vllm") == ({}, None)
+    assert suggested(generation_config=str(tmp_path)) == ({"top_p": 0.5}, 7)
     assert suggested(override_generation_config={"top_k": 5}).sampling == {"temperature": 0.6, "top_k": 5}
     for wrong, expected in (({"top_p": 3}, "--override-generation-config: top_p"), ({"topk": 3}, "cannot set topk")):
         with pytest.raises(EngineError, match=expected):

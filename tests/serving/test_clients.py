@@ -74,6 +74,11 @@ def test_a_tool_round_trip_in_chat(server, stream):
     assert f'<tool_call>{call_id} {{"city": "Oslo"}}<end><|im_start|>tool {call_id}Sun' in prompt(server, history)
 
 
+def test_a_call_in_the_older_form_is_valid_history(server):
+    history = [*ASK, {"role": "assistant", "function_call": {"name": "weather", "arguments": '{"a": 1}'}}, *ASK]
+    assert '<tool_call> {"a": 1}<end>' in prompt(server, history)
+
+
 @pytest.mark.parametrize("name", ["reasoning", "reasoning_content"])
 def test_reasoning_goes_in_under_either_name(server, name):
     history = [*ASK, {"role": "assistant", "content": None, name: "Hm.", "tool_calls": []}, *ASK]

@@ -186,6 +186,7 @@ BAD = [
     ("chat/completions", {"messages": HI, "tools": [TOOL]}, "--tool-call-parser"),
     ("chat/completions", {"messages": HI, "tools": [TOOL] * 1025}, "1024 tools"),
     ("chat/completions", {"messages": HI, "tools": [{"function": {}}]}, "tools.0.function.name"),
+    ("chat/completions", {"messages": HI, "tools": [TOOL], "tool_choice": TOOL, "guided_regex": "("}, "regex"),
     ("chat/completions", {"messages": HI, "tool_choice": "required"}, "at least one"),
     ("chat/completions", {"messages": HI, "chat_template": "{{ 1 }}"}, "--chat-template"),
     ("responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "text only"),

@@ -86,7 +86,7 @@ def host(folder, *, seats=256, tokens=2**17):
         stack.enter_context(torch.inference_mode())
         for owner, name, stand_in in [
             (startup, "self_test", lambda _: None),
-            (memory, "count_pages", lambda *_: tokens // 16),
+            (memory, "count_pages", lambda *_: -(-tokens // 16)),
             (Runner, "allocate", lambda *_: None),
             (Runner, "_run_blocks", lambda _, inputs: torch.empty(len(inputs.batch.slots), 1)),
         ]:

@@ -32,7 +32,8 @@ def constrain(
     if thinking and ends and not calls:
         return form, ends
     grammar, shortcut = Grammar(chat.reasoning_tokens | chat.tool_tokens), []
-    answer = grammar.nested(to_lark(form)) if form and not (calls and calls.forced) else ""
+    lark = to_lark(form) if form else ""  # a forced call leaves no answer, but a wrong form is still an error
+    answer = grammar.nested(lark) if form and not (calls and calls.forced) else ""
     if calls:
         rule = grammar.calls(chat.tools, calls.schemas, calls.strict, many=calls.many)
         answer = rule if calls.forced else f"({answer} | {rule})" if form else grammar.text_or_calls(chat.tools, rule)

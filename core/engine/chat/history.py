@@ -33,8 +33,8 @@ def _checked(given: Any) -> Message:
     if not isinstance(given, dict) or not isinstance(given.get("role"), str):
         raise RequestError("Each message must be an object with a `role` and a `content`.", "messages")
     message = {key: value for key, value in given.items() if value is not None}
-    if "function_call" in message:
-        raise RequestError("`function_call` is not supported. Use `tool_calls`.", "messages")
+    if older_form := message.pop("function_call", None):
+        message["tool_calls"] = message.get("tool_calls") or [{"function": older_form}]
     if "audio" in message:
         raise only_text("audio", "messages")
     message["content"] = as_text(message.get("content") or "", "messages")

@@ -16,8 +16,6 @@ _LENGTH = "max_new_tokens"
 class Suggested(NamedTuple):
     sampling: dict[str, Any]
     """Defaults for `SamplingParams`."""
-    usual_length: int | None
-    """Of a reply whose request sets none."""
     longest: int | None
     """Of any reply. Only the operator can set this, not the checkpoint."""
 
@@ -32,7 +30,7 @@ def read_suggested(options: Options, own: dict[str, Any]) -> Suggested:
         if not Path(choice, "generation_config.json").expanduser().is_file():
             raise EngineError(f"{choice} is no folder with a generation_config.json. Name one, or auto or vllm.")
         chosen = Source(choice).read_json("generation_config.json") | chosen
-    values = (own if choice == "auto" else {}) | chosen
+    values = ({name: own[name] for name in _SAMPLING if name in own} if choice == "auto" else {}) | chosen
     sampling = {name: values[name] for name in _SAMPLING if values.get(name) is not None}
     try:
         SamplingParams(**sampling, max_tokens=values.get(_LENGTH))
@@ -43,4 +41,4 @@ def read_suggested(options: Options, own: dict[str, Any]) -> Suggested:
         raise EngineError(f"generation_config.json: {cause} Correct it, or pass --generation-config vllm.") from None
     if shown := sampling | ({_LENGTH: values[_LENGTH]} if values.get(_LENGTH) else {}):
         log.info("Sampling defaults from generation_config.json: %s", shown)
-    return Suggested(sampling, values.get(_LENGTH), chosen.get(_LENGTH))
+    return Suggested(sampling, values.get(_LENGTH))

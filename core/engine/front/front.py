@@ -160,8 +160,7 @@ class Front:
             )
         if not len(prompt):
             raise RequestError("The prompt is empty. Send at least one token.", "prompt")
-        length = params.max_tokens or max(self._suggested.usual_length or room, params.min_tokens)
-        return self.checked(prompt, "prompt"), min(length, self._suggested.longest or room, room)
+        return self.checked(prompt, "prompt"), min(params.max_tokens or room, self._suggested.longest or room, room)
 
     def _sampling(self, params: SamplingParams, prompt_length: int, stop_tokens: frozenset[int]) -> Sampling:
         self.checked(list(params.logit_bias or ()), "logit_bias")

@@ -14,6 +14,7 @@ from engine.console import log
 from engine.distributed.layout import Post, posts_here, settle_hosts, under_torchrun
 from engine.errors import EngineError
 from engine.options import Options
+from engine.options.foreign import flag
 from engine.process import Channel, listen, over_tcp, spawn
 
 _SECONDS_TO_JOIN, _SECONDS_TO_GREET = 600, 10
@@ -71,8 +72,8 @@ class OtherHosts:
                 raise EngineError(f"Two hosts have --node-rank {hello.options.node_rank}. Give each its own.")
             for name in set(Options.__struct_fields__) - set(_PER_HOST):
                 if (theirs := getattr(hello.options, name)) != (ours := getattr(self._options, name)):
-                    flag, host = f"--{name.replace('_', '-')}", hello.options.node_rank
-                    raise EngineError(f"Host {host} has {flag} {theirs}, and host 0 has {ours}. Give all the same.")
+                    odd = f"Host {hello.options.node_rank} has {flag(name)} {theirs}"
+                    raise EngineError(f"{odd}, and host 0 has {ours}. Give all the same.")
         with contextlib.suppress(OSError):  # a host that has gone is reported as missing
             Channel.send_to_all(list(self._hosts.values()), Launch())
         accepted = [self._accept() for _ in range(ranks)]

@@ -2,11 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
+from typing import Any
 
-from fastapi import FastAPI, Response
+import msgspec
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
 from engine import __version__
@@ -21,6 +24,26 @@ from engine.server.answer import Answer
 from engine.server.dispatch import Dispatcher
 
 
+class _QuickRequest(Request):
+    """Parsing holds up every stream, and msgspec reads a million token ids in an eighth of Python's time."""
+
+    async def json(self) -> Any:
+        try:
+            return msgspec.json.decode(await self.body())
+        except ValueError:  # Python also takes NaN and half a surrogate pair, whose errors can then name their field
+            return await super().json()
+
+
+class _QuickRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        usual = super().get_route_handler()
+
+        async def handle(request: Request) -> Response:
+            return await usual(_QuickRequest(request.scope, request.receive))
+
+        return handle
+
+
 def make_app(dispatcher: Dispatcher, names: Sequence[str]) -> FastAPI:
     front, started = dispatcher.front, int(time.time())
 
@@ -30,6 +53,7 @@ def make_app(dispatcher: Dispatcher, names: Sequence[str]) -> FastAPI:
         yield
 
     app = FastAPI(title="engine", version=__version__, lifespan=lifespan)
+    app.router.route_class = _QuickRoute
     for kind in (RequestError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, explain)
 
