@@ -1,13 +1,13 @@
 """The frame that all the bundled architectures share: an embedding, blocks of two halves, and a head."""
 
 from collections.abc import Callable
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 from torch import Tensor
 
 from engine import EngineError
-from engine.layers import Batch, Context, Embedding, GatedMlp, Head, Model, RmsNorm
+from engine.layers import Batch, Context, Embedding, GatedMlp, Head, Model, Predictor, RmsNorm
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -33,6 +33,16 @@ class Shape(msgspec.Struct, kw_only=True):
         return GatedMlp(context, f"{block}.mlp", norm=norm, **sizes, bias=bias)
 
 
+class PredictorNames(NamedTuple):
+    """Where a checkpoint keeps its multi-token-prediction layer."""
+
+    block: str
+    projection: str
+    token_norm: str
+    state_norm: str
+    final_norm: str
+
+
 class Decoder(Model):
     def __init__(
         self,
@@ -45,8 +55,12 @@ class Decoder(Model):
         prefix: str = "",
         norm_offset: float = 0,
         skipped: tuple[str, ...] = (),
+        predictor: PredictorNames | None = None,
     ) -> None:
-        """`mixer` and `feed_forward` make a block's halves from its number, its name and the norm before each."""
+        """`mixer` and `feed_forward` make a block's halves from its number, its name and the norm before each.
+
+        The predictor's block is numbered after the last.
+        """
         if shape.use_sliding_window:
             raise EngineError(
                 "config.json turns on sliding-window attention, which is not supported. Within the window the "
@@ -57,16 +71,30 @@ class Decoder(Model):
         def norm(name: str) -> RmsNorm:
             return RmsNorm(name, shape.rms_norm_eps, norm_offset)
 
+        def halves(index: int, block: str) -> tuple[Mixer, FeedForward]:
+            first = mixer(index, block, norm(f"{block}.input_layernorm"))
+            return first, feed_forward(index, block, norm(f"{block}.post_attention_layernorm"))
+
         self.max_length, self.skipped = max_length, ("*.rotary_emb.inv_freq", *skipped)
         sizes = {"vocab_size": shape.vocab_size, "hidden_size": shape.hidden_size}
         self.embedding = Embedding(context, f"{prefix}model.embed_tokens", **sizes)
-        self._blocks = []
-        for index in context.parallel.blocks(shape.num_hidden_layers):
-            block = f"{prefix}model.layers.{index}"
-            first = mixer(index, block, norm(f"{block}.input_layernorm"))
-            self._blocks.append((first, feed_forward(index, block, norm(f"{block}.post_attention_layernorm"))))
+        own = context.parallel.blocks(shape.num_hidden_layers)
+        self._blocks = [halves(index, f"{prefix}model.layers.{index}") for index in own]
         final = norm(f"{prefix}model.norm")
         self.head = Head(context, f"{prefix}lm_head", self.embedding, norm=final, tied=shape.tie_word_embeddings)
+        if predictor and context.wants_predictor:
+            first, second = halves(shape.num_hidden_layers, predictor.block)
+            self.predictor = Predictor(
+                context,
+                predictor.projection,
+                self.embedding,
+                self.head,
+                token_norm=norm(predictor.token_norm),
+                state_norm=norm(predictor.state_norm),
+                final_norm=norm(predictor.final_norm),
+                mixer=first,
+                feed_forward=second,
+            )
 
     def __call__(self, stream: Tensor, batch: Batch) -> None:
         for mixer, feed_forward in self._blocks:

@@ -18,7 +18,7 @@ from engine.layers import (
     Routing,
     SharedExpert,
 )
-from engine_models.decoder import Count, Decoder, FeedForward, Mixer, Shape, Size
+from engine_models.decoder import Count, Decoder, FeedForward, Mixer, PredictorNames, Shape, Size
 
 _TEXT = "language_model."
 
@@ -111,9 +111,21 @@ def _build(config: Config, context: Context, *, mistral: bool, prefix: str = "",
         )
 
     first = shape.num_hidden_layers
-    drafting = [f"{prefix}model.layers.{first + extra}.*" for extra in range(shape.num_nextn_predict_layers)]
+    extra = [f"{prefix}model.layers.{first + index}" for index in range(shape.num_nextn_predict_layers)]
+    unused, predictor = [f"{block}.*" for block in extra], None
+    if extra and context.wants_predictor and not mistral:
+        parts = ("eh_proj", "enorm", "hnorm", "shared_head.norm")
+        predictor = PredictorNames(extra[0], *(f"{extra[0]}.{part}" for part in parts))
+        unused[:1] = [f"{extra[0]}.embed_tokens.*", f"{extra[0]}.shared_head.head.*"]  # copies of the model's
     return Decoder(
-        context, shape, mixer, feed_forward, max_length=rope.max_length, prefix=prefix, skipped=(*drafting, *vision)
+        context,
+        shape,
+        mixer,
+        feed_forward,
+        max_length=rope.max_length,
+        prefix=prefix,
+        skipped=(*unused, *vision),
+        predictor=predictor,
     )
 
 

@@ -5,8 +5,10 @@ from typing import Literal
 
 from engine import EngineError
 from engine.layers import Config, Context, GatedDeltaNet, Model, Moe, RmsNorm, Rope, Routing, SharedExpert
-from engine_models.decoder import Count, Decoder, FeedForward, Mixer, Size
+from engine_models.decoder import Count, Decoder, FeedForward, Mixer, PredictorNames, Size
 from engine_models.llama import LlamaShape
+
+_PREDICTOR = PredictorNames("mtp.layers.0", "mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm")
 
 
 class MoeShape(LlamaShape, kw_only=True):
@@ -70,9 +72,13 @@ def build_qwen3_next(config: Config, context: Context) -> Model:
     if 0 < len(shape.layer_types) < shape.num_hidden_layers:
         raise EngineError(f"config.json: layer_types must have {shape.num_hidden_layers} entries. Correct it.")
 
+    def attends(index: int) -> bool:
+        if shape.layer_types:
+            return shape.layer_types[index] == "full_attention"
+        return (index + 1) % shape.full_attention_interval == 0
+
     def mixer(index: int, block: str, norm: RmsNorm) -> Mixer:
-        by_interval = (index + 1) % shape.full_attention_interval == 0
-        if shape.layer_types[index] == "full_attention" if shape.layer_types else by_interval:
+        if block == _PREDICTOR.block or attends(index):
             return shape.attention(context, block, norm, rope, head_norm=True, output_gate=True)
         return GatedDeltaNet(
             context,
@@ -86,5 +92,13 @@ def build_qwen3_next(config: Config, context: Context) -> Model:
             taps=shape.linear_conv_kernel_dim,
         )
 
-    feed_forward = partial(shape.feed_forward, context)
-    return Decoder(context, shape, mixer, feed_forward, max_length=rope.max_length, norm_offset=1, skipped=("mtp.*",))
+    return Decoder(
+        context,
+        shape,
+        mixer,
+        partial(shape.feed_forward, context),
+        max_length=rope.max_length,
+        norm_offset=1,
+        skipped=() if context.wants_predictor else ("mtp.*",),
+        predictor=_PREDICTOR,
+    )

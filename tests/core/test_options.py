@@ -98,7 +98,7 @@ def test_python_takes_the_same(lines):
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ('--speculative-config \'{"method": "mtp"}\'', "Speculative decoding is not supported"),
+        ("--spec-model other/model", "never from another model"),
         ("--lora-modules a=b c=d", "LoRA"),
         ("--middleware auth.Check", "Leave out --middleware"),
         ("--logprobs-mode processed_logits", "Leave out --logprobs-mode"),

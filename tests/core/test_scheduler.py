@@ -12,6 +12,7 @@ import pytest
 from engine.scheduling.pages import salt_key
 from engine.scheduling.request import Request
 from engine.scheduling.scheduler import Scheduler
+from engine.scheduling.speculation import Policy
 from engine.scheduling.step import Sampled
 
 STOP = 0
@@ -30,8 +31,24 @@ def alone(request):
     return tokens[len(request.prompt) :]
 
 
+def guesser(tokens):
+    """Often right for a while."""
+
+    def guess(count, effort):
+        text = list(tokens)
+        for _ in range(count):
+            text.append(next_token(text) if next_token(text) % 6 else 99)
+        return text[len(tokens) :]
+
+    return guess
+
+
 class Loop:
-    def __init__(self, *, pages=64, page_size=4, seats=4, token_budget=16, prefix_caching=True, stages=1, snapshots=0):
+    def __init__(
+        self, *, pages=64, page_size=4, seats=4, token_budget=16, prefix_caching=True, stages=1, snapshots=0, drafts=0
+    ):
+        self.drafts, self.accepted = min(drafts, token_budget - 1), {}
+        costs = [1] * (token_budget // (1 + self.drafts))
         self.scheduler = Scheduler(
             pages=pages,
             page_size=page_size,
@@ -40,6 +57,7 @@ class Loop:
             prefix_caching=prefix_caching,
             stages=stages,
             snapshots=snapshots,
+            speculation=Policy(self.drafts, costs, guesser, lookahead=drafts % 2) if self.drafts else None,
         )
         self.page_size, self.token_budget = page_size, token_budget
         self.cache, self.table, self.last, self.replies, self.cached = {}, {}, {}, {}, {}
@@ -78,18 +96,26 @@ class Loop:
         self.check_owners(step)
         for seat, first, pages in step.grants:
             self.table[seat] = self.table.get(seat, [])[:first] + pages
-        sampled, histories = [], {}
-        for row in step.rows:
+        sampled, histories, accepted = [], {}, []
+        for row, (size, guess) in zip(step.rows, step.drafts or [(0, [])] * len(step.rows), strict=True):
+            pending = self.accepted.pop(row.seat, 0) * all(row.seat != each.seat for each in step.admissions)
+            moved = pending if row.seat in step.unsure else 0
+            assert pending == moved + step.accepted.get(row.seat, 0)
+            position, drafts = row.position + moved, guess[moved : moved + size]
             slots = [
                 (self.table[row.seat][p // self.page_size], p % self.page_size)
-                for p in range(row.position + row.length)
+                for p in range(position + row.length + size)
             ]
-            self.cache.update(zip(slots[row.position :], row.tokens or [self.last[row.seat]], strict=True))
+            self.cache.update(zip(slots[position:], (row.tokens or [self.last[row.seat]]) + drafts, strict=True))
             self.computed += row.length
-            histories[row.seat] = row.position, [self.cache[slot] for slot in slots]
+            histories[row.seat] = position, (history := [self.cache[slot] for slot in slots])
             if row.samples:
-                self.last[row.seat] = next_token(histories[row.seat][1])
-                sampled.append(self.last[row.seat])
+                lines = [next_token(history[: position + row.length + line]) for line in range(1 + size)]
+                self.accepted[row.seat] = next(i for i, token in enumerate(lines) if [token] != drafts[i : i + 1])
+                self.last[row.seat] = lines[self.accepted[row.seat]]
+                sampled += lines + [-1] * (self.drafts - size if step.drafts else 0)
+                accepted += [self.accepted[row.seat]] if step.drafts else []
+                del history[position + row.length + self.accepted[row.seat] :]
         if self.recurrent:
             self.follow_states(step, histories)
         scores = []
@@ -97,7 +123,7 @@ class Loop:
             first, history = histories[seat]
             assert first <= position <= len(history) - len(targets)
             scores.append([[*history[:end], target] for end, target in enumerate(targets, position + 1)])
-        return step, Sampled(sampled, scores=scores)
+        return step, Sampled(sampled, scores=scores, accepted=accepted)
 
     def turn(self):
         step = self.scheduler.schedule()
@@ -127,9 +153,9 @@ class Loop:
 
 
 @pytest.mark.parametrize("seed", range(60))
-@pytest.mark.parametrize("snapshots", [0, 3])
-def test_any_traffic_gives_each_request_what_it_gets_alone(seed, snapshots, monkeypatch):
-    monkeypatch.setattr("engine.scheduling.snapshots._TOKENS_BETWEEN_SAVES", 6)
+@pytest.mark.parametrize(("snapshots", "drafts"), [(0, 0), (3, 0), (0, 4), (3, 3)])
+def test_any_traffic_gives_each_request_what_it_gets_alone(seed, snapshots, drafts, monkeypatch):
+    monkeypatch.setattr("engine.scheduling.snapshots._TOKENS_BETWEEN_SAVES", 6 + drafts)
     generator = random.Random(seed)
     page_size = generator.choice([1, 3, 16])
     loop = Loop(
@@ -140,6 +166,7 @@ def test_any_traffic_gives_each_request_what_it_gets_alone(seed, snapshots, monk
         prefix_caching=seed % 4 > 0,
         stages=seed % 3 + 1,
         snapshots=snapshots,
+        drafts=drafts,
     )
     stems = [generator.choices(range(9), k=32) for _ in range(3)]
     requests, aborted = [], set()

@@ -12,7 +12,18 @@ MIXED = [(0, 1), (14, 1), (15, 1), (16, 1), (0, 17), (45, 2), (70, 21)]
 
 
 def make(
-    name, dtype=torch.float16, *, heads=4, kv_heads=2, size=32, rotary=None, page=16, norm=True, fp8=None, gate=False
+    name,
+    dtype=torch.float16,
+    *,
+    heads=4,
+    kv_heads=2,
+    size=32,
+    rotary=None,
+    page=16,
+    norm=True,
+    fp8=None,
+    gate=False,
+    drafts=0,
 ):
     cache = CacheSpec(vectors=2 * kv_heads, size=size, page_size=page, dtype=fp8 or dtype)
     spec = PagedAttentionSpec(
@@ -25,6 +36,7 @@ def make(
         cache=cache,
         head_norm=Norm(1e-6) if norm else None,
         output_gate=gate,
+        drafts=drafts,
     )
     plugin, target = family(name), target_for(name)
     return plugin.engine_attention(target, spec, plugin.engine_kv_layout(target, cache))
@@ -79,3 +91,17 @@ def test_offsets_past_32_bits():
     weights = PagedAttentionWeights(torch.rand(16, 32, device=DEVICE), torch.ones(2, 32, device=DEVICE))
     qkv = torch.randn(9, kernel.spec.width, device=DEVICE).half()
     far_page_equals_first(kernel, lambda rows, cache, batch: kernel(qkv[rows].clone(), weights, cache, batch))
+
+
+@pytest.mark.parametrize(
+    ("name", "features"),
+    [
+        ("hopper", {"heads": 8, "kv_heads": 2, "drafts": 3}),
+        ("cdna2", {"heads": 3, "kv_heads": 1, "size": 80, "rotary": 32, "page": 1, "norm": False, "drafts": 15}),
+        ("cdna3", {"heads": 2, "kv_heads": 1, "fp8": torch.float8_e4m3fnuz, "gate": True, "drafts": 1}),
+    ],
+)
+def test_drafts(name, features):
+    whole = 1 + features["drafts"]
+    rows = [(40000 if DEVICE.type == "cuda" else 200, whole), (15, whole), (0, 2), (64, 1)]
+    compare_attention(make(name, **features), rows, DEVICE, verifying=True)

@@ -58,6 +58,24 @@ def test_scenario(tmp_path, config, card, plugin, flags, wanted, record_property
         assert all(instruction in each for each in instructions(findings, kernel)), kernel
 
 
+@pytest.mark.matrix
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+@pytest.mark.parametrize("card", ["mi210", "mi300x", "mi355x", "v620"])
+@pytest.mark.parametrize(
+    ("config", "method", "kernels"),
+    [
+        pytest.param(SMALL, "ngram", {"verify"}, id="Qwen3"),
+        pytest.param(published.QWEN3_NEXT | {"num_hidden_layers": 1}, "mtp", {"verify", "verify_delta"}, id="Next"),
+        pytest.param(published.DEEPSEEK_R1 | {"num_hidden_layers": 4}, "mtp", {"decode_latent"}, id="R1"),
+    ],
+)
+def test_drafts(tmp_path, config, method, kernels, card, cache):
+    flags = ("-tp", 1 if method == "ngram" else 8, "--kv-cache-dtype", cache, "--max-num-batched-tokens", 16)
+    findings = check(model_folder(tmp_path, config), card, *flags, "--spec-method", method, "--spec-tokens", 3)
+    assert_sound(findings, findings["plugin"])
+    assert kernels <= {each["name"] for each in findings["kernels"]}
+
+
 def test_cdna4_uses_its_wide_and_scaled_instructions(tmp_path):
     mxfp4 = {"dtype": "fp4", "group_size": 32, "scale_format": "e8m0"}
     quark = {"quant_method": "quark", "global_quant_config": {"weight": mxfp4, "input_tensors": mxfp4}}

@@ -5,12 +5,12 @@ import torch
 
 from engine.plugin import DeltaRuleSpec, DeltaRuleWeights, Norm, Span
 from engine.reference.delta import DeltaRule
-from engine.selftest.attention import compare_delta_rule
+from engine.selftest.attention import compare_delta_drafts, compare_delta_rule
 from engine.selftest.inputs import Random, make_batch, require_close
 from support.plugins import DEVICE, FAMILIES, HALVES, family, target_for
 
 
-def make(name, dtype=torch.float16, *, key_heads=1, value_heads=2, key=32, value=16, taps=4):
+def make(name, dtype=torch.float16, *, key_heads=1, value_heads=2, key=32, value=16, taps=4, drafts=0):
     spec = DeltaRuleSpec(
         key_heads=key_heads,
         value_heads=value_heads,
@@ -19,6 +19,7 @@ def make(name, dtype=torch.float16, *, key_heads=1, value_heads=2, key=32, value
         taps=taps,
         norm=Norm(1e-6),
         dtype=dtype,
+        drafts=drafts,
     )
     return family(name).engine_attention(target_for(name), spec, None)
 
@@ -64,3 +65,10 @@ def test_offsets_past_32_bits():
         return kernel(x[first : first + count].clone(), weights, states, batch)
 
     assert torch.equal(*(torch.cat([run(seat, 0, 5), run(seat, 5, 1)]) for seat in (0, slots - 1)))
+
+
+@pytest.mark.parametrize(
+    "shape", [{"key": 128, "value": 128, "drafts": 3}, {"taps": 1, "drafts": 1}, {"taps": 2, "drafts": 5}]
+)
+def test_drafts_roll_back(shape):
+    compare_delta_drafts(make("hopper", **shape), DEVICE)

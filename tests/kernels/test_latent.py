@@ -65,3 +65,14 @@ def test_offsets_past_32_bits():
     far_page_equals_first(
         kernel, lambda rows, cache, batch: kernel(queries[rows].clone(), projected[rows].clone(), weights, cache, batch)
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "heads", "drafts"), [("hopper", 16, 3), ("rdna2", 3, 6), ("cdna4", 40 if ON_GPU else 5, 1)]
+)
+def test_drafts(name, heads, drafts):
+    """At 127 and 128, the row's own keys lie on both sides of a tile's end, and of the last split's."""
+    rows = [(40000 if ON_GPU else 127, 1 + drafts), (128, 1 + drafts), (0, 2), (63, 1)]
+    compare_attention(
+        make(name, heads=heads, drafts=drafts, latent=256 if ON_GPU else 48), rows, DEVICE, verifying=True
+    )

@@ -11,10 +11,15 @@ from engine.worker import startup
 
 
 @torch.inference_mode()
+def start(folder, **options):
+    with mock.patch.object(startup, "self_test"):
+        return startup.start(parse_options({"model": str(folder), **options}))
+
+
+@torch.inference_mode()
 def greedy(folder, prompts, tokens, **options):
     """Returns the runner, and runs as `oracle.greedy` does."""
-    with mock.patch.object(startup, "self_test"):
-        rank = startup.start(parse_options({"model": str(folder), **options}))
+    rank = start(folder, **options)
     scheduler, runner = rank.scheduler, rank.runner
     runs = [(prompt, [], []) for prompt in prompts]
     for id_, prompt in enumerate(prompts):

@@ -151,7 +151,8 @@ def _write(folder, config, tensors):
 
 
 class Tiny:
-    def __init__(self, name, folder, **changes):
+    def __init__(self, name, folder, *, salt="", **changes):
+        """Weights depend on their names, and on the `salt`."""
         config, quantize, quantization = MODELS[name]
         self._config = config | changes
         self.folder, self._plain = folder / "published", folder / "plain"
@@ -165,7 +166,7 @@ class Tiny:
             # transformers does not save Kimi under its published names.
             key = key.replace("language_model.model.blocks.", "language_model.model.layers.")
             key = key.replace("model.mm_projector.", "mm_projector.").replace("encoder.patch_embed.", "patch_embed.")
-            weight = _draw(key, shape, kind == "qwen3_next")
+            weight = _draw(salt + key, shape, kind == "qwen3_next")
             own, plain[key] = (quantize and quantize(key, weight.float())) or ({key: weight}, weight)
             stored |= own
         if kind in _DRAFTING:

@@ -41,7 +41,7 @@ class _Watched:
 
     def __call__(self, x: Tensor, *rest: object) -> Tensor | None:
         kernel, known = self._chosen.kernel, len(self._builds)
-        kind = len(x), *((each.decodes, each.spans) for each in rest if isinstance(each, Batch))
+        kind = len(x), *((each.decodes, each.drafts, each.spans) for each in rest if isinstance(each, Batch))
         if not self._idle and kind not in self._seen:
             self._seen.add(kind)
             variant = max((count for count in kernel.variants if count <= len(x)), default=1)

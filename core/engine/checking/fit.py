@@ -10,6 +10,7 @@ from engine.console import size
 from engine.distributed.layout import ranks_per_replica
 from engine.errors import EngineError
 from engine.layers.cached import CachedLayer
+from engine.layers.embedding import Head
 from engine.ops.moe import MoeSpec
 from engine.options import Options
 from engine.planning.plan import Plan, state_bytes
@@ -36,9 +37,9 @@ class Room(NamedTuple):
 
 def estimate_room(plan: Plan, options: Options) -> Room:
     """Start-up measures the working memory instead."""
-    specs = [layer.spec for layer in plan.layers if layer.spec and layer is not plan.model.head]
+    specs = [layer.spec for layer in plan.layers if layer.spec and not isinstance(layer, Head)]
     working = _LIVE_ACTIVATIONS * plan.token_budget * max(spec.token_bytes for spec in specs)
-    working += _LIVE_LOGITS * plan.seats * plan.sampling.vocab_size * torch.float32.itemsize + memory.set_aside(plan)
+    working += _LIVE_LOGITS * plan.lines * plan.sampling.vocab_size * torch.float32.itemsize + memory.set_aside(plan)
     states = (plan.seats + plan.snapshots) * state_bytes(plan.layers, plan.operations)
     kernels = [
         cast(Any, plan.kernel(layer.spec)) for layer in plan.layers if isinstance(layer, CachedLayer) and layer.spec

@@ -1,5 +1,6 @@
 """Compiles grammars, and follows one reply through its grammar to say which tokens may come next."""
 
+import contextlib
 import functools
 import time
 from collections.abc import Iterable
@@ -50,6 +51,7 @@ class Compiler:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._tokenizer = LLTokenizer(TokenizerWrapper(_Tokens(vocabulary)))
         self._width, self._ends = -(-len(vocabulary.tokens) // 8), _bits(vocabulary.ends)
+        self.ends, self.nothing = frozenset(vocabulary.ends), bytes(self._width)
         self.compile = functools.lru_cache(_GRAMMARS_KEPT)(self._compile)
 
     def _compile(self, lark: str) -> Compiled:
@@ -78,7 +80,9 @@ class Guide:
         self._banned_for = request.sampling.banned_before - len(request.prompt)
         self._start: Compiled | None = None
         self._matcher: LLMatcher | None = None
+        self._read: list[int] = []
         self._unread: list[int] = []
+        self._rolls_back = True
         self._mask = b""
         self.seconds = 0.0
         """The CPU time that its masks have lately taken: a peak that fades."""
@@ -102,9 +106,38 @@ class Guide:
             began = time.thread_time()
             self._matcher = self._matcher or self._start.matcher.deep_copy()  # so a request that waits holds no copy
             self._matcher.consume_tokens(self._unread)
+            self._read += self._unread
             self._mask, self._unread = self._compiler.mask(self._matcher), []
             self.seconds = max(time.thread_time() - began, self.seconds / 2)
+        return self._without_banned(self._mask, 0)
+
+    def masks_after(self, drafts: list[int], seconds: float) -> list[bytes | None]:
+        """After `mask`: the one that follows each draft. It leaves the guide as it was.
+
+        Where it cannot go on, or has taken so many seconds, it ends with an empty mask, which rejects that draft.
+        """
+        compiler = self._compiler
+        if self._reasoning_ends:
+            return [compiler.nothing if draft in self._reasoning_ends else None for draft in drafts]
+        masks: list[bytes | None] = []
+        if drafts and self._start and self._rolls_back:
+            matcher = self._matcher = self._matcher or self._start.matcher.deep_copy()
+            mask, consumed, deadline = self._mask, 0, time.thread_time() + seconds - self.seconds
+            with contextlib.suppress(GrammarError):
+                for draft in drafts:
+                    if not mask[draft // 8] >> draft % 8 & 1 or draft in compiler.ends or time.thread_time() > deadline:
+                        break
+                    matcher.consume_token(draft)
+                    consumed += 1
+                    mask = compiler.mask(matcher)
+                    masks.append(self._without_banned(mask, consumed))
+            if consumed and not matcher.rollback(consumed):  # after an error, or in a lexeme with `stop` or a length
+                self._matcher, self._rolls_back = self._start.matcher.deep_copy(), False
+                self._matcher.consume_tokens(self._read)
+        return [*masks, compiler.nothing][: len(drafts)]
+
+    def _without_banned(self, mask: bytes, ahead: int) -> bytes:
         # `min_tokens` gives way to a grammar that has nothing more to say.
-        if self._banned_for > 0 and (rest := int.from_bytes(self._mask, "little") & ~_bits(self._banned)):
-            return rest.to_bytes(len(self._mask), "little")
-        return self._mask
+        if self._banned_for > ahead and (rest := int.from_bytes(mask, "little") & ~_bits(self._banned)):
+            return rest.to_bytes(len(mask), "little")
+        return mask

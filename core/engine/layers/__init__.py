@@ -10,6 +10,7 @@ from engine.layers.latent import LatentAttention
 from engine.layers.mlp import GatedMlp
 from engine.layers.model import Architecture, Model
 from engine.layers.moe import Moe, SharedExpert
+from engine.layers.predictor import Predictor
 from engine.layers.rope import Rope
 from engine.ops.batch import Batch
 from engine.ops.latent import QueryGrowth
@@ -28,6 +29,7 @@ __all__ = [
     "LatentAttention",
     "Model",
     "Moe",
+    "Predictor",
     "QueryGrowth",
     "RmsNorm",
     "Rope",

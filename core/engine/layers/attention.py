@@ -63,6 +63,7 @@ class Attention(CachedLayer):
             cache=cache,
             head_norm=norm.spec if head_norm else None,
             output_gate=output_gate,
+            drafts=context.drafts,
         )
         super().__init__(context, spec, [*(each.stored(head_size) for each in self._norms), *self._scales.stored])
         output = Stored(f"{name}.o_proj.weight", (hidden_size, heads * head_size), columns=scaled(own, head_size))

@@ -25,6 +25,10 @@ class Context:
     quantization: Quantization = field(default_factory=Quantization)
     parallel: Parallel = field(default_factory=Parallel)
     layers: list["Layer"] = field(default_factory=list)
+    drafts: int = 0
+    """The most that a step verifies for a request."""
+    wants_predictor: bool = False
+    """Whether to build `Model.predictor`, if the architecture has one."""
 
     @property
     def residual_dtype(self) -> torch.dtype:

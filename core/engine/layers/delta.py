@@ -64,6 +64,7 @@ class GatedDeltaNet(Layer):
             taps=taps,
             norm=self._norm.spec,
             dtype=context.dtype,
+            drafts=context.drafts,
         )
         super().__init__(context, spec, [*self._convolution, *self._decay, self._norm.stored(value_size)])
         output = Stored(
@@ -76,6 +77,11 @@ class GatedDeltaNet(Layer):
         log_rate, bias = (reader.fetch(part, torch.float32) for part in self._decay)
         self.kernel = kernel
         self._weights = DeltaRuleWeights(convolution, log_rate, bias, self._norm.read(reader, self.spec.value_size))
+
+    def settle(self, batch: Batch) -> None:
+        """For a batch that verifies, and is all padding: the states take in their accepted drafts."""
+        unread = batch.positions.new_empty(len(batch.positions), self.spec.width, dtype=self.spec.dtype)
+        self.kernel(unread, self._weights, self.states, batch)
 
     def __call__(self, stream: Tensor, batch: Batch) -> None:
         self._output.add_to(stream, self.kernel(self._input(stream), self._weights, self.states, batch))

@@ -38,8 +38,27 @@ class Head(Linear):
         super().__init__(context, [weight], norm=norm, output_dtype=torch.float32, usually_dense=True)
         self.tied_to = embedding if tied and self.spec.weight_format == DENSE else None
         self._widths = [len(share) for share in context.parallel.shares(embedding.vocab_size)]
+        self.final_norm, self._name, self._embedding = norm, name, embedding
+        self._shared: list[Matrix] | None = None
+
+    def after(self, context: Context, norm: RmsNorm) -> "Head":
+        """The same head after another norm. A dense weight is not read again; packing may overwrite any other."""
+        dense = self.spec.weight_format == DENSE
+        other = Head(context, self._name, self._embedding, norm=norm, tied=dense)
+        if dense:
+            self._shared = other._shared = []
+            other._matrices = ()  # or the checkpoint could do without it
+        return other
 
     def _read_matrix(self, reader: Reader) -> Matrix:
+        if self._shared:
+            return self._shared.pop()
+        matrix = self._read_own(reader)
+        if self._shared is not None:
+            self._shared.append(matrix)
+        return matrix
+
+    def _read_own(self, reader: Reader) -> Matrix:
         if self.tied_to is None:
             return super()._read_matrix(reader)
         shared = Matrix(self.tied_to.table)

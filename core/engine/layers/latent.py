@@ -70,6 +70,7 @@ class LatentAttention(CachedLayer):
                 vectors=1, size=latent_size + rope.size, page_size=context.page_size, dtype=context.cache_dtype
             ),
             query_growth=query_growth,
+            drafts=context.drafts,
         )
         super().__init__(context, spec, [self._norm.stored(latent_size), *self._scales.stored], [self._expansion])
         self.nbytes += expansion.count * context.dtype.itemsize - self._expansion.nbytes

@@ -9,6 +9,7 @@ from torch import Tensor
 from engine.layers.base import Context
 from engine.layers.config import Config
 from engine.layers.embedding import Embedding, Head
+from engine.layers.predictor import Predictor
 from engine.ops.batch import Batch
 
 
@@ -21,6 +22,8 @@ class Model(ABC):
     """The longest context that the checkpoint supports."""
     skipped: tuple[str, ...] = ()
     """Shell patterns for tensors that a checkpoint may hold and the model does not use."""
+    predictor: Predictor | None = None
+    """Its multi-token-prediction layer, if it has one and the context wants it."""
 
     @abstractmethod
     def __call__(self, stream: Tensor, batch: Batch) -> None:

@@ -26,6 +26,8 @@ class PagedAttentionSpec(Spec, frozen=True, kw_only=True):
     """Applied to each query and key head, before rope."""
     output_gate: bool = False
     """The projection ends with a gate for each query element; the result is multiplied by its sigmoid."""
+    drafts: int = 0
+    """With speculative decoding, the most that a row can have. See `Batch.drafts`."""
 
     @property
     def width(self) -> int:

@@ -48,6 +48,8 @@ class Kernel(Generic[S]):
     """Whether a graph can replay it: no synchronisation, and no branch on data that changes."""
     rounds_inputs: bool = False
     """Whether it rounds activations to FP8, as `WeightFormat.fp8_inputs` allows. The self-test expects that error."""
+    verifies: bool = False
+    """Whether it takes batches that verify drafts. If not, it is passed over for a spec that has `drafts`."""
     workspace_bytes: int = 0
     """The most scratch memory that a call allocates, apart from what grows with its tokens."""
     variants: tuple[int, ...] = (1,)

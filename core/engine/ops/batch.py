@@ -21,6 +21,9 @@ class Batch:
 
     All tensors are int32 and 16-byte aligned. A batch of one-token rows may be padded to a graph's size;
     a padding row has position -1 and slot -1, and must change no cache.
+
+    A batch that verifies drafts goes only to kernels that say `verifies`. Each of its rows has 1 + `drafts` tokens,
+    of which any number at the end may be padding. Their results do not count, but must be finite.
     """
 
     positions: Tensor
@@ -34,8 +37,15 @@ class Batch:
     page_table: Tensor
     """[seats, pages]. Entries past a request's length are stale."""
     decode_context: Tensor
-    """[1]: the summed lengths of the one-token rows, for dividing their work."""
+    """[1]: the summed lengths of the one-token or verifying rows, roughly, for dividing their work."""
     decodes: int
     """How many rows have one token, padding included."""
     spans: tuple[Span, ...]
-    """The rows without padding. A graph would freeze this, so a kernel that reads it is not capturable."""
+    """The rows without padding. A graph would freeze this, so a kernel that reads it is not capturable.
+
+    With speculative decoding, only such a kernel gets exact positions for one-token and verifying rows.
+    """
+    drafts: int = 0
+    """0, or the spec's if this batch verifies. Then `decodes` is 0, and it may be captured."""
+    accepted: Tensor | None = None
+    """[rows], if it verifies: how many of the drafts in each seat's previous row were accepted."""

@@ -29,6 +29,8 @@ class DeltaRuleSpec(Spec, frozen=True, kw_only=True):
     """Of the convolution."""
     norm: Norm
     dtype: torch.dtype
+    drafts: int = 0
+    """With speculative decoding, the most that a row can have. See `Batch.drafts`."""
 
     @property
     def channels(self) -> int:
@@ -62,7 +64,12 @@ class DeltaRuleWeights:
 
 
 class DeltaRuleKernel(Kernel[DeltaRuleSpec], ABC):
-    """Owns the form of its states. A row's slot is its seat; the engine copies whole slots to save prefixes."""
+    """Owns the form of its states. A row's slot is its seat; the engine copies whole slots to save prefixes.
+
+    In a batch that verifies, a state first takes in the `accepted` drafts of its seat's previous row, and then the
+    row's first token. What the other tokens would do to it is only noted, in the slot. A row that is all padding
+    still takes in its accepted drafts; the engine sends one before a seat with any goes into another kind of batch.
+    """
 
     @abstractmethod
     def allocate(self, slots: int, device: torch.device) -> Tensor:

@@ -38,6 +38,8 @@ class LatentAttentionSpec(Spec, frozen=True, kw_only=True):
     dtype: torch.dtype
     cache: CacheSpec
     query_growth: QueryGrowth | None = None
+    drafts: int = 0
+    """With speculative decoding, the most that a row can have. See `Batch.drafts`."""
 
     @property
     def token_bytes(self) -> int:

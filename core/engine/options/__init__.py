@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta
 
+from engine.drafting.settings import Speculation, note_unused, read_speculation
 from engine.errors import EngineError
 from engine.options.foreign import FOREIGN, flag, note, without_foreign
 
@@ -63,6 +64,11 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     num_gpu_blocks_override: Annotated[Count | None, _help("Size of the KV cache in pages.")] = None
     enable_prefix_caching: Annotated[bool, _help("Reuse the cache of prompts that start alike.")] = True
+    speculative_config: Annotated[
+        dict[str, Any], _help('Speculative decoding, as JSON such as {"method": "ngram", "num_speculative_tokens": 3}.')
+    ] = {}
+    spec_method: Annotated[str | None, _help("Short for its method: ngram or mtp.")] = None
+    spec_tokens: Annotated[Count | None, _help("Short for its num_speculative_tokens.")] = None
     tensor_parallel_size: Annotated[Count, _help("GPUs that share each layer.")] = 1
     pipeline_parallel_size: Annotated[Count, _help("Groups of GPUs that each take a run of the layers.")] = 1
     data_parallel_size: Annotated[Count, _help("Copies of the model behind the one port.")] = 1
@@ -91,6 +97,14 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     ] = False
     tool_call_parser: Annotated[str | None, _help("The format of tool calls. Default: the model's.")] = None
     reasoning_parser: Annotated[str | None, _help("The format of reasoning. Default: the model's.")] = None
+
+    @property
+    def speculation(self) -> Speculation | None:
+        values = dict(self.speculative_config)
+        for name, key in (("spec_method", "method"), ("spec_tokens", "num_speculative_tokens")):
+            if (value := getattr(self, name)) and values.setdefault(key, value) != value:
+                raise EngineError(f"{flag(name)} and --speculative-config disagree about {key}. Give one.")
+        return read_speculation(values, self.model)
 
 
 class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -162,6 +176,9 @@ def parse_options(values: dict[str, Any]) -> Options:
         raise EngineError("kv_cache_memory_bytes and num_gpu_blocks_override both size the cache. Give one.")
     if options.skip_tokenizer_init and options.tokenizer:
         raise EngineError("tokenizer names a tokenizer, and skip_tokenizer_init asks for none. Give one.")
+    if (speculation := options.speculation) and speculation.method == "mtp" and options.pipeline_parallel_size > 1:
+        raise EngineError("mtp does not draft across pipeline stages. Use --tensor-parallel-size alone, or ngram.")
+    note_unused(options.speculative_config)
     return options
 
 

@@ -75,7 +75,7 @@ NOTED = {
 }
 
 REFUSED = {
-    "Speculative decoding is not supported": "speculative_config= spec_method= spec_model= spec_tokens=",
+    "Drafts come from ngram or mtp, and never from another model": "spec_model=",
     "LoRA adapters are not supported; merge them into the weights": """
         enable_lora lora_modules+ max_loras= max_cpu_loras= max_lora_rank= max_expert_lora_rank= lora_dtype=
         fully_sharded_loras lora_split_k_reduction= lora_target_modules+ default_mm_loras= specialize_active_lora

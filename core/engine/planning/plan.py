@@ -7,11 +7,13 @@ from typing import Any, cast
 import torch
 
 from engine.console import size
+from engine.drafting.settings import Speculation
 from engine.errors import EngineError
 from engine.hardware.placement import Placement
 from engine.layers.base import Context, Layer
 from engine.layers.config import Config
 from engine.layers.delta import GatedDeltaNet
+from engine.layers.embedding import Head
 from engine.layers.model import Model
 from engine.layers.parallel import Parallel
 from engine.ops.base import Kernel, Spec, dtype_name
@@ -27,6 +29,7 @@ from engine.tuning import table
 _LARGEST_ACTIVATION = 2**31 - 1
 _STATE_SHARE = 0.5  # of the memory that the weights leave; the rest is for pages
 _CPU_STATE_BYTES = 2 * 2**30
+_MOST_VERIFIED = 256  # tokens in a step; with more, arithmetic and not the weights sets its time
 
 
 @dataclass
@@ -50,6 +53,24 @@ class Plan:
     token_budget: int
     enforce_eager: bool
     notes: list[str]
+    speculation: Speculation | None = None
+
+    @property
+    def drafts(self) -> int:
+        return self.speculation.drafts if self.speculation else 0
+
+    @property
+    def verified_rows(self) -> int:
+        """The most requests in a step that verifies drafts."""
+        if not self.speculation:
+            return 0
+        fitting = min(self.token_budget, _MOST_VERIFIED) // (1 + self.drafts)
+        return min(self.seats, fitting, self.speculation.most_rows or fitting)
+
+    @property
+    def lines(self) -> int:
+        """The most that a step has, of logits."""
+        return max(self.seats, self.verified_rows * (1 + self.drafts))
 
     def kernel(self, spec: Spec) -> Kernel[Any]:
         return self.operations[spec].chosen.kernel
@@ -91,7 +112,11 @@ def make_plan(
     check_named_method(options.quantization, config.values.get("quantization_config"))
     quantization = Quantization(config.values.get("quantization_config"), tensors)
     context = Context(dtype, cache_dtype, options.block_size, quantization, parallel or Parallel())
+    if speculation := options.speculation:
+        context.drafts, context.wants_predictor = speculation.drafts, speculation.method == "mtp"
     model = architecture.build(config, context)
+    if context.wants_predictor:
+        _require_predictor(model, options.model, architecture.name, tensors)
     _drop_other_stages_ends(context, model)
     if options.max_model_len and options.max_model_len > model.max_length:
         raise EngineError(
@@ -113,9 +138,13 @@ def make_plan(
     operations = {spec: rank(spec, placement.target, plugins) for spec in specs}
 
     on_cpu = placement.device.type == "cpu"
-    widest = max(layer.spec.token_bytes for layer in context.layers if layer.spec and layer is not model.head)
+    widest = max(layer.spec.token_bytes for layer in context.layers if layer.spec and not isinstance(layer, Head))
     wanted_budget = options.max_num_batched_tokens or (2048 if on_cpu else 8192)
     budget = _capped("--max-num-batched-tokens", wanted_budget, widest, notes)
+    if budget <= context.drafts:
+        raise EngineError(
+            f"A step of {budget} tokens cannot verify {context.drafts} drafts. Raise --max-num-batched-tokens."
+        )
     seats = _capped("--max-num-seqs", min(options.max_num_seqs, budget), 4 * sampling.vocab_size, notes)
 
     weight_bytes = sum(layer.nbytes for layer in context.layers)
@@ -145,7 +174,17 @@ def make_plan(
         token_budget=budget,
         enforce_eager=options.enforce_eager,
         notes=notes,
+        speculation=speculation,
     )
+
+
+def _require_predictor(model: Model, name: str, architecture: str, tensors: Collection[str]) -> None:
+    advice = 'Use a checkpoint that has one, or "method": "ngram" in --speculative-config.'
+    if not model.predictor:
+        raise EngineError(f"{name} ({architecture}) has no multi-token-prediction layer. {advice}")
+    weight = model.predictor.projection.name
+    if tensors and not any(tensor.startswith(weight.removesuffix("weight")) for tensor in tensors):
+        raise EngineError(f"{name} was saved without its multi-token-prediction layer: it lacks {weight}. {advice}")
 
 
 def _drop_other_stages_ends(context: Context, model: Model) -> None:

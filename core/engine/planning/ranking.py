@@ -86,7 +86,11 @@ def rank(spec: Spec, target: Target, plugins: Sequence[Plugin]) -> Operation:
         found = [answer for layout in layouts for answer in ask("attention", Kernel, spec=spec, layout=layout)]
     else:
         found = ask(_HOOKS[type(spec)], Kernel, spec=spec)
-    candidates = (Candidate(plugin, kernel) for plugin, kernel in found)
+    candidates = [Candidate(plugin, kernel) for plugin, kernel in found]
+    if getattr(spec, "drafts", 0):
+        reason = "it does not verify drafts, which --speculative-config needs"
+        operation.refusals += [Refusal(each.label, reason) for each in candidates if not each.kernel.verifies]
+        candidates = [each for each in candidates if each.kernel.verifies]
     operation.candidates = sorted(candidates, key=lambda candidate: (-candidate.kernel.priority, candidate.label))
     _add_tuned(operation, target)
     return operation

@@ -14,6 +14,8 @@ def describe(plan: Plan) -> str:
         f"{plan.seats} requests and {plan.token_budget} tokens a step",
         f"  graphs: {f'off ({plan.why_eager})' if plan.why_eager else 'on'}",
     ]
+    if speculation := plan.speculation:
+        lines.append(f"  drafts: up to {plan.drafts} by {speculation.method}, for up to {plan.verified_rows} requests")
     if (parallel := plan.parallel).size * parallel.stages > 1:
         lines.append(
             f"  this is the first of {parallel.size} tensor × {parallel.stages} pipeline ranks, over {plan.backend}"

@@ -48,7 +48,7 @@ def store_and_recall(
         for done in range(0, tokens, _QUERIES_AT_ONCE):
             end = min(done + _QUERIES_AT_ONCE, tokens)
             yield slice(start + done, start + end), history[: position + end]
-        start += tokens
+        start += 1 + batch.drafts if batch.drafts else tokens
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
@@ -66,6 +66,7 @@ class Attention(PagedAttentionKernel):
     name = "attention"
     priority = 0
     capturable = False
+    verifies = True
 
     def __call__(self, qkv: Tensor, weights: PagedAttentionWeights, cache: Tensor, batch: Batch) -> Tensor:
         spec = self.spec

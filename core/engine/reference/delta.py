@@ -10,11 +10,12 @@ from engine.reference.linear import rms_norm
 
 
 class DeltaRule(DeltaRuleKernel):
-    """A slot holds the convolution's last inputs, then S."""
+    """A slot holds the convolution's last inputs, then S, then the inputs of the drafts that S has not taken in."""
 
     name = "delta rule"
     priority = 0
     capturable = False
+    verifies = True
 
     @property
     def _sizes(self) -> list[int]:
@@ -22,15 +23,28 @@ class DeltaRule(DeltaRuleKernel):
         return [(spec.taps - 1) * spec.channels, spec.value_heads * spec.key_size * spec.value_size]
 
     def allocate(self, slots: int, device: torch.device) -> Tensor:
-        return torch.empty(slots, sum(self._sizes), dtype=torch.float32, device=device)
+        return torch.empty(
+            slots, sum(self._sizes) + self.spec.drafts * self.spec.width, dtype=torch.float32, device=device
+        )
 
     def __call__(self, x: Tensor, weights: DeltaRuleWeights, states: Tensor, batch: Batch) -> Tensor:
         out, start = x.new_zeros(len(x), self.spec.value_heads * self.spec.value_size), 0
-        for seat, position, tokens in batch.spans:
+        for row, (seat, position, tokens) in enumerate(batch.spans):
             if position == 0:
                 states[seat] = 0
-            out[start : start + tokens] = self._row(x[start : start + tokens].float(), weights, states[seat])
-            start += tokens
+            own, slot = slice(start, start + tokens), states[seat, : sum(self._sizes)]
+            if batch.accepted is None:
+                out[own] = self._row(x[own].float(), weights, slot)
+                start += tokens
+                continue
+            drafts = states[seat, len(slot) :].view(batch.drafts, -1)
+            if accepted := int(batch.accepted[row]):
+                self._row(drafts[:accepted], weights, slot)
+            if tokens:
+                out[own] = self._row(x[own].float(), weights, slot.clone())
+                self._row(x[own][:1].float(), weights, slot)
+                drafts[: tokens - 1] = x[own][1:]
+            start += 1 + batch.drafts
         return out
 
     def _row(self, x: Tensor, weights: DeltaRuleWeights, slot: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ class LatentAttention(LatentAttentionKernel):
     name = "latent attention"
     priority = 0
     capturable = False
+    verifies = True
 
     def __call__(
         self, queries: Tensor, projected: Tensor, packed: LatentAttentionWeights, cache: Tensor, batch: Batch

@@ -3,19 +3,25 @@
 from bisect import bisect_left
 from collections import deque
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import cast
 
 import torch
 from torch import Tensor
 
+from engine.drafting.base import Drafter
+from engine.drafting.mtp import Mtp
+from engine.drafting.ngram import Ngram
 from engine.layers.cached import CachedLayer
 from engine.layers.delta import GatedDeltaNet
 from engine.ops.sampling import SamplingKernel
 from engine.planning.plan import Plan
 from engine.runner import logprobs
 from engine.runner.inputs import InputBuilder, Inputs
+from engine.runner.replays import Replays
 from engine.runner.sampler import Draw, Sampler
+from engine.runner.staging import upload
 from engine.scheduling.step import Masks, Sampled, Step
 
 
@@ -28,6 +34,18 @@ class Forward:
     inputs: Inputs
     logits: Tensor
     scores: list[logprobs.Report]
+    stream: Tensor | None
+    """For a drafter that reads it."""
+    drafted: tuple[Tensor, torch.cuda.Event | None] | None
+
+    def drafts(self) -> list[list[int]]:
+        """By row, if the step verifies and is guided. They do not wait for the model."""
+        if not self.drafted:
+            return []
+        tokens, copied = self.drafted
+        if copied:
+            copied.synchronize()
+        return [fed[1 : 1 + draft.size] for fed, draft in zip(tokens.tolist(), self.step.drafts, strict=False)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,33 +60,43 @@ class InFlight:
         if self.done:
             self.done.synchronize()
         tokens, wanted = (self.results[0].tolist(), self.draw.logprobs) if self.results else ([], {})
-        reported = dict(zip(wanted, logprobs.read(self.results[1:], wanted.values()), strict=True)) if wanted else {}
+        accepted = self.results[1].tolist() if self.results and self.step.drafts else []
+        fields = self.results[2 if accepted else 1 :]
+        reported = dict(zip(wanted, logprobs.read(fields, wanted.values()), strict=True)) if wanted else {}
         scores = [
             logprobs.read(report, [score.alternatives] * len(score.targets))
             for score, report in zip(self.step.scores, self.scores, strict=False)  # only the last stage has any
         ]
-        return Sampled(tokens, reported, scores)
+        return Sampled(tokens, reported, scores, accepted)
 
 
 class Runner:
     def __init__(self, plan: Plan, device: torch.device) -> None:
         self.plan, self.device = plan, device
-        self.inputs = InputBuilder(plan, device)
-        self.logits = torch.empty(plan.seats, plan.sampling.vocab_size, dtype=torch.float32, device=device)
-        self.graphs: dict[int, torch.cuda.CUDAGraph] = {}
-        """By number of rows, in rising order."""
-        self._sampler = Sampler(cast(SamplingKernel, plan.kernel(plan.sampling)), plan.seats, device, plan.parallel)
-        # Between pipeline stages. Graphs need them at fixed addresses.
+        self._recurrent = [layer for layer in plan.layers if isinstance(layer, GatedDeltaNet)]
+        self.inputs = InputBuilder(plan, device, recurrent=bool(self._recurrent))
+        self.logits = torch.empty(plan.lines, plan.sampling.vocab_size, dtype=torch.float32, device=device)
+        self.replays = Replays()
+        self.graph_sizes: dict[int, list[int]] = {}
+        """The numbers of rows that have graphs, in rising order, by the drafts that a row has room for."""
+        self.drafter = self._make_drafter()
         embedding, parallel = plan.model.embedding, plan.parallel
+        self._sampler = Sampler(cast(SamplingKernel, plan.kernel(plan.sampling)), self.inputs, parallel, plan.drafts)
+        # From the stage before, and for the next stage or the drafter. Graphs need them at fixed addresses.
+        hands_on = not parallel.last_stage or self.drafter.reads_stream
         self._received, self._handed_on = (
             torch.ones(rows, embedding.hidden_size, dtype=embedding.dtype, device=device)
-            for rows in (0 if parallel.first_stage else plan.token_budget, 0 if parallel.last_stage else plan.seats)
+            for rows in (0 if parallel.first_stage else plan.token_budget, plan.lines if hands_on else 0)
         )
         self._unfinished: deque[torch.cuda.Event] = deque(maxlen=2)
         self._cached = [layer for layer in plan.layers if isinstance(layer, CachedLayer)]
-        self._recurrent = [layer for layer in plan.layers if isinstance(layer, GatedDeltaNet)]
         for layer in self._recurrent:
             layer.states = layer.kernel.allocate(plan.seats + plan.snapshots, device)
+
+    def _make_drafter(self) -> Drafter:
+        if predictor := self.plan.model.predictor:
+            return Mtp(self.plan, predictor, self.inputs, self.replays, self.logits)
+        return Ngram(self.plan.speculation.lookup) if self.plan.speculation else Drafter()
 
     @property
     def page_bytes(self) -> int:
@@ -85,14 +113,18 @@ class Runner:
         """Must come before the next `forward`, which overwrites the logits and the inputs."""
         results, scores, done = [], forward.scores, None
         if len(forward.logits) and self.plan.parallel.last_stage:
-            extras, last_tokens = forward.inputs.extras, self.inputs.last_tokens
-            results = self._sampler.sample(forward.logits, forward.draw, extras, last_tokens, masks)
+            results = self._sampler.sample(forward.logits, forward.draw, forward.inputs, masks)
         if self.device.type == "cuda":
             results = [result.to("cpu", non_blocking=True) for result in results]
             scores = [[field.to("cpu", non_blocking=True) for field in report] for report in scores]
             done = torch.cuda.Event()
             done.record()
             self._unfinished.append(done)
+        if forward.stream is not None:
+            if following := forward.step.following:
+                sent = upload([*following, *following.values()], self.device).view(2, -1)
+                self.inputs.last_tokens.index_put_((sent[0],), sent[1])
+            self.drafter.observe(forward.inputs, forward.stream)
         return InFlight(forward.step, forward.draw, results, scores, done)
 
     def forward(self, step: Step) -> Forward:
@@ -103,27 +135,42 @@ class Runner:
             if admission.saved_state is not None:
                 self._copy_state(admission.saved_state, admission.seat)
         sampling = [row for row in step.rows if row.samples]
-        draw = self._sampler.prepare(sampling)
+        draw = self._sampler.prepare(step, sampling)
         size = self._graph_size(step) if len(sampling) == len(step.rows) else None
-        inputs = self.inputs.build(step, size - len(step.rows) if size else 0, draw.sections)
-        model, parallel, logits = self.plan.model, self.plan.parallel, self.logits[: len(sampling)]
+        inputs = self.inputs.build(step, size, draw.sections)
+        model, parallel = self.plan.model, self.plan.parallel
+        logits = self.logits[: len(sampling) * (1 + inputs.batch.drafts)]
+        if inputs.settling:
+            for layer in self._recurrent:
+                layer.settle(inputs.settling)
+        drafted = self._draft(step, inputs) if step.drafts else None
         if parallel.collectives and not parallel.first_stage:
             parallel.collectives.receive(self._received[: len(inputs.batch.slots)])
         scores = []
         if size:
-            self.graphs[size].replay()
-            stream = self._handed_on[:size]
+            stream = self._replay(inputs)
         else:
             stream = self._run_blocks(inputs)
             if step.scores and parallel.last_stage:
                 scores = self._score(step, stream)
             if sampling and parallel.last_stage:
-                model.head.logits(stream.index_select(0, inputs.sampled_at), logits)
+                model.head.logits(stream if step.drafts else stream.index_select(0, inputs.sampled_at), logits)
         if parallel.collectives and not parallel.last_stage:
             parallel.collectives.send_on(stream)
         for save in step.saves:
             self._copy_state(save.seat, save.slot)
-        return Forward(step, draw, inputs, logits, scores)
+        return Forward(step, draw, inputs, logits, scores, stream if self.drafter.reads_stream else None, drafted)
+
+    def _draft(self, step: Step, inputs: Inputs) -> tuple[Tensor, torch.cuda.Event | None] | None:
+        """Grammars need the drafts on the host."""
+        self.drafter.propose(inputs, partial(self._sampler.pick_draft, inputs))
+        if not step.guided:
+            return None
+        tokens, copied = inputs.tokens.view(len(inputs.batch.seats), -1).to("cpu", non_blocking=True), None
+        if self.device.type == "cuda":
+            copied = torch.cuda.Event()
+            copied.record()
+        return tokens, copied
 
     def _score(self, step: Step, stream: Tensor) -> list[logprobs.Report]:
         starts = accumulate((row.length for row in step.rows), initial=0)
@@ -138,12 +185,28 @@ class Runner:
             for score in step.scores
         ]
 
-    def decode(self, inputs: Inputs) -> Tensor:
-        """What a graph holds: from one-token rows to their logits, or to the stream for the next stage."""
-        stream, rows = self._run_blocks(inputs), inputs.batch.decodes
+    def rehearse(self, step: Step, size: int) -> list[Tensor]:
+        """Runs all of a step that graphs of this size hold, and nothing else. Returns copies of what that gave."""
+        inputs, results = self.inputs.build(step, size), []
+        if step.drafts:
+            self.drafter.propose(inputs, lambda logits, _: results.append(logits.clone()))
+        stream, lines = self._replay(inputs), len(step.rows) * (1 + inputs.batch.drafts)
+        results.append((self.logits if self.plan.parallel.last_stage else stream)[:lines].clone())
+        if self.drafter.reads_stream:
+            self.drafter.observe(inputs, stream)
+        return results
+
+    def _replay(self, inputs: Inputs) -> Tensor:
+        """Returns the stream, if anything after this stage's model wants it."""
+        self.replays.run(inputs.graph("model"), partial(self._decode, inputs))
+        return self._handed_on[: len(inputs.batch.slots)]
+
+    def _decode(self, inputs: Inputs) -> None:
+        stream = self._run_blocks(inputs)
         if self.plan.parallel.last_stage:
-            return self.plan.model.head.logits(stream, self.logits[:rows])
-        return self._handed_on[:rows].copy_(stream)
+            self.plan.model.head.logits(stream, self.logits[: len(stream)])
+        if len(self._handed_on):
+            self._handed_on[: len(stream)].copy_(stream)
 
     def _run_blocks(self, inputs: Inputs) -> Tensor:
         model = self.plan.model
@@ -159,6 +222,6 @@ class Runner:
             layer.states[destination] = layer.states[source]
 
     def _graph_size(self, step: Step) -> int | None:
-        sizes = list(self.graphs)
+        sizes = self.graph_sizes.get(self.plan.drafts if step.drafts else 0, [])
         index = bisect_left(sizes, len(step.rows))
         return sizes[index] if index < len(sizes) and step.rows[-1].length == 1 else None

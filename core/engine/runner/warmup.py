@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from engine.ops.base import Spec
 from engine.planning.plan import Plan
 from engine.runner.runner import Runner
-from engine.scheduling.step import Admission, Grant, Row, Sampling, Step
+from engine.scheduling.step import Admission, Draft, Grant, Row, Sampling, Step
 
 _COSTLIEST = Sampling(temperature=1, top_k=2, top_p=0.9, presence_penalty=1, logprobs=1)
 
@@ -19,26 +19,39 @@ def variants(plan: Plan) -> list[int]:
 
 def launched_variants(plan: Plan, spec: Spec) -> list[int]:
     """Those of an operation's variants that a step can reach."""
-    most = plan.seats if spec == plan.model.head.spec else plan.token_budget
+    most = plan.lines if spec == plan.model.head.spec else plan.token_budget
     return [count for count in plan.kernel(spec).variants if count <= most]
 
 
 def warm_up(runner: Runner, counts: Iterable[int]) -> None:
     runner.allocate(1)
-    for step in _steps(runner.plan, counts):
+    for step in _steps(runner.plan, sorted(counts)):
         launched = runner.launch(step)
         if runner.device.type != "meta":
             launched.wait()
 
 
-def _steps(plan: Plan, counts: Iterable[int]) -> Iterator[Step]:
-    for count in sorted(counts):
+def _steps(plan: Plan, counts: list[int]) -> Iterator[Step]:
+    for count in counts:
         if count <= plan.seats:
             yield _step(plan, [1] * count)
         if 1 < count <= plan.token_budget:
             yield _step(plan, _lengths(plan, count, rows=1))
     yield _step(plan, [1] * plan.seats)
     yield _step(plan, _lengths(plan, plan.token_budget, plan.seats))
+    if plan.drafts:
+        # A drafter has one token a row, and the model's head has all of them.
+        reaching = {rows for count in counts for rows in (count, -(-count // (1 + plan.drafts)))}
+        for rows in sorted({min(rows, plan.verified_rows) for rows in (*reaching, plan.verified_rows)}):
+            yield _verifying(plan, rows)
+
+
+def _verifying(plan: Plan, rows: int) -> Step:
+    length = min(2 + plan.drafts, plan.max_length)
+    step = _step(plan, [length] * rows)
+    step.rows = [Row(seat, min(1, length - 1), [0], True) for seat in range(rows)]
+    step.drafts = [Draft(max(length - 2, 0), [])] * rows
+    return step
 
 
 def _lengths(plan: Plan, tokens: int, rows: int) -> list[int]:

@@ -5,6 +5,7 @@ from typing import Literal
 
 import msgspec
 
+from engine.scheduling.speculation import Record
 from engine.scheduling.step import Logprobs, Sampling
 
 FinishReason = Literal["stop", "length", "error"]
@@ -62,7 +63,12 @@ class Progress:
     unscored: int = 0
     """Tokens at the end of the prompt whose logprobs are wanted, and no step has been asked for."""
     unseen: int = 0
-    """Tokens that steps in flight will add."""
+    """Tokens that steps in flight will add, whatever becomes of their drafts."""
+    unsure: int = 0
+    """Drafts in flight. `length` and `computed` will grow by those that are accepted."""
+    accepted: int = 0
+    """Of the drafts of its last row that has retired."""
+    record: Record | None = None
     computed: int = 0
     """Tokens whose cache entries exist, or will once the steps in flight are done."""
     steps_in_flight: int = 0

@@ -2,7 +2,7 @@
 
 Chunked prefill, mixed batches and prefix hits all follow from it. A step is planned while the one before it
 still runs, so a request's newest token may be unknown here, and its pages stay its own until every step
-that uses them has retired.
+that uses them has retired. With drafts in flight its position is unknown too, and it holds pages for the furthest.
 """
 
 import itertools
@@ -13,8 +13,9 @@ import msgspec
 from engine.scheduling.pages import PagePool, page_key
 from engine.scheduling.request import FinishReason, Opening, Progress, Request, Update
 from engine.scheduling.snapshots import Snapshots
+from engine.scheduling.speculation import Policy, Record
 from engine.scheduling.stats import Stats
-from engine.scheduling.step import Admission, Grant, Row, Sampled, Score, Step
+from engine.scheduling.step import Admission, Draft, Grant, Logprobs, Row, Sampled, Score, Step
 from engine.scheduling.waiting import Waiting
 
 
@@ -29,12 +30,14 @@ class Scheduler:
         prefix_caching: bool,
         snapshots: int = 0,
         stages: int = 1,
+        speculation: Policy | None = None,
     ) -> None:
         """A model with recurrent state needs `snapshots`, the slots after the seats' own, for prefix caching."""
         self._snapshots = Snapshots(snapshots, seats, page_size) if snapshots and prefix_caching else None
         self.pool = PagePool(pages)
         self._totals, self._stages = Stats(pages=pages, page_size=page_size), stages
         self._page_size, self._token_budget, self._prefix_caching = page_size, token_budget, prefix_caching
+        self.policy, self._lookahead = speculation, speculation.lookahead if speculation else 0
         self._free_seats = list(reversed(range(seats)))
         self._open: dict[int, Progress] = {}
         self._waiting, self._arrivals = Waiting(), itertools.count()
@@ -98,6 +101,8 @@ class Scheduler:
                 continue
             if self._stages > 1 and (progress.unseen or len(step.rows) == most_rows):
                 continue
+            if progress.unsure and progress.steps_in_flight > 1:
+                continue  # the device knows only how its last row fared
             if not budget or not self._grow(progress, step):
                 budget = 0  # a newcomer would take the pages that this one waits for
                 break
@@ -112,38 +117,95 @@ class Scheduler:
         if long:
             self._advance(long, held + budget, step)
         step.rows.sort(key=lambda row: row.length > 1)
+        if self.policy and 0 < len(step.rows) <= len(self.policy.costs):
+            self._draft(step, self.policy)
         return step if step.rows else None
 
     def retire(self, step: Step, sampled: Sampled) -> list[Update]:
         """Steps retire in the order that they were scheduled."""
-        for save in step.saves:
-            progress, pages = self._seated[save.seat], save.position // self._page_size
-            key = self._keys(progress, pages)[pages - 1] if save.position <= len(progress.tokens) else None
-            if self._snapshots:
-                self._snapshots.saved(save, progress, key)
+        saves = [(save, self._seated[save.seat]) for save in step.saves]
         for score, scored in zip(step.scores, sampled.scores, strict=True):
             self._seated[score.seat].scores += scored
-        updates, index = [], 0
-        for row in step.rows:
+        updates, line = [], 0
+        width = len(sampled.tokens) // len(step.rows) if step.drafts else 1
+        for index, row in enumerate(step.rows):
             progress = self._seated[row.seat]
             progress.steps_in_flight -= 1
-            sound = True
+            written = row.position + row.length + (progress.accepted if row.seat in step.unsure else 0)
+            progress.accepted = accepted = sampled.accepted[index] if step.drafts else 0
+            if step.drafts:
+                self._settle(progress, step.drafts[index].size)
             if row.samples:
                 progress.unseen -= 1
-                token = sampled.tokens[index]
-                sound = token >= 0
-                if not progress.finished:
-                    first = len(progress.tokens) == len(progress.request.prompt)
-                    opening, reason = self._opening(progress) if first else None, self._append(progress, token)
-                    logprobs, cached = sampled.logprobs.get(index), progress.cached_tokens or 0
-                    updates.append(Update(progress.request.id, token, logprobs, reason, cached, opening))
-                index += 1
-            if not sound:
-                progress.published = len(progress.pages)  # its newest pages may hold NaN
-            self._publish(progress, min(row.position + row.length, len(progress.tokens)))
+                if sampled.tokens[line] < 0:
+                    progress.published = len(progress.pages)  # its newest pages may hold NaN
+                for own in range(line, line + 1 + accepted):
+                    if not progress.finished:
+                        updates.append(self._update(progress, sampled.tokens[own], sampled.logprobs.get(own)))
+                line += width
+            self._publish(progress, min(written + accepted, len(progress.tokens) - self._lookahead))
             if progress.finished and not progress.steps_in_flight:
                 self._unseat(progress)
+        for save, progress in saves:
+            pages, known = save.position // self._page_size, save.position + self._lookahead <= len(progress.tokens)
+            if self._snapshots:
+                self._snapshots.saved(save, progress, self._keys(progress, pages)[pages - 1] if known else None)
         return updates
+
+    def _update(self, progress: Progress, token: int, logprobs: Logprobs | None) -> Update:
+        opening = self._opening(progress) if len(progress.tokens) == len(progress.request.prompt) else None
+        reason = self._append(progress, token)
+        return Update(progress.request.id, token, logprobs, reason, progress.cached_tokens or 0, opening)
+
+    def _draft(self, step: Step, policy: Policy) -> None:
+        """Makes a step that only decodes into one that verifies, if that pays."""
+        if step.admissions or step.scores or not all(row.samples and row.length == 1 for row in step.rows):
+            return
+        running, offers, guesses = [self._seated[row.seat] for row in step.rows], [], []
+        for progress in running:
+            record = progress.record = progress.record or Record(policy.guesser(progress.tokens))
+            guess = policy.guess(record, progress.tokens, 2 * policy.drafts + 1, len(running))
+            offers.append((record, 0 if guess == [] else min(policy.drafts, self._room_for_drafts(progress))))
+            guesses.append(guess)
+        if not policy.pays(offers):
+            for progress, (record, _), guess in zip(running, offers, guesses, strict=True):
+                policy.sit_out(record, len(progress.tokens), guess)
+            return
+        drafts = {}
+        for progress, (_, wanted), guess in zip(running, offers, guesses, strict=True):
+            # The guess starts after the known tokens, and so with any that a step in flight will add.
+            drafts[progress.seat] = Draft(self._reserve(progress, wanted, step), (guess or [])[progress.unseen - 1 :])
+            progress.unsure += drafts[progress.seat].size
+        if any(draft.size for draft in drafts.values()):
+            step.rows.sort(key=lambda row: -drafts[row.seat].size)
+            step.drafts = [drafts[row.seat] for row in step.rows]
+
+    def _room_for_drafts(self, progress: Progress) -> int:
+        """A ban is lifted, and a state is saved, at an exact position. Drafts stop in time for it to be known."""
+        end, banned_before = progress.computed, progress.request.sampling.banned_before
+        furthest = progress.limit - 1
+        if end < banned_before:
+            furthest = min(furthest, banned_before - 2)
+        if self._snapshots:
+            furthest = min(furthest, self._snapshots.next_save(end) - 2)
+        return max(furthest - end - progress.unsure, 0)
+
+    def _reserve(self, progress: Progress, drafts: int, step: Step) -> int:
+        """How many of the drafts get pages. Nobody is preempted for them. Those of rejected drafts serve again."""
+        end = progress.computed + progress.unsure
+        missing = min(self._pages_for(end + drafts) - len(progress.pages), self.pool.available)
+        if missing > 0:
+            self._grant(progress, self.pool.take(missing) or [], step)
+        return min(drafts, len(progress.pages) * self._page_size - end)
+
+    def _settle(self, progress: Progress, drafts: int) -> None:
+        progress.unsure -= drafts
+        progress.computed += progress.accepted
+        if drafts and progress.record and not progress.finished:
+            progress.record.learn(progress.accepted, drafts)
+            self._totals.drafts += 1
+            self._totals.draft_tokens += drafts
+            self._totals.accepted_tokens += progress.accepted
 
     def _opening(self, progress: Progress) -> Opening:
         self._totals.prompt_tokens += len(progress.request.prompt)
@@ -164,6 +226,12 @@ class Scheduler:
             progress.unscored -= len(targets)
         if samples and progress.request.grammar:
             step.guided[progress.seat] = progress.request.id
+        if progress.unsure:
+            step.unsure[progress.seat] = progress.unsure
+        elif progress.accepted and not progress.steps_in_flight:
+            step.accepted[progress.seat] = progress.accepted
+        if self._lookahead and not samples:
+            step.following[progress.seat] = progress.tokens[end]
         progress.computed = end
         progress.unseen += samples
         progress.steps_in_flight += 1
@@ -173,9 +241,9 @@ class Scheduler:
 
     def _grow(self, progress: Progress, step: Step) -> bool:
         """Finds a page for the next token, if need be by preempting the least urgent and youngest requests."""
-        if progress.length <= len(progress.pages) * self._page_size:
+        if (furthest := progress.length + progress.unsure) <= len(progress.pages) * self._page_size:
             return True
-        while (pages := self.pool.take(1)) is None:
+        while (pages := self.pool.take(self._pages_for(furthest) - len(progress.pages))) is None:
             last = next(reversed(self._seated.values()))
             # One that is in flight sits this step out, and so can be preempted in the next.
             if last is progress or last.steps_in_flight:
@@ -183,9 +251,12 @@ class Scheduler:
             self._unseat(last)
             (self._parked if last.paused else self._waiting).add(last)
             self._totals.preemptions += 1
+        self._grant(progress, pages, step)
+        return True
+
+    def _grant(self, progress: Progress, pages: list[int], step: Step) -> None:
         step.grants.append(Grant(progress.seat, len(progress.pages), pages))
         progress.pages += pages
-        return True
 
     def _admit(self, progress: Progress, step: Step, *, only_short: bool) -> bool:
         """Takes the pages of the whole prompt at once, so that no prefill is started only to be preempted."""
@@ -231,7 +302,7 @@ class Scheduler:
         keys, size = progress.keys, self._page_size
         for page in range(len(keys), pages):
             previous = keys[-1] if keys else progress.request.salt
-            keys.append(page_key(previous, progress.tokens[page * size : (page + 1) * size]))
+            keys.append(page_key(previous, progress.tokens[page * size : (page + 1) * size + self._lookahead]))
         return keys
 
     def _publish(self, progress: Progress, written: int) -> None:
@@ -265,4 +336,4 @@ class Scheduler:
         self.pool.release(progress.pages)
         self._free_seats.append(progress.seat)
         del self._seated[progress.seat]
-        progress.seat, progress.pages = -1, []
+        progress.seat, progress.pages, progress.accepted, progress.record = -1, [], 0, None

@@ -30,6 +30,10 @@ class Snapshots:
         places = {pages_in_cache * self._page_size, (progress.length - 1) // self._page_size * self._page_size}
         progress.stops = sorted(place for place in places if place > progress.computed)
 
+    def next_save(self, position: int) -> int:
+        """While decoding: the first place from here on at which a row that ends there is saved."""
+        return -(-position // self._interval) * self._interval
+
     def save(self, progress: Progress) -> Save | None:
         """Whether to save the state that the row just scheduled will leave."""
         planned = progress.stops[:1] == [progress.computed]

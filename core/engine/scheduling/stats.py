@@ -19,6 +19,10 @@ class Stats(msgspec.Struct, array_like=True, gc=False):
     prefix_queries: int = 0
     """In tokens, like the hits. A preempted request does not count again."""
     prefix_hits: int = 0
+    drafts: int = 0
+    """Times that a request had drafts verified."""
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
 
     @property
     def cache_usage(self) -> float:

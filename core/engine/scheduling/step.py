@@ -79,6 +79,14 @@ class Score(NamedTuple):
     alternatives: int
 
 
+class Draft(NamedTuple):
+    """The tokens that a step verifies after a row's own."""
+
+    size: int
+    guess: list[int]
+    """Empty if they are made on the device. For an unsure row, they start as far into it as the row has moved."""
+
+
 class Step(msgspec.Struct, tag=True):
     rows: list[Row] = []
     """Rows of one token come first."""
@@ -88,6 +96,14 @@ class Step(msgspec.Struct, tag=True):
     scores: list[Score] = []
     guided: dict[int, int] = {}
     """The requests that sample under a grammar, by seat. If there are any, sampling waits for `Masks`."""
+    drafts: list[Draft] = []
+    """In a step that verifies, one for each row, the longest first. Its rows all have one token, and all sample."""
+    unsure: dict[int, int] = {}
+    """By seat, the drafts of its row in flight. Its row here moves on by as many as the device accepts of those."""
+    accepted: dict[int, int] = {}
+    """By seat, how many drafts its last row accepted, where that has retired. Recurrent states have yet to see them."""
+    following: dict[int, int] = {}
+    """For a drafter that looks ahead: by seat, the token after a row that does not sample."""
 
 
 class Masks(msgspec.Struct, frozen=True, tag=True):
@@ -106,10 +122,15 @@ class Logprobs(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class Sampled(msgspec.Struct, frozen=True):
-    """One token for each row that samples, in order. A negative one means that the logits were not numbers."""
+    """One token for each line of logits. A negative one means that they were not numbers.
+
+    A row that samples has one line. In a step that verifies, it has one more for each draft that a row may have.
+    """
 
     tokens: list[int]
     logprobs: dict[int, Logprobs] = {}
     """By index into `tokens`."""
     scores: list[list[Logprobs]] = []
     """For each of the step's."""
+    accepted: list[int] = []
+    """In a step that verifies, by row: how many of its lines count, after the first."""

@@ -14,7 +14,7 @@ from engine.ops.latent import LatentAttentionKernel, LatentAttentionWeights
 from engine.reference.attention import Attention, TokenMajor
 from engine.reference.delta import DeltaRule
 from engine.reference.latent import LatentAttention
-from engine.selftest.inputs import FP8_ERROR, MismatchError, Random, make_batch, require_close
+from engine.selftest.inputs import FP8_ERROR, MismatchError, Random, make_batch, make_verifying, require_close
 
 _NAN_BYTES = {torch.float8_e4m3fn: 0x7F, torch.float8_e4m3fnuz: 0x80}
 _FP8_STEP = 0.13
@@ -26,13 +26,18 @@ def compare_attention(
     rows: Sequence[tuple[int, int]],
     device: torch.device,
     padding: int = 0,
+    *,
+    verifying: bool = False,
 ) -> None:
     """`rows` gives each one's history and new tokens."""
     spec, random = kernel.spec.cache, Random(device)
     spans = [Span(len(rows) - 1 - row, history, new) for row, (history, new) in enumerate(rows)]
-    batch = make_batch(spans, spec.page_size, device, padding)
+    if verifying:
+        batch = make_verifying(spans, kernel.spec.drafts, [0] * len(spans), spec.page_size, device)
+    else:
+        batch = make_batch(spans, spec.page_size, device, padding)
     old = torch.cat([slots_of(batch.page_table[seat], history, spec.page_size) for seat, history, _ in spans])
-    new, pages = batch.slots[: len(batch.slots) - padding].long(), batch.page_table.numel()
+    new, pages = batch.slots[batch.slots >= 0].long(), batch.page_table.numel()
     history = random(len(old), spec.vectors, spec.size).to(spec.dtype)
     reference, call = make_case(kernel, random, len(batch.slots), max(map(sum, rows)))
 
@@ -40,7 +45,7 @@ def compare_attention(
         cache = attention.layout.allocate(pages, device)
         cache.fill_(torch.nan if cache.is_floating_point() else _NAN_BYTES.get(spec.dtype, -1))
         attention.layout.write(cache, old, history)
-        result = call(attention, cache, batch)[: len(new)]
+        result = _real_results(call(attention, cache, batch), batch)
         return result, attention.layout.read(cache, torch.arange(pages * spec.page_size, device=device)).float()
 
     (got, got_cache), (expected, expected_cache) = run(kernel), run(reference)
@@ -49,6 +54,14 @@ def compare_attention(
     require_close("cache", got_cache[written], expected_cache[written], kernel.spec.dtype, _FP8_STEP * spec.quantized)
     if not torch.equal(got_cache.isnan(), expected_cache.isnan()):
         raise MismatchError("it wrote to cache slots that are not the batch's")
+
+
+def _real_results(results: Tensor, batch: Batch) -> Tensor:
+    if len(results) != len(batch.slots):
+        raise MismatchError(f"its result has {len(results)} tokens, not {len(batch.slots)}")
+    if batch.drafts and not results[batch.positions < 0].isfinite().all():
+        raise MismatchError("its results for padding are not finite")
+    return results[batch.positions >= 0]
 
 
 def make_case(
@@ -115,4 +128,39 @@ def compare_delta_rule(kernel: DeltaRuleKernel, steps: Sequence[Sequence[int]], 
         require_close("result", got[None], expected[None], spec.dtype)
         positions = [position + count for position, count in zip(positions, counts, strict=True)]
     if not states[seats].isnan().all():
+        raise MismatchError("it wrote to a state that is not the batch's")
+
+
+def compare_delta_drafts(kernel: DeltaRuleKernel, device: torch.device) -> None:
+    """Verifies drafts, of which all, some or none are accepted. The reference runs only what is kept."""
+    spec, random, reference = kernel.spec, Random(device), DeltaRule(kernel.spec)
+    weights, drafts = delta_weights(spec, random), spec.drafts
+    states, expected_states = (each.allocate(3, device).fill_(torch.nan) for each in (kernel, reference))
+    positions, accepted, results = [0, 0], [0, 0], []
+    # For two seats: their tokens, and how many of those are kept. With None, the step does not verify.
+    whole, some = 1 + drafts, 1 + drafts // 2
+    for counts, kept in [
+        ((1, 2), None),
+        ((whole, whole), (whole, 1)),
+        ((whole, some), (some, some)),
+        ((1, whole), (1, whole)),
+        ((0, 0), (0, 0)),
+        ((1, spec.taps), None),
+        ((1, 1), None),
+    ]:
+        spans = [Span(seat, positions[seat] if count else -1, count) for seat, count in enumerate(counts)]
+        batch = make_verifying(spans, drafts, accepted, 16, device) if kept else make_batch(spans, 16, device)
+        x = random(len(batch.slots), spec.width, dtype=spec.dtype)
+        got, rows = _real_results(kernel(x, weights, states, batch), batch), x[batch.positions >= 0].split(counts)
+        if any(counts):
+            expected = reference(torch.cat(rows), weights, expected_states.clone(), make_batch(spans, 16, device))
+            results.append((got[None], expected[None]))
+        for seat, count in enumerate(kept or counts):
+            if count:
+                own = make_batch([Span(seat, positions[seat], count)], 16, device)
+                reference(rows[seat][:count], weights, expected_states, own)
+            positions[seat], accepted[seat] = positions[seat] + count, max(count - 1, 0) if kept else 0
+    for got, expected in results:  # only now, so that a run that only compiles has launched everything
+        require_close("result with drafts", got, expected, spec.dtype)
+    if not states[2].isnan().all():
         raise MismatchError("it wrote to a state that is not the batch's")

@@ -17,7 +17,7 @@ from engine.ops.sampling import SamplingBatch, SamplingKernel
 from engine.reference.linear import Linear, rms_norm
 from engine.reference.moe import Moe, route
 from engine.reference.sampling import Sampler
-from engine.selftest.attention import compare_attention, compare_delta_rule
+from engine.selftest.attention import compare_attention, compare_delta_drafts, compare_delta_rule
 from engine.selftest.inputs import FP8_ERROR, MismatchError, Random, require_close
 
 _ROUTER_JITTER = 0.02  # several times what rounding can do to a router's logit
@@ -100,7 +100,11 @@ def _decided(spec: MoeSpec, weights: MoeWeights, x: Tensor, random: Random) -> T
 def _attention(kernel: PagedAttentionKernel | LatentAttentionKernel, tokens: int, device: torch.device) -> None:
     decodes = [(0, 1), (16, 1), (290, 1)]
     if tokens == 1:
-        compare_attention(kernel, decodes, device, padding=1)
+        try:
+            compare_attention(kernel, decodes, device, padding=1)
+        finally:  # where kernels are only compiled, every comparison fails
+            if drafts := kernel.spec.drafts:
+                compare_attention(kernel, [(290, 1 + drafts), (15, 2), (1, 1)], device, verifying=True)
     else:
         compare_attention(kernel, [*decodes[:2], (0, tokens), (141, 37)], device)
 
@@ -108,7 +112,10 @@ def _attention(kernel: PagedAttentionKernel | LatentAttentionKernel, tokens: int
 @compare.register
 def _delta_rule(kernel: DeltaRuleKernel, tokens: int, device: torch.device) -> None:
     steps = [(1, 0), *[(1, 1)] * kernel.spec.taps] if tokens == 1 else [(70, tokens), (1, 19), (2, 1)]
-    compare_delta_rule(kernel, steps, device)
+    if kernel.spec.drafts and tokens == 1:
+        compare_delta_drafts(kernel, device)  # which has plain steps too
+    else:
+        compare_delta_rule(kernel, steps, device)
 
 
 @compare.register

@@ -1,10 +1,12 @@
 """What the self-test's cases share: random inputs, made-up batches, and the test of closeness."""
 
+import dataclasses
 from collections.abc import Sequence
 from itertools import accumulate
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from engine.ops.batch import Batch, Span
 from engine.ops.cache import slots_of
@@ -73,4 +75,29 @@ def make_batch(spans: Sequence[Span], page_size: int, device: torch.device, padd
         decode_context=integers([sum(first + 1 for _, first, count in spans if count == 1)]),
         decodes=sum(span.tokens == 1 for span in spans) + padding,
         spans=tuple(spans),
+    )
+
+
+def make_verifying(
+    spans: Sequence[Span], drafts: int, accepted: Sequence[int], page_size: int, device: torch.device
+) -> Batch:
+    """Each row is filled up with padding, and one more is nothing else."""
+    plain = make_batch([span._replace(position=max(span.position, 0)) for span in spans], page_size, device)
+    lengths = torch.tensor([*(span.tokens for span in spans), 0], device=device)
+    real = (torch.arange(1 + drafts, device=device) < lengths[:, None]).flatten()
+
+    def spread(values: Tensor) -> Tensor:
+        return values.new_full(real.shape, -1).masked_scatter_(real, values)
+
+    return dataclasses.replace(
+        plain,
+        positions=spread(plain.positions),
+        slots=spread(plain.slots),
+        seats=functional.pad(plain.seats, (0, 1)),
+        starts=torch.arange(len(lengths) + 1, dtype=torch.int32, device=device) * (1 + drafts),
+        decode_context=plain.seats.new_tensor([sum(span.position + 1 for span in spans)]),
+        decodes=0,
+        spans=tuple(spans),
+        drafts=drafts,
+        accepted=plain.seats.new_tensor([*accepted, 0]),
     )

@@ -28,6 +28,11 @@ _COUNTERS = {
     "prefix_cache_queries": ("prefix_queries", "Prompt tokens looked up in the prefix cache."),
     "prefix_cache_hits": ("prefix_hits", "Prompt tokens found there."),
 }
+_SPECULATION = {
+    "spec_decode_num_drafts": ("drafts", "Times that a request had drafts verified."),
+    "spec_decode_num_draft_tokens": ("draft_tokens", "Drafted tokens that were verified."),
+    "spec_decode_num_accepted_tokens": ("accepted_tokens", "Those of them that were accepted."),
+}
 
 
 class _Metrics(Collector):
@@ -36,11 +41,12 @@ class _Metrics(Collector):
     def __init__(self, dispatcher: Dispatcher, options: Options, model_name: str) -> None:
         self._dispatcher, self._options = dispatcher, options
         self._labels = {"model_name": model_name, "engine": "0"}
+        self._counters = _COUNTERS | (_SPECULATION if options.speculation else {})
 
     def collect(self) -> Iterator[Metric]:
         stats, tally, options = self._dispatcher.front.stats, self._dispatcher.tally, self._options
         names, labels = list(self._labels), list(self._labels.values())
-        for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+        for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, self._counters)):
             for name, (field, text) in table.items():
                 metric = kind(f"vllm:{name}", text, labels=names)
                 metric.add_metric(labels, getattr(stats, field))
@@ -101,6 +107,8 @@ class ThroughputLine:
         ]
         if queries := stats.prefix_queries - before.prefix_queries:
             parts.append(f"prefix hits {(stats.prefix_hits - before.prefix_hits) / queries:.1%}")
+        if drafted := stats.draft_tokens - before.draft_tokens:
+            parts.append(f"drafts accepted {(stats.accepted_tokens - before.accepted_tokens) / drafted:.1%}")
         if preemptions := stats.preemptions - before.preemptions:
             parts.append(f"{preemptions} preempted")
         log.info("%s", ", ".join(parts))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import msgspec
 import torch
 
 from engine.ops.attention import PagedAttentionSpec
@@ -43,6 +44,7 @@ def cases(dtype: torch.dtype, fp8: torch.dtype = torch.float8_e4m3fn) -> list[Ca
         *_attention(dtype, fp8),
         *_latent_attention(dtype, fp8),
         Case("delta rule", delta),
+        Case("delta rule, drafts", msgspec.structs.replace(delta, key_size=48, value_size=40, drafts=2)),
         Case("sampling", SamplingSpec(vocab_size=1001)),
     ]
 
@@ -87,6 +89,7 @@ def _attention(dtype: torch.dtype, fp8: torch.dtype) -> Iterator[Case]:
     yield case("head norm", 4, 2, 128, 16, dtype, head_norm=_NORM)
     yield case("7 heads of 80, pages of 24", 7, 1, 80, 24, dtype, rotary_size=32)
     yield case("FP8 cache, output gate, pages of 272", 2, 1, 256, 272, fp8, rotary_size=64, output_gate=True)
+    yield case("drafts", 5, 1, 128, 16, dtype, head_norm=_NORM, drafts=3)
 
 
 def _latent_attention(dtype: torch.dtype, fp8: torch.dtype) -> Iterator[Case]:
@@ -98,3 +101,4 @@ def _latent_attention(dtype: torch.dtype, fp8: torch.dtype) -> Iterator[Case]:
 
     yield case("FP8 cache", 2, 512, 16, fp8)
     yield case("growing queries, pages of 24", 3, 256, 24, dtype, plain_size=64, query_growth=QueryGrowth(0.5, 8))
+    yield case("drafts", 2, 256, 16, dtype, plain_size=64, query_growth=QueryGrowth(0.5, 8), drafts=2)

@@ -50,24 +50,28 @@ class Guides:
                 self.remove(update.id)
             elif guide := self._guides.get(update.id):
                 guide.advance(update.token)
-                if update.id in self._slow:
-                    self._slow.remove(update.id)
-                    self._hand_over(guide, self._masking)
+        for id_ in self._slow.intersection(update.id for update in updates) if self._slow else ():
+            self._slow.remove(id_)
+            self._hand_over(self._guides[id_], self._masking)
 
-    def masks(self, step: Step) -> tuple[Masks, list[Update]]:
-        """Call it once the earlier tokens of the step's guided rows have arrived. Also returns the failures."""
+    def masks(self, step: Step, drafts: list[list[int]], width: int) -> tuple[Masks, list[Update]]:
+        """Call it once the earlier tokens of the step's guided rows have arrived. Also returns the failures.
+
+        A row has `width` lines of logits. In a step that verifies, each row has its `drafts`.
+        """
         lines, bits, failures = [], [], []
-        for line, row in enumerate(row for row in step.rows if row.samples):
+        for index, row in enumerate(row for row in step.rows if row.samples):
             if not (guide := self._guides.get(step.guided.get(row.seat, -1))):
                 continue
             try:
-                mask = guide.mask()
+                masks = [guide.mask(), *(guide.masks_after(drafts[index], _SLOW_SECONDS) if drafts else ())]
             except GrammarError as error:
                 failures.append(self._fail(guide.id, error))
                 continue
-            if mask:
-                lines.append(line)
-                bits.append(mask)
+            for line, mask in enumerate(masks, index * width):
+                if mask:
+                    lines.append(line)
+                    bits.append(mask)
             if guide.seconds > _SLOW_SECONDS:
                 self._slow.add(guide.id)
                 self._scheduler.pause(guide.id)

@@ -76,7 +76,7 @@ class Leader:
         # masks are made, while the device runs the model. A pipeline's rows know their tokens already.
         if self._in_flight and not self._sampler:
             self._report(self._retire())
-        masks, failures = self._guides.masks(step)
+        masks, failures = self._guides.masks(step, forward.drafts(), 1 + forward.inputs.batch.drafts)
         with _stepping(self._link, runner):
             if self._sampler:
                 self._sampler.send(masks)

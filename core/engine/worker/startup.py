@@ -23,6 +23,7 @@ from engine.runner import graphs, memory, warmup
 from engine.runner.loading import load_weights
 from engine.runner.runner import Runner
 from engine.scheduling.scheduler import Scheduler
+from engine.scheduling.speculation import Policy, estimate_costs
 from engine.selftest.trials import self_test
 from engine.worker.link import Link
 from engine.worker.messages import Capturing, Ready
@@ -73,6 +74,7 @@ def start(options: Options, post: Post | None = None, link: Link | None = None) 
         prefix_caching=options.enable_prefix_caching,
         snapshots=plan.snapshots,
         stages=plan.parallel.stages,
+        speculation=_policy(runner, pages, link) if plan.drafts else None,
     )
     return Rank(scheduler, runner, team, Ready(max_length, plan.sampling.vocab_size, scheduler.stats))
 
@@ -97,7 +99,7 @@ def _plan(options: Options, post: Post) -> tuple[Plan, Reader]:
         return plan, DummyReader(placement.device, plan.max_length)
 
     reader = FileReader(source.weight_files(options.download_dir), placement.device, plan.max_length)
-    if "quantization_config" in config.values:
+    if "quantization_config" in config.values or plan.model.predictor:
         plan = make_plan(options, config, registry, placement, reader.names, parallel)
         if report.describe(plan) != announced:
             log.info("%s", report.describe(plan))
@@ -123,9 +125,22 @@ def _agree_on_limits(plan: Plan, link: Link) -> None:
 def _capture(runner: Runner, pages: int, link: Link) -> None:
     link.send(Capturing())
     with link.limited("graph capture", _SECONDS_TO_WARM_UP):
-        captured, wrong = graphs.capture(runner, pages)
+        wrong = graphs.capture(runner, pages)
     if wrong := [rows for each in link.agree(wrong) for rows in each]:
         log.warning("GRAPHS ARE OFF: the one for %d rows disagrees with an eager step. Decoding is slower.", wrong[0])
+        runner.replays.graphs.clear()
     else:
-        runner.graphs = captured
-        log.info("Captured %d decode graphs", len(captured))
+        runner.graph_sizes = graphs.graph_sizes(runner.plan)
+        log.info("Captured %d decode graphs", len(runner.replays.graphs))
+
+
+def _policy(runner: Runner, pages: int, link: Link) -> Policy:
+    plan, drafter = runner.plan, runner.drafter
+    costs = estimate_costs(plan.verified_rows, plan.drafts)
+    if runner.graph_sizes:
+        with link.limited("timing drafts", _SECONDS_TO_WARM_UP):
+            costs = graphs.time_verifying(runner, pages)
+        log.info(
+            "A step with drafts takes %.2f × as long for 1 request, %.2f × for %d", costs[0], costs[-1], len(costs)
+        )
+    return Policy(plan.drafts, costs, drafter.guesser, lookahead=int(drafter.reads_stream))

@@ -1,4 +1,4 @@
-"""Launches grouped-query attention: one kernel for a batch's one-token rows, another for the rest."""
+"""Launches grouped-query attention: one kernel for a batch's one-token rows, one for drafts, and one for the rest."""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from engine_kernels.chip import Chip
 from engine_kernels.device import attention
 from engine_kernels.launcher import launch
 from engine_kernels.splits import Splitter
-from engine_kernels.tiles import SMALLEST_DOT, ceil_div, dot_size, shrunk
+from engine_kernels.tiles import SMALLEST_DOT, ceil_div, dot_size, next_power_of_two, shrunk
 from engine_kernels.tuning import MANY_TOKENS, Tiled
 
 _AT_ONCE = 1024  # elements, in the kernels that only move them
@@ -41,6 +41,7 @@ class Shape:
 class PagedAttention(Tiled, PagedAttentionKernel):
     name = "attention"
     variants = (1, 2)
+    verifies = True
 
     def __init__(self, spec: PagedAttentionSpec, layout: KVLayout, chip: Chip) -> None:
         super().__init__(spec, layout)
@@ -62,12 +63,15 @@ class PagedAttention(Tiled, PagedAttentionKernel):
         wider = self._shape.block * spec.dtype.itemsize // 256  # than the head that tiles are stated for
         self._decode, self._prefill = shrunk(chip.tiles.decode, wider), shrunk(chip.tiles.prefill, wider)
         self._options, self._group = chip.tiles.dot_options, spec.heads // spec.kv_heads
-        self._head_tiles = spec.kv_heads * ceil_div(self._group, SMALLEST_DOT)
-        shares = chip.target.compute_units * self._decode.programs_per_unit // self._head_tiles
-        self._splitter = Splitter(
-            heads=spec.heads, size=spec.head_size, keys=self._decode.keys, shares=shares, own=False
-        )
-        self.workspace_bytes = self._splitter.workspace_bytes
+        self._splits = {drafts: self._split(1 + drafts) for drafts in {0, spec.drafts}}
+        self.workspace_bytes = max(splitter.workspace_bytes for _, splitter in self._splits.values())
+
+    def _split(self, run: int) -> tuple[int, Splitter]:
+        """For rows of so many tokens: the tiles of queries that a row has, and how its context is shared out."""
+        spec, tile = self.spec, self._decode
+        tiles = spec.kv_heads * ceil_div(run * self._group, SMALLEST_DOT)
+        shares = self._chip.target.compute_units * tile.programs_per_unit // tiles
+        return tiles, Splitter(heads=spec.heads, size=spec.head_size, keys=tile.keys, shares=shares, own=False, run=run)
 
     def _tiles_in_use(self) -> dict[str, int]:
         return {"decode": 1, "prefill": MANY_TOKENS}
@@ -79,9 +83,9 @@ class PagedAttention(Tiled, PagedAttentionKernel):
         tokens, width = qkv.shape[0], self.spec.heads * self.spec.head_size
         out = qkv.new_empty(tokens, width)
         given = (qkv, weights.rope, weights.head_norm, cache, weights.cache_scales, batch.positions, batch.slots)
-        if batch.decodes:
-            self._attend_one_token_rows(given, batch, out)
-        if tokens > batch.decodes:
+        if batch.decodes or batch.drafts:
+            self._attend_short_rows(given, batch, out)
+        if tokens > batch.decodes and not batch.drafts:
             at_once = max(_AT_ONCE // self._shape.block, 1)
             grid = (tokens - batch.decodes, ceil_div(self.spec.heads, at_once) + ceil_div(self.spec.kv_heads, at_once))
             launch(
@@ -101,20 +105,22 @@ class PagedAttention(Tiled, PagedAttentionKernel):
             )
         return out
 
-    def _attend_one_token_rows(self, given: tuple[Tensor | None, ...], batch: Batch, out: Tensor) -> None:
-        parts, masses, most = self._splitter.allocate(batch)
+    def _attend_short_rows(self, given: tuple[Tensor | None, ...], batch: Batch, out: Tensor) -> None:
+        (tiles, splitter), rows = self._splits[batch.drafts], batch.decodes or batch.seats.shape[0]
+        (parts, masses, most), run = splitter.allocate(batch, rows), 1 + batch.drafts
         launch(
-            attention.decode,
-            (self._head_tiles, batch.decodes, most),
+            attention.verify if batch.drafts else attention.decode,
+            (tiles, rows, most),
             *(*given, batch.seats, batch.page_table, batch.decode_context, parts, masses, out),
             *(batch.page_table.shape[1], most),
             SHAPE=self._shape,
             QUERIES=SMALLEST_DOT,
-            SHARES=self._splitter.shares,
+            SHARES=splitter.shares,
+            **({"RUN": run, "RUN_BLOCK": next_power_of_two(run)} if batch.drafts else {}),
             **self._decode.constants,
             **self._options,
         )
-        self._splitter.merge(parts, masses, batch, out)
+        splitter.merge(parts, masses, batch, out)
 
     def _attend_longer_rows(self, cache: Tensor, scales: Tensor | None, batch: Batch, out: Tensor) -> None:
         first = batch.decodes

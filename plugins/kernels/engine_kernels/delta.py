@@ -1,4 +1,4 @@
-"""Launches the gated delta rule: one fused kernel for a batch's one-token rows, chunks for the rest."""
+"""Launches the gated delta rule: a fused kernel for one-token rows, one for drafts, and chunks for the rest."""
 
 from dataclasses import dataclass
 
@@ -15,6 +15,7 @@ from engine_kernels.tuning import MANY_TOKENS, Tiled
 
 _SMALLEST_BLOCK = 64  # with values 16 wide, what Triton 3.6 builds for Hopper is wrong, and can fault
 _CONVOLVED_AT_ONCE = 32  # tokens
+_ALIGNMENT = 32  # elements, so that the next slot's loads stay wide
 _AT_ONCE = 1024  # elements, in the kernels that only move them
 
 
@@ -33,6 +34,9 @@ class Shape:
     width: int
     ring: int
     """Where in a slot the convolution's inputs start."""
+    lines: int
+    notes: int
+    """Where the notes on drafts start."""
     slot: int
     epsilon: float
 
@@ -40,11 +44,14 @@ class Shape:
 class DeltaRule(Tiled, DeltaRuleKernel):
     name = "delta rule"
     variants = (1, 2)
+    verifies = True
 
     def __init__(self, spec: DeltaRuleSpec, chip: Chip) -> None:
         super().__init__(spec)
         self._chip = chip
         ring = spec.value_heads * spec.key_size * spec.value_size
+        notes = ring + (spec.taps + spec.drafts) * spec.channels
+        noted = spec.drafts * spec.value_heads * (spec.key_size + spec.value_size + 1)
         self._shape = Shape(
             key_heads=spec.key_heads,
             value_heads=spec.value_heads,
@@ -56,7 +63,9 @@ class DeltaRule(Tiled, DeltaRuleKernel):
             channels=spec.channels,
             width=spec.width,
             ring=ring,
-            slot=ring + spec.taps * spec.channels,
+            lines=spec.taps + spec.drafts,
+            notes=notes,
+            slot=notes + ceil_div(noted, _ALIGNMENT) * _ALIGNMENT,
             epsilon=spec.norm.epsilon,
         )
         self._tile = shrunk(chip.tiles.delta, self._shape.key_block * spec.dtype.itemsize // 256)
@@ -73,6 +82,18 @@ class DeltaRule(Tiled, DeltaRuleKernel):
 
     def __call__(self, x: Tensor, weights: DeltaRuleWeights, states: Tensor, batch: Batch) -> Tensor:
         out = x.new_empty(x.shape[0], self.spec.value_heads * self.spec.value_size)
+        if batch.drafts:
+            launch(
+                delta.verify_delta,
+                (self.spec.value_heads, batch.seats.shape[0]),
+                *(x, weights.convolution, weights.log_rate, weights.bias, weights.norm),
+                *(states, batch.positions, batch.seats, batch.accepted, out),
+                SHAPE=self._shape,
+                DRAFTS=batch.drafts,
+                num_warps=self._tile.step_warps,
+                num_stages=1,
+            )
+            return out
         if batch.decodes:
             launch(
                 delta.step_delta,

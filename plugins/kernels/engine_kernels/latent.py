@@ -1,8 +1,9 @@
-"""Launches latent attention: absorbed for a batch's one-token rows, expanded in passes for the rest."""
+"""Launches latent attention: absorbed for a batch's one-token or verifying rows, expanded in passes for the rest."""
 
 import dataclasses
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,7 +23,7 @@ from engine_kernels.device import latent
 from engine_kernels.launcher import launch
 from engine_kernels.linear import Linear
 from engine_kernels.splits import Splitter
-from engine_kernels.tiles import SMALLEST_DOT, ceil_div, dot_size, shrunk
+from engine_kernels.tiles import SMALLEST_DOT, LatentTile, ceil_div, dot_size, shrunk
 from engine_kernels.tuning import MANY_TOKENS, Tiled
 
 _PASS_BYTES = 512 * 2**20
@@ -54,9 +55,19 @@ class Shape:
     native: bool
 
 
+class _Absorbed(NamedTuple):
+    """How rows of some length are launched."""
+
+    setting: str
+    tile: LatentTile
+    tiles: int
+    splitter: Splitter
+
+
 class LatentAttention(Tiled, LatentAttentionKernel):
     name = "latent attention"
     variants = (1, 2)
+    verifies = True
 
     def __init__(self, spec: LatentAttentionSpec, layout: KVLayout, chip: Chip, pass_bytes: int = _PASS_BYTES) -> None:
         super().__init__(spec, layout)
@@ -83,16 +94,9 @@ class LatentAttention(Tiled, LatentAttentionKernel):
             native=chip.native_fp8,
         )
         self._options, itemsize = tiles.dot_options, spec.dtype.itemsize
-        decode = next((tile for tile in tiles.latent_decode if spec.heads <= tile.queries), tiles.latent_decode[-1])
-        self._decode_index = tiles.latent_decode.index(decode)
-        self._decode = shrunk(decode, shape.latent_block * itemsize // 1024)
+        self._absorbed = {drafts: self._plan_absorbed(1 + drafts) for drafts in sorted({0, spec.drafts})}
         self._prefill = shrunk(tiles.latent_prefill, max(shape.plain_block, shape.value_block) * itemsize // 256)
         self._by_head = {"TOKENS": SMALLEST_DOT, "COLUMNS": 64, "DEPTH": min(tiles.matmul[0].depth, 256 // itemsize)}
-        self._head_tiles = ceil_div(spec.heads, self._decode.queries)
-        shares = chip.target.compute_units * self._decode.programs_per_unit // self._head_tiles
-        self._splitter = Splitter(
-            heads=spec.heads, size=spec.latent_size, keys=self._decode.keys, shares=shares, own=True
-        )
 
         # A pass's size follows the contexts, not the batch, so its product must be one that suits every size.
         one_tile = dataclasses.replace(
@@ -106,13 +110,23 @@ class LatentAttention(Tiled, LatentAttentionKernel):
         self._pass_keys = (
             max(pass_bytes // ((width + spec.cache.size) * itemsize * _GATHERED_AT_ONCE), 1) * _GATHERED_AT_ONCE
         )
-        self.workspace_bytes = pass_bytes + self._splitter.workspace_bytes
+        self.workspace_bytes = pass_bytes + max(each.splitter.workspace_bytes for each in self._absorbed.values())
+
+    def _plan_absorbed(self, run: int) -> _Absorbed:
+        spec, choices = self.spec, self._chip.tiles.latent_decode
+        index = next((i for i, tile in enumerate(choices) if run * spec.heads <= tile.queries), len(choices) - 1)
+        tile = shrunk(choices[index], self._shape.latent_block * spec.dtype.itemsize // 1024)
+        tiles = ceil_div(run * spec.heads, tile.queries)
+        shares = self._chip.target.compute_units * tile.programs_per_unit // tiles
+        splitter = Splitter(heads=spec.heads, size=spec.latent_size, keys=tile.keys, shares=shares, own=True, run=run)
+        return _Absorbed(f"latent_decode.{index}", tile, tiles, splitter)
 
     def _tiles_in_use(self) -> dict[str, int]:
-        return {f"latent_decode.{self._decode_index}": 1, "latent_prefill": MANY_TOKENS}
+        return {self._absorbed[0].setting: 1, "latent_prefill": MANY_TOKENS}
 
     def describe(self) -> str:
-        return f"{self._shape} {self._decode} {self._prefill} {self._by_head} {self._expand.describe()}"
+        decode = " ".join(str(each.tile) for each in self._absorbed.values())
+        return f"{self._shape} {decode} {self._prefill} {self._by_head} {self._expand.describe()}"
 
     def __call__(
         self, queries: Tensor, projected: Tensor, packed: LatentAttentionWeights, cache: Tensor, batch: Batch
@@ -127,9 +141,9 @@ class LatentAttention(Tiled, LatentAttentionKernel):
             SHAPE=self._shape,
             AT_ONCE=_TURNED_AT_ONCE,
         )
-        if batch.decodes:
-            self._attend_one_token_rows(queries, rotated, packed, cache, batch, out)
-        if tokens > batch.decodes:
+        if batch.decodes or batch.drafts:
+            self._attend_short_rows(queries, rotated, packed, cache, batch, out)
+        if tokens > batch.decodes and not batch.drafts:
             self._attend_longer_rows(queries, rotated, packed, cache, batch, out)
         return out
 
@@ -149,25 +163,27 @@ class LatentAttention(Tiled, LatentAttentionKernel):
             **self._options,
         )
 
-    def _attend_one_token_rows(
+    def _attend_short_rows(
         self, queries: Tensor, rotated: Tensor, packed: LatentAttentionWeights, cache: Tensor, batch: Batch, out: Tensor
     ) -> None:
-        rows = batch.decodes
-        absorbed, results = (queries.new_empty(rows, self.spec.heads, self.spec.latent_size) for _ in range(2))
-        self._multiply_heads(queries, packed.expansion, absorbed, rows, absorb=True)
-        parts, masses, most = self._splitter.allocate(batch)
+        (_, tile, tiles, splitter), rows = self._absorbed[batch.drafts], batch.decodes or batch.seats.shape[0]
+        tokens = rows * (1 + batch.drafts)
+        absorbed, results = (queries.new_empty(tokens, self.spec.heads, self.spec.latent_size) for _ in range(2))
+        self._multiply_heads(queries, packed.expansion, absorbed, tokens, absorb=True)
+        parts, masses, most = splitter.allocate(batch, rows)
         launch(
             latent.decode_latent,
-            (self._head_tiles, rows, most),
+            (tiles, rows, most),
             *(absorbed, rotated, cache, packed.cache_scales, batch.positions, batch.seats, batch.page_table),
             *(batch.decode_context, parts, masses, results, batch.page_table.shape[1], most),
             SHAPE=self._shape,
-            SHARES=self._splitter.shares,
-            **self._decode.constants,
+            RUN=1 + batch.drafts,
+            SHARES=splitter.shares,
+            **tile.constants,
             **self._options,
         )
-        self._splitter.merge(parts, masses, batch, results)
-        self._multiply_heads(results, packed.expansion, out, rows, absorb=False)
+        splitter.merge(parts, masses, batch, results)
+        self._multiply_heads(results, packed.expansion, out, tokens, absorb=False)
 
     def _attend_longer_rows(
         self, queries: Tensor, rotated: Tensor, packed: LatentAttentionWeights, cache: Tensor, batch: Batch, out: Tensor

@@ -15,25 +15,25 @@ _MERGED_AT_ONCE = 4096  # elements
 
 
 class Splitter:
-    def __init__(self, *, heads: int, size: int, keys: int, shares: int, own: bool) -> None:
+    def __init__(self, *, heads: int, size: int, keys: int, shares: int, own: bool, run: int = 1) -> None:
         """A whole batch's context is cut into about `shares` pieces, of whole tiles of `keys`.
 
-        `own` says whether a row's new token is among the keys that are split.
+        `own` says whether a row's first new token is among the keys that are split. A row has `run` tokens.
         """
-        self._heads, self._size, self.shares = heads, size, max(shares, 1)
-        self._constants = {"OWN": int(own), "SHARES": self.shares, "KEYS": keys}
-        self.workspace_bytes = 4 * heads * (size + 1) * _HEADROOM * self.shares
+        self._heads, self._size, self.shares = heads * run, size, max(shares, 1)
+        self._constants = {"OWN": int(own), "RUN": run, "SHARES": self.shares, "KEYS": keys}
+        self.workspace_bytes = 4 * self._heads * (size + 1) * _HEADROOM * self.shares
 
-    def allocate(self, batch: Batch) -> tuple[Tensor, Tensor, int]:
+    def allocate(self, batch: Batch, rows: int) -> tuple[Tensor, Tensor, int]:
         """The parts, their masses, and the most splits that a row can have."""
-        most = min(max(_HEADROOM * self.shares // batch.decodes, _FEWEST_SPLITS), self.shares, _MOST_SPLITS)
-        masses = batch.positions.new_empty(batch.decodes, self._heads, most, dtype=torch.float32)
+        most = min(max(_HEADROOM * self.shares // rows, _FEWEST_SPLITS), self.shares, _MOST_SPLITS)
+        masses = batch.positions.new_empty(rows, self._heads, most, dtype=torch.float32)
         return masses.new_empty(*masses.shape, self._size), masses, most
 
     def merge(self, parts: Tensor, masses: Tensor, batch: Batch, out: Tensor) -> None:
         launch(
             merge_splits,
-            (batch.decodes, self._heads),
+            (masses.shape[0], self._heads),
             *(parts, masses, batch.positions, batch.decode_context, out, masses.shape[2]),
             HEADS=self._heads,
             SIZE=self._size,

@@ -46,7 +46,7 @@ def _store(
     writes: tl.tensor,
     SHAPE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Puts these KV heads of a token in the cache, and returns them as it holds them."""
+    """Puts these KV heads of a token, or one head of these tokens, in the cache, and returns them as it holds them."""
     columns = tl.arange(0, SHAPE.block)[None, :]
     own = token + (SHAPE.heads + kv_heads) * SHAPE.size
     keys = to_cache(
@@ -163,6 +163,73 @@ def decode(
             total,
             sums * value_scale,
             SHAPE.size,
+        )
+
+
+@triton.jit(do_not_specialize=["table_width", "most"])
+def verify(
+    qkv: tl.tensor,
+    rope: tl.tensor,
+    gains: tl.tensor,
+    cache: tl.tensor,
+    cache_scales: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    seats: tl.tensor,
+    table: tl.tensor,
+    context: tl.tensor,
+    parts: tl.tensor,
+    masses: tl.tensor,
+    out: tl.tensor,
+    table_width: tl.tensor,
+    most: tl.tensor,
+    SHAPE: tl.constexpr,
+    RUN: tl.constexpr,
+    RUN_BLOCK: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    FLIPPED: tl.constexpr,
+    SHARES: tl.constexpr,
+) -> None:
+    """As `decode`, for rows of RUN tokens. The rows of the dot are (token, head) pairs, where `decode` has spare ones.
+
+    The last split writes the new tokens and reads them back with its keys: a second dot would spill registers. Every
+    tile of queries writes them, with the same values, so no program waits for another.
+    """
+    GROUP: tl.constexpr = SHAPE.heads // SHAPE.kv_heads
+    kv_head, tile = tl.program_id(0) % SHAPE.kv_heads, tl.program_id(0) // SHAPE.kv_heads
+    row, split = tl.program_id(1), tl.program_id(2)
+    position, seat = tl.load(positions + row * RUN), tl.load(seats + row)
+    count, span = split_context(position, context, most, SHARES, KEYS)
+    if split < count:
+        pairs = tile * QUERIES + tl.arange(0, QUERIES)
+        tokens, heads = row * RUN + tl.minimum(pairs // GROUP, RUN - 1), kv_head * GROUP + pairs % GROUP
+        real, last_seen = pairs < RUN * GROUP, tl.maximum(tl.load(positions + tokens), position)[:, None]
+        own, angles = qkv + tokens * SHAPE.width + heads * SHAPE.size, rope + tl.maximum(last_seen, 0) * SHAPE.rotary
+        queries = _turned(own[:, None], real[:, None], gains, angles, SHAPE)
+        start, end = split * span, split * span + span
+        if split == count - 1:
+            new = row * RUN + tl.arange(0, RUN_BLOCK)[:, None]
+            inside = new < row * RUN + RUN
+            theirs, slot = tl.load(positions + new, inside, -1), tl.load(slots + new, inside, -1)
+            their_angles = rope + tl.maximum(theirs, 0) * SHAPE.rotary
+            _store(
+                qkv + new * SHAPE.width, kv_head, slot >= 0, gains, their_angles, cache, cache_scales, slot, True, SHAPE
+            )
+            end = tl.max(theirs) + 1
+        tl.debug_barrier()
+
+        scale, value_scale = _scales(cache_scales, SHAPE)
+        highest = tl.full((QUERIES,), NO_SCORE, tl.float32)
+        total = tl.zeros((QUERIES,), tl.float32) + (position < 0)  # a padding row has no keys
+        sums, pages = tl.zeros((QUERIES, SHAPE.block), tl.float32), table + seat.to(tl.int64) * table_width
+        last_seen = tl.minimum(last_seen, end - 1)
+        highest, total, sums = _attend(
+            highest, total, sums, queries, last_seen, cache, pages, kv_head, start, end, scale, SHAPE, KEYS, FLIPPED
+        )
+        places = tokens * SHAPE.heads + heads
+        store_split(
+            parts, masses, out, places, real, split, count, most, highest, total, sums * value_scale, SHAPE.size
         )
 
 

@@ -1,8 +1,9 @@
 """The gated delta rule. x is [tokens, width] and out [tokens, value_heads, value].
 
-A slot of `states` holds S as [value_heads, key, value], then the convolution's recent inputs as [taps, channels].
-Those are a ring, indexed by position: a step writes the one line that it does not read, so programs that share
-a key head cannot disturb each other.
+A slot of `states` holds S as [value_heads, key, value], then the convolution's recent inputs as [lines, channels].
+Those are a ring, indexed by position: a step writes only lines that it does not read, so programs that share
+a key head cannot disturb each other, and a rejected draft's line is simply written again. Last come the notes on
+drafts, [value_heads, drafts, key + value + 1]: each one's k, its update and its decay, which is all that S needs.
 
 Longer rows go in chunks. With g the running sum of log decays in a chunk, and A[i, j] = β[i] k[i]·k[j] exp(g[i] - g[j])
 below the diagonal, the updates of all its tokens are (I + A)⁻¹ β (v - exp(g) k S). `solve_chunks` does the part
@@ -39,7 +40,7 @@ def _convolved(
     for back in tl.static_range(1, SHAPE.taps):
         inputs = tl.load(tokens - back * SHAPE.width + channels, real & (earlier >= back), 0).to(tl.float32)
         if NEAR_START:
-            line = (positions + SHAPE.taps - back) % SHAPE.taps
+            line = (positions + SHAPE.lines - back) % SHAPE.lines
             inputs += tl.load(ring + line * SHAPE.channels + channels, real & (earlier < back) & (positions >= back), 0)
         total += inputs * tl.load(weight + (SHAPE.taps - 1 - back) * SHAPE.channels + channels)
     return total * tl.sigmoid(total)
@@ -66,6 +67,63 @@ def _gated_norm(results: tl.tensor, z: tl.tensor, gains: tl.tensor, SHAPE: tl.co
 
 
 @triton.jit
+def _advance(
+    state: tl.tensor,
+    token: tl.tensor,
+    earlier: tl.tensor,
+    position: tl.tensor,
+    head: tl.tensor,
+    ring: tl.tensor,
+    weight: tl.tensor,
+    log_rate: tl.tensor,
+    bias: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """One token. Returns S × decay + k ⊗ update, then q and those three. Padding changes nothing."""
+    GROUP: tl.constexpr = SHAPE.value_heads // SHAPE.key_heads
+    KEYS: tl.constexpr = SHAPE.key_heads * SHAPE.key_size
+    down, across = tl.arange(0, SHAPE.key_block)[:, None], tl.arange(0, SHAPE.value_block)[None, :]
+    keyed, valued = (down < SHAPE.key_size) & (position >= 0), (across < SHAPE.value_size) & (position >= 0)
+    # q and k as one tensor: apart, they are so small that every thread would load all that its rows of S need.
+    both = head // GROUP * SHAPE.key_size + tl.minimum(down, SHAPE.key_size - 1) + KEYS * tl.arange(0, 2)[None, :]
+    v_channels = 2 * KEYS + head * SHAPE.value_size + tl.minimum(across, SHAPE.value_size - 1)
+    qk = _convolved(token, earlier, position, ring, weight, both, keyed, SHAPE, True)
+    v = _convolved(token, earlier, position, ring, weight, v_channels, valued, SHAPE, True)
+    line = ring + position % SHAPE.lines * SHAPE.channels
+    tl.store(line + both, tl.load(token + both), keyed & (head % GROUP == 0))
+    tl.store(line + v_channels, tl.load(token + v_channels), valued)
+
+    q, k = tl.split(qk * tl.rsqrt(tl.sum(qk * qk, 0, keep_dims=True) + 1e-6))
+    q, k = q[:, None] * SHAPE.key_size**-0.5, k[:, None]
+    strength, log_decay = _gates(token, head, position >= 0, log_rate, bias, SHAPE)
+    decay = tl.exp(log_decay)
+    state *= decay
+    update = strength * (v - tl.sum(state * k, 0, keep_dims=True))
+    return state + k * update, q, k, update, decay
+
+
+@triton.jit
+def _store_result(
+    state: tl.tensor,
+    q: tl.tensor,
+    x: tl.tensor,
+    gains: tl.tensor,
+    out: tl.tensor,
+    token: tl.tensor,
+    head: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> None:
+    across = tl.arange(0, SHAPE.value_block)[None, :]
+    gates = x + token * SHAPE.width + SHAPE.channels + head * SHAPE.value_size
+    z, own = (
+        tl.load(gates + tl.minimum(across, SHAPE.value_size - 1)),
+        tl.load(gains + across, across < SHAPE.value_size, 0),
+    )
+    result = _gated_norm(tl.sum(state * q, 0, keep_dims=True), z, own, SHAPE)
+    tl.store(out + (token * SHAPE.value_heads + head) * SHAPE.value_size + across, result, across < SHAPE.value_size)
+
+
+@triton.jit
 def step_delta(
     x: tl.tensor,
     weight: tl.tensor,
@@ -79,38 +137,63 @@ def step_delta(
     SHAPE: tl.constexpr,
 ) -> None:
     """One-token rows, from the convolution to the gated norm. A program keeps one head's whole state in registers."""
-    GROUP: tl.constexpr = SHAPE.value_heads // SHAPE.key_heads
-    KEYS: tl.constexpr = SHAPE.key_heads * SHAPE.key_size
     head, row = tl.program_id(0), tl.program_id(1)
-    position, token = tl.load(positions + row), x + row * SHAPE.width
-    slot = states + tl.load(seats + row).to(tl.int64) * SHAPE.slot
-    ring = slot + SHAPE.ring
+    position, slot = tl.load(positions + row), states + tl.load(seats + row).to(tl.int64) * SHAPE.slot
     down, across = tl.arange(0, SHAPE.key_block)[:, None], tl.arange(0, SHAPE.value_block)[None, :]
-    keyed, valued = (down < SHAPE.key_size) & (position >= 0), (across < SHAPE.value_size) & (position >= 0)
+    held = (down < SHAPE.key_size) & (across < SHAPE.value_size) & (position >= 0)
     places = slot + (head * SHAPE.key_size + down) * SHAPE.value_size + across
-    state = tl.load(places, keyed & valued & (position > 0), 0)
-
-    # q and k as one tensor: apart, they are so small that every thread would load all that its rows of S need.
-    both = head // GROUP * SHAPE.key_size + tl.minimum(down, SHAPE.key_size - 1) + KEYS * tl.arange(0, 2)[None, :]
-    v_channels = 2 * KEYS + head * SHAPE.value_size + tl.minimum(across, SHAPE.value_size - 1)
-    qk = _convolved(token, 0, position, ring, weight, both, keyed, SHAPE, True)
-    v = _convolved(token, 0, position, ring, weight, v_channels, valued, SHAPE, True)
-    line = ring + position % SHAPE.taps * SHAPE.channels
-    tl.store(line + both, tl.load(token + both), keyed & (head % GROUP == 0))
-    tl.store(line + v_channels, tl.load(token + v_channels), valued)
-
-    q, k = tl.split(qk * tl.rsqrt(tl.sum(qk * qk, 0, keep_dims=True) + 1e-6))
-    q, k = q[:, None] * SHAPE.key_size**-0.5, k[:, None]
-    strength, log_decay = _gates(token, head, position >= 0, log_rate, bias, SHAPE)
-    state *= tl.exp(log_decay)
-    state += k * (strength * (v - tl.sum(state * k, 0, keep_dims=True)))
-    tl.store(places, state, keyed & valued)
-    z, own = (
-        tl.load(token + v_channels + SHAPE.value_heads * SHAPE.value_size),
-        tl.load(gains + across, across < SHAPE.value_size, 0),
+    state = tl.load(places, held & (position > 0), 0)
+    state, q, _, _, _ = _advance(
+        state, x + row * SHAPE.width, 0, position, head, slot + SHAPE.ring, weight, log_rate, bias, SHAPE
     )
-    result = _gated_norm(tl.sum(state * q, 0, keep_dims=True), z, own, SHAPE)
-    tl.store(out + (row * SHAPE.value_heads + head) * SHAPE.value_size + across, result, across < SHAPE.value_size)
+    tl.store(places, state, held)
+    _store_result(state, q, x, gains, out, row, head, SHAPE)
+
+
+@triton.jit
+def verify_delta(
+    x: tl.tensor,
+    weight: tl.tensor,
+    log_rate: tl.tensor,
+    bias: tl.tensor,
+    gains: tl.tensor,
+    states: tl.tensor,
+    positions: tl.tensor,
+    seats: tl.tensor,
+    accepted: tl.tensor,
+    out: tl.tensor,
+    SHAPE: tl.constexpr,
+    DRAFTS: tl.constexpr,
+) -> None:
+    """As `step_delta`, with drafts. S is still read once and written once, so rolling back costs no copy of it."""
+    NOTE: tl.constexpr = SHAPE.key_size + SHAPE.value_size + 1
+    head, row = tl.program_id(0), tl.program_id(1)
+    first, taken = row * (1 + DRAFTS), tl.load(accepted + row)
+    start, slot = tl.load(positions + first), states + tl.load(seats + row).to(tl.int64) * SHAPE.slot
+    down, across = tl.arange(0, SHAPE.key_block)[:, None], tl.arange(0, SHAPE.value_block)[None, :]
+    keyed, valued = down < SHAPE.key_size, across < SHAPE.value_size
+    places = slot + (head * SHAPE.key_size + down) * SHAPE.value_size + across
+    notes = slot + SHAPE.notes + head * (DRAFTS * NOTE)
+    state = tl.load(places, keyed & valued & ((start > 0) | (taken > 0)), 0)
+    for draft in range(taken):
+        note = notes + draft * NOTE
+        change = tl.load(note + down, keyed, 0) * tl.load(note + SHAPE.key_size + across, valued, 0)
+        state = state * tl.load(note + NOTE - 1) + change
+    tl.debug_barrier()  # the notes are about to be written again
+    for earlier in range(1 + DRAFTS):
+        token = first + earlier
+        position = tl.load(positions + token)
+        state, q, k, update, decay = _advance(
+            state, x + token * SHAPE.width, earlier, position, head, slot + SHAPE.ring, weight, log_rate, bias, SHAPE
+        )
+        if earlier == 0:
+            tl.store(places, state, keyed & valued & ((start >= 0) | (taken > 0)))
+        elif position >= 0:
+            own = notes + (earlier - 1) * NOTE
+            tl.store(own + down, k, keyed)
+            tl.store(own + SHAPE.key_size + across, update, valued)
+            tl.store(own + NOTE - 1, decay)
+        _store_result(state, q, x, gains, out, token, head, SHAPE)
 
 
 @triton.jit(do_not_specialize=["first_row", "rows"])
@@ -171,7 +254,7 @@ def remember_inputs(
     for back in tl.static_range(SHAPE.taps - 1):
         real, line = (
             (channels < SHAPE.channels) & (last - back >= start),
-            (tl.load(positions + last) - back) % SHAPE.taps,
+            (tl.load(positions + last) - back) % SHAPE.lines,
         )
         tl.store(
             ring + line * SHAPE.channels + channels, tl.load(x + (last - back) * SHAPE.width + channels, real), real

@@ -126,34 +126,42 @@ def decode_latent(
     table_width: tl.tensor,
     most: tl.tensor,
     SHAPE: tl.constexpr,
+    RUN: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     DEPTH: tl.constexpr,
     FLIPPED: tl.constexpr,
     SHARES: tl.constexpr,
 ) -> None:
-    """A program takes one split of a row's context for QUERIES heads; absorbed and out are [rows, heads, latent].
+    """A program takes one split of a row's context for QUERIES heads; absorbed and out are [tokens, heads, latent].
 
     One tile of latents serves as both keys and values. A chip whose dots keep their whole depth in registers
-    takes the scores in slices of DEPTH instead.
+    takes the scores in slices of DEPTH instead. A row of RUN tokens has the heads of all of them. What they all see is
+    split, and the last split also gets the rest, so that no query has a split without keys.
     """
+    HEADS: tl.constexpr = RUN * SHAPE.heads
     row, split = tl.program_id(1), tl.program_id(2)
-    position = tl.load(positions + row)
+    position = tl.load(positions + row * RUN)
     count, span = split_context(position + 1, context, most, SHARES, KEYS)
     if split < count:
         dtype: tl.constexpr = absorbed.dtype.element_ty
         heads = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
-        index = row * SHAPE.heads + tl.minimum(heads, SHAPE.heads - 1)[:, None]
+        index = row * HEADS + tl.minimum(heads, HEADS - 1)[:, None]
         turning = _load(rotated + index * SHAPE.rotary, SHAPE.rotary, SHAPE.rotary_block)
         if DEPTH >= SHAPE.latent:
             queries = _load(absorbed + index * SHAPE.latent, SHAPE.latent, SHAPE.latent_block)
         stored_scale = 1.0 if cache_scale is None else tl.load(cache_scale)
-        scale = _score_scale(position, SHAPE) * stored_scale
+        end = tl.minimum(split * span + span, position + 1)
+        if RUN == 1:
+            scale, ends = _score_scale(position, SHAPE) * stored_scale, end
+        else:
+            places = tl.maximum(tl.load(positions + row * RUN + tl.minimum(heads // SHAPE.heads, RUN - 1)), position)
+            end = tl.where(split == count - 1, tl.max(places) + 1, end)
+            scale, ends = _score_scale(places, SHAPE) * stored_scale, tl.minimum(places + 1, end)[:, None]
         pages = table + tl.load(seats + row).to(tl.int64) * table_width
         highest = tl.full((QUERIES,), NO_SCORE, tl.float32)
         total = tl.zeros((QUERIES,), tl.float32) + (position < 0)  # a padding row has no keys
         sums = tl.zeros((QUERIES, SHAPE.latent_block), tl.float32)
-        end = tl.minimum(split * span + span, position + 1)
         for first in range(split * span, end, KEYS):
             keys = first + tl.arange(0, KEYS)
             entries = _entries(cache, pages, tl.minimum(keys, end - 1), SHAPE)[:, None]
@@ -170,14 +178,14 @@ def decode_latent(
             latents = from_cache(_load(entries, SHAPE.latent, SHAPE.latent_block), dtype, SHAPE)
             if DEPTH >= SHAPE.latent:
                 scores = product(queries, latents.T, scores, FLIPPED)
-            scores = tl.where(keys[None, :] < end, scores, -float("inf"))
+            scores = tl.where(keys[None, :] < ends, scores, -float("inf"))
             highest, total, sums = accumulate(highest, total, sums, scores, scale, latents, FLIPPED)
-        real = heads < SHAPE.heads
+        real = heads < HEADS
         store_split(
             parts,
             masses,
             out,
-            row * SHAPE.heads + heads,
+            row * HEADS + heads,
             real,
             split,
             count,

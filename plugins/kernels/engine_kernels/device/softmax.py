@@ -65,6 +65,7 @@ def merge_splits(
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     OWN: tl.constexpr,
+    RUN: tl.constexpr,
     SHARES: tl.constexpr,
     KEYS: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -73,10 +74,12 @@ def merge_splits(
 ) -> None:
     """Averages parts [rows, HEADS, most, SIZE] by the base-2 masses [rows, HEADS, most], into out.
 
+    For a row of RUN tokens, HEADS counts those of all of them.
+
     One program a head, because most of them have nothing to do in a large batch, and should be few.
     """
     row, head = tl.program_id(0), tl.program_id(1)
-    count, _ = split_context(tl.load(positions + row) + OWN, context, most, SHARES, KEYS)
+    count, _ = split_context(tl.load(positions + row * RUN) + OWN, context, most, SHARES, KEYS)
     if count > 1:
         origin, columns = (row * HEADS + head) * most, tl.arange(0, BLOCK)
         mass = tl.load(masses + origin + tl.arange(0, SPLITS), tl.arange(0, SPLITS) < count, NO_SCORE)

@@ -1,0 +1,1 @@
+"""Speculative decoding's drafters, which guess the tokens that a step then verifies."""

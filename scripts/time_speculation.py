@@ -1,0 +1,103 @@
+"""Times one request's steps: without speculation, verifying drafts in every step, and with drafts that never hit.
+
+Takes a model and the flags of `engine serve`, for one GPU. The host runs a step ahead, as it does in the server.
+"""
+
+import argparse
+import dataclasses
+import gc
+import random
+import statistics
+import time
+from collections import deque
+
+import msgspec
+import torch
+
+from engine.cli.flags import add_engine_flags, engine_options
+from engine.runner.runner import InFlight, Runner
+from engine.scheduling.request import Request
+from engine.scheduling.scheduler import Scheduler
+from engine.scheduling.speculation import Guesser, Policy
+from engine.worker import startup
+
+_DEFAULTS = {
+    **{"load_format": "dummy", "enable_prefix_caching": False, "max_num_seqs": 4, "skip_tokenizer_init": True},
+    "speculative_config": {
+        "method": "ngram",
+        "num_speculative_tokens": 3,
+        "prompt_lookup_min": 2,
+        "prompt_lookup_max": 5,
+    },
+}
+_TOKENS, _REPEATS = 256, 3
+
+
+def _missing(policy: Policy, vocab_size: int) -> Policy:
+    """The lookup does its work, but always has a guess, and a random one."""
+
+    def guesser(tokens: list[int]) -> Guesser | None:
+        if not (lookup := policy.guesser(tokens)):
+            return None
+
+        def guess(count: int, effort: int) -> list[int]:
+            lookup(count, effort)
+            return random.choices(range(vocab_size), k=count)
+
+        return guess
+
+    return dataclasses.replace(policy, guesser=guesser)
+
+
+def _milliseconds(rank: startup.Rank, policy: Policy | None, context: int) -> tuple[float, float]:
+    """For a step, and the share of steps that verified."""
+    plan, pages = rank.runner.plan, rank.scheduler.pool.size
+    sizes = {"pages": pages, "page_size": plan.page_size, "seats": plan.seats, "token_budget": plan.token_budget}
+    runs = []
+    for _ in range(_REPEATS):
+        scheduler = Scheduler(**sizes, prefix_caching=False, speculation=policy)
+        prompt = random.choices(range(plan.sampling.vocab_size), k=context)
+        scheduler.add(Request(id=0, prompt=prompt, max_tokens=_TOKENS))
+        ends = _serve(scheduler, rank.runner)
+        runs.append(1000 * (ends[-1] - ends[0]) / (len(ends) - 1))
+    return statistics.median(runs), scheduler.stats.drafts / (len(ends) - 1)
+
+
+def _serve(scheduler: Scheduler, runner: Runner) -> list[float]:
+    """When each step that gave tokens was done."""
+    ends: list[float] = []
+    in_flight: deque[InFlight] = deque()
+    while not scheduler.idle:
+        if step := scheduler.schedule():
+            in_flight.append(runner.launch(step))
+        if not step or len(in_flight) == 2:
+            oldest = in_flight.popleft()
+            ends += [time.perf_counter()] if scheduler.retire(oldest.step, oldest.wait()) else []
+    return ends
+
+
+@torch.inference_mode()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--context", type=int, nargs="+", default=[128], help="Lengths of prompt. Default: 128.")
+    add_engine_flags(parser, _DEFAULTS)
+    arguments = parser.parse_args(namespace=argparse.Namespace(command="time_speculation.py"))
+    options = engine_options(arguments)
+    rank = startup.start(msgspec.structs.replace(options, speculative_config={}, spec_method=None, spec_tokens=None))
+    plain = {context: _milliseconds(rank, None, context)[0] for context in arguments.context}
+    del rank
+    gc.collect()
+    torch.cuda.empty_cache()
+    rank = startup.start(options)
+    if not rank.scheduler.policy:
+        parser.error("--speculative-config is empty")
+    missing = _missing(rank.scheduler.policy, rank.runner.plan.sampling.vocab_size)
+    for context, usual in plain.items():
+        print(f"Context {context}: a plain step takes {usual:.3f} ms")
+        for name, policy in (("always verifying", dataclasses.replace(missing, costs=[0])), ("never hitting", missing)):
+            taken, share = _milliseconds(rank, policy, context)
+            print(f"  {name:<17}{taken:7.3f} ms, {taken / usual:.3f} ×; {share:.0%} of steps verified")
+
+
+if __name__ == "__main__":
+    main()

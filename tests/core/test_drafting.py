@@ -1,0 +1,122 @@
+"""The host's side of speculation: the lookup, the backing off, and grammars under drafts."""
+
+import random
+from unittest import mock
+
+import pytest
+from transformers import AutoTokenizer
+
+from engine.drafting.ngram import Ngram
+from engine.grammars.guide import Compiler, Guide
+from engine.grammars.vocabulary import read_vocabulary
+from engine.scheduling.request import Request
+from engine.scheduling.scheduler import Scheduler
+from engine.scheduling.speculation import Policy, estimate_costs
+from engine.scheduling.step import Sampled, Sampling
+from support.checkpoints import END, VOCAB
+
+
+def guess(text, lengths=range(2, 5), count=4):
+    return Ngram(lengths).guesser(text)(count, 10**6)
+
+
+def test_the_longest_match_wins_and_then_the_latest():
+    assert guess([1, 2, 3, 4, 5, 9, 2, 3, 6, 7, 1, 2, 3], count=2) == [4, 5]
+    assert guess([2, 3, 4, 5, 2, 3, 6, 7, 1, 2, 3], count=2) == [6, 7]
+    assert guess([5, 1, 2, 1, 2], count=5) == [1, 2, 1, 2, 1]
+    assert guess([1, 2, 3, 2]) == guess([1]) == []
+
+
+def test_a_copy_keeps_to_its_source():
+    text = [1, 2, 3, 4, 5, 9, 3, 4, 6, 0, 1, 2]
+    lookup = Ngram(range(2, 3)).guesser(text)
+    assert lookup(2, 100) == [3, 4]
+    text += [3, 4]
+    assert lookup(1, 100) == [5]
+
+
+def test_a_long_text_is_indexed_a_bounded_part_at_a_time():
+    text = [*range(50_000), 49_990, 49_991]
+    lookup, sizes = Ngram(range(2, 4)).guesser(text), [0]
+    while not (found := lookup(2, 1000)):
+        sizes.append(len(lookup._follower))
+        assert 0 < sizes[-1] - sizes[-2] <= 1000
+    assert found == [49_992, 49_993]
+
+
+def verified(right, *, requests=1, tokens=1000, on_device=False):
+    """For each step, whether it verified. The text is all ones, and the drafts are too wherever `right` says so."""
+
+    def guesser(known):
+        return None if on_device else lambda count, _: [int(right(len(known)))] * count
+
+    policy = Policy(3, estimate_costs(64, 3), guesser)
+    scheduler = Scheduler(pages=999, page_size=64, seats=99, token_budget=999, prefix_caching=False, speculation=policy)
+    for id_ in range(requests):
+        scheduler.add(Request(id=id_, prompt=[1], max_tokens=tokens))
+    steps = []
+    while step := scheduler.schedule():
+        accepted = [draft.size * right(row.position + 1) for row, draft in zip(step.rows, step.drafts, strict=False)]
+        scheduler.retire(step, Sampled([1] * len(step.rows) * (4 if step.drafts else 1), accepted=accepted))
+        steps.append(bool(step.drafts))
+    return steps
+
+
+@pytest.mark.parametrize(("on_device", "most"), [(False, 10), (True, 40)])
+def test_drafting_backs_off_when_it_misses_and_returns_when_it_hits(on_device, most):
+    steps = verified(lambda position: position > 900, on_device=on_device)
+    assert 0 < sum(steps[:900]) <= most
+    assert len(steps) < (960 if on_device else 930)
+
+
+def test_a_large_batch_drafts_only_if_most_drafts_hit():
+    def sometimes(position):
+        return position % 7 == 0
+
+    assert sum(verified(sometimes, tokens=100)) > 40
+    assert sum(verified(sometimes, requests=60, tokens=100)) < 15
+    assert len(verified(lambda _: True, requests=60, tokens=100)) == 26
+    assert not any(verified(lambda _: True, requests=65, tokens=100))
+
+
+@pytest.mark.parametrize(
+    "lark",
+    ['start: /[ab]{2,9}/ "c" /[ab]?/', 'start: text "c"\ntext[max_tokens=4]: /[ab]*/'],
+    ids=["plain", "cannot roll back"],
+)
+@pytest.mark.parametrize("reasoning", [False, True])
+def test_masks_after_drafts_are_those_of_a_guide_that_got_them(tiny, lark, reasoning):
+    tokenizer, generator = AutoTokenizer.from_pretrained(tiny), random.Random(0)
+    compiler = Compiler(read_vocabulary(tokenizer.backend_tokenizer).for_model(VOCAB, frozenset([END])))
+    letters = tokenizer.encode("aabbc")
+    more = {"sampling": Sampling(banned=[END], banned_before=6), "reasoning_ends": frozenset(letters[-1:] * reasoning)}
+
+    def guide_after(tokens):
+        guide = Guide(compiler, Request(id=0, prompt=[0], max_tokens=99, **more), lark)
+        for token in tokens:
+            guide.advance(token)
+        return guide
+
+    def allows(mask, token):
+        return mask is None or mask[token // 8] >> token % 8 & 1
+
+    compared = 0
+    for _ in range(20):
+        guide, reply = guide_after([]), []
+        while True:
+            drafts, mask = generator.choices([*letters, END], k=3), guide.mask()
+            assert mask == guide_after(reply).mask()
+            with mock.patch("time.thread_time", lambda: 0):
+                masks = guide.masks_after(drafts, 1)
+            for count, after in enumerate(masks, 1):
+                if after == compiler.nothing:
+                    break
+                assert after == guide_after(reply + drafts[:count]).mask()
+                compared += 1
+            else:
+                assert len(masks) == 3
+            if not (allowed := [token for token in letters if allows(mask, token)]):
+                break
+            reply.append(generator.choice(allowed))
+            guide.advance(reply[-1])
+    assert compared > 10

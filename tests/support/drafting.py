@@ -1,0 +1,93 @@
+"""The overlapped step loop in this process, with drafts that a test dictates."""
+
+import itertools
+from unittest import mock
+
+import torch
+
+from engine.runner import graphs
+from engine.runner.sampler import Sampler
+from engine.scheduling.request import Request
+from engine.scheduling.step import Sampling
+from engine.worker import startup
+from support import inprocess
+
+WRONG_AT = {"all": lambda position: False, "some": lambda position: position % 5 in (1, 2), "none": lambda _: True}
+"""By how many drafts are accepted."""
+
+
+class Bench:
+    """Verifies whenever it can. Once `dictate` has the right texts, they replace what the drafter says."""
+
+    def __init__(self, folder, method=None, drafts=0, **options):
+        self._texts, self._wrong_at, self._ids = [], None, itertools.count()
+        self.proposals = []
+        """From a drafter on the device: a text, where drafts begin in it, those drafts, and the last one's logits.
+
+        Reading them waits for the device. With None here, that drafter is left alone.
+        """
+        config = {"method": method, "num_speculative_tokens": drafts} if method else None
+        with (
+            mock.patch.object(startup, "estimate_costs", lambda rows, _: [1] * rows),
+            mock.patch.object(graphs, "time_verifying", lambda runner, _: [1] * runner.plan.verified_rows),
+            mock.patch("engine.drafting.ngram.Ngram.guesser", lambda _, tokens: self._guesser(tokens)),
+        ):
+            rank = inprocess.start(folder, speculative_config=config, **options)
+        self.scheduler, self.runner = rank.scheduler, rank.runner
+
+    def dictate(self, runs, accepted):
+        self._texts, self._wrong_at = [prompt + reply for prompt, reply, _ in runs], WRONG_AT[accepted]
+
+    def _draft(self, known, position):
+        """`known` is as much of the text as tells it from the others."""
+        text = max(self._texts, key=lambda text: text[: len(known)] == known)
+        return text[min(position, len(text) - 1)] ^ self._wrong_at(position)
+
+    def _guesser(self, tokens):
+        return lambda count, _: [self._draft(tokens, len(tokens) + ahead) for ahead in range(count)]
+
+    def _pick(self, sampler, inputs, logits, draft, original=Sampler.pick_draft):
+        original(sampler, inputs, logits, draft)
+        if self.proposals is None:
+            return
+        rows = len(inputs.batch.seats)
+        fed, positions = inputs.tokens.view(rows, -1), inputs.batch.positions.view(rows, -1).tolist()
+        for row, span in enumerate(inputs.batch.spans):
+            if (position := positions[row][draft + 1]) >= 0:
+                text = self.scheduler._seated[span.seat].tokens
+                if self._texts:
+                    fed[row, draft + 1] = self._draft(text, position)
+                self.proposals.append(
+                    (text, position - draft, fed[row, 1 : draft + 2].tolist(), logits[row].to("cpu", copy=True))
+                )
+
+    @torch.inference_mode()
+    def run(self, prompts, tokens, samplings=None, stop_tokens=frozenset()):
+        """Returns runs as `oracle.greedy` does, and notes the share of drafts that were `accepted`."""
+        scheduler, runs, before, in_flight = self.scheduler, {}, self.scheduler.stats, []
+        for prompt, sampling in zip(prompts, samplings or itertools.repeat(Sampling(logprobs=5)), strict=False):
+            runs[id_ := next(self._ids)] = (prompt, [], [])
+            scheduler.add(Request(id=id_, prompt=prompt, max_tokens=tokens, sampling=sampling, stop_tokens=stop_tokens))
+        with mock.patch.object(Sampler, "pick_draft", lambda *arguments: self._pick(*arguments)):
+            while not scheduler.idle:
+                if step := scheduler.schedule():
+                    in_flight.append(self.runner.launch(step))
+                if not step or len(in_flight) == 2:
+                    oldest = in_flight.pop(0)
+                    for update in scheduler.retire(oldest.step, oldest.wait()):
+                        _, reply, steps = runs[update.id]
+                        reply.append(update.token)
+                        if logprobs := update.logprobs:
+                            steps.append(dict(zip(logprobs.top_tokens, logprobs.top_values, strict=True)))
+        after = scheduler.stats
+        assert after.used_pages == 0
+        drafted = after.draft_tokens - before.draft_tokens
+        self.accepted = (after.accepted_tokens - before.accepted_tokens) / drafted if drafted else None
+        return list(runs.values())
+
+    def assert_accepted(self, accepted):
+        assert {0: "none", 1: "all", None: "no drafts"}.get(self.accepted, "some") == accepted
+
+
+def replies(runs):
+    return [reply for _, reply, _ in runs]
