@@ -43,8 +43,9 @@ def bandwidths() -> dict[str, Any]:
     registry = Registry.load()
     placement = place(detect(), registry)
     device, family = placement.device, placement.family
-    source, destination = torch.empty(2, _BEYOND_CACHES, dtype=torch.uint8, device=device)
-    copy = 2 * _BEYOND_CACHES / time_calls([partial(destination.copy_, source)] * 4)
+    source, destination = torch.empty(2, _BEYOND_CACHES, dtype=torch.uint8, device=device).view(torch.float32)
+    # In a graph, `copy_` goes to a copy engine, which is slower than a kernel.
+    copy = 2 * _BEYOND_CACHES / time_calls([partial(torch.neg, source, out=destination)] * 4)
     results: dict[str, Any] = {"copy_tb_per_second": round(copy / 1e12, 2)}
     for name, spec in attention_specs(family.family.dtypes[0] if family and family.family else torch.float16).items():
         kernel: Any = rank(spec, placement.target, [family or registry.plugins["reference"]]).chosen.kernel

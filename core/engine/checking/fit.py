@@ -11,13 +11,13 @@ from engine.distributed.layout import ranks_per_replica
 from engine.errors import EngineError
 from engine.layers.cached import CachedLayer
 from engine.layers.embedding import Head
+from engine.ops.linear import LinearSpec
 from engine.ops.moe import MoeSpec
 from engine.options import Options
 from engine.planning.plan import Plan, state_bytes
 from engine.registry import Registry
 from engine.runner import memory
 
-_LIVE_ACTIVATIONS = 3  # of the widest, at a step's peak
 _LIVE_LOGITS = 8  # with penalties and logprobs
 _FULLEST = 0.95
 _GPUS_IN_A_HOST, _MOST_HOSTS = 8, 16
@@ -38,7 +38,9 @@ class Room(NamedTuple):
 def estimate_room(plan: Plan, options: Options) -> Room:
     """Start-up measures the working memory instead."""
     specs = [layer.spec for layer in plan.layers if layer.spec and not isinstance(layer, Head)]
-    working = _LIVE_ACTIVATIONS * plan.token_budget * max(spec.token_bytes for spec in specs)
+    # At a step's peak: the widest activation, beside a product's input and output.
+    products = max((spec.token_bytes for spec in specs if isinstance(spec, LinearSpec)), default=0)
+    working = plan.token_budget * (max(spec.token_bytes for spec in specs) + 2 * products)
     working += _LIVE_LOGITS * plan.lines * plan.sampling.vocab_size * torch.float32.itemsize + memory.set_aside(plan)
     states = (plan.seats + plan.snapshots) * state_bytes(plan.layers, plan.operations)
     kernels = [

@@ -15,6 +15,8 @@ from engine_kernels.operand import Operand, Packed
 from engine_kernels.tiles import MatmulTile, MatvecTile, ceil_div, next_power_of_two
 from engine_kernels.tuning import MANY_TOKENS, Tiled
 
+_NARROW_EXPERT = 128
+
 
 @dataclass(frozen=True)
 class Router:
@@ -99,6 +101,8 @@ class Moe(Tiled, MoeKernel):
         # Both products work through one list of tiles, so they need tiles of as many tokens.
         ups, downs = ({tile.tokens: tile for tile in each.matmul_tiles} for each in (self._gate_up, self._down))
         self._tiles = [(up, downs[tokens]) for tokens, up in ups.items() if tokens in downs]
+        if spec.expert_size < _NARROW_EXPERT and len(self._tiles) > 1:
+            self._tiles.pop()  # the compiler unrolls so short a loop, and the largest tile then spills
         changes = (max(self._most_tokens(up), 1) + 1 for up, _ in self._tiles[:-1])
         self.variants = tuple(sorted({*self._many_router.variants, *changes}))
 
