@@ -118,6 +118,8 @@ class Operand:
         while columns > 256 and not _wastes_little(inputs, columns):
             columns //= 2
         rows = min(rows * tile.columns // columns, 64)
+        if self.packing.unit == 1:  # each weight then has a scale and a sum of its own in registers
+            rows = min(rows, warps)
         while weight_rows * warps * self._chip.lanes < _FEWEST_THREADS * rows * self._chip.target.compute_units:
             if rows <= _ROWS_WORTH_SHARING and warps < _MOST_WARPS and _wastes_little(inputs, 2 * columns):
                 columns, warps = 2 * columns, 2 * warps
