@@ -48,7 +48,7 @@ def compare_attention(
         result = _real_results(call(attention, cache, batch), batch)
         return result, attention.layout.read(cache, torch.arange(pages * spec.page_size, device=device)).float()
 
-    (got, got_cache), (expected, expected_cache) = run(kernel), run(reference)
+    (expected, expected_cache), (got, got_cache) = run(reference), run(kernel)
     require_close("result", got, expected, kernel.spec.dtype, FP8_ERROR * spec.quantized)
     written = torch.cat([old, new])
     require_close("cache", got_cache[written], expected_cache[written], kernel.spec.dtype, _FP8_STEP * spec.quantized)
@@ -67,7 +67,7 @@ def _real_results(results: Tensor, batch: Batch) -> Tensor:
 def make_case(
     kernel: PagedAttentionKernel | LatentAttentionKernel, random: Random, tokens: int, positions: int
 ) -> tuple[Any, Call]:
-    """The reference, and a function that calls it or the kernel on the same inputs."""
+    """The reference, and a function that calls it or the kernel on the same inputs. The kernel may overwrite them."""
     return (_paged if isinstance(kernel, PagedAttentionKernel) else _latent)(kernel.spec, random, tokens, positions)
 
 
@@ -78,9 +78,7 @@ def _paged(spec: Any, random: Random, tokens: int, positions: int) -> tuple[Any,
         random.gains(2, spec.head_size) if spec.head_norm else None,
         torch.tensor([0.6, 1.7], device=qkv.device) if spec.cache.quantized else None,
     )
-    return Attention(spec, TokenMajor(spec.cache)), lambda kernel, cache, batch: kernel(
-        qkv.clone(), weights, cache, batch
-    )
+    return Attention(spec, TokenMajor(spec.cache)), lambda kernel, cache, batch: kernel(qkv, weights, cache, batch)
 
 
 def _latent(spec: Any, random: Random, tokens: int, positions: int) -> tuple[Any, Call]:
@@ -95,7 +93,7 @@ def _latent(spec: Any, random: Random, tokens: int, positions: int) -> tuple[Any
     )
 
     def call(kernel: LatentAttentionKernel, cache: Tensor, batch: Batch) -> Tensor:
-        return kernel(queries.clone(), projected, kernel.pack(weights), cache, batch)
+        return kernel(queries, projected, kernel.pack(weights), cache, batch)
 
     return LatentAttention(spec, TokenMajor(spec.cache)), call
 

@@ -100,7 +100,7 @@ class LatentAttention(Tiled, LatentAttentionKernel):
 
         # A pass's size follows the contexts, not the batch, so its product must be one that suits every size.
         one_tile = dataclasses.replace(
-            tiles, matmul=tiles.matmul[-1:], fp8_matmul=(), library_from=tiles.library_from and 2
+            tiles, matmul=tiles.matmul[-1:], fp8_matmul=(), few_tokens=None, library_from=tiles.library_from and 2
         )
         width, dtype = spec.heads * (spec.plain_size + spec.value_size), spec.dtype
         product = LinearSpec(

@@ -142,7 +142,7 @@ class Operand:
 
     def _depth(self, tile: MatmulTile) -> int:
         least = 64 if self.packing.scaled_dot else 16
-        if self.packing.each > 1 and tile is self._chip.tiles.matmul[0]:
+        if self.packing.each > 1 and self.packing.unit > 1 and tile is self._chip.tiles.matmul[0]:
             least = 64  # or a thread has less than 128 bits to load
         return max(tile.depth * 2 // self._dtype.itemsize, least)
 
