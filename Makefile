@@ -1,7 +1,7 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 VENV ?= .venv
-# Further flags for `engine serve`, or for pytest.
+# Further flags for `engine serve`, pytest or build.
 ARGS ?=
 
 PROJECTS := pyproject.toml hatch_build.py $(wildcard plugins/*/pyproject.toml)
@@ -24,7 +24,7 @@ lint: $(VENV)/.ready-dev
 	$(VENV)/bin/lint-imports
 
 wheels: $(VENV)/.ready-dev
-	for project in . plugins/*; do ENGINE_RELEASE=1 $(VENV)/bin/python -m build --outdir dist $$project || exit; done
+	for project in . plugins/*; do ENGINE_RELEASE=1 $(VENV)/bin/python -m build --wheel --outdir dist $(ARGS) $$project || exit; done
 
 $(VENV)/.ready: $(PROJECTS)
 	$(PYTHON) scripts/setup_env.py $(VENV)

@@ -27,8 +27,8 @@ def run(*command, cwd, **env):
 def checkout(tmp_path):
     copy = tmp_path / "checkout"
     for name in ("core", "models", "plugins"):
-        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "hatch_build.py", "README.md", "LICENSE"):
+        shutil.copytree(ROOT / name, copy / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "hatch_build.py", "README.md", "LICENSE", "Makefile"):
         shutil.copy(ROOT / name, copy)
     return copy
 
@@ -45,22 +45,13 @@ def from_git(checkout, family):
 
 
 def from_wheels(checkout, family):
-    for project in (".", "plugins/kernels", f"plugins/{family}"):
-        run(
-            sys.executable,
-            "-m",
-            "build",
-            "--no-isolation",
-            "--outdir",
-            "dist",
-            project,
-            cwd=checkout,
-            ENGINE_RELEASE="1",
-        )
-    wheels = list(checkout.glob("dist/*.whl"))
+    made = ["-o", f"{sys.prefix}/.ready-dev", f"VENV={sys.prefix}"]
+    run("make", "wheels", *made, "ARGS=--no-isolation", cwd=checkout)
+    wheels = [next(checkout.glob(f"dist/engine{part}-*.whl")) for part in ("", "_kernels", f"_{family}")]
     for wheel in map(zipfile.ZipFile, wheels):
         (metadata,) = (name for name in wheel.namelist() if name.endswith("METADATA"))
         assert str(checkout).encode() not in wheel.read(metadata)
+        assert b"Apache License" in wheel.read(metadata.replace("METADATA", "licenses/LICENSE"))
     return wheels
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import socket
 
 import httpx
 import pytest
@@ -10,6 +11,7 @@ from fastapi import FastAPI, Request, Response
 
 from engine.options import ServerOptions
 from engine.server.guards import DEEPEST_JSON, Guards
+from engine.server.listener import bind
 from engine.server.nesting import Nesting
 from engine.server.run import with_cors
 
@@ -91,6 +93,16 @@ def test_a_stalled_upload_gives_up_its_place(monkeypatch):
 
     assert server(content=stalling()).status_code == 408
     assert server(content=b"{}").status_code == 200
+
+
+def test_a_client_that_never_reads_is_dropped(monkeypatch):
+    monkeypatch.setattr("engine.server.listener._SECONDS_UNREAD", 1)
+    with bind(ServerOptions(port=0)) as listener:
+        listener.listen()
+        with socket.create_connection(listener.getsockname()), listener.accept()[0] as accepted:
+            accepted.settimeout(20)
+            with pytest.raises(OSError, match="Connection timed out"):
+                accepted.sendall(bytes(2**26))
 
 
 def test_deep_json_is_refused():

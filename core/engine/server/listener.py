@@ -9,6 +9,7 @@ from engine.errors import EngineError
 from engine.options import ServerOptions
 
 BACKLOG = 4096
+_SECONDS_UNREAD = 600  # a client that has stopped reading holds its reply, and a place in the queue
 
 
 def _unusable(options: ServerOptions, error: Exception) -> EngineError:
@@ -22,6 +23,7 @@ def bind(options: ServerOptions) -> socket.socket:
     # With the protocol named, asyncio turns off Nagle's algorithm, which would delay streamed tokens.
     listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _SECONDS_UNREAD)
     try:
         listener.bind((options.host, options.port))
     except OSError as error:
