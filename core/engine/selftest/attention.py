@@ -78,7 +78,12 @@ def _paged(spec: Any, random: Random, tokens: int, positions: int) -> tuple[Any,
         random.gains(2, spec.head_size) if spec.head_norm else None,
         torch.tensor([0.6, 1.7], device=qkv.device) if spec.cache.quantized else None,
     )
-    return Attention(spec, TokenMajor(spec.cache)), lambda kernel, cache, batch: kernel(qkv, weights, cache, batch)
+    reference = Attention(spec, TokenMajor(spec.cache))
+
+    def call(kernel: PagedAttentionKernel, cache: Tensor, batch: Batch) -> Tensor:
+        return kernel(qkv.clone() if kernel is reference else qkv, weights, cache, batch)
+
+    return reference, call
 
 
 def _latent(spec: Any, random: Random, tokens: int, positions: int) -> tuple[Any, Call]:
