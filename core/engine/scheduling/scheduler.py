@@ -10,12 +10,13 @@ import time
 
 import msgspec
 
+from engine.scheduling.drafts import Drafts
 from engine.scheduling.pages import PagePool, page_key
 from engine.scheduling.request import FinishReason, Opening, Progress, Request, Update
 from engine.scheduling.snapshots import Snapshots
-from engine.scheduling.speculation import Policy, Record
+from engine.scheduling.speculation import Policy
 from engine.scheduling.stats import Stats
-from engine.scheduling.step import Admission, Draft, Grant, Logprobs, Row, Sampled, Score, Step
+from engine.scheduling.step import Admission, Grant, Logprobs, Row, Sampled, Score, Step
 from engine.scheduling.waiting import Waiting
 
 
@@ -38,6 +39,7 @@ class Scheduler:
         self._totals, self._stages = Stats(pages=pages, page_size=page_size), stages
         self._page_size, self._token_budget, self._prefix_caching = page_size, token_budget, prefix_caching
         self.policy, self._lookahead = speculation, speculation.lookahead if speculation else 0
+        self._drafts = Drafts(speculation, self.pool, page_size, self._snapshots) if speculation else None
         self._free_seats = list(reversed(range(seats)))
         self._open: dict[int, Progress] = {}
         self._waiting, self._arrivals = Waiting(), itertools.count()
@@ -117,8 +119,8 @@ class Scheduler:
         if long:
             self._advance(long, held + budget, step)
         step.rows.sort(key=lambda row: row.length > 1)
-        if self.policy and 0 < len(step.rows) <= len(self.policy.costs):
-            self._draft(step, self.policy)
+        if self._drafts:
+            self._drafts.add(step, self._seated)
         return step if step.rows else None
 
     def retire(self, step: Step, sampled: Sampled) -> list[Update]:
@@ -156,47 +158,6 @@ class Scheduler:
         opening = self._opening(progress) if len(progress.tokens) == len(progress.request.prompt) else None
         reason = self._append(progress, token)
         return Update(progress.request.id, token, logprobs, reason, progress.cached_tokens or 0, opening)
-
-    def _draft(self, step: Step, policy: Policy) -> None:
-        """Makes a step that only decodes into one that verifies, if that pays."""
-        if step.admissions or step.scores or not all(row.samples and row.length == 1 for row in step.rows):
-            return
-        running, offers, guesses = [self._seated[row.seat] for row in step.rows], [], []
-        for progress in running:
-            record = progress.record = progress.record or Record(policy.guesser(progress.tokens))
-            guess = policy.guess(record, progress.tokens, 2 * policy.drafts + 1, len(running))
-            offers.append((record, 0 if guess == [] else min(policy.drafts, self._room_for_drafts(progress))))
-            guesses.append(guess)
-        if not policy.pays(offers):
-            for progress, (record, _), guess in zip(running, offers, guesses, strict=True):
-                policy.sit_out(record, len(progress.tokens), guess)
-            return
-        drafts = {}
-        for progress, (_, wanted), guess in zip(running, offers, guesses, strict=True):
-            # The guess starts after the known tokens, and so with any that a step in flight will add.
-            drafts[progress.seat] = Draft(self._reserve(progress, wanted, step), (guess or [])[progress.unseen - 1 :])
-            progress.unsure += drafts[progress.seat].size
-        if any(draft.size for draft in drafts.values()):
-            step.rows.sort(key=lambda row: -drafts[row.seat].size)
-            step.drafts = [drafts[row.seat] for row in step.rows]
-
-    def _room_for_drafts(self, progress: Progress) -> int:
-        """A ban is lifted, and a state is saved, at an exact position. Drafts stop in time for it to be known."""
-        end, banned_before = progress.computed, progress.request.sampling.banned_before
-        furthest = progress.limit - 1
-        if end < banned_before:
-            furthest = min(furthest, banned_before - 2)
-        if self._snapshots:
-            furthest = min(furthest, self._snapshots.next_save(end) - 2)
-        return max(furthest - end - progress.unsure, 0)
-
-    def _reserve(self, progress: Progress, drafts: int, step: Step) -> int:
-        """How many of the drafts get pages. Nobody is preempted for them. Those of rejected drafts serve again."""
-        end = progress.computed + progress.unsure
-        missing = min(self._pages_for(end + drafts) - len(progress.pages), self.pool.available)
-        if missing > 0:
-            self._grant(progress, self.pool.take(missing) or [], step)
-        return min(drafts, len(progress.pages) * self._page_size - end)
 
     def _settle(self, progress: Progress, drafts: int) -> None:
         progress.unsure -= drafts
@@ -251,12 +212,9 @@ class Scheduler:
             self._unseat(last)
             (self._parked if last.paused else self._waiting).add(last)
             self._totals.preemptions += 1
-        self._grant(progress, pages, step)
-        return True
-
-    def _grant(self, progress: Progress, pages: list[int], step: Step) -> None:
         step.grants.append(Grant(progress.seat, len(progress.pages), pages))
         progress.pages += pages
+        return True
 
     def _admit(self, progress: Progress, step: Step, *, only_short: bool) -> bool:
         """Takes the pages of the whole prompt at once, so that no prefill is started only to be preempted."""

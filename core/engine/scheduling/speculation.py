@@ -8,7 +8,7 @@ _HOPE = 0.7  # the share of a new request's drafts that is expected to be accept
 _LEARNING_RATE = 0.3
 # In tokens, for each step sat out. Whatever a try costs, trying again at this pace takes under 1% of the time.
 _RECOVERY = 0.001
-_EFFORT = 4096  # for all the guessers of a step together: about half a millisecond
+_EFFORT = 4096  # for all the guessers of a step together: a millisecond or two
 
 
 class Guesser(Protocol):
@@ -48,10 +48,10 @@ class Policy:
     lookahead: int = 0
     """How many tokens after a page's own the drafter's entries in it depend on."""
 
-    def guess(self, record: Record, tokens: list[int], count: int, rows: int) -> list[int] | None:
-        """None if the drafts are made on the device."""
+    def guess(self, record: Record, tokens: list[int], rows: int) -> list[int] | None:
+        """Enough for a row in flight and the one after it. None if the drafts are made on the device."""
         record.review(tokens)
-        return record.guesser(count, _EFFORT // rows) if record.guesser else None
+        return record.guesser(2 * self.drafts + 1, _EFFORT // rows) if record.guesser else None
 
     def pays(self, offers: Sequence[tuple[Record, int]]) -> bool:
         """Each row has an offer: its record, and how many drafts it could take."""
