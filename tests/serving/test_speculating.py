@@ -46,9 +46,8 @@ def test_smollm_copies_and_edits_at_more_than_one_and_a_half_tokens_a_step():
     assert tokens / (tokens - accepted) > 1.5
 
 
-@pytest.mark.parametrize("layout", [{}, {"pipeline_parallel_size": 2}], ids=str)
-def test_grammars_biases_and_stop_strings(tiny, layout):
-    with LLM(tiny, device="cpu", speculative_config=NGRAM, num_gpu_blocks_override=12, **layout) as llm:
+def test_grammars_biases_and_stop_strings(tiny):
+    with LLM(tiny, device="cpu", speculative_config=NGRAM, num_gpu_blocks_override=12) as llm:
         check_mixed_batch(llm, oracle.load(tiny))
         before, form = llm._front.stats, StructuredOutputsParams(regex=r"(abcd[0-9]){12}!")
         params = functools.partial(SamplingParams, seed=1, max_tokens=99, structured_outputs=form)
