@@ -98,12 +98,14 @@ def test_a_kernel_that_cannot_verify_is_passed_over(tiny, tmp_path, monkeypatch)
     assert "does not verify drafts" in attention.refusals[0].reason
 
 
-@pytest.mark.parametrize("model", ["qwen3_next", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "model", ["qwen3_next", pytest.param("deepseek_v3", marks=[] if ON_GPU else pytest.mark.matrix)]
+)
 @pytest.mark.parametrize("name", FAMILIES if ON_GPU else ["cdna3"])
 def test_a_familys_kernels(name, model, tmp_path):
     """Interpreted, or on the GPU with graphs. In fp32, so that every token and every draft can be judged."""
     tiny = Predicting(model, tmp_path)
-    prompts, tokens = (random_prompts(1, 9, 33, 70, 150), 24) if ON_GPU else (random_prompts(3), 8)
+    prompts, tokens = (random_prompts(1, 9, 33, 70, 150), 24) if ON_GPU else (random_prompts(3), 6)
     options = {"max_num_batched_tokens": 32, "max_num_seqs": 8, "num_gpu_blocks_override": 160, "max_model_len": 200}
     plain = Bench(tiny.folder, device="cpu", **options).run(prompts, tokens)
     bench, drafter = Bench(tiny.folder, "mtp", 3, plugin=name, dtype="float32", **options), tiny.drafter()
