@@ -65,7 +65,7 @@ def _put(tiles: Tiles, name: str, tile: Any) -> Tiles:
 
 
 def _neighbours(tile: Any) -> Iterator[dict[str, int]]:
-    """One size doubled or halved, alone or with the warps; a stage more or less; the other side of the dot."""
+    """One size doubled or halved, alone or with the warps; a stage more or less; a switch turned over."""
     values, vector = dataclasses.asdict(tile), isinstance(tile, MatvecTile)
     for field in (field for field in _SCALED if field in values):
         if isinstance(tile, LatentTile) and field == "queries":
@@ -77,5 +77,4 @@ def _neighbours(tile: Any) -> Iterator[dict[str, int]]:
                 if field in ("columns", "queries") or (field == "rows" and not vector):
                     yield {field: value, "warps": int(tile.warps * factor)}
     yield from ({"stages": tile.stages + step} for step in (1, -1))
-    if "flipped" in values:
-        yield {"flipped": not tile.flipped}
+    yield from ({field: not value} for field, value in values.items() if isinstance(value, bool))
