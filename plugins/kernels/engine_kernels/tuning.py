@@ -64,7 +64,7 @@ def _put(tiles: Tiles, name: str, tile: Any) -> Tiles:
     return dataclasses.replace(tiles, **{field: tile})
 
 
-def _neighbours(tile: Any) -> Iterator[dict[str, int]]:
+def _neighbours(tile: Any) -> Iterator[dict[str, Any]]:
     """One size doubled or halved, alone or with the warps; a stage more or less; a switch turned over."""
     values, vector = dataclasses.asdict(tile), isinstance(tile, MatvecTile)
     for field in (field for field in _SCALED if field in values):
