@@ -33,7 +33,7 @@ plugin = TritonPlugin(
         matvec=MatvecTile(rows=4, columns=2048, warps=4),
         packed_matvec=MatvecTile(rows=16, columns=1024, warps=2, stages=3),
         matmul=(
-            MatmulTile(tokens=16, rows=64, depth=128, warps=4, stages=4, programs_per_unit=1, normalises=True),
+            MatmulTile(tokens=16, rows=64, depth=128, warps=4, stages=4, programs_per_unit=1),
             MatmulTile(tokens=32, rows=64, depth=128, warps=4, stages=3, programs_per_unit=2),
             MatmulTile(tokens=64, rows=64, depth=128, warps=4, stages=3, programs_per_unit=2),
             MatmulTile(tokens=128, rows=256, depth=64, warps=8, stages=3),

@@ -96,22 +96,13 @@ class Linear(Tiled, LinearKernel):
         if way is not None and way is self._matvec:
             self._few_tokens(way, x, packed, packed.norm, out)
             return
-        if isinstance(way, _Tiling) and self._normalises(way):
-            self._tiled(way, x, None, packed, packed.norm, out)
-            return
         x, scales = self._operand.prepare(x, packed.norm, self._epsilon)
         if isinstance(way, _Tiling):
-            self._tiled(way, x, scales, packed, None, out)
+            self._tiled(way, x, scales, packed, out)
         elif way:
             self._few_tokens(way, x, packed, None, out)
         else:
             self._library(x, packed, out)
-
-    def _normalises(self, tiling: _Tiling) -> bool:
-        """Whether the product does the norm itself, which saves a launch. Only bf16 can hold x before the norm."""
-        spec = self.spec
-        plain = spec.weight_format.kind == "dense" and spec.dtype == spec.input_dtype == torch.bfloat16
-        return plain and tiling.tile.normalises and tiling.splits == 1
 
     def _few_tokens(self, tile: MatvecTile, x: Tensor, packed: Weights, norm: Tensor | None, out: Tensor) -> None:
         grid = (ceil_div(self.spec.weight_rows, tile.rows),)
@@ -120,16 +111,14 @@ class Linear(Tiled, LinearKernel):
             products.matvec, grid, *given, EPSILON=self._epsilon, **self._constants, **{"TOKENS": 1} | tile.constants
         )
 
-    def _tiled(
-        self, tiling: _Tiling, x: Tensor, scales: Tensor | None, packed: Weights, norm: Tensor | None, out: Tensor
-    ) -> None:
+    def _tiled(self, tiling: _Tiling, x: Tensor, scales: Tensor | None, packed: Weights, out: Tensor) -> None:
         count, width = x.shape[0], self.spec.weight_rows
         tile, splits, _ = tiling
         parts = out if splits == 1 else x.new_empty(count, splits, width, dtype=torch.float32)
         grid = (ceil_div(count, tile.tokens) * ceil_div(width, tile.rows), splits)
-        given = (x, scales, *packed.matrix, packed.bias, norm, parts, count)
+        given = (x, scales, *packed.matrix, packed.bias, parts, count)
         constants = {**self._constants, **tile.constants, **self._options}
-        launch(products.matmul, grid, *given, EPSILON=self._epsilon, SPLITS=splits, DIES=self._dies, **constants)
+        launch(products.matmul, grid, *given, SPLITS=splits, DIES=self._dies, **constants)
         if splits > 1:
             finish(parts, splits, packed.bias, out, gated=self.spec.gated, residual=self.spec.residual)
 

@@ -87,8 +87,6 @@ class MatmulTile(_Tile):
     depth: int
     programs_per_unit: int = 1
     """The columns are split among programs until each compute unit has up to this many."""
-    normalises: bool = False
-    """Every program does the norm of its tokens, where it can, in place of a launch before them all."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -66,14 +66,12 @@ def tile_sums(
     x: tl.tensor,
     x_scales: tl.tensor,
     tokens: tl.tensor,
-    norm: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
     groups: tl.tensor,
     rows: tl.tensor,
     start: tl.tensor,
-    EPSILON: tl.constexpr,
     PACKING: tl.constexpr,
     OUTPUTS: tl.constexpr,
     GATED: tl.constexpr,
@@ -85,7 +83,6 @@ def tile_sums(
 
     The weight is the dot's left side, because matrix instructions are narrow only on the right, and take only the left
     from registers. With many tokens and nothing to decode it is the right, so that the result needs no transposing.
-    A `norm` is for bf16 and a SPAN of whole rows: its gains apply here, and its size as a factor at the end.
     """
     ROWS: tl.constexpr = rows.shape[0]
     TOKENS: tl.constexpr = tokens.shape[0]
@@ -97,18 +94,11 @@ def tile_sums(
     starts = values + rows[:, None] * PACKING.row_length
     lowest = tl.min(rows)
     sums = tl.zeros((TOKENS, ROWS) if FLIPPED else (ROWS, TOKENS), tl.float32)
-    squares = tl.zeros((TOKENS, DEPTH // 8), tl.float32)
     for done in range(0, SPAN, DEPTH):
         first = tl.multiple_of(start + done, DEPTH)
         columns = first + tl.arange(0, DEPTH)[None, :]
-        if norm is not None:
-            gains = load_inside(norm + columns, columns < PACKING.inputs, EVEN)
         stored = load_stored(starts, first, PACKING, DEPTH, EVEN)
         inputs = load_inside(x + tokens[:, None] * PACKING.inputs + columns, columns < PACKING.inputs, EVEN)
-        if norm is not None:
-            exact = inputs.to(tl.float32)
-            squares += tl.sum(tl.reshape(exact * exact, (TOKENS, DEPTH // 8, 8)), 2)
-            inputs = (exact * gains).to(dtype)
         if PACKING.fp8_inputs:
             theirs = tl.load(x_scales + tokens * (PACKING.inputs // DEPTH) + first // DEPTH)
         if scales is None and FLIPPED:
@@ -148,6 +138,4 @@ def tile_sums(
     result = sums if FLIPPED else tl.trans(sums)
     if PACKING.fp8_inputs and PACKING.kind == "fp8" and PACKING.groups == 1:
         result *= _fp8_scales(scales, rows, 0, PACKING)[None, :]
-    if norm is not None:
-        result *= tl.rsqrt(tl.sum(squares, 1) / PACKING.inputs + EPSILON)[:, None]
     return result
