@@ -1,6 +1,5 @@
 """Times the host's work, on a CPU and without running a model: `python tests/scaling.py`."""
 
-import gc
 import http.client
 import itertools
 import json
@@ -10,11 +9,13 @@ import tempfile
 import threading
 import time
 import tracemalloc
+from contextlib import ExitStack
 from pathlib import Path
 
 from engine.checkpoint.source import Source
 from engine.client.endpoint import Endpoint
 from engine.console import log
+from engine.process import quieten_collector
 from engine.tokenizing.tokenizer import Tokenizer
 from support.checkpoints import END, write_checkpoint
 from support.hosting import call_of, decoding, host, reply_of, seconds
@@ -23,14 +24,18 @@ from support.servers import serve
 
 def decode_steps(folder):
     print("One decode step, median of 300, in microseconds\n  batch context  queued  worker   front")
-    for batch, context, queued in [(1, 1000, 0), (25, 1000, 0), (256, 1000, 0), (25, 100_000, 0), (25, 1000, 8000)]:
-        with decoding(folder, batch=batch, context=context, queued=queued) as running:
-            times = []
-            for _ in range(300):
-                began, message, middle = time.perf_counter(), running.work(), time.perf_counter()
-                running.stream(message)
-                times.append((middle - began, time.perf_counter() - middle))
-        worker, front = (1e6 * statistics.median(column) for column in zip(*times, strict=True))
+    loads = [(1, 1000, 0), (25, 1000, 0), (256, 1000, 0), (25, 100_000, 0), (25, 1000, 8000)]
+    times = {load: [] for load in loads}
+    with ExitStack() as stack:
+        hosts = [stack.enter_context(decoding(folder, batch=b, context=c, queued=q)) for b, c, q in loads]
+        for _ in range(10):  # in turns, so that a change in the machine's speed meets all alike
+            for load, running in zip(loads, hosts, strict=True):
+                for _ in range(30):
+                    began, message, middle = time.perf_counter(), running.work(), time.perf_counter()
+                    running.stream(message)
+                    times[load].append((middle - began, time.perf_counter() - middle))
+    for (batch, context, queued), pairs in times.items():
+        worker, front = (1e6 * statistics.median(column) for column in zip(*pairs, strict=True))
         print(f"{batch:7} {context:7} {queued:7} {worker:7.0f} {front:7.0f}")
 
 
@@ -122,7 +127,7 @@ if __name__ == "__main__":
     log.setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory() as temporary:
         model = write_checkpoint(Path(temporary), "Qwen3")
-        gc.freeze()  # as both processes of a server do
+        quieten_collector()  # as both processes of a server do
         decode_steps(model)
         ten_times(model)
         beside_a_stream(model)

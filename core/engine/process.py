@@ -1,6 +1,7 @@
 """Typed messages between processes, and child processes that never outlive their parent."""
 
 import contextlib
+import gc
 import os
 import signal
 import socket
@@ -16,6 +17,7 @@ import msgspec
 
 _SECONDS_BETWEEN_CHECKS = 0.5
 _LONGEST_GREETING = 2**20
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 _encode = msgspec.msgpack.Encoder(enc_hook=str).encode
 
 
@@ -57,6 +59,15 @@ class Channel:
         """Also wakes a thread that is blocked in `send`."""
         with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self.connection.fileno())) as duplicate:
             duplicate.shutdown(socket.SHUT_RDWR)
+
+
+def quieten_collector() -> None:
+    """Once a process has started up. A full collection would walk through PyTorch, and through every request's tokens.
+
+    Python begins one after so many objects have been made and not yet freed, which a large batch does in each step.
+    """
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 def listen(host: str, port: int = 0) -> socket.socket:

@@ -1,6 +1,5 @@
 """Starts the engine and serves it until a signal comes or a worker fails."""
 
-import gc
 import os
 import signal
 import sys
@@ -15,6 +14,7 @@ from engine.console import log
 from engine.front.front import Front
 from engine.front.hosts import stay_if_first_host
 from engine.options import Options, ServerOptions
+from engine.process import quieten_collector
 from engine.server.app import make_app
 from engine.server.dispatch import Dispatcher
 from engine.server.drain import DrainingServer
@@ -42,7 +42,7 @@ def serve(options: Options, settings: ServerOptions) -> None:
         try:
             server = _assemble(front, options, settings)
             server.config.ssl = tls
-            gc.freeze()  # or each full collection would walk through PyTorch and transformers, while the streams wait
+            quieten_collector()
             sys.setswitchinterval(_SECONDS_A_TURN)
             log.info("Ready in %.1f s at %s", time.monotonic() - began, listen(listener, settings))
             server.run([listener])

@@ -1,7 +1,6 @@
 """A worker process: one rank, which owns one device."""
 
 import contextlib
-import gc
 import logging
 import sys
 import time
@@ -9,7 +8,7 @@ import traceback
 
 from engine.console import log
 from engine.errors import EngineError
-from engine.process import Channel, connect_to_parent
+from engine.process import Channel, connect_to_parent, quieten_collector
 from engine.worker.link import Link
 from engine.worker.messages import Failed, Start, ToWorker
 
@@ -23,7 +22,7 @@ def _work(front: Channel, link: Link, start: Start) -> None:
     try:
         with torch.inference_mode():
             rank = startup.start(start.options, start.post, link)
-            gc.freeze()  # or a full collection would stall a step for as long as fifty of them take
+            quieten_collector()
             link.send(rank.ready)
             if rank.team.leader:
                 loop.follow(rank.team.leader, link, rank.runner)
