@@ -74,7 +74,7 @@ def test_a_wrong_plugin_fails(tmp_path):
     assert done.returncode == 1
     assert "FAILED, interpreted: linear, norm, bias and gate: third/product at 1 tokens: its result" in done.stdout
     assert "interpreted (CPU): 1 failed, 25 refused" in done.stdout
-    assert "compiled: skipped, because it has no family" in done.stdout
+    assert "compiled: skipped. It has no family" in done.stdout
 
 
 def test_a_family_that_reads_fp8_in_the_wrong_flavour_fails(tmp_path, monkeypatch):

@@ -25,6 +25,8 @@ def _compile_only(plugin: Plugin, target: Target) -> list[Build]:
 
 
 def _try(trial: Trial, plugin: Plugin, kernel: Kernel[Any], device: torch.device) -> Verdict:
+    if plugin.toolchain and (problem := plugin.toolchain.problem(trial.target)):
+        return Verdict(problem, lasting=False, harmless=True, untried=True)
     if trial.task == "time":
         return Verdict(seconds=time_call(kernel, trial.tokens, device))
     if trial.task == "compare":

@@ -33,6 +33,8 @@ class Verdict(msgspec.Struct, frozen=True):
     """False if the cause may pass, as a lack of memory does. Such a verdict is not remembered."""
     harmless: bool = False
     """The failure came before any launch, so the process can go on."""
+    untried: bool = False
+    """The failure is the toolchain's, and says nothing about the kernel."""
     seconds: float = 0
     builds: list[Build] = []
 

@@ -54,10 +54,10 @@ def _places(plugin: Plugin, level: str) -> tuple[list[tuple[Target, str]], str]:
     if level == "interpreted":
         return [(card, "cpu") for card in cards or [cpu()]], ""
     if level == "compiled":
-        return [(card, "cpu") for card in cards if plugin.toolchain], "it has no family with a toolchain"
+        return [(card, "cpu") for card in cards if plugin.toolchain], "It has no family with a toolchain."
     gpus = [(gpu, f"cuda:{index}") for index, gpu in enumerate(detect().gpus)]
     served = [place for place in gpus if plugin.family and place[0].arch in plugin.family.archs]
-    return (served or gpus)[:1], "there is no GPU"
+    return (served or gpus)[:1], "There is no GPU."
 
 
 def _examine_on(
@@ -85,7 +85,9 @@ def _examine_on(
         progress(f"{level.capitalize()}, {target.name}", len(trials)) as advance,
     ):
         for (case, trial), verdict in zip(trials, pool.run([trial for _, trial in trials]), strict=True):
-            if (failure := _failure(verdict, target)) and outcomes[case].result == "passed":
+            if verdict.untried:
+                outcomes[case] = Outcome(case.name, level, target.name, "skipped", verdict.failure or "")
+            elif (failure := _failure(verdict, target)) and outcomes[case].result == "passed":
                 detail = f"{trial.label} at {trial.tokens} tokens: {failure}"
                 outcomes[case] = outcomes[case]._replace(result="failed", detail=detail)
             advance(1)

@@ -32,5 +32,6 @@ def show_outcomes(name: str, levels: Sequence[str] | None, *, as_json: bool) -> 
     for level, target in columns:
         own = [each for each in outcomes if (each.level, each.target) == (level, target)]
         counts = ", ".join(f"{count} {result}" for result, count in Counter(each.result for each in own).items())
-        print(f"{level} ({target}): {counts}" if target else f"{level}: skipped, because {own[0].detail}")
+        reason = next((f"{level}: skipped. {each.detail}" for each in own if each.result == "skipped"), None)
+        print(reason or f"{level} ({target}): {counts}")
     return not failed

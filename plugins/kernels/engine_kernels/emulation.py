@@ -90,6 +90,7 @@ class _Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
 def install() -> None:
     builder = interpreter.interpreter_builder
     builder.__class__ = _Builder
+    tl.float8e4b8.to_ir = lambda _: tl.float8e4b8
     tl.constexpr.__rmod__ = lambda constant, number: tl.constexpr(number % constant.value)
     # Two things take most of its time: checks that it never reports, and patching the language again in each call.
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
