@@ -11,9 +11,9 @@ def read_ratios() -> dict[str, float]:
     table = DOCS.joinpath("performance.md").read_text().partition("| Model |")[2].partition("\n\n")[0]
     ratios, model = {}, ""
     for line in table.splitlines()[2:]:
-        named, workload, ours, theirs = (cell.strip(" *") for cell in line.split("|")[1:5])
+        named, workload, _, _, ratio = (cell.strip(" *") for cell in line.split("|")[1:6])
         model = named or model
-        ratios[f"{model}: {workload}"] = float(ours.replace(",", "")) / float(theirs.replace(",", ""))
+        ratios[f"{model}: {workload}"] = float(ratio)
     return ratios
 
 
@@ -26,7 +26,7 @@ def main() -> None:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
     axes.margins(x=0.08, y=0.02)
-    axes.set_xlabel("Tokens a second as a ratio to vLLM 0.26, on one NVIDIA H200")
+    axes.set_xlabel("Tokens a second as a ratio to vLLM 0.26, on NVIDIA H200")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(DOCS / "performance.svg", metadata={"Date": None, "Creator": None})
 

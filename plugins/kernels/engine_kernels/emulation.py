@@ -45,6 +45,14 @@ def _scaled(handle: Any, scales: Any) -> NDArray[Any]:
     return np.asarray(values * factors)
 
 
+class _Format(str):
+    """Triton 3.7 takes a format of `dot_scaled` for a constant, and 3.8 for text."""
+
+    @property
+    def value(self) -> str:
+        return str(self)
+
+
 @dataclasses.dataclass
 class _Assembled:
     result: Any
@@ -92,6 +100,10 @@ def install() -> None:
     builder.__class__ = _Builder
     tl.float8e4b8.to_ir = lambda _: tl.float8e4b8
     tl.constexpr.__rmod__ = lambda constant, number: tl.constexpr(number % constant.value)
+    scaled = interpreter.interpreter_semantic.dot_scaled
+    interpreter.interpreter_semantic.dot_scaled = lambda *given: scaled(
+        *(_Format(each) if isinstance(each, str) else each for each in given)
+    )
     # Two things take most of its time: checks that it never reports, and patching the language again in each call.
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     called = interpreter.InterpretedFunction.__call__
