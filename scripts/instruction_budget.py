@@ -100,9 +100,8 @@ def measure(family: Plugin, served: api.Family, only: str) -> dict[str, Any]:
         if re.search(only, loop.name):
             known = len(builds)
             loop.launch()
-            # A launch that compiles nothing new uses the tile of fewer tokens.
-            fewer = results.get(loop.name.replace("16 tokens", "4 tokens").replace("4 tokens", "1 token"))
-            fewer = results.get(loop.name.replace("16 tokens", "4 tokens"), fewer)
+            # A launch that compiles nothing new uses the tile of the next fewer tokens.
+            fewer = results.get(loop.name.replace("4 tokens", "1 token").replace("16 tokens", "4 tokens"))
             build = next((build for build in builds[known:] if build.name in loop.kernels), None)
             results[loop.name] = _count(build, loop, card) if build else fewer
     budget = card.compute_units * 64 * GIGAHERTZ[card.name] * 1e9 / card.bandwidth
@@ -110,12 +109,13 @@ def measure(family: Plugin, served: api.Family, only: str) -> dict[str, Any]:
 
 
 def _count(build: api.Build, loop: Loop, card: api.Target) -> dict[str, Any]:
-    body, lanes = longest_loop(build.assembly), build.tile["num_warps"] * (64 if card.arch[3] == "9" else 32)
+    tile = dict(build.tile)
+    body, lanes = longest_loop(build.assembly), tile["num_warps"] * (64 if card.arch[3] == "9" else 32)
     vector = sum(name.startswith("v_") and not name.startswith("v_mfma") for name in body)
     return {
-        "per_byte": round(vector * lanes / loop.bytes_read(build.tile), 1),
+        "per_byte": round(vector * lanes / loop.bytes_read(tile), 1),
         "wide_load_share": sum(bool(re.match(r"(global|buffer)_load.*x4", name)) for name in body)
-        * (16 * lanes / loop.bytes_read(build.tile)),
+        * (16 * lanes / loop.bytes_read(tile)),
         "registers": build.registers,
         "scratch_bytes": build.scratch_bytes,
         "instructions": {name: body.count(name) for name in sorted(set(body))},

@@ -1,14 +1,21 @@
+import contextlib
 import json
 import re
+from unittest import mock
 
 import pytest
 import torch
 
 from engine import testing
 from engine.errors import EngineError
+from engine.hardware.placement import Placement
+from engine.options import parse_options
 from engine.planning.ranking import rank
 from engine.plugin import LinearSpec
 from engine.registry import Registry
+from engine.selftest import timing
+from engine.selftest.verdicts import Verdict
+from engine.tuning import run as tuning
 from engine.tuning import table
 from support.checking import check, model_folder, run
 from support.plugins import DEVICE, FAMILIES, family, target_for
@@ -98,6 +105,40 @@ def test_a_tuned_kernel_is_right():
     (case,) = (case for case in testing.cases(torch.float16) if case.name == "attention, head norm")
     kernel = rank(case.spec, target_for("cdna3"), [Registry.load().plugins["cdna3"]]).chosen.kernel
     testing.compare(kernel.with_tuning({"decode": "keys=16 warps=2 flipped=1"}), DEVICE)
+
+
+class MadeUpClock(contextlib.nullcontext):
+    """In place of the GPU's pool: each doubling of the rows halves the time, and 16 rows give wrong results."""
+
+    def __enter__(self):
+        return self
+
+    def run(self, trials, alone=False):
+        for trial in trials:
+            rows = int(re.search(r"rows=(\d+)", trial.choices[0][1])[1]) if trial.choices else 4
+            assert alone == (trial.task == "time")
+            yield Verdict("wrong") if rows == 16 else Verdict(seconds=1e-4 / rows)
+
+
+def test_the_search_keeps_the_fastest_right_choice_for_later_starts(stored, tmp_path, capsys):
+    def place(machine, registry, **_):
+        return Placement(MI308X, torch.device("cuda"), registry.plugins["cdna3"])
+
+    options = parse_options({"model": str(model_folder(tmp_path, QWEN3_8B)), "max_num_batched_tokens": 1})
+    with mock.patch.multiple(tuning, place=place, count_children=lambda *_: 1, Pool=MadeUpClock):
+        tuning.tune_model(options, rounds=3, only="4096 → 4096")
+    assert re.search(r"matvec +1 tokens +25.0 → +12.5 µs .*rows=8 .*others failed", capsys.readouterr().out)
+    assert "rows=8" in ranked(MI308X).chosen.kernel.describe()
+
+
+@pytest.mark.parametrize("name", ["linear, logits", "experts, int4", "attention, head norm", "delta rule"])
+def test_the_calls_that_are_timed_can_be_made(name, monkeypatch):
+    monkeypatch.setattr(timing, "_CONTEXT", 20)
+    monkeypatch.setattr(timing, "_DECODING_ROWS", 2)
+    monkeypatch.setattr(timing, "time_calls", lambda calls: len([call() for call in calls[:2]]))
+    (case,) = (case for case in testing.cases(torch.float16) if case.name == name)
+    kernel = rank(case.spec, target_for("cdna3"), [Registry.load().plugins["cdna3"]]).chosen.kernel
+    assert all(timing.time_call(kernel, tokens, DEVICE) for tokens in (1, 5))
 
 
 def test_tuning_needs_a_gpu(tiny):

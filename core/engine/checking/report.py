@@ -64,7 +64,7 @@ def as_json(findings: Findings) -> dict[str, Any]:
                 "lds_bytes": build.lds_bytes,
                 "scratch_bytes": build.scratch_bytes,
                 "matrix_instructions": build.matrix_instructions,
-                "tile": build.tile,
+                "tile": dict(build.tile),
                 "file": file,
             }
             for operation, build, file in _kernels(findings)
@@ -109,6 +109,6 @@ def _describe(operation: Operation, findings: Findings) -> Iterator[str]:
     yield operation.describe()
     yield f"  {operation.chosen.label}: {_why(operation)}"
     for build in findings.builds.get(operation.spec, ()):
-        name = build.name + (f" × {build.tile['TOKENS']}" if "TOKENS" in build.tile else "")
+        name = build.name + "".join(f" × {count}" for constant, count in build.tile if constant == "TOKENS")
         figures = f"{build.registers or '':>10}{size(build.lds_bytes):>9}{size(build.scratch_bytes):>9}"
         yield f"    {name:<24}{figures}  {', '.join(build.matrix_instructions)}".rstrip()

@@ -43,8 +43,8 @@ class Build(msgspec.Struct, frozen=True, kw_only=True):
     registers: int
     assembly: str
     matrix_instructions: tuple[str, ...] = ()
-    tile: dict[str, int] = {}
-    """Its constants that are plain numbers."""
+    tile: tuple[tuple[str, int], ...] = ()
+    """Its constants that are plain numbers, by name."""
 
 
 class Toolchain(ABC):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from engine.plugin import Batch, DeltaRuleKernel, DeltaRuleSpec, DeltaRuleWeights
 from engine_kernels.chip import Chip
-from engine_kernels.device import delta
+from engine_kernels.device import delta_chunks, delta_steps
 from engine_kernels.launcher import launch
 from engine_kernels.layout import any_size
 from engine_kernels.tiles import ceil_div, dot_size, shrunk
@@ -84,7 +84,7 @@ class DeltaRule(Tiled, DeltaRuleKernel):
         out = x.new_empty(x.shape[0], self.spec.value_heads * self.spec.value_size)
         if batch.drafts:
             launch(
-                delta.verify_delta,
+                delta_steps.verify_delta,
                 (self.spec.value_heads, batch.seats.shape[0]),
                 *(x, weights.convolution, weights.log_rate, weights.bias, weights.norm),
                 *(states, batch.positions, batch.seats, batch.accepted, out),
@@ -96,7 +96,7 @@ class DeltaRule(Tiled, DeltaRuleKernel):
             return out
         if batch.decodes:
             launch(
-                delta.step_delta,
+                delta_steps.step_delta,
                 (self.spec.value_heads, batch.decodes),
                 *(x, weights.convolution, weights.log_rate, weights.bias, weights.norm),
                 *(states, batch.positions, batch.seats, out),
@@ -114,9 +114,17 @@ class DeltaRule(Tiled, DeltaRuleKernel):
         for keyed, heads in ((True, 2 * spec.key_heads), (False, spec.value_heads)):
             grid = ((x.shape[0] - first) // _CONVOLVED_AT_ONCE + rows, heads)
             given = (x, weights.convolution, *where, mixed, first, rows)
-            launch(delta.convolve, grid, *given, SHAPE=self._shape, KEYED=keyed, TOKENS=_CONVOLVED_AT_ONCE, num_warps=8)
+            launch(
+                delta_chunks.convolve,
+                grid,
+                *given,
+                SHAPE=self._shape,
+                KEYED=keyed,
+                TOKENS=_CONVOLVED_AT_ONCE,
+                num_warps=8,
+            )
         grid = (rows, ceil_div(spec.channels, _AT_ONCE))
-        launch(delta.remember_inputs, grid, x, *where, first, SHAPE=self._shape, BLOCK=_AT_ONCE)
+        launch(delta_chunks.remember_inputs, grid, x, *where, first, SHAPE=self._shape, BLOCK=_AT_ONCE)
         return mixed
 
     def _run_chunks(
@@ -130,7 +138,7 @@ class DeltaRule(Tiled, DeltaRuleKernel):
             *(x.new_empty(tokens, heads, size) for size in sizes),
         )
         launch(
-            delta.solve_chunks,
+            delta_chunks.solve_chunks,
             ((tokens - first) // tile.tokens + rows, heads),
             *(x, mixed, weights.log_rate, weights.bias, batch.starts, *solved, first, rows),
             SHAPE=self._shape,
@@ -141,7 +149,7 @@ class DeltaRule(Tiled, DeltaRuleKernel):
         )
         results = torch.empty_like(out)
         launch(
-            delta.scan_chunks,
+            delta_chunks.scan_chunks,
             (ceil_div(spec.value_size, tile.columns), heads, rows),
             *(mixed, *solved, states, batch.positions, batch.seats, batch.starts, results, first),
             SHAPE=self._shape,
@@ -150,4 +158,4 @@ class DeltaRule(Tiled, DeltaRuleKernel):
         )
         at_once = max(_AT_ONCE // self._shape.value_block, 1)
         grid = (tokens - first, ceil_div(heads, at_once))
-        launch(delta.gated_norm, grid, results, x, weights.norm, out, first, SHAPE=self._shape, AT_ONCE=at_once)
+        launch(delta_chunks.gated_norm, grid, results, x, weights.norm, out, first, SHAPE=self._shape, AT_ONCE=at_once)

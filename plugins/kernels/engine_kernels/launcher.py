@@ -57,7 +57,7 @@ class _Recording:
                 registers=figure("vgpr_count"),
                 assembly=assembly,
                 matrix_instructions=tuple(sorted(set(_MATRIX_INSTRUCTION.findall(assembly)))),
-                tile={name: value for name, value in constants.items() if type(value) is int},
+                tile=tuple((name, value) for name, value in constants.items() if type(value) is int),
             )
         )
 
