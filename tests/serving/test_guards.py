@@ -95,6 +95,18 @@ def test_a_stalled_upload_gives_up_its_place(monkeypatch):
     assert server(content=b"{}").status_code == 200
 
 
+@pytest.mark.parametrize(("piece", "status"), [(1, 408), (4096, 200)])
+def test_an_upload_may_be_slow_but_not_trickle(monkeypatch, piece, status):
+    monkeypatch.setattr("engine.server.guards._SECONDS_FOR_A_PIECE", 0.5)
+
+    async def pieces():
+        for _ in range(40):
+            yield b" " * piece
+            await asyncio.sleep(0.02)
+
+    assert Guarded()(content=pieces()).status_code == status
+
+
 def test_a_client_that_never_reads_is_dropped(monkeypatch):
     monkeypatch.setattr("engine.server.listener._SECONDS_UNREAD", 1)
     with bind(ServerOptions(port=0)) as listener:

@@ -19,6 +19,7 @@ from engine.server.nesting import Nesting
 
 DEEPEST_JSON = 100
 _SECONDS_FOR_A_PIECE = 60  # of a body; an upload that has stalled holds a place in the queue
+_SLOWEST_UPLOAD = 1024  # bytes a second, and so does one that trickles
 _PUBLIC = ("/health", "/ping", "/metrics")
 _RETRY = {"retry-after": "1"}
 
@@ -80,11 +81,12 @@ class Guards:
         self._check_size(int(declared) if declared.isdecimal() else 0)
         body, nesting, more = bytearray(), Nesting(), True
         while more:
+            behind = time.monotonic() - arrival.get() - len(body) / _SLOWEST_UPLOAD
             try:
-                async with asyncio.timeout(_SECONDS_FOR_A_PIECE):
+                async with asyncio.timeout(_SECONDS_FOR_A_PIECE - max(behind, 0)):
                     message = await receive()
             except TimeoutError:
-                text = f"No more of the body came for {_SECONDS_FOR_A_PIECE} s. Send the request again."
+                text = "The body stopped coming, or came too slowly. Send the request again."
                 raise HTTPException(408, text, {"connection": "close"}) from None
             if message["type"] == "http.disconnect":
                 raise ClientDisconnect
