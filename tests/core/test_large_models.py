@@ -35,6 +35,16 @@ def test_alone_batched_chunked_cached_and_preempted(name, tmp_path, capfd):
     oracle.assert_exact(tiny.load(), runs)
 
 
+@pytest.mark.parametrize(("name", "reused"), [("deepseek_v3", [0, 144, 128]), ("qwen3_next", [0, 144, 0])])
+def test_prompts_that_arrive_together_share_their_start(name, reused, tmp_path):
+    tiny, (first, other) = Tiny(name, tmp_path), random_prompts(150, 20)
+    params = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=5)
+    with start(tiny) as llm:
+        results = llm.generate([{"prompt_token_ids": each} for each in (first, first, first[:140] + other)], params)
+    assert [result.num_cached_tokens for result in results] == reused
+    oracle.assert_exact(tiny.load(), list(map(oracle.as_run, results)))
+
+
 def test_a_hybrid_resumes_from_saved_states(tmp_path):
     tiny, (first, more, other) = Tiny("qwen3_next", tmp_path), random_prompts(70, 20, 9)
     with start(tiny) as llm:

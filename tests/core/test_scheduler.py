@@ -156,6 +156,7 @@ class Loop:
 @pytest.mark.parametrize(("snapshots", "drafts"), [(0, 0), (3, 0), (0, 4), (3, 3)])
 def test_any_traffic_gives_each_request_what_it_gets_alone(seed, snapshots, drafts, monkeypatch):
     monkeypatch.setattr("engine.scheduling.snapshots._TOKENS_BETWEEN_SAVES", 6 + drafts)
+    monkeypatch.setattr("engine.scheduling.borrowers._WORTH_WAITING", 1 + seed % 7)
     generator = random.Random(seed)
     page_size = generator.choice([1, 3, 16])
     loop = Loop(
@@ -202,6 +203,48 @@ def test_a_repeated_prompt_is_not_computed_again():
     loop.run(Request(id=0, prompt=prompt, max_tokens=1))
     loop.run(Request(id=1, prompt=prompt, max_tokens=1))
     assert (loop.cached, loop.computed) == ({0: 0, 1: 12}, 16 + 4)
+
+
+@pytest.mark.parametrize("stages", [1, 3])
+@pytest.mark.parametrize(("snapshots", "drafts"), [(0, 0), (3, 0), (0, 3)])
+@pytest.mark.parametrize("token_budget", [64, 4096])
+def test_equal_prompts_that_arrive_together_are_computed_once(stages, snapshots, drafts, token_budget):
+    loop = Loop(pages=999, seats=8, token_budget=token_budget, stages=stages, snapshots=snapshots, drafts=drafts)
+    requests = [Request(id=id_, prompt=[*range(200), 7], max_tokens=1) for id_ in range(8)]
+    loop.run(*requests)
+    assert loop.computed == 201 + 7
+    assert loop.replies == {request.id: alone(request) for request in requests}
+
+
+def test_a_borrower_waits_only_for_the_part_that_it_shares():
+    loop, system = Loop(pages=999, token_budget=64), list(range(160))
+    loop.scheduler.add(Request(id=0, prompt=system + [1] * 3000, max_tokens=1))
+    loop.scheduler.add(Request(id=1, prompt=system + [2] * 9, max_tokens=1))
+    for _ in range(6):
+        loop.turn()
+    assert loop.cached == {1: 160}
+
+
+def test_a_borrower_keeps_its_turn_and_outlives_its_lender():
+    loop, prompt = Loop(pages=999, seats=2, token_budget=64), list(range(250))
+    requests = [Request(id=id_, prompt=each, max_tokens=2) for id_, each in enumerate([prompt, prompt, [5]])]
+    for request in requests:
+        loop.scheduler.add(request)
+    for _ in range(2):
+        loop.turn()
+    stats = loop.scheduler.stats
+    assert (stats.running, stats.waiting, loop.replies) == (1, 2, {})
+    loop.scheduler.abort(0)
+    loop.run()
+    assert loop.replies == {request.id: alone(request) for request in requests[1:]}
+
+
+@pytest.mark.parametrize("other", [{"salt": salt_key("a")}, {"prompt_logprobs": 0}, {"prompt": [9, *range(1, 200)]}])
+def test_nobody_waits_for_pages_that_it_could_not_use(other):
+    loop, first = Loop(pages=999, token_budget=999), {"prompt": list(range(200)), "max_tokens": 1}
+    loop.scheduler.add(Request(id=0, **first))
+    loop.scheduler.add(Request(id=1, **first | other))
+    assert len(loop.scheduler.schedule().rows) == 2
 
 
 def test_equal_pages_after_different_starts_are_not_shared():

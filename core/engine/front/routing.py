@@ -20,7 +20,7 @@ class Router:
 
     def assign(self, id_: int, prompt: Sequence[int], salt: bytes = b"") -> int:
         keys: list[int] = []
-        # A request's choices start together, so they would find nothing of each other's in a cache.
+        # A request's further choices go by load alone: each replica computes their prompt only once.
         compared = min(len(prompt), _TOKENS_COMPARED) if self._by_prefix and prompt is not self._latest else 0
         self._latest = prompt
         for end in range(_CHUNK, compared + 1, _CHUNK):

@@ -81,6 +81,8 @@ class Progress:
     """Of the prompt, at the first admission."""
     stops: list[int] = field(default_factory=list)
     """Positions at which a row must end, so that its recurrent state can be saved."""
+    planned_stops: tuple[int, ...] = ()
+    """The same, with those that it has passed."""
     refused: tuple[int, ...] = ()
     """The prompt tokens served and the free pages, when it last found no room. Only more of either can help."""
     passing_key: bytes | None = None

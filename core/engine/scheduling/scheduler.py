@@ -10,6 +10,7 @@ import time
 
 import msgspec
 
+from engine.scheduling.borrowers import Borrowers
 from engine.scheduling.drafts import Drafts
 from engine.scheduling.pages import PagePool, page_key
 from engine.scheduling.request import FinishReason, Opening, Progress, Request, Update
@@ -43,6 +44,7 @@ class Scheduler:
         self._free_seats = list(reversed(range(seats)))
         self._open: dict[int, Progress] = {}
         self._waiting, self._arrivals = Waiting(), itertools.count()
+        self._borrowers = Borrowers(page_size, self._lookahead, recurrent=bool(self._snapshots))
         self._parked: set[Progress] = set()  # paused, and without a seat
         self._seated: dict[int, Progress] = {}  # by seat; the most urgent first, then the oldest
 
@@ -52,7 +54,8 @@ class Scheduler:
 
     @property
     def stats(self) -> Stats:
-        waiting, used = len(self._waiting) + len(self._parked), self.pool.size - self.pool.available
+        waiting = len(self._waiting) + len(self._borrowers) + len(self._parked)
+        used = self.pool.size - self.pool.available
         return msgspec.structs.replace(self._totals, running=len(self._seated), waiting=waiting, used_pages=used)
 
     def add(self, request: Request) -> None:
@@ -65,8 +68,7 @@ class Scheduler:
         if progress := self._open.get(id_):
             self._finish(progress)
             if progress.seat < 0:
-                self._waiting.discard(progress)
-                self._parked.discard(progress)
+                self._dequeue(progress)
             elif not progress.steps_in_flight:
                 self._unseat(progress)
 
@@ -81,7 +83,7 @@ class Scheduler:
         progress = self._open[id_]
         progress.paused = True
         if progress.seat < 0:
-            self._waiting.discard(progress)
+            self._dequeue(progress)
             self._parked.add(progress)
 
     def resume(self, id_: int) -> None:
@@ -112,10 +114,14 @@ class Scheduler:
                 budget -= self._advance(progress, budget, step)
             elif not long:
                 long, held, budget = progress, budget - budget // 2, budget // 2
-        while budget and self._free_seats and self._waiting:
+        for progress in self._borrowers.release():
+            self._waiting.add(progress)
+        # A seat is kept for each borrower, or it would lose its turn to later requests.
+        while budget and len(self._free_seats) > len(self._borrowers) and self._waiting:
             if not self._admit(progress := self._waiting.first, step, only_short=bool(long)):
                 break
-            budget -= self._advance(progress, budget, step)
+            if progress.seat >= 0:
+                budget -= self._advance(progress, budget, step)
         if long:
             self._advance(long, held + budget, step)
         step.rows.sort(key=lambda row: row.length > 1)
@@ -217,7 +223,10 @@ class Scheduler:
         return True
 
     def _admit(self, progress: Progress, step: Step, *, only_short: bool) -> bool:
-        """Takes the pages of the whole prompt at once, so that no prefill is started only to be preempted."""
+        """Whether it leaves the queue, for a seat or as a borrower.
+
+        It takes the pages of its whole prompt at once, so that no prefill is started only to be preempted.
+        """
         if (chances := (self._totals.prompt_tokens, self.pool.available)) <= progress.refused:
             return False
         # The cache holds no logits, so the last token is always computed, and so are those still to be scored.
@@ -227,6 +236,9 @@ class Scheduler:
         if self._snapshots:
             resumable, saved_state = self._snapshots.latest(progress.keys[:in_cache])
             del shared[resumable:]
+        if self._borrowers.enlist(progress, len(shared), reusable, self._seated.values()):
+            self._waiting.pop()
+            return True
         if only_short and progress.length - len(shared) * self._page_size > self._token_budget:
             return False
         pages = self.pool.take(self._pages_for(progress.length) - len(shared), shared)
@@ -249,6 +261,10 @@ class Scheduler:
         step.admissions.append(Admission(progress.seat, request.sampling, *history, saved_state))
         step.grants.append(Grant(progress.seat, 0, list(pages)))
         return True
+
+    def _dequeue(self, progress: Progress) -> None:
+        for line in (self._waiting, self._borrowers, self._parked):
+            line.discard(progress)
 
     def _seat(self, progress: Progress) -> None:
         last = next(reversed(self._seated.values()), progress)

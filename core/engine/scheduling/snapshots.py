@@ -29,6 +29,7 @@ class Snapshots:
         """Prefill pauses for a save where this prompt leaves those seen before, and at its last whole page."""
         places = {pages_in_cache * self._page_size, (progress.length - 1) // self._page_size * self._page_size}
         progress.stops = sorted(place for place in places if place > progress.computed)
+        progress.planned_stops = tuple(progress.stops)
 
     def next_save(self, position: int) -> int:
         """While decoding: the first place from here on at which a row that ends there is saved."""

@@ -36,7 +36,7 @@ class Waiting:
         return (self._by_arrival if self._overtakings == _MOST_OVERTAKINGS else self._by_urgency)[0]
 
     def pop(self) -> None:
-        """`first` has got its seat."""
+        """`first` has got its seat, or has one kept for it."""
         first, most_urgent = self.first, self._by_urgency[0]
         self._overtakings = 0 if first is self._by_arrival[0] else self._overtakings + 1
         self.discard(first)
