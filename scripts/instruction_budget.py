@@ -6,6 +6,7 @@ nothing is run. The budget is compute units × 64 lanes × peak clock / peak ban
 
 import argparse
 import json
+import math
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -95,27 +96,39 @@ def longest_loop(assembly: str) -> list[str]:
 def measure(family: Plugin, served: api.Family, only: str) -> dict[str, Any]:
     card = served.cards[0]
     results: dict[str, Any] = {}
+    latest: dict[str, Any] = {}
     builds = family.toolchain.compile_only(card) if family.toolchain else []
     for loop in _loops(family, card, served):
         if re.search(only, loop.name):
             known = len(builds)
             loop.launch()
             # A launch that compiles nothing new uses the tile of the next fewer tokens.
-            fewer = results.get(loop.name.replace("4 tokens", "1 token").replace("16 tokens", "4 tokens"))
-            build = next((build for build in builds[known:] if build.name in loop.kernels), None)
-            results[loop.name] = _count(build, loop, card) if build else fewer
+            kind = loop.name.rpartition(",")[0]
+            if build := next((build for build in builds[known:] if build.name in loop.kernels), None):
+                latest[kind] = _count(build, loop, card)
+            results[loop.name] = latest[kind]
     budget = card.compute_units * 64 * GIGAHERTZ[card.name] * 1e9 / card.bandwidth
     return {"card": card.name, "budget": round(budget, 1), "loops": results}
+
+
+def _passes(body: list[str], tile: dict[str, int]) -> int:
+    """How often the compiler has unrolled a product's loop, which its matrix instructions tell."""
+    shapes = [found for name in body if (found := re.match(r"v_mfma\w*?_(\d+)x(\d+)x(\d+)", name))]
+    if not shapes or "TOKENS" not in tile:
+        return 1
+    products = sum(math.prod(map(int, shape.groups())) for shape in shapes) * tile["num_warps"]
+    return products // (tile["TOKENS"] * tile["ROWS"] * tile["DEPTH"])
 
 
 def _count(build: api.Build, loop: Loop, card: api.Target) -> dict[str, Any]:
     tile = dict(build.tile)
     body, lanes = longest_loop(build.assembly), tile["num_warps"] * (64 if card.arch[3] == "9" else 32)
     vector = sum(name.startswith("v_") and not name.startswith("v_mfma") for name in body)
+    wide = sum(bool(re.match(r"(global|buffer)_load.*x4", name)) for name in body)
+    bytes_a_lane = _passes(body, tile) * loop.bytes_read(tile) / lanes
     return {
-        "per_byte": round(vector * lanes / loop.bytes_read(tile), 1),
-        "wide_load_share": sum(bool(re.match(r"(global|buffer)_load.*x4", name)) for name in body)
-        * (16 * lanes / loop.bytes_read(tile)),
+        "per_byte": round(vector / bytes_a_lane, 1),
+        "wide_load_share": 16 * wide / bytes_a_lane,
         "registers": build.registers,
         "scratch_bytes": build.scratch_bytes,
         "instructions": {name: body.count(name) for name in sorted(set(body))},
