@@ -91,14 +91,14 @@ class Operand:
             if self.packing.native:
                 values = values.view(self._fp8)
         elif self.packing.each == 8:
-            values = _in_words(values)
+            values = _in_words(values, floats=self.packing.kind == "mxfp4")
         return values, scales, zero_points, groups
 
     def matvec_tile(self, weight_rows: int, *, gated: bool) -> MatvecTile | None:
         """None if the weight is packed for matrix instructions alone."""
         tiles, kind = self._chip.tiles, self.packing.kind
         tile = tiles.matvec if kind == "dense" else tiles.packed_matvec
-        if kind == "fp8":
+        if kind in ("fp8", "mxfp4"):
             tile = dataclasses.replace(tile, rows=max(tile.rows // 2, 1), stages=1)
         return self._fitted(tile, weight_rows, gated)
 
@@ -177,8 +177,8 @@ def _wastes_little(inputs: int, columns: int) -> bool:
     return -inputs % columns <= inputs // 7
 
 
-def _in_words(values: Tensor) -> Tensor:
-    """From bytes of two neighbours to words of eight, the even columns in the low half."""
+def _in_words(values: Tensor, *, floats: bool) -> Tensor:
+    """From bytes of two neighbours to words of eight, as `device.weights` describes them."""
     if spare := -values.shape[-1] % 4:
         values = functional.pad(values, (0, spare))
     words = values.view(torch.int32)
@@ -186,4 +186,7 @@ def _in_words(values: Tensor) -> Tensor:
         for distance, mask in ((4, 0x00F000F0), (8, 0x0000FF00)):
             difference = (part ^ part >> distance) & mask
             part ^= difference | difference << distance
+        if floats:
+            codes = part.view(torch.uint8)
+            codes.copy_(codes & 0x70 | (codes & 7) << 1 | (codes & 8) << 4 | codes >> 7)
     return words

@@ -130,7 +130,7 @@ class DeltaTile(_Tile):
 class Tiles:
     matvec: MatvecTile
     packed_matvec: MatvecTile
-    """For 4-bit weights. FP8 weights get half the rows, and one stage."""
+    """For int4 weights. FP8 and MXFP4 weights get half the rows, and one stage."""
     matmul: tuple[MatmulTile, ...]
     """By rising `tokens`. A batch, or an expert's share of it, takes the first that holds it, or else the last."""
     library_from: int | None

@@ -2,7 +2,8 @@
 
 It is row-major, and experts are further rows. A gated weight has its gate rows first and its up rows second; a tile
 takes them in turns, so that each pair meets in one program. 4-bit codes come in words of eight, the even columns in
-the low half, so that one shift and one mask decode two neighbours.
+the low half, so that one shift and one mask decode two neighbours. In a byte of e2m1 codes, the first has its bits
+where the high byte of an fp16 number wants them, 7 and 3 to 1. The second has the rest: its sign is bit 0.
 """
 
 import triton
@@ -44,12 +45,12 @@ def in_turns(first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.t
 @triton.jit
 def code_pairs(words: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
     """Two fp16 numbers to an integer: an int4 code / INT4_FACTOR, or an e2m1 value / MXFP4_FACTOR."""
-    codes = in_turns(words, words >> 4, words >> 8, words >> 12)
+    one = tl.num_programs(2)  # No grid has a third dimension. Knowing a mask, the compiler would split it up.
     if PACKING.kind == "int4":
-        # No grid has a third dimension. Knowing the mask, the compiler would take each half apart on its own.
-        return codes & tl.num_programs(2) * 0x000F000F
+        return in_turns(words, words >> 4, words >> 8, words >> 12) & one * 0x000F000F
     else:
-        return codes << 9 & 0x0E000E00 | codes << 12 & -0x7FFF8000
+        others = words >> 3 & one * 0x0E0E0E0E | words << 7 & one * -0x7F7F7F80
+        return in_turns(words << 8, others << 8, words, others) & one * -0x71FF7200
 
 
 @triton.jit
