@@ -26,6 +26,16 @@ def _own_caches(tmp_path_factory):
         torch.set_num_threads(1)
 
 
+@pytest.fixture
+def one_core():
+    """Compiling starts a child for each core, and a child takes seconds to start. The other cores are busy anyway."""
+    cores, worker = sorted(os.sched_getaffinity(0)), os.environ.get("PYTEST_XDIST_WORKER")
+    if worker and len(cores) == int(os.environ["PYTEST_XDIST_WORKER_COUNT"]):
+        os.sched_setaffinity(0, [cores[int(worker.removeprefix("gw")) % len(cores)]])
+    yield
+    os.sched_setaffinity(0, cores)
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A tiny Qwen3 checkpoint, with a tokenizer of single bytes."""

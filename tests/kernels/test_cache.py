@@ -8,6 +8,8 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import pytest
+
 from engine.hardware.placement import find_card
 from engine.registry import Registry
 from engine_kernels import cache
@@ -17,6 +19,7 @@ from support.published import QWEN3_8B
 FLAGS = ("--max-num-batched-tokens", "1")
 
 
+@pytest.mark.usefixtures("one_core")
 def test_after_a_killed_compile_two_more_start_and_a_read_only_cache_is_still_read(tmp_path, monkeypatch):
     folder, kernels = model_folder(tmp_path, QWEN3_8B | {"num_hidden_layers": 1}), tmp_path / "cache"
     env = {"TRITON_CACHE_DIR": str(kernels)}

@@ -45,7 +45,9 @@ def scenario(name, *values, slow=False):
         scenario(
             "4 alone", published.MISTRAL_SMALL_4, "mi325x", "cdna3", f"-tp 1 {MISTRAL}", {"grouped": FNUZ}, slow=True
         ),
-        scenario("5", published.DEEPSEEK_R1, "mi300x", "cdna3", R1, {"grouped": FNUZ, "prefill_latent": BF16}),
+        scenario(
+            "5", published.DEEPSEEK_R1, "mi300x", "cdna3", R1, {"grouped": FNUZ, "prefill_latent": BF16}, slow=True
+        ),
     ],
 )
 def test_scenario(tmp_path, config, card, plugin, flags, wanted, record_property):
@@ -76,6 +78,7 @@ def test_drafts(tmp_path, config, method, kernels, card, cache):
     assert kernels <= {each["name"] for each in findings["kernels"]}
 
 
+@pytest.mark.usefixtures("one_core")
 def test_cdna4_uses_its_wide_and_scaled_instructions(tmp_path):
     mxfp4 = {"dtype": "fp4", "group_size": 32, "scale_format": "e8m0"}
     quark = {"quant_method": "quark", "global_quant_config": {"weight": mxfp4, "input_tensors": mxfp4}}
@@ -94,6 +97,7 @@ def serve_on_mocked_hip(arch, units, env, **options):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+@pytest.mark.usefixtures("one_core")
 def test_scenario_3s_layers_leave_nothing_to_compile(tmp_path):
     # Scenario 3's share of a layer, with a vocabulary that the CPU's reference can afford.
     share = {"num_attention_heads": 16, "num_key_value_heads": 4, "intermediate_size": 6144, "vocab_size": 2048}
@@ -158,6 +162,7 @@ def test_mistakes(tmp_path, flags, env, message):
     assert (done.returncode, message in done.stderr, "Traceback" in done.stderr) == (1, True, False)
 
 
+@pytest.mark.usefixtures("one_core")
 def test_kernels_that_would_fail_on_the_card_are_named_as_fallbacks(tmp_path):
     source = """
         import dataclasses, os

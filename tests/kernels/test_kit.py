@@ -15,6 +15,7 @@ from support.checking import assert_sound, check, model_folder, run
 from support.plugins import AMD, FAMILIES, ON_GPU, gated_product, install
 from support.published import QWEN3_8B
 
+pytestmark = pytest.mark.usefixtures("one_core")
 EXAMPLE = Path(__file__).parents[2] / "examples" / "rdna3"
 
 
@@ -41,16 +42,14 @@ def test_run(name):
     assert_all_pass(testing.examine(name, ["run"]))
 
 
+@pytest.mark.parametrize("size", [*(pytest.param(size, marks=pytest.mark.matrix) for size in (64, 256)), 576])
 @pytest.mark.parametrize("name", AMD)
-def test_any_head_size_fits_lds(name):
-    def case(size):
-        cache = CacheSpec(vectors=16, size=size, page_size=24, dtype=torch.float16)
-        sizes = {"heads": 32, "kv_heads": 8, "head_size": size, "rotary_size": size}
-        return testing.Case(str(size), PagedAttentionSpec(**sizes, scale=1, dtype=torch.float16, cache=cache))
-
-    outcomes = testing.examine(name, ["compiled"], [case(64), case(256), case(576)])
-    assert_all_pass(outcomes[:2])
-    assert outcomes[2].result == "passed" or "scratch" in outcomes[2].detail  # slow, but it runs
+def test_any_head_size_fits_lds(name, size):
+    cache = CacheSpec(vectors=16, size=size, page_size=24, dtype=torch.float16)
+    sizes = {"heads": 32, "kv_heads": 8, "head_size": size, "rotary_size": size}
+    case = testing.Case(str(size), PagedAttentionSpec(**sizes, scale=1, dtype=torch.float16, cache=cache))
+    (outcome,) = testing.examine(name, ["compiled"], [case])
+    assert outcome.result == "passed" or (size == 576 and "scratch" in outcome.detail)  # slow, but it runs
 
 
 def test_a_wrong_plugin_fails(tmp_path):

@@ -51,6 +51,7 @@ def ranked(card):
     return rank(SPEC, card, [Registry.load().plugins["cdna3"]])
 
 
+@pytest.mark.usefixtures("one_core")
 def test_a_table_reaches_the_compiled_kernel_of_its_own_card_alone(stored, tmp_path):
     stored.write_text(FORMAT_1)
     assert [each.label for each in ranked(MI308X).candidates] == ["cdna3/linear (tuned)", "cdna3/linear"]
