@@ -62,9 +62,10 @@ class Channel:
 
 
 def quieten_collector() -> None:
-    """Once a process has started up. A full collection would walk through PyTorch, and through every request's tokens.
+    """Before the large imports, a fifth of whose time is collections; and again once the process has started up.
 
-    Python begins one after so many objects have been made and not yet freed, which a large batch does in each step.
+    A full collection walks through PyTorch, and through every request's tokens. Python begins one after so many objects
+    have been made and not yet freed, which a large batch does in each step.
     """
     gc.freeze()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
@@ -86,7 +87,7 @@ def over_tcp(connection: socket.socket) -> int:
 def spawn(module: str, descriptor: int, environment: Mapping[str, str] | None = None) -> subprocess.Popen[bytes]:
     """Runs `python -m module`. Unlike multiprocessing, that does not import the user's script again."""
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", module, str(descriptor), str(os.getpid())],
+        [sys.executable, "-P", "-m", "engine.child", module, str(descriptor), str(os.getpid())],
         pass_fds=[descriptor],
         stdin=subprocess.DEVNULL,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), **(environment or {})},

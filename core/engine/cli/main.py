@@ -11,6 +11,7 @@ from typing import NoReturn
 from engine import __version__
 from engine.cli.parser import Parser
 from engine.errors import EngineError
+from engine.process import quieten_collector
 
 # Only the module that is asked for is imported. It should leave slow imports to `run`, so that --help is quick.
 COMMANDS = {
@@ -55,6 +56,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")  # a model's reply need not fit the terminal's encoding
     try:
         command, arguments = parse(sys.argv[1:])
+        quieten_collector()
         command.run(arguments)
     except EngineError as error:
         sys.exit(f"engine: {error}")
