@@ -15,6 +15,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parent.parent
 KFD_NODES = Path("/sys/devices/virtual/kfd/kfd/topology/nodes")
 TORCH, ROCM, OLDEST_TORCH = "torch==2.13.0", "rocm7.2", (2, 11)
+TRITON = "triton==3.7.1"  # as in that ROCm build, so that the tests compile what users will run
 _PROBE = "import json, torch; print(json.dumps([torch.__version__, bool(torch.version.hip), torch.__file__]))"
 
 
@@ -85,10 +86,10 @@ def main() -> None:
     if not Path(python).exists() or not ask(python, "import pip; print(1)"):
         run(sys.executable, "-m", "venv", str(arguments.folder))
     provide_torch(python)
-    extras = ""
-    if arguments.dev:
-        # A GPU build of PyTorch has its own Triton, which the `offline` extra would overwrite.
-        extras = "[dev]" if ask(python, "import triton; print(1)") else "[dev,offline]"
+    # A GPU build of PyTorch has its own Triton, which this would overwrite.
+    if arguments.dev and not ask(python, "import triton; print(1)"):
+        run(python, "-m", "pip", "install", TRITON)
+    extras = "[dev]" if arguments.dev else ""
     plugins = sorted(str(path.parent) for path in ROOT.glob("plugins/*/pyproject.toml"))
     run(python, "-m", "pip", "install", *(f"--editable={path}" for path in (f"{ROOT}{extras}", *plugins)))
     if arguments.dev:

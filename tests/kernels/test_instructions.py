@@ -5,10 +5,12 @@ import re
 from pathlib import Path
 
 import pytest
+import triton
 
 from support.checking import run
 
 ROOT = Path(__file__).parents[2]
+MANUAL = (ROOT / "docs" / "kernels.md").read_text()
 MATRIX = {
     "cdna2": {"16-bit": "v_mfma_f32_16x16x16bf16_1k", "FP8": "v_mfma_f32_16x16x16bf16_1k"},
     "cdna3": {"16-bit": "v_mfma_f32_16x16x16_bf16", "FP8": "v_mfma_f32_16x16x32_fp8_fp8"},
@@ -19,10 +21,9 @@ MATRIX = {
 
 def documented(card):
     """Each loop's figure in the manual. Bold ones are over the budget."""
-    text = (ROOT / "docs" / "kernels.md").read_text()
     header, _, *rows = (
         [cell.strip() for cell in line.split("|")]
-        for line in re.search(r"\| Loop .*?\n\n", text, re.S)[0].split("\n")[:-2]
+        for line in re.search(r"\| Loop .*?\n\n", MANUAL, re.S)[0].split("\n")[:-2]
     )
     return {row[1]: row[header.index(card)] for row in rows}
 
@@ -36,7 +37,8 @@ def test_decode_loops(name):
     for title, loop in card["loops"].items():
         assert loop["scratch_bytes"] == 0, title
         assert loop["per_byte"] <= card["budget"] or manual[title].startswith("**"), (title, loop["per_byte"])
-        assert loop["per_byte"] <= 1.25 * float(manual[title].strip("*")) + 0.5, (title, loop["per_byte"])
+        if f"from Triton {triton.__version__}," in MANUAL:  # another compiler gives other counts
+            assert loop["per_byte"] == float(manual[title].strip("*")), title
         if "weights" in title:
             form, tokens = re.fullmatch(r"(\S+) weights, (\d+) tokens?", title).groups()
             assert loop["wide_load_share"] >= 1, title
