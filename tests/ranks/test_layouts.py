@@ -29,7 +29,13 @@ def _layouts():
     cases = [(name, {TP: 3}) for name in MODELS]
     cases += [("qwen3_next", {TP: 8}), ("qwen3_next_fp8", {TP: 2} | EP)]
     cases += [("mistral4_fp8", {TP: 2} | EP), ("qwen3_next", {PP: 3}), ("kimi_k25_int4", {TP: 2, PP: 2})]
-    return [pytest.param(name, layout, id=f"{name} {layout}") for name, layout in cases]
+    # CI takes each architecture through its quantized form, and has eight ranks below.
+    slow = [(name, {TP: 3}) for name in ("qwen3_next", "deepseek_v3", "mistral4", "kimi_k25")] + [
+        ("qwen3_next", {TP: 8})
+    ]
+    return [
+        pytest.param(*case, id="{} {}".format(*case), marks=[pytest.mark.matrix] * (case in slow)) for case in cases
+    ]
 
 
 @pytest.mark.parametrize(("name", "layout"), _layouts())

@@ -5,15 +5,15 @@ import torch
 
 from support import oracle
 from support.checkpoints import random_prompts
-from support.plugins import FAMILIES, ON_GPU, install
+from support.plugins import FAMILIES, ON_GPU, SLOW_ON_CPU, install
 from support.servers import serve
 
 pytestmark = pytest.mark.usefixtures("one_core")
 # The kit and test_large_families.py interpret every family's kernels, so CI takes only one through a server.
-SLOW = [] if ON_GPU else [pytest.mark.matrix]
+CASES = [pytest.param(name, marks=[] if name == "rdna2" else SLOW_ON_CPU) for name in FAMILIES]
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[] if name == "rdna2" else SLOW) for name in FAMILIES])
+@pytest.mark.parametrize("name", CASES)
 def test_matches_transformers(tiny, name):
     dtype = torch.bfloat16 if ON_GPU and name != "rdna2" else torch.float16
     with serve(tiny, "--plugin", name, "--max-num-batched-tokens", 16, "--num-gpu-blocks-override", 40) as server:

@@ -5,11 +5,12 @@ import pytest
 from support import inprocess, oracle
 from support.checkpoints import random_prompts
 from support.families import assert_matches_transformers
-from support.plugins import AMD, ON_GPU
+from support.plugins import ON_GPU
 from support.tiny import MODELS, Tiny
 
 # One model for each kind of attention and of quantization. The kernel tests cross formats with families.
-CASES = [(name, model) for name in AMD for model in ("qwen3_next", "deepseek_v3_fp8")]
+# test_evidence.py has every family with each of the published models.
+CASES = [("cdna2", "qwen3_next"), ("cdna3", "deepseek_v3_fp8"), ("rdna2", "deepseek_v3_fp8")]
 CASES += [("cdna2", "kimi_k25_int4"), ("cdna3", "mistral4_fp8"), ("cdna4", "qwen3_next_fp8"), ("rdna2", "qwen3_moe")]
 CASES += [pytest.param("hopper", model, marks=pytest.mark.gpu) for model in MODELS]
 

@@ -4,6 +4,7 @@ import importlib
 import os
 import textwrap
 
+import pytest
 import torch
 
 from engine.hardware.machine import detect
@@ -13,7 +14,8 @@ AMD = ["cdna2", "cdna3", "cdna4", "rdna2"]
 FAMILIES = [*AMD, "hopper"]
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-HALVES = [torch.float16, torch.bfloat16]
+SLOW_ON_CPU = [] if ON_GPU else [pytest.mark.matrix]
+HALVES = [torch.float16, pytest.param(torch.bfloat16, marks=SLOW_ON_CPU)]  # the kit interprets bf16 as well
 FORMATS = {
     "block fp8": WeightFormat("fp8", 128, 128, fp8_inputs=True),
     "channel fp8": WeightFormat("fp8"),
