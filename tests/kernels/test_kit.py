@@ -12,7 +12,7 @@ import torch
 from engine import testing
 from engine.plugin import CacheSpec, PagedAttentionSpec
 from support.checking import assert_sound, check, model_folder, run
-from support.plugins import AMD, FAMILIES, ON_GPU, gated_product, install
+from support.plugins import AMD, FAMILIES, ON_GPU, family, gated_product, install
 from support.published import QWEN3_8B
 
 pytestmark = pytest.mark.usefixtures("one_core")
@@ -25,9 +25,17 @@ def assert_all_pass(outcomes):
 
 
 @pytest.mark.skipif(ON_GPU, reason="the GPU runs them")
-@pytest.mark.parametrize("name", AMD)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.matrix] * (name != "cdna3")) for name in AMD])
 def test_interpreted(name):
     assert_all_pass(testing.examine(name, ["interpreted"]))
+
+
+@pytest.mark.skipif(ON_GPU, reason="the GPU runs them")
+@pytest.mark.parametrize("name", ["cdna2", "cdna4", "rdna2"])
+def test_interpreted_products(name):
+    """These hold the bit operations, `dot_scaled` and `v_dot2`, which are each family's own."""
+    products = [case for case in testing.cases(family(name).family.dtypes[0]) if case.name.startswith("linear")]
+    assert_all_pass(testing.examine(name, ["interpreted"], products))
 
 
 @pytest.mark.matrix
