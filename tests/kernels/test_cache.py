@@ -1,5 +1,6 @@
 """Triton's cache of compiled kernels, on a bad day."""
 
+import json
 import os
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import pytest
 from engine.hardware.placement import find_card
 from engine.registry import Registry
 from engine_kernels import cache
-from support.checking import COMPILING, assert_sound, check, model_folder
+from support.checking import COMPILING, assert_sound, check, model_folder, run
 from support.published import QWEN3_8B
 
 FLAGS = ("--max-num-batched-tokens", "1")
@@ -42,6 +43,30 @@ def test_after_a_killed_compile_two_more_start_and_a_read_only_cache_is_still_re
     assert stand_in != kernels
     assert_sound(check(folder, "mi210", *FLAGS), "cdna2")
     assert not list(stand_in.glob("*/*.hsaco"))
+
+
+KEYS = """
+import json, sys
+from engine_cdna3 import plugin
+from engine_kernels import launch
+from engine_kernels.device import attention, experts, latent, products
+
+toolchain = plugin.engine_toolchain()
+toolchain.compile_only(plugin.family.cards[0])
+toolchain.share_work(lambda name: False)
+kernels = [products.matvec, experts.few_down, products.matmul, experts.grouped, attention.decode, latent.decode_latent]
+keys = {}
+for kernel in kernels[:: int(sys.argv[1])]:
+    launch(kernel, (1,))
+    keys[kernel.__name__] = kernel.cache_key
+print(json.dumps(keys))
+"""
+
+
+def test_a_kernels_key_does_not_depend_on_what_was_launched_before():
+    forwards, backwards = (json.loads(run("-c", KEYS, step).stdout) for step in (1, -1))
+    assert len(forwards) == 6
+    assert forwards == backwards
 
 
 def test_a_cache_that_cannot_be_made_gets_a_stand_in(monkeypatch):

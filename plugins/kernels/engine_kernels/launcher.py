@@ -89,6 +89,18 @@ def _for_compiler(record: Any) -> Any:
     return kind(*(tl.constexpr(getattr(record, name)) for name in names))
 
 
+def _hash_helpers_first(function: Any, callers: tuple[Any, ...] = ()) -> str:
+    """Before Triton 3.8, a cache key holds the constants of only those helpers that were hashed earlier.
+
+    So it would depend on the order of launches, and one process would miss what another had compiled.
+    """
+    source = function.fn
+    for helper in map(source.__globals__.get, source.__code__.co_names):
+        if isinstance(helper, type(function)) and helper.hash is None and helper.fn not in (source, *callers):
+            _hash_helpers_first(helper, (source, *callers))
+    return str(function.cache_key)
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: object) -> None:
     """Use it in place of `kernel[grid](...)`, so that the kernel can be compiled without its card.
 
@@ -96,6 +108,8 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: 
     or `type`, which are Triton's own.
     """
     if hasattr(kernel, "device_caches"):  # not the interpreter's
+        if kernel.hash is None:
+            _hash_helpers_first(kernel)
         for name, constant in constants.items():
             if hasattr(constant, "__dataclass_fields__"):
                 constants[name] = _for_compiler(constant)
