@@ -11,6 +11,7 @@ from engine.planning.plan import make_plan
 from engine.registry import Registry
 from support import oracle, published
 from support.checkpoints import random_prompts
+from support.matrix import in_ci
 from support.mixed import assert_prompt_logprobs
 from support.plugins import FAMILIES
 from support.tiny import MODELS, Tiny
@@ -24,7 +25,9 @@ def cached(llm, prompt):
     return llm.generate({"prompt_token_ids": prompt}, SamplingParams(max_tokens=1))[0].num_cached_tokens
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", in_ci(MODELS, "qwen3_moe", "qwen3_next_fp8", "deepseek_v3_fp8", "mistral4_fp8", "kimi_k25_int4")
+)
 def test_alone_batched_chunked_cached_and_preempted(name, tmp_path, capfd):
     tiny, prompts = Tiny(name, tmp_path), random_prompts(70, 1, 15, 17, 30)
     with start(tiny, max_num_batched_tokens=16, block_size=8, num_gpu_blocks_override=15) as llm:

@@ -6,7 +6,7 @@ import torch
 from engine.plugin import CacheSpec, Norm, PagedAttentionSpec, PagedAttentionWeights
 from engine.selftest.attention import compare_attention
 from support.offsets import far_page_equals_first
-from support.plugins import DEVICE, FAMILIES, HALVES, family, target_for
+from support.plugins import DEVICE, HALVES, KERNEL_FAMILIES, family, target_for
 
 MIXED = [(0, 1), (14, 1), (15, 1), (16, 1), (0, 17), (45, 2), (70, 21)]
 
@@ -43,13 +43,13 @@ def make(
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", KERNEL_FAMILIES)
 def test_mixed_batch(name, dtype):
     compare_attention(make(name, dtype, size=128), [*MIXED, (130, 70)], DEVICE)
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", KERNEL_FAMILIES)
 def test_one_long_row_among_short_ones_and_padding(name, dtype):
     compare_attention(make(name, dtype, heads=2, kv_heads=1), [(3, 1), (700, 1), (128, 1)], DEVICE, padding=2)
 
@@ -70,7 +70,7 @@ def test_head_sizes(size, rotary):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", KERNEL_FAMILIES)
 def test_an_fp8_cache_in_the_chips_flavour_and_an_output_gate(name, dtype):
     compare_attention(make(name, dtype, fp8=family(name).family.fp8, gate=True), [(200, 1), *MIXED[3:]], DEVICE)
 
@@ -80,7 +80,7 @@ def test_fp32():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", KERNEL_FAMILIES)
 def test_long_contexts(name):
     kernel = make(name, torch.bfloat16, size=128)
     compare_attention(kernel, [(40000, 1), *[(n, 1) for n in range(1, 900, 37)], (9000, 1500)], DEVICE)

@@ -120,7 +120,8 @@ def test_scenario_3s_layers_leave_nothing_to_compile(tmp_path):
     assert served["launches"] > served["hits"] >= len(findings["kernels"]) - 1
 
 
-@pytest.mark.parametrize("model", ["deepseek_v3_fp8", pytest.param("qwen3_next_fp8", marks=pytest.mark.matrix)])
+@pytest.mark.matrix
+@pytest.mark.parametrize("model", ["deepseek_v3_fp8", "qwen3_next_fp8"])
 def test_a_checkpoint_on_mi308x_leaves_nothing_to_compile(tmp_path, model):
     folder, env = Tiny(model, tmp_path).folder, {"TRITON_CACHE_DIR": str(tmp_path / "cache")}
     options = {"dtype": "bfloat16", "kv_cache_dtype": "fp8", "max_num_batched_tokens": 8, "num_gpu_blocks_override": 99}

@@ -7,7 +7,7 @@ from engine.plugin import DeltaRuleSpec, DeltaRuleWeights, Norm, Span
 from engine.reference.delta import DeltaRule
 from engine.selftest.attention import compare_delta_drafts, compare_delta_rule
 from engine.selftest.inputs import Random, make_batch, require_close
-from support.plugins import DEVICE, FAMILIES, HALVES, family, target_for
+from support.plugins import DEVICE, HALVES, KERNEL_FAMILIES, family, target_for
 
 
 def make(name, dtype=torch.float16, *, key_heads=1, value_heads=2, key=32, value=16, taps=4, drafts=0):
@@ -25,7 +25,7 @@ def make(name, dtype=torch.float16, *, key_heads=1, value_heads=2, key=32, value
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", KERNEL_FAMILIES)
 def test_chunks_and_steps_hand_over_the_state(name, dtype):
     compare_delta_rule(make(name, dtype, key=128, value=128), [(65, 1, 0), (1, 2, 1), (1, 1, 1), (3, 17, 1)], DEVICE)
 

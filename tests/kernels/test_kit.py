@@ -12,7 +12,8 @@ import torch
 from engine import testing
 from engine.plugin import CacheSpec, PagedAttentionSpec
 from support.checking import assert_sound, check, model_folder, run
-from support.plugins import AMD, FAMILIES, ON_GPU, family, gated_product, install
+from support.matrix import in_ci
+from support.plugins import AMD, FAMILIES, ON_GPU, gated_product, install
 from support.published import QWEN3_8B
 
 pytestmark = pytest.mark.usefixtures("one_core")
@@ -25,17 +26,10 @@ def assert_all_pass(outcomes):
 
 
 @pytest.mark.skipif(ON_GPU, reason="the GPU runs them")
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.matrix] * (name != "cdna3")) for name in AMD])
+@pytest.mark.parametrize("name", in_ci(AMD, "cdna3"))
 def test_interpreted(name):
+    """CI has the other families' bit operations, `dot_scaled` and `v_dot2` from test_quantized.py."""
     assert_all_pass(testing.examine(name, ["interpreted"]))
-
-
-@pytest.mark.skipif(ON_GPU, reason="the GPU runs them")
-@pytest.mark.parametrize("name", ["cdna2", "cdna4", "rdna2"])
-def test_interpreted_products(name):
-    """These hold the bit operations, `dot_scaled` and `v_dot2`, which are each family's own."""
-    products = [case for case in testing.cases(family(name).family.dtypes[0]) if case.name.startswith("linear")]
-    assert_all_pass(testing.examine(name, ["interpreted"], products))
 
 
 @pytest.mark.matrix
@@ -50,8 +44,8 @@ def test_run(name):
     assert_all_pass(testing.examine(name, ["run"]))
 
 
-@pytest.mark.parametrize("size", [*(pytest.param(size, marks=pytest.mark.matrix) for size in (64, 256)), 576])
-@pytest.mark.parametrize("name", AMD)
+@pytest.mark.parametrize("size", in_ci([64, 256, 576], 576))
+@pytest.mark.parametrize("name", in_ci(AMD, "cdna3", "rdna2"))
 def test_any_head_size_fits_lds(name, size):
     cache = CacheSpec(vectors=16, size=size, page_size=24, dtype=torch.float16)
     sizes = {"heads": 32, "kv_heads": 8, "head_size": size, "rotary_size": size}

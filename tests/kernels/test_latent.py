@@ -6,7 +6,7 @@ import torch
 from engine.plugin import CacheSpec, LatentAttentionSpec, LatentAttentionWeights, Norm, QueryGrowth
 from engine.selftest.attention import compare_attention
 from support.offsets import far_page_equals_first
-from support.plugins import DEVICE, FAMILIES, HALVES, ON_GPU, family, target_for
+from support.plugins import DEVICE, HALVES, KERNEL_FAMILIES, ON_GPU, family, target_for
 
 MIXED = [(0, 1), (15, 1), (150, 1), (0, 17), (45, 2)]
 
@@ -22,7 +22,7 @@ def make(name, dtype=torch.float16, *, heads=2, latent=48, plain=24, rotary=8, p
 
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("quantized", [False, True])
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", KERNEL_FAMILIES)
 def test_the_published_sizes(name, quantized, dtype):
     kernel = make(name, dtype, latent=512, plain=128, rotary=64, fp8=family(name).family.fp8 if quantized else None)
     compare_attention(kernel, [*MIXED[1:], (20, 140 if ON_GPU else 40)], DEVICE)

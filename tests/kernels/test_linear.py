@@ -3,7 +3,7 @@ import torch
 from torch.nn import functional
 
 from engine.plugin import LinearSpec, LinearWeights, Matrix, Norm
-from support.plugins import DEVICE, FAMILIES, HALVES, family, target_for
+from support.plugins import DEVICE, HALVES, KERNEL_FAMILIES, family, target_for
 
 FORMS = {
     "qkv": {"norm": Norm(1e-5), "bias": True},
@@ -44,7 +44,7 @@ def check(kernel, tokens, scale=1.0):
 
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", KERNEL_FAMILIES)
 def test_every_variant(name, form, dtype):
     kernel = make(name, 200, 75, dtype, **FORMS[form])
     for tokens in kernel.variants:
@@ -54,7 +54,7 @@ def test_every_variant(name, form, dtype):
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("inputs", [2048, 2040])
 @pytest.mark.parametrize("form", ["gated", "residual with bias"])
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", KERNEL_FAMILIES)
 def test_long_rows_are_split(name, form, inputs, dtype):
     kernel = make(name, inputs, 40, dtype, **FORMS[form])
     assert kernel.workspace_bytes

@@ -6,7 +6,7 @@ import torch
 from engine.plugin import MoeSpec, MoeWeights, Norm, Routing
 from engine.selftest.cases import compare
 from engine.selftest.inputs import Random
-from support.plugins import DEVICE, FAMILIES, FORMATS, HALVES, family, target_for
+from support.plugins import DEVICE, FORMATS, HALVES, KERNEL_FAMILIES, family, target_for
 
 GROUPED = Routing(top_k=3, scoring="sigmoid", bias=True, groups=3, top_groups=2, scale=2.5)
 
@@ -27,7 +27,7 @@ def make(name, dtype=torch.float16, *, hidden=64, inner=24, experts=9, routing=G
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", KERNEL_FAMILIES)
 def test_every_variant(name, dtype):
     kernel = make(name, dtype, experts=3, routing=Routing(top_k=2), shared=True, shared_gate=True)
     for tokens in kernel.variants:

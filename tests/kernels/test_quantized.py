@@ -13,7 +13,7 @@ from engine.selftest.cases import compare
 from engine.selftest.inputs import Random
 from engine_kernels import launch
 from engine_kernels.device.formats import narrow_fp8, widen_fp8
-from support.plugins import DEVICE, FAMILIES, FORMATS, HALVES, ON_GPU, family, target_for
+from support.plugins import DEVICE, FORMATS, HALVES, KERNEL_FAMILIES, ON_GPU, family, target_for
 
 FLAVOURS = [torch.float8_e4m3fn, torch.float8_e4m3fnuz]
 
@@ -96,7 +96,7 @@ def check(kernel, tokens, fp8=torch.float8_e4m3fn):
 
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("form", FORMATS)
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", KERNEL_FAMILIES)
 def test_every_format_on_every_family(name, form, dtype):
     for inputs, tokens in ((352, 1), (352, 3), (1024, 3), (256, 70)):
         check(make(family(name), FORMATS[form], inputs, 136, dtype), tokens, family(name).family.fp8)

@@ -55,7 +55,10 @@ def from_wheels(checkout, family):
     return wheels
 
 
-@pytest.mark.parametrize(("form", "family"), [(from_folder, "cdna3"), (from_git, "rdna2"), (from_wheels, "cdna2")])
+@pytest.mark.parametrize(
+    ("form", "family"),
+    [pytest.param(from_folder, "cdna3", marks=pytest.mark.matrix), (from_git, "rdna2"), (from_wheels, "cdna2")],
+)
 def test_only_the_family_asked_for_works_outside_the_checkout(checkout, tmp_path, tiny, form, family):
     environment, borrowed = tmp_path / "venv", tmp_path / "borrowed"
     venv.create(environment)

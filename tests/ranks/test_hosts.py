@@ -5,6 +5,8 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+import pytest
+
 from support import oracle
 from support.checkpoints import random_prompts
 from support.servers import ENGINE, run_engine, serve
@@ -35,6 +37,7 @@ def test_with_flags(tiny):
     oracle.assert_exact(oracle.load(tiny), runs)
 
 
+@pytest.mark.matrix
 def test_under_torchrun(tiny):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
     torchrun.append(f"--master-port={free_port()}")

@@ -5,6 +5,7 @@ import pytest
 from engine import LLM, EngineError
 from support import oracle
 from support.checkpoints import random_prompts, write_checkpoint
+from support.matrix import in_ci
 from support.mixed import check_mixed_batch
 from support.tiny import MODELS, Tiny
 
@@ -24,27 +25,20 @@ def check(folder, model, layout, *, mixed=False):
             check_mixed_batch(llm, model)
 
 
-def _layouts():
-    # Three ranks divide nothing evenly, so every model gets those.
-    cases = [(name, {TP: 3}) for name in MODELS]
-    cases += [("qwen3_next", {TP: 8}), ("qwen3_next_fp8", {TP: 2} | EP)]
-    cases += [("mistral4_fp8", {TP: 2} | EP), ("qwen3_next", {PP: 3}), ("kimi_k25_int4", {TP: 2, PP: 2})]
-    # CI takes each architecture through its quantized form, and has eight ranks below.
-    slow = [(name, {TP: 3}) for name in ("qwen3_next", "deepseek_v3", "mistral4", "kimi_k25")] + [
-        ("qwen3_next", {TP: 8})
-    ]
-    return [
-        pytest.param(*case, id="{} {}".format(*case), marks=[pytest.mark.matrix] * (case in slow)) for case in cases
-    ]
+# Three ranks divide nothing evenly, so every model gets those.
+LAYOUTS = [(name, {TP: 3}) for name in MODELS] + [("qwen3_next", {TP: 8}), ("qwen3_next", {PP: 3})]
+LAYOUTS += [("qwen3_next_fp8", {TP: 2} | EP), ("mistral4_fp8", {TP: 2} | EP), ("kimi_k25_int4", {TP: 2, PP: 2})]
+EACH_WAY = [("qwen3_next_fp8", {TP: 3}), ("deepseek_v3_fp8", {TP: 3}), ("mistral4_fp8", {TP: 2} | EP)]
+EACH_WAY += [("qwen3_next", {PP: 3}), ("kimi_k25_int4", {TP: 2, PP: 2})]
 
 
-@pytest.mark.parametrize(("name", "layout"), _layouts())
+@pytest.mark.parametrize(("name", "layout"), in_ci(LAYOUTS, *EACH_WAY), ids=str)
 def test_the_large_architectures(name, layout, tmp_path):
     tiny = Tiny(name, tmp_path)
     check(tiny.folder, tiny.load(), layout)
 
 
-@pytest.mark.parametrize(("width", "ranks"), [(1536, 8), (640, 2), (640, 4)])
+@pytest.mark.parametrize(("width", "ranks"), in_ci([(1536, 8), (640, 2), (640, 4)], (640, 4)))
 def test_a_shard_cuts_a_quantization_block(width, ranks, tmp_path):
     tiny = Tiny("deepseek_v3_fp8", tmp_path, moe_intermediate_size=width)
     check(tiny.folder, tiny.load(), {TP: ranks})

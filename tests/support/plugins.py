@@ -15,6 +15,8 @@ FAMILIES = [*AMD, "hopper"]
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 SLOW_ON_CPU = [] if ON_GPU else [pytest.mark.matrix]
+# Hopper's plugin has no code of its own, so on a CPU it only repeats the others with its tiles.
+KERNEL_FAMILIES = [*AMD, pytest.param("hopper", marks=SLOW_ON_CPU)]
 HALVES = [torch.float16, pytest.param(torch.bfloat16, marks=SLOW_ON_CPU)]  # the kit interprets bf16 as well
 FORMATS = {
     "block fp8": WeightFormat("fp8", 128, 128, fp8_inputs=True),
