@@ -1,7 +1,8 @@
 """What Triton's interpreter lacks or gets wrong, so that it can run the kernels' source as it is shipped.
 
 It has no bf16 arithmetic, rounds to FP8 wrongly, and before 3.8 knows neither e4m3fnuz nor `dot_scaled`. It has no
-inline assembly. Each is supplied here from its definition, with PyTorch's number formats.
+inline assembly. Each is supplied here from its definition, with PyTorch's number formats. Nor does it notice a
+stray pointer.
 """
 
 import dataclasses
@@ -15,6 +16,8 @@ import triton.language as tl
 from numpy.typing import NDArray
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
+
+from engine_kernels.bounds import Bounds
 
 _NARROW = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e4b8": torch.float8_e4m3fnuz}
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
@@ -62,6 +65,28 @@ class _Assembled:
 
 
 class _Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
+    bounds: Bounds | None = None
+
+    def _check(self, verb: str, pointers: Any, mask: Any) -> None:
+        if self.bounds:
+            self.bounds.check(verb, pointers.data, mask.data, max(pointers.get_element_ty().primitive_bitwidth // 8, 1))
+
+    def create_masked_load(self, pointers: Any, mask: Any, *rest: Any) -> Any:
+        self._check("reads", pointers, mask)
+        return super().create_masked_load(pointers, mask, *rest)
+
+    def create_masked_store(self, pointers: Any, values: Any, mask: Any, *rest: Any) -> Any:
+        self._check("writes", pointers, mask)
+        return super().create_masked_store(pointers, values, mask, *rest)
+
+    def create_atomic_rmw(self, operation: Any, pointers: Any, values: Any, mask: Any, *rest: Any) -> Any:
+        self._check("writes", pointers, mask)
+        return super().create_atomic_rmw(operation, pointers, values, mask, *rest)
+
+    def create_int_to_ptr(self, *given: Any) -> Any:
+        self.bounds = None  # a table of addresses can lead to any tensor
+        return super().create_int_to_ptr(*given)
+
     def get_bf16(self, value: float) -> Any:
         return _stored(np.array([value]), tl.bfloat16)
 
@@ -114,3 +139,11 @@ def install() -> None:
         return called(function, *arguments, **constants)
 
     interpreter.InterpretedFunction.__call__ = call
+    to_host = interpreter.GridExecutor._init_args_hst
+
+    def bounded(executor: Any, *given: Any) -> Any:
+        arguments, named = to_host(executor, *given)
+        builder.bounds = Bounds([*arguments, *named.values()])
+        return arguments, named
+
+    interpreter.GridExecutor._init_args_hst = bounded
