@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -24,6 +25,14 @@ def _own_caches(tmp_path_factory):
     if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already occupy every core
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _own_plugins():
+    """Made-up plugins share their names, so one that stayed imported would stand in for the next test's."""
+    yield
+    for name in [name for name in sys.modules if name.startswith("plugin_")]:
+        del sys.modules[name]
 
 
 @pytest.fixture
