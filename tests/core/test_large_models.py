@@ -104,7 +104,7 @@ def test_dummy_weights(name, tmp_path):
         (published.KIMI_K27, "1026.41", 0.58),
     ],
 )
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", in_ci(FAMILIES, "cdna3", "rdna2"))
 def test_full_size_plans(name, config, billions, most_bytes_each):
     registry = Registry.load()
     plugin = registry.plugins[name]

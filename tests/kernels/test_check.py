@@ -10,6 +10,7 @@ import pytest
 
 from support import published
 from support.checking import assert_sound, check, instructions, model_folder, run
+from support.matrix import in_ci
 from support.plugins import install
 from support.tiny import Tiny
 
@@ -98,11 +99,13 @@ def serve_on_mocked_hip(arch, units, env, **options):
 
 
 @pytest.mark.usefixtures("one_core")
-def test_scenario_3s_layers_leave_nothing_to_compile(tmp_path):
+@pytest.mark.parametrize("tokens", in_ci([64, 2048], 64))
+def test_scenario_3s_layers_leave_nothing_to_compile(tmp_path, tokens):
     # Scenario 3's share of a layer, with a vocabulary that the CPU's reference can afford.
     share = {"num_attention_heads": 16, "num_key_value_heads": 4, "intermediate_size": 6144, "vocab_size": 2048}
     folder, env = model_folder(tmp_path, SMALL | share), {"TRITON_CACHE_DIR": str(tmp_path / "cache")}
-    findings = check(folder, "V620", "--max-num-seqs", 16, "--dump", tmp_path / "dump", env=env)
+    flags = ("--max-num-seqs", 16, "--max-num-batched-tokens", tokens)
+    findings = check(folder, "V620", *flags, "--dump", tmp_path / "dump", env=env)
     assert_sound(findings, "rdna2")
     assembly = {each["file"]: (tmp_path / "dump" / each["file"]).read_text() for each in findings["kernels"]}
     assert sorted(assembly) == sorted(path.name for path in (tmp_path / "dump").glob("*.s"))
@@ -115,7 +118,7 @@ def test_scenario_3s_layers_leave_nothing_to_compile(tmp_path):
 
     # The pool is over 2 GiB here, and under it in the next test.
     options = {"model": str(folder), "load_format": "dummy", "max_num_seqs": 16, "kv_cache_memory_bytes": 3 * GIB}
-    served = serve_on_mocked_hip("gfx1030", 72, env, **options)
+    served = serve_on_mocked_hip("gfx1030", 72, env, max_num_batched_tokens=tokens, **options)
     assert served["compiled"] == []
     assert served["launches"] > served["hits"] >= len(findings["kernels"]) - 1
 

@@ -78,6 +78,7 @@ def test_a_wrong_plugin_fails(tmp_path):
     assert "compiled: skipped. It has no family" in done.stdout
 
 
+@pytest.mark.matrix
 def test_a_family_that_reads_fp8_in_the_wrong_flavour_fails(tmp_path, monkeypatch):
     source = """
         from engine.plugin import hookimpl
