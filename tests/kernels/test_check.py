@@ -99,7 +99,7 @@ def serve_on_mocked_hip(arch, units, env, **options):
 
 
 @pytest.mark.usefixtures("one_core")
-@pytest.mark.parametrize("tokens", in_ci([64, 2048], 64))
+@pytest.mark.parametrize("tokens", in_ci([64, 8192], 64))
 def test_scenario_3s_layers_leave_nothing_to_compile(tmp_path, tokens):
     # Scenario 3's share of a layer, with a vocabulary that the CPU's reference can afford.
     share = {"num_attention_heads": 16, "num_key_value_heads": 4, "intermediate_size": 6144, "vocab_size": 2048}

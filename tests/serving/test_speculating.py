@@ -102,6 +102,7 @@ def test_a_kernel_that_cannot_verify_is_passed_over(tiny, tmp_path, monkeypatch)
     "model", ["qwen3_next", pytest.param("deepseek_v3", marks=[] if ON_GPU else pytest.mark.matrix)]
 )
 @pytest.mark.parametrize("name", FAMILIES if ON_GPU else ["cdna3"])
+@pytest.mark.filterwarnings("ignore:overflow encountered")  # padding rows hold whatever was in memory
 def test_a_familys_kernels(name, model, tmp_path):
     """Interpreted, or on the GPU with graphs. In fp32, so that every token and every draft can be judged."""
     tiny = Predicting(model, tmp_path)
