@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from support.matrix import in_ci
 from support.servers import serve
 
 pytestmark = pytest.mark.install
@@ -55,10 +56,11 @@ def from_wheels(checkout, family):
     return wheels
 
 
-@pytest.mark.parametrize(
-    ("form", "family"),
-    [pytest.param(from_folder, "cdna3", marks=pytest.mark.matrix), (from_git, "rdna2"), (from_wheels, "cdna2")],
-)
+# CI's own set-up installs from the folder.
+PACKAGED = [(from_git, "rdna2"), (from_wheels, "cdna2")]
+
+
+@pytest.mark.parametrize(("form", "family"), in_ci([(from_folder, "cdna3"), *PACKAGED], *PACKAGED))
 def test_only_the_family_asked_for_works_outside_the_checkout(checkout, tmp_path, tiny, form, family):
     environment, borrowed = tmp_path / "venv", tmp_path / "borrowed"
     venv.create(environment)

@@ -44,9 +44,10 @@ def test_a_shard_cuts_a_quantization_block(width, ranks, tmp_path):
     check(tiny.folder, tiny.load(), {TP: ranks})
 
 
-@pytest.mark.parametrize(
-    "layout", [pytest.param({TP: 6}, marks=pytest.mark.matrix), {TP: 2, PP: 2}, {DP: 2, TP: 2}], ids=str
-)
+MIXED = [{TP: 2, PP: 2}, {DP: 2, TP: 2}]
+
+
+@pytest.mark.parametrize("layout", in_ci([{TP: 6}, *MIXED], *MIXED), ids=str)
 def test_shapes_that_do_not_divide(layout, tmp_path):
     shape = {"num_attention_heads": 8, "num_key_value_heads": 2, "vocab_size": 1001}
     folder = write_checkpoint(tmp_path, "Llama", **shape, tie_word_embeddings=True, attention_bias=True, mlp_bias=True)

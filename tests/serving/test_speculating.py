@@ -14,7 +14,7 @@ from support import oracle
 from support.checkpoints import SMOLLM, random_prompts
 from support.drafting import WRONG_AT, Bench
 from support.mixed import check_mixed_batch
-from support.plugins import FAMILIES, ON_GPU, install
+from support.plugins import FAMILIES, ON_GPU, SLOW_ON_CPU, install
 from support.predictors import Predicting
 from support.servers import serve
 
@@ -98,9 +98,7 @@ def test_a_kernel_that_cannot_verify_is_passed_over(tiny, tmp_path, monkeypatch)
     assert "does not verify drafts" in attention.refusals[0].reason
 
 
-@pytest.mark.parametrize(
-    "model", ["qwen3_next", pytest.param("deepseek_v3", marks=[] if ON_GPU else pytest.mark.matrix)]
-)
+@pytest.mark.parametrize("model", ["qwen3_next", pytest.param("deepseek_v3", marks=SLOW_ON_CPU)])
 @pytest.mark.parametrize("name", FAMILIES if ON_GPU else ["cdna3"])
 @pytest.mark.filterwarnings("ignore:overflow encountered")  # padding rows hold whatever was in memory
 def test_a_familys_kernels(name, model, tmp_path):
