@@ -31,7 +31,7 @@ class Bounds:
         if not used.size:
             return
         lowest, highest = int(used.min()), int(used.max())
-        if any(start <= lowest and highest + size <= end for start, end in self._spans):
+        if any(start <= lowest and highest + size <= end for start, end in self._spans):  # the usual case, quickly
             return
         for start, end in self._spans:  # `tl.where` can mix the pointers of several tensors
             used = used[(used < start) | (used + size > end)]
