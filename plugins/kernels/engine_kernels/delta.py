@@ -94,17 +94,23 @@ class DeltaRule(Tiled, DeltaRuleKernel):
                 num_stages=1,
             )
             return out
+        heads, results = self.spec.value_heads, torch.empty_like(out)
         if batch.decodes:
+            half = self._shape.value_block // 2
             launch(
                 delta_steps.step_delta,
-                (self.spec.value_heads, batch.decodes),
-                *(x, weights.convolution, weights.log_rate, weights.bias, weights.norm),
-                *(states, batch.positions, batch.seats, out),
+                (heads * ceil_div(self.spec.value_size, half), batch.decodes),
+                *(x, weights.convolution, weights.log_rate, weights.bias),
+                *(states, batch.positions, batch.seats, results),
                 SHAPE=self._shape,
-                num_warps=self._tile.step_warps,
+                COLUMNS=half,
+                num_warps=max(self._tile.step_warps // 2, 1),
             )
         if x.shape[0] > batch.decodes:
-            self._run_chunks(x, self._convolve(x, weights, states, batch), weights, states, batch, out)
+            self._run_chunks(x, self._convolve(x, weights, states, batch), weights, states, batch, results)
+        at_once = max(_AT_ONCE // self._shape.value_block, 1)
+        grid = (x.shape[0], ceil_div(heads, at_once))
+        launch(delta_chunks.gated_norm, grid, results, x, weights.norm, out, SHAPE=self._shape, AT_ONCE=at_once)
         return out
 
     def _convolve(self, x: Tensor, weights: DeltaRuleWeights, states: Tensor, batch: Batch) -> Tensor:
@@ -128,7 +134,7 @@ class DeltaRule(Tiled, DeltaRuleKernel):
         return mixed
 
     def _run_chunks(
-        self, x: Tensor, mixed: Tensor, weights: DeltaRuleWeights, states: Tensor, batch: Batch, out: Tensor
+        self, x: Tensor, mixed: Tensor, weights: DeltaRuleWeights, states: Tensor, batch: Batch, results: Tensor
     ) -> None:
         spec, tile, first = self.spec, self._tile, batch.decodes
         tokens, heads, rows = x.shape[0], spec.value_heads, batch.seats.shape[0] - first
@@ -147,7 +153,6 @@ class DeltaRule(Tiled, DeltaRuleKernel):
             num_stages=1,
             **self._options,
         )
-        results = torch.empty_like(out)
         launch(
             delta_chunks.scan_chunks,
             (ceil_div(spec.value_size, tile.columns), heads, rows),
@@ -156,6 +161,3 @@ class DeltaRule(Tiled, DeltaRuleKernel):
             **tile.constants,
             **self._options,
         )
-        at_once = max(_AT_ONCE // self._shape.value_block, 1)
-        grid = (tokens - first, ceil_div(heads, at_once))
-        launch(delta_chunks.gated_norm, grid, results, x, weights.norm, out, first, SHAPE=self._shape, AT_ONCE=at_once)

@@ -201,17 +201,16 @@ def scan_chunks(
     tl.store(places, state, held)
 
 
-@triton.jit(do_not_specialize=["first_token"])
+@triton.jit
 def gated_norm(
     results: tl.tensor,
     x: tl.tensor,
     gains: tl.tensor,
     out: tl.tensor,
-    first_token: tl.tensor,
     SHAPE: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
-    token, heads = first_token + tl.program_id(0), tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
+    token, heads = tl.program_id(0), tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
     index, real, columns = (
         (token * SHAPE.value_heads + heads) * SHAPE.value_size,
         heads < SHAPE.value_heads,

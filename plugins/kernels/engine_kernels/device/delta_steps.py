@@ -1,4 +1,4 @@
-"""The gated delta rule for rows of one token, or of one and its drafts. A program holds a head's whole state."""
+"""The gated delta rule for rows of one token, or of one and its drafts. The state stays in registers."""
 
 import triton
 import triton.language as tl
@@ -13,20 +13,25 @@ def _advance(
     earlier: tl.tensor,
     position: tl.tensor,
     head: tl.tensor,
+    across: tl.tensor,
     ring: tl.tensor,
     weight: tl.tensor,
     log_rate: tl.tensor,
     bias: tl.tensor,
     SHAPE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """One token. Returns S × decay + k ⊗ update, then q and those three. Padding changes nothing."""
+    """One token, on the columns `across`. Returns S × decay + k ⊗ update, then q and those three.
+
+    Padding changes nothing.
+    """
     GROUP: tl.constexpr = SHAPE.value_heads // SHAPE.key_heads
     KEYS: tl.constexpr = SHAPE.key_heads * SHAPE.key_size
-    down, across = tl.arange(0, SHAPE.key_block)[:, None], tl.arange(0, SHAPE.value_block)[None, :]
+    down = tl.arange(0, SHAPE.key_block)[:, None]
     keyed, valued = (down < SHAPE.key_size) & (position >= 0), (across < SHAPE.value_size) & (position >= 0)
     # q and k as one tensor: apart, they are so small that every thread would load all that its rows of S need.
     both = head // GROUP * SHAPE.key_size + tl.minimum(down, SHAPE.key_size - 1) + KEYS * tl.arange(0, 2)[None, :]
     v_channels = 2 * KEYS + head * SHAPE.value_size + tl.minimum(across, SHAPE.value_size - 1)
+    strength, log_decay = head_gates(token, head, position >= 0, log_rate, bias, SHAPE)
     qk = convolved(token, earlier, position, ring, weight, both, keyed, SHAPE, True)
     v = convolved(token, earlier, position, ring, weight, v_channels, valued, SHAPE, True)
     line = ring + position % SHAPE.lines * SHAPE.channels
@@ -35,7 +40,6 @@ def _advance(
 
     q, k = tl.split(qk * tl.rsqrt(tl.sum(qk * qk, 0, keep_dims=True) + 1e-6))
     q, k = q[:, None] * SHAPE.key_size**-0.5, k[:, None]
-    strength, log_decay = head_gates(token, head, position >= 0, log_rate, bias, SHAPE)
     decay = tl.exp(log_decay)
     state *= decay
     update = strength * (v - tl.sum(state * k, 0, keep_dims=True))
@@ -69,25 +73,30 @@ def step_delta(
     weight: tl.tensor,
     log_rate: tl.tensor,
     bias: tl.tensor,
-    gains: tl.tensor,
     states: tl.tensor,
     positions: tl.tensor,
     seats: tl.tensor,
-    out: tl.tensor,
+    results: tl.tensor,
     SHAPE: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    """One-token rows, from the convolution to the gated norm. A program keeps one head's whole state in registers."""
-    head, row = tl.program_id(0), tl.program_id(1)
+    """One-token rows, from the convolution up to the gated norm. A program takes COLUMNS of one head's state.
+
+    With a whole state each, so few programs fit on a compute unit that memory idles while they compute.
+    """
+    PARTS: tl.constexpr = (SHAPE.value_size + COLUMNS - 1) // COLUMNS
+    head, part, row = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS, tl.program_id(1)
     position, slot = tl.load(positions + row), states + tl.load(seats + row).to(tl.int64) * SHAPE.slot
-    down, across = tl.arange(0, SHAPE.key_block)[:, None], tl.arange(0, SHAPE.value_block)[None, :]
+    down, across = tl.arange(0, SHAPE.key_block)[:, None], part * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     held = (down < SHAPE.key_size) & (across < SHAPE.value_size) & (position >= 0)
     places = slot + (head * SHAPE.key_size + down) * SHAPE.value_size + across
     state = tl.load(places, held & (position > 0), 0)
     state, q, _, _, _ = _advance(
-        state, x + row * SHAPE.width, 0, position, head, slot + SHAPE.ring, weight, log_rate, bias, SHAPE
+        state, x + row * SHAPE.width, 0, position, head, across, slot + SHAPE.ring, weight, log_rate, bias, SHAPE
     )
     tl.store(places, state, held)
-    _store_result(state, q, x, gains, out, row, head, SHAPE)
+    own = results + (row * SHAPE.value_heads + head) * SHAPE.value_size + across
+    tl.store(own, tl.sum(state * q, 0, keep_dims=True), across < SHAPE.value_size)
 
 
 @triton.jit
@@ -124,7 +133,17 @@ def verify_delta(
         token = first + earlier
         position = tl.load(positions + token)
         state, q, k, update, decay = _advance(
-            state, x + token * SHAPE.width, earlier, position, head, slot + SHAPE.ring, weight, log_rate, bias, SHAPE
+            state,
+            x + token * SHAPE.width,
+            earlier,
+            position,
+            head,
+            across,
+            slot + SHAPE.ring,
+            weight,
+            log_rate,
+            bias,
+            SHAPE,
         )
         if earlier == 0:
             tl.store(places, state, keyed & valued & ((start >= 0) | (taken > 0)))
