@@ -5,6 +5,7 @@ import torch
 
 from engine.plugin import CacheSpec, Norm, PagedAttentionSpec, PagedAttentionWeights
 from engine.selftest.attention import compare_attention
+from engine_kernels import splits
 from support.offsets import far_page_equals_first
 from support.plugins import DEVICE, HALVES, KERNEL_FAMILIES, family, target_for
 
@@ -52,6 +53,12 @@ def test_mixed_batch(name, dtype):
 @pytest.mark.parametrize("name", KERNEL_FAMILIES)
 def test_one_long_row_among_short_ones_and_padding(name, dtype):
     compare_attention(make(name, dtype, heads=2, kv_heads=1), [(3, 1), (700, 1), (128, 1)], DEVICE, padding=2)
+
+
+def test_a_program_merges_several_heads_and_more_splits_than_it_holds(monkeypatch):
+    monkeypatch.setattr(splits, "_MERGING_PROGRAMS", 4)
+    monkeypatch.setattr(splits, "_MERGED_AT_ONCE", 64)
+    compare_attention(make("cdna3", heads=5, kv_heads=1), [(150, 1), (3, 1)], DEVICE)
 
 
 @pytest.mark.parametrize("page", [1, 24, 272, 528])

@@ -1,7 +1,7 @@
 """Launches grouped-query attention: one kernel for a batch's one-token rows, one for drafts, and one for the rest."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from engine_kernels.chip import Chip
 from engine_kernels.device import attention
 from engine_kernels.launcher import launch
 from engine_kernels.splits import Splitter
-from engine_kernels.tiles import SMALLEST_DOT, ceil_div, dot_size, next_power_of_two, shrunk
+from engine_kernels.tiles import SMALLEST_DOT, PrefillTile, ceil_div, dot_size, next_power_of_two, shrunk
 from engine_kernels.tuning import MANY_TOKENS, Tiled
 
 _AT_ONCE = 1024  # elements, in the kernels that only move them
@@ -61,7 +61,7 @@ class PagedAttention(Tiled, PagedAttentionKernel):
             native=chip.native_fp8,
         )
         wider = self._shape.block * spec.dtype.itemsize // 256  # than the head that tiles are stated for
-        self._decode, self._prefill = shrunk(chip.tiles.decode, wider), shrunk(chip.tiles.prefill, wider)
+        self._decode, self._prefill = shrunk(chip.tiles.decode, wider), _narrowed(chip.tiles.prefill, wider)
         self._options, self._group = chip.tiles.dot_options, spec.heads // spec.kv_heads
         self._splits = {drafts: self._split(1 + drafts) for drafts in {0, spec.drafts}}
         self.workspace_bytes = max(splitter.workspace_bytes for _, splitter in self._splits.values())
@@ -108,6 +108,7 @@ class PagedAttention(Tiled, PagedAttentionKernel):
     def _attend_short_rows(self, given: tuple[Tensor | None, ...], batch: Batch, out: Tensor) -> None:
         (tiles, splitter), rows = self._splits[batch.drafts], batch.decodes or batch.seats.shape[0]
         (parts, masses, most), run = splitter.allocate(batch, rows), 1 + batch.drafts
+        members = min(next_power_of_two(self._group), SMALLEST_DOT)
         launch(
             attention.verify if batch.drafts else attention.decode,
             (tiles, rows, most),
@@ -116,7 +117,7 @@ class PagedAttention(Tiled, PagedAttentionKernel):
             SHAPE=self._shape,
             QUERIES=SMALLEST_DOT,
             SHARES=splitter.shares,
-            **({"RUN": run, "RUN_BLOCK": next_power_of_two(run)} if batch.drafts else {}),
+            **({"RUN": run, "RUN_BLOCK": next_power_of_two(run)} if batch.drafts else {"MEMBERS": members}),
             **self._decode.constants,
             **self._options,
         )
@@ -134,3 +135,10 @@ class PagedAttention(Tiled, PagedAttentionKernel):
             **self._prefill.constants,
             **self._options,
         )
+
+
+def _narrowed(tile: PrefillTile, factor: int) -> PrefillTile:
+    """Warps share out the queries, so a tile with keys to spare gives those up first."""
+    if factor > 1 and tile.keys >= max(tile.queries, 128):
+        tile = replace(tile, queries=2 * tile.queries, keys=tile.keys // 2)
+    return shrunk(tile, factor)

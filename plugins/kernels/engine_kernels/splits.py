@@ -6,12 +6,13 @@ from torch import Tensor
 from engine.plugin import Batch
 from engine_kernels.device.softmax import merge_splits
 from engine_kernels.launcher import launch
-from engine_kernels.tiles import next_power_of_two
+from engine_kernels.tiles import ceil_div, next_power_of_two
 
 _MOST_SPLITS = 128
 _FEWEST_SPLITS = 4
 _HEADROOM = 2  # a row may take this many times an even share of the programs
 _MERGED_AT_ONCE = 4096  # elements
+_MERGING_PROGRAMS = 512
 
 
 class Splitter:
@@ -33,12 +34,11 @@ class Splitter:
     def merge(self, parts: Tensor, masses: Tensor, batch: Batch, out: Tensor) -> None:
         launch(
             merge_splits,
-            (masses.shape[0], self._heads),
+            (masses.shape[0], min(ceil_div(_MERGING_PROGRAMS, masses.shape[0]), self._heads)),
             *(parts, masses, batch.positions, batch.decode_context, out, masses.shape[2]),
             HEADS=self._heads,
             SIZE=self._size,
             **self._constants,
-            SPLITS=_MOST_SPLITS,
             AT_ONCE=min(max(_MERGED_AT_ONCE // next_power_of_two(self._size), 1), _MOST_SPLITS),
             BLOCK=next_power_of_two(self._size),
         )

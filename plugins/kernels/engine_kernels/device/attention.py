@@ -62,15 +62,25 @@ def _store(
 
 
 @triton.jit
+def _places(first: tl.tensor, end: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+    """Past the end, the last key stands in, which spares the loads a mask."""
+    return tl.minimum(first + tl.arange(0, KEYS), tl.maximum(end - 1, 0)).to(tl.uint32)
+
+
+@triton.jit
+def _find_pages(
+    pages: tl.tensor, first: tl.tensor, end: tl.tensor, SHAPE: tl.constexpr, KEYS: tl.constexpr
+) -> tl.tensor:
+    return tl.load(pages + _places(first, end, KEYS) // SHAPE.page)
+
+
+@triton.jit
 def _attend(
-    highest: tl.tensor,
-    total: tl.tensor,
-    sums: tl.tensor,
+    state: tl.tuple,
     queries: tl.tensor,
     last_seen: tl.tensor,
-    cache: tl.tensor,
-    pages: tl.tensor,
-    kv_head: tl.tensor,
+    source: tl.tuple,
+    ahead: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
     scale: tl.tensor,
@@ -78,22 +88,33 @@ def _attend(
     KEYS: tl.constexpr,
     FLIPPED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Takes in the keys from start up to end. Without `last_seen`, they are whole tiles that every query sees."""
+    """Takes in the keys from start up to end. Without `last_seen`, they are whole tiles that every query sees.
+
+    `ahead` holds the first tile's pages. Each further tile's are looked up while the keys before are on their way.
+    """
+    highest, total, sums = state
+    cache, pages, kv_head = source
     columns = tl.arange(0, SHAPE.block)[None, :]
     for first in range(start, end, KEYS):
         positions = first + tl.arange(0, KEYS)
-        # Past the end, the last key stands in, which spares the loads a mask.
-        places = (positions if last_seen is None else tl.minimum(positions, end - 1)).to(tl.uint32)
-        page = tl.load(pages + places // SHAPE.page)
-        pointers = cache + _key_offset(page, places % SHAPE.page, kv_head, SHAPE)[:, None] + columns
+        places = positions.to(tl.uint32) if last_seen is None else _places(first, end, KEYS)
+        pointers = cache + _key_offset(ahead, places % SHAPE.page, kv_head, SHAPE)[:, None] + columns
         keys = load_inside(pointers, columns < SHAPE.size, SHAPE.block == SHAPE.size)
         values = load_inside(pointers + SHAPE.to_values, columns < SHAPE.size, SHAPE.block == SHAPE.size)
+        ahead = _find_pages(pages, first + KEYS, end, SHAPE, KEYS)
         scores = product(queries, from_cache(keys, queries.dtype, SHAPE).T, None, FLIPPED)
         if last_seen is not None:
             scores = tl.where(positions[None, :] <= last_seen, scores, -float("inf"))
         values = from_cache(values, queries.dtype, SHAPE)
         highest, total, sums = accumulate(highest, total, sums, scores, scale, values, FLIPPED)
     return highest, total, sums
+
+
+@triton.jit
+def _filled(rows: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Repeated, until there are COUNT."""
+    repeats = tl.broadcast_to(rows[None, :, :], (COUNT // rows.shape[0], rows.shape[0], rows.shape[1]))
+    return tl.reshape(repeats, (COUNT, rows.shape[1]))
 
 
 @triton.jit(do_not_specialize=["table_width", "most"])
@@ -114,6 +135,7 @@ def decode(
     table_width: tl.tensor,
     most: tl.tensor,
     SHAPE: tl.constexpr,
+    MEMBERS: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     FLIPPED: tl.constexpr,
@@ -121,8 +143,8 @@ def decode(
 ) -> None:
     """One-token rows. A program takes one split of a row's history for the query heads of one KV head.
 
-    Those heads are the rows of the dot, so the cache is read once. Norm, rope and the cache write happen
-    here too, since a launch costs more than they do. The first split starts from the new token itself, so
+    Those heads are the first MEMBERS rows of the dot, so the cache is read once. Norm, rope and the cache write
+    happen here too, since a launch costs more than they do. The first split starts from the new token itself, so
     no program reads what another has just written.
     """
     GROUP: tl.constexpr = SHAPE.heads // SHAPE.kv_heads
@@ -131,10 +153,12 @@ def decode(
     position, slot, seat = tl.load(positions + row), tl.load(slots + row), tl.load(seats + row)
     count, span = split_context(position, context, most, SHARES, KEYS)
     if split < count:
-        members = tile * QUERIES + tl.arange(0, QUERIES)
-        heads, real = kv_head * GROUP + members, members < GROUP
+        start, end = split * span, tl.minimum(split * span + span, position)
+        pages = table + seat.to(tl.int64) * table_width
+        ahead = _find_pages(pages, start, end, SHAPE, KEYS)
         token, angles = qkv + row * SHAPE.width, rope + tl.maximum(position, 0) * SHAPE.rotary
-        queries = _turned(token + heads[:, None] * SHAPE.size, real[:, None], gains, angles, SHAPE)
+        members = tile * QUERIES + tl.arange(0, MEMBERS)[:, None]
+        own = _turned(token + (kv_head * GROUP + members) * SHAPE.size, members < GROUP, gains, angles, SHAPE)
         writes = (split == 0) & (tile == 0) & (slot >= 0)
         stored_key, stored_value = _store(
             token, kv_head, split >= 0, gains, angles, cache, cache_scales, slot, writes, SHAPE
@@ -142,20 +166,19 @@ def decode(
         key, value = from_cache(stored_key, tl.float32, SHAPE), from_cache(stored_value, tl.float32, SHAPE)
 
         scale, value_scale = _scales(cache_scales, SHAPE)
-        highest = tl.where(split == 0, tl.sum(queries.to(tl.float32) * key, 1) * scale, NO_SCORE)
+        queries, scores = _filled(own, QUERIES), _filled(tl.sum(own.to(tl.float32) * key, 1)[:, None], QUERIES)
+        highest = tl.where(split == 0, tl.reshape(scores, QUERIES) * scale, NO_SCORE)
         total = tl.zeros((QUERIES,), tl.float32) + (split == 0)
         sums = tl.zeros((QUERIES, SHAPE.block), tl.float32) + tl.where(split == 0, value, 0)
-        start, end = split * span, tl.minimum(split * span + span, position)
-        pages = table + seat.to(tl.int64) * table_width
-        highest, total, sums = _attend(
-            highest, total, sums, queries, end - 1, cache, pages, kv_head, start, end, scale, SHAPE, KEYS, FLIPPED
-        )
+        source, state = (cache, pages, kv_head), (highest, total, sums)
+        highest, total, sums = _attend(state, queries, end - 1, source, ahead, start, end, scale, SHAPE, KEYS, FLIPPED)
+        heads = tile * QUERIES + tl.arange(0, QUERIES)
         store_split(
             parts,
             masses,
             out,
-            row * SHAPE.heads + heads,
-            real,
+            row * SHAPE.heads + kv_head * GROUP + heads,
+            heads < GROUP,
             split,
             count,
             most,
@@ -223,10 +246,9 @@ def verify(
         highest = tl.full((QUERIES,), NO_SCORE, tl.float32)
         total = tl.zeros((QUERIES,), tl.float32) + (position < 0)  # a padding row has no keys
         sums, pages = tl.zeros((QUERIES, SHAPE.block), tl.float32), table + seat.to(tl.int64) * table_width
-        last_seen = tl.minimum(last_seen, end - 1)
-        highest, total, sums = _attend(
-            highest, total, sums, queries, last_seen, cache, pages, kv_head, start, end, scale, SHAPE, KEYS, FLIPPED
-        )
+        seen, ahead = tl.minimum(last_seen, end - 1), _find_pages(pages, start, end, SHAPE, KEYS)
+        source, state = (cache, pages, kv_head), (highest, total, sums)
+        highest, total, sums = _attend(state, queries, seen, source, ahead, start, end, scale, SHAPE, KEYS, FLIPPED)
         places = tokens * SHAPE.heads + heads
         store_split(
             parts, masses, out, places, real, split, count, most, highest, total, sums * value_scale, SHAPE.size
@@ -302,16 +324,14 @@ def prefill(
         seen_by_all = (history + block * QUERIES // GROUP + 1) // KEYS * KEYS
         end = history + (tl.minimum(block * QUERIES + QUERIES, pairs) - 1) // GROUP + 1
         pages = table + tl.load(seats + row).to(tl.int64) * table_width
+        ahead, later = _find_pages(pages, 0, end, SHAPE, KEYS), _find_pages(pages, seen_by_all, end, SHAPE, KEYS)
         scale, value_scale = _scales(cache_scales, SHAPE)
         highest = tl.full((QUERIES,), NO_SCORE, tl.float32)
         total, sums = tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, SHAPE.block), tl.float32)
-        highest, total, sums = _attend(
-            highest, total, sums, queries, None, cache, pages, kv_head, 0, seen_by_all, scale, SHAPE, KEYS, False
-        )
+        source, state = (cache, pages, kv_head), (highest, total, sums)
+        state = _attend(state, queries, None, source, ahead, 0, seen_by_all, scale, SHAPE, KEYS, False)
         own = history + index // GROUP
-        highest, total, sums = _attend(
-            highest, total, sums, queries, own, cache, pages, kv_head, seen_by_all, end, scale, SHAPE, KEYS, False
-        )
+        _, total, sums = _attend(state, queries, own, source, later, seen_by_all, end, scale, SHAPE, KEYS, False)
         tl.store(places, sums * (value_scale / total)[:, None], inside)
 
 

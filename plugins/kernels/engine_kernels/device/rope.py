@@ -18,10 +18,11 @@ def turned(
 ) -> tl.tensor:
     """The heads that start at the pointers [n, 1], after the norm (if there are `gains`) and rope, in fp32.
 
-    Each element's partner is loaded a second time, which is cheaper than moving it between threads.
+    Each element's partner is loaded a second time, and angles and gains once for each head. That is cheaper than
+    moving them between threads.
     """
     HALF: tl.constexpr = ROTARY // 2
-    columns = tl.arange(0, BLOCK)[None, :]
+    columns = tl.broadcast_to(tl.arange(0, BLOCK)[None, :], (heads + tl.arange(0, BLOCK)[None, :]).shape)
     if INTERLEAVED:
         low, partners, pairs = columns % 2 == 0, columns ^ 1, columns // 2
     else:

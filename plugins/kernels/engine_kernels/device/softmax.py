@@ -68,7 +68,6 @@ def merge_splits(
     RUN: tl.constexpr,
     SHARES: tl.constexpr,
     KEYS: tl.constexpr,
-    SPLITS: tl.constexpr,
     AT_ONCE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -76,21 +75,25 @@ def merge_splits(
 
     For a row of RUN tokens, HEADS counts those of all of them.
 
-    One program a head, because most of them have nothing to do in a large batch, and should be few.
+    A program takes several heads in a large batch, where most have nothing to do, and should be few.
     """
-    row, head = tl.program_id(0), tl.program_id(1)
+    row, columns = tl.program_id(0), tl.arange(0, BLOCK)
     count, _ = split_context(tl.load(positions + row * RUN) + OWN, context, most, SHARES, KEYS)
     if count > 1:
-        origin, columns = (row * HEADS + head) * most, tl.arange(0, BLOCK)
-        mass = tl.load(masses + origin + tl.arange(0, SPLITS), tl.arange(0, SPLITS) < count, NO_SCORE)
-        highest, sums = tl.max(mass), tl.zeros((AT_ONCE, BLOCK), tl.float32)
-        for first in range(0, count, AT_ONCE):
-            splits = first + tl.arange(0, AT_ONCE)[:, None]
-            inside = (splits < count) & (columns < SIZE)[None, :]
-            values = tl.load(parts + (origin + splits) * SIZE + columns[None, :], inside, 0)
-            sums += values * tl.exp2(tl.load(masses + origin + splits, splits < count, NO_SCORE) - highest)
-        result = tl.sum(sums, 0) / tl.sum(tl.exp2(mass - highest))
-        tl.store(out + (row * HEADS + head) * SIZE + columns, result, columns < SIZE)
+        for head in range(row * HEADS + tl.program_id(1), row * HEADS + HEADS, tl.num_programs(1)):
+            # Each line of the tile has a running state of its own, so that no load waits for another.
+            highest, total = tl.full((AT_ONCE, 1), NO_SCORE, tl.float32), tl.zeros((AT_ONCE, 1), tl.float32)
+            sums = tl.zeros((AT_ONCE, BLOCK), tl.float32)
+            for first in range(0, count, AT_ONCE):
+                splits = first + tl.arange(0, AT_ONCE)[:, None]
+                places, inside = head * most + splits, splits < count
+                mass = tl.load(masses + places, inside, -float("inf"))
+                values = tl.load(parts + places * SIZE + columns[None, :], inside & (columns < SIZE)[None, :], 0)
+                higher = tl.maximum(highest, mass)
+                decay, weight = tl.exp2(highest - higher), tl.exp2(mass - higher)
+                highest, total, sums = higher, total * decay + weight, sums * decay + values * weight
+            shares = tl.exp2(highest - tl.max(highest))
+            tl.store(out + head * SIZE + columns, tl.sum(sums * shares, 0) / tl.sum(total * shares), columns < SIZE)
 
 
 @triton.jit
