@@ -1,8 +1,11 @@
+import dataclasses
+
 import pytest
 import torch
 from torch.nn import functional
 
 from engine.plugin import LinearSpec, LinearWeights, Matrix, Norm
+from engine_kernels import TritonPlugin
 from support.plugins import DEVICE, HALVES, KERNEL_FAMILIES, family, target_for
 
 FORMS = {
@@ -58,8 +61,25 @@ def test_every_variant(name, form, dtype):
 def test_long_rows_are_split(name, form, inputs, dtype):
     kernel = make(name, inputs, 40, dtype, **FORMS[form])
     assert kernel.workspace_bytes
-    for tokens in (1, 5):
+    for tokens in (1, 3, 5):
         check(kernel, tokens)
+
+
+@pytest.mark.parametrize("slices", [2, 8])
+def test_other_numbers_of_slices(slices):
+    plugin = family("cdna3")
+    plugin = TritonPlugin(plugin.family, dataclasses.replace(plugin.tiles, slices=slices))
+    kernel = plugin.engine_quantization(
+        target_for("cdna3"), make("cdna3", 1024, 37, torch.float16, **FORMS["gated"]).spec
+    )
+    assert 16 // slices + 1 in kernel.variants
+    check(kernel, 16 // slices)
+
+
+@pytest.mark.parametrize("slices", [0, 3, 32, "4"])
+def test_slices_that_cannot_work_are_refused(slices):
+    with pytest.raises(ValueError, match=r"Tiles\.slices must be"):
+        dataclasses.replace(family("cdna3").tiles, slices=slices)
 
 
 @pytest.mark.parametrize("units", [20, 38, 80, 304])

@@ -59,6 +59,11 @@ def test_quantized_experts(name, form, dtype):
         compare(kernel, tokens, DEVICE)
 
 
+def test_one_token_of_long_quantized_rows():
+    formats = {"gate_up_format": FORMATS["int4"], "down_format": FORMATS["int4"]}
+    compare(make("hopper", hidden=1024, inner=32, experts=2, routing=Routing(top_k=1), **formats), 1, DEVICE)
+
+
 @pytest.mark.parametrize("held", [(0, 2), (4, 5)])
 def test_a_rank_with_some_of_the_experts(held):
     for tokens in (1, 6):

@@ -13,6 +13,7 @@ from engine.selftest.cases import compare
 from engine.selftest.inputs import Random
 from engine_kernels import launch
 from engine_kernels.device.formats import narrow_fp8, widen_fp8
+from support.matrix import in_ci
 from support.plugins import DEVICE, FORMATS, HALVES, KERNEL_FAMILIES, ON_GPU, family, target_for
 
 FLAVOURS = [torch.float8_e4m3fn, torch.float8_e4m3fnuz]
@@ -110,6 +111,20 @@ def test_with_norm_gate_and_bias(form, dtype):
         compare(kernel, tokens, DEVICE)
 
 
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("name", in_ci(["rdna2", "hopper"], "rdna2"))
+def test_rows_so_long_that_each_thread_loads_its_own_inputs(name, form):
+    kernel = make(family(name), FORMATS[form], 1920, 6, torch.float16, norm=Norm(1e-5), gated=True)
+    compare(kernel, 1, DEVICE)
+
+
+@pytest.mark.parametrize("inputs", [512, 1536])
+@pytest.mark.parametrize("form", ["block fp8", "channel fp8", "int4 with zero points"])
+@pytest.mark.parametrize("name", in_ci(["cdna2", "cdna3"], "cdna3"))
+def test_each_slice_of_a_row_finds_its_scales(name, form, inputs):
+    check(make(family(name), FORMATS[form], inputs, 136, torch.float16), 4, family(name).family.fp8)
+
+
 @pytest.mark.parametrize(
     ("kind", "group", "inputs"), [("int4", 8, 24), ("fp8", 2, 22), ("mxfp4", 16, 48), ("fp8", 32, 160)]
 )
@@ -124,7 +139,7 @@ def test_a_product_that_fills_the_card_repeats_exactly(form):
     """A race shows once in hundreds of launches, and only when programs share a compute unit."""
     kernel, random = make(family("hopper"), FORMATS[form], 4096, 24576, torch.bfloat16), Random(DEVICE)
     packed = kernel.pack(LinearWeights(random.matrix(FORMATS[form], 24576, 4096, dtype=torch.bfloat16)))
-    for tokens in (1, 8, 24, 56, 300):
+    for tokens in (1, 3, 8, 24, 56, 300):
         x = random(tokens, 4096, dtype=torch.bfloat16)
         first, again = x.new_empty(2, tokens, 24576)
         kernel(x, packed, first)

@@ -57,6 +57,8 @@ def _products(dtype: torch.dtype, stream: torch.dtype) -> Iterator[Case]:
     yield case("norm, bias and gate", 200, 75, norm=_NORM, bias=True, gated=True)
     yield case("long rows and residual", 2040, 40, residual=True, output_dtype=stream)
     yield case("logits", 200, 75, norm=_NORM, output_dtype=torch.float32)
+    yield case("long rows of FP8", 2048, 128, weight_format=_FORMATS["block FP8"], norm=_NORM)
+    yield case("long rows of int4", 2048, 20, weight_format=_FORMATS["int4"], norm=_NORM, gated=True)
     for name, form in _FORMATS.items():
         if form.fp8_inputs:
             yield case(name, 256, 128, weight_format=form, norm=_NORM, gated=True)

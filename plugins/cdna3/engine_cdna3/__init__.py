@@ -41,6 +41,7 @@ plugin = TritonPlugin(
             MatmulTile(tokens=64, rows=64, depth=128, warps=4, stages=2, programs_per_unit=2),
             MatmulTile(tokens=128, rows=128, depth=64, warps=4, stages=2),
         ),
+        slices=4,
         library_from=65,
         decode=DecodeTile(keys=32, warps=1, programs_per_unit=8),
         prefill=PrefillTile(queries=128, keys=64, warps=4),

@@ -31,16 +31,17 @@ plugin = TritonPlugin(
     ),
     Tiles(
         matvec=MatvecTile(rows=4, columns=2048, warps=4),
-        packed_matvec=MatvecTile(rows=16, columns=1024, warps=2, stages=3),
+        packed_matvec=MatvecTile(rows=16, columns=1024, warps=1),
         matmul=(
-            MatmulTile(tokens=16, rows=64, depth=128, warps=4, stages=4, programs_per_unit=1),
+            MatmulTile(tokens=16, rows=64, depth=128, warps=4, stages=3, programs_per_unit=2),
             MatmulTile(tokens=32, rows=64, depth=128, warps=4, stages=3, programs_per_unit=2),
             MatmulTile(tokens=64, rows=64, depth=128, warps=4, stages=3, programs_per_unit=2),
             MatmulTile(tokens=128, rows=256, depth=64, warps=8, stages=3),
         ),
+        slices=4,
         library_from=33,
         decode=DecodeTile(keys=64, warps=4, stages=2, programs_per_unit=4),
-        prefill=PrefillTile(queries=256, keys=64, warps=8, stages=3),
+        prefill=PrefillTile(queries=128, keys=128, warps=8, stages=3),
         latent_decode=(
             LatentTile(queries=16, keys=64, warps=4, stages=3, programs_per_unit=2),
             LatentTile(queries=32, keys=64, warps=8, stages=3, programs_per_unit=1),

@@ -9,7 +9,7 @@ from engine.plugin import LinearKernel, LinearSpec, LinearWeights
 from engine_kernels.chip import Chip
 from engine_kernels.device import products, rows
 from engine_kernels.launcher import launch
-from engine_kernels.operand import Operand, Packed
+from engine_kernels.operand import Operand, Packed, Packing
 from engine_kernels.tiles import MatmulTile, MatvecTile, ceil_div
 from engine_kernels.tuning import MANY_TOKENS, Tiled
 
@@ -24,10 +24,15 @@ class Weights(NamedTuple):
     matrix: Packed
     bias: Tensor | None
     norm: Tensor | None
+    dealt_norm: Tensor | None
 
 
 class _Tiling(NamedTuple):
+    number: int
+    """Of the tile, among the family's."""
     tile: MatmulTile
+    packing: Packing
+    slices: int
     splits: int
     most_tokens: int
 
@@ -41,18 +46,13 @@ class Linear(Tiled, LinearKernel):
         self._operand = operand = Operand(spec.weight_format, spec.in_features, spec.dtype, chip)
         self.rounds_inputs, self._options = operand.packing.fp8_inputs, chip.tiles.dot_options
         self._epsilon = spec.norm.epsilon if spec.norm else 0.0
-        self._constants = {
-            "PACKING": operand.packing,
-            "OUTPUTS": spec.out_features,
-            "GATED": spec.gated,
-            "RESIDUAL": spec.residual,
-        }
+        self._constants = {"OUTPUTS": spec.out_features, "GATED": spec.gated, "RESIDUAL": spec.residual}
         self._matvec = operand.matvec_tile(spec.weight_rows, gated=spec.gated)
         self._few = operand.few_tokens_tile(spec.weight_rows, gated=spec.gated)
         # The library rounds its result to `dtype`, which a wider output is there to avoid.
         suits_library = spec.output_dtype == spec.dtype and spec.weight_format.kind == "dense"
         self._library_from = chip.tiles.library_from if suits_library else None
-        self._dies, self._matmuls = chip.dies, _plan_tiles(operand.matmul_tiles, spec, chip)
+        self._dies, self._matmuls = chip.dies, _plan_tiles(operand, spec, chip)
         self.variants = self._find_variants()
         parts = [each.most_tokens * each.splits for each in self._matmuls if each.splits > 1]
         self.workspace_bytes = 4 * spec.weight_rows * max(parts, default=0)
@@ -81,20 +81,19 @@ class Linear(Tiled, LinearKernel):
         for count, after in zip(self.variants, (*self.variants[1:], None), strict=True):
             most = after - 1 if after else max(count, MANY_TOKENS)
             if isinstance(way := self._way(count), _Tiling):
-                used[f"{operand.matmul_setting}.{self._matmuls.index(way)}"] = (
-                    min(most, way.tile.tokens) if after else most
-                )
+                used[f"{operand.matmul_setting}.{way.number}"] = min(most, way.tile.tokens) if after else most
             elif way:
                 used["few_tokens" if way is self._few else operand.matvec_setting] = most
         return used
 
     def pack(self, weights: LinearWeights) -> Weights:
-        return Weights(self._operand.pack(weights.matrix), weights.bias, weights.norm if self.spec.norm else None)
+        norm = weights.norm if self.spec.norm else None
+        return Weights(self._operand.pack(weights.matrix), weights.bias, norm, self._operand.deal(norm, self._matvec))
 
     def __call__(self, x: Tensor, packed: Weights, out: Tensor) -> None:
         way = self._way(x.shape[0])
         if way is not None and way is self._matvec:
-            self._few_tokens(way, x, packed, packed.norm, out)
+            self._few_tokens(way, x, packed, packed.dealt_norm, out)
             return
         x, scales = self._operand.prepare(x, packed.norm, self._epsilon)
         if isinstance(way, _Tiling):
@@ -107,18 +106,19 @@ class Linear(Tiled, LinearKernel):
     def _few_tokens(self, tile: MatvecTile, x: Tensor, packed: Weights, norm: Tensor | None, out: Tensor) -> None:
         grid = (ceil_div(self.spec.weight_rows, tile.rows),)
         given = (x, *packed.matrix, packed.bias, norm, out, x.shape[0])
-        launch(
-            products.matvec, grid, *given, EPSILON=self._epsilon, **self._constants, **{"TOKENS": 1} | tile.constants
-        )
+        constants = {"TOKENS": 1, "DEALT": self._operand.deals(tile), **self._constants, **tile.constants}
+        launch(products.matvec, grid, *given, EPSILON=self._epsilon, PACKING=self._operand.packing, **constants)
 
     def _tiled(self, tiling: _Tiling, x: Tensor, scales: Tensor | None, packed: Weights, out: Tensor) -> None:
         count, width = x.shape[0], self.spec.weight_rows
-        tile, splits, _ = tiling
+        _, tile, packing, slices, splits, _ = tiling
         parts = out if splits == 1 else x.new_empty(count, splits, width, dtype=torch.float32)
-        grid = (ceil_div(count, tile.tokens) * ceil_div(width, tile.rows), splits)
+        grid = (ceil_div(count * slices, tile.tokens) * ceil_div(width * slices, tile.rows), splits)
         given = (x, scales, *packed.matrix, packed.bias, parts, count)
         constants = {**self._constants, **tile.constants, **self._options}
-        launch(products.matmul, grid, *given, SPLITS=splits, DIES=self._dies, **constants)
+        launch(
+            products.matmul, grid, *given, PACKING=packing, SLICES=slices, SPLITS=splits, DIES=self._dies, **constants
+        )
         if splits > 1:
             finish(parts, splits, packed.bias, out, gated=self.spec.gated, residual=self.spec.residual)
 
@@ -148,20 +148,24 @@ def finish(parts: Tensor, splits: int, bias: Tensor | None, out: Tensor, *, gate
     )
 
 
-def _plan_tiles(tiles: list[MatmulTile], spec: LinearSpec, chip: Chip) -> list[_Tiling]:
+def _plan_tiles(operand: Operand, spec: LinearSpec, chip: Chip) -> list[_Tiling]:
     """With long rows, the last tile but one goes on until the last would occupy a third of the card."""
-    *smaller, last = tiles
+    *smaller, last = tiles = operand.matmul_tiles
     sparse = chip.target.compute_units // (3 * ceil_div(spec.weight_rows, last.rows))
     stretched = min(sparse, _MOST_STRETCH) * last.tokens if spec.in_features >= _LONG_ROW else 0
-    tilings = [
-        _Tiling(tile, _count_splits(tile, spec, chip), max(tile.tokens, stretched if tile is smaller[-1] else 0))
-        for tile in smaller
-    ]
-    return [*tilings, _Tiling(last, 1, last.tokens)]
+    tilings, first, slices = [], tiles[0], chip.tiles.slices
+    if slices > 1 and (packing := operand.sliced(slices, first.depth)):
+        splits = _count_splits(first, spec.weight_rows * slices, packing.inputs, chip)
+        tilings.append(_Tiling(0, first, packing, slices, splits, first.tokens // slices))
+    for number, tile in enumerate(tiles):
+        splits = 1 if number == len(smaller) else _count_splits(tile, spec.weight_rows, spec.in_features, chip)
+        most = max(tile.tokens, stretched if number == len(smaller) - 1 else 0)
+        tilings.append(_Tiling(number, tile, operand.packing, 1, splits, most))
+    return tilings
 
 
-def _count_splits(tile: MatmulTile, spec: LinearSpec, chip: Chip) -> int:
-    steps = ceil_div(spec.in_features, tile.depth)
-    room = chip.target.compute_units * tile.programs_per_unit // ceil_div(spec.weight_rows, tile.rows)
+def _count_splits(tile: MatmulTile, rows: int, inputs: int, chip: Chip) -> int:
+    steps = ceil_div(inputs, tile.depth)
+    room = chip.target.compute_units * tile.programs_per_unit // ceil_div(rows, tile.rows)
     most = max(min(room, steps // _FEWEST_STEPS, _MOST_SPLITS), 1)
     return next(splits for splits in range(most, 0, -1) if steps % splits == 0)

@@ -41,6 +41,7 @@ class Router:
 
 class Weights(NamedTuple):
     norm: Tensor
+    dealt_norm: Tensor | None
     router: linear.Weights
     normed_router: linear.Weights
     bias: Tensor | None
@@ -122,7 +123,8 @@ class Moe(Tiled, MoeKernel):
         router = LinearWeights(Matrix(weights.router), norm=weights.norm)
         routers = self._many_router.pack(router), self._one_router.pack(router)
         matrices = self._gate_up.pack(weights.gate_up), self._down.pack(weights.down)
-        return Weights(weights.norm, *routers, weights.router_bias, *matrices)
+        dealt = self._gate_up.deal(weights.norm, self._matvecs[0] if self._matvecs else None)
+        return Weights(weights.norm, dealt, *routers, weights.router_bias, *matrices)
 
     def __call__(self, x: Tensor, packed: Weights, out: Tensor) -> None:
         alone = self._matvecs if x.shape[0] == 1 else None
@@ -155,10 +157,11 @@ class Moe(Tiled, MoeKernel):
         launch(
             experts.few_gate_up,
             (ceil_div(2 * spec.expert_size, up.rows), slots),
-            *(x, packed.norm, *packed.gate_up, choices, inner),
+            *(x, packed.dealt_norm, *packed.gate_up, choices, inner),
             EPSILON=spec.norm.epsilon,
             PACKING=self._gate_up.packing,
             OUTPUTS=spec.expert_size,
+            DEALT=self._gate_up.deals(up),
             **up.constants,
         )
         launch(
@@ -167,6 +170,7 @@ class Moe(Tiled, MoeKernel):
             *(inner, *packed.down, choices, weights, parts),
             PACKING=self._down.packing,
             OUTPUTS=spec.hidden_size,
+            DEALT=self._down.deals(down),
             **down.constants,
         )
         return parts

@@ -33,6 +33,8 @@ class Packing:
     inputs: int
     each: int
     """Columns in a stored element."""
+    line: int
+    """Columns in the 128 bits that a thread loads."""
     row_length: int
     """In stored elements."""
     group: int
@@ -46,7 +48,9 @@ class Packing:
     scaled_dot: bool
     pairs: bool
     cut: bool
-    waits: bool
+    nvidia: bool
+    slices: int = 1
+    """So many rows in turn are slices of one, and each has its own part of that one's scales."""
 
 
 class Operand:
@@ -62,6 +66,7 @@ class Operand:
             kind=form.kind,
             inputs=inputs,
             each=each,
+            line={"dense": 16 // dtype.itemsize, "fp8": 16}.get(form.kind, 32),
             row_length=ceil_div(inputs, each),
             group=group,
             groups=ceil_div(inputs, group),
@@ -73,7 +78,7 @@ class Operand:
             scaled_dot=scaled_dot,
             pairs=chip.tiles.pair_dot and dtype == torch.float16 and unit > 1,
             cut=chip.tiles.cut_bf16 and form.kind != "dense",
-            waits=chip.target.arch.startswith("sm_") and form.kind != "dense",
+            nvidia=chip.target.arch.startswith("sm_"),
         )
         self.matvec_setting = "matvec" if form.kind == "dense" else "packed_matvec"
         self.matmul_setting = "fp8_matmul" if self.packing.fp8_inputs else "matmul"
@@ -93,6 +98,30 @@ class Operand:
         elif self.packing.each == 8:
             values = _in_words(values, floats=self.packing.kind == "mxfp4")
         return values, scales, zero_points, groups
+
+    def sliced(self, slices: int, depth: int) -> Packing | None:
+        """The same weight, seen as `slices` times as many rows. None unless those hold whole steps and groups."""
+        whole = self.packing
+        inputs, grouped = whole.inputs // slices, whole.groups > 1
+        if whole.inputs % (slices * depth) or whole.unit == 1 or (grouped and inputs % whole.group):
+            return None
+        shorter = dataclasses.replace(whole, inputs=inputs, row_length=whole.row_length // slices)
+        if grouped:
+            return dataclasses.replace(shorter, groups=whole.groups // slices, slices=slices)
+        return dataclasses.replace(shorter, block_rows=whole.block_rows * slices)
+
+    def deals(self, tile: MatvecTile) -> bool:
+        """Whether each thread loads its own part of x. It pays if that is long, and no other thread has the same."""
+        packing, threads = self.packing, tile.warps * self._chip.lanes
+        if packing.kind == "dense" or isinstance(tile, FewTokensTile):
+            return False
+        return packing.inputs % packing.line == 0 and tile.columns >= packing.line * threads
+
+    def deal(self, gains: Tensor | None, tile: MatvecTile | None) -> Tensor | None:
+        """A norm's gains for the tile: the first four of each thread's, then the next four, so that loads coalesce."""
+        if gains is None or tile is None or not self.deals(tile):
+            return gains
+        return gains.view(-1, self.packing.line // 4, 4).transpose(0, 1).flatten()
 
     def matvec_tile(self, weight_rows: int, *, gated: bool) -> MatvecTile | None:
         """None if the weight is packed for matrix instructions alone."""

@@ -123,7 +123,7 @@ class DeltaTile(_Tile):
     tokens: int
     columns: int
     step_warps: int
-    """For decoding, where a program holds a head's whole state."""
+    """For decoding: the warps that hold a head's whole state between them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,6 +160,8 @@ class Tiles:
     """Whether the chip has no instruction that rounds to bf16, so that dequantized weights are better cut to it."""
     units_per_die: tuple[int, ...] = ()
     """The sizes of the family's dies (XCDs), if each has an L2 cache of its own."""
+    slices: int = 1
+    """A batch that fills at most 1 / `slices` of the first tile uses the rest to cut rows into so many slices."""
 
     def __post_init__(self) -> None:
         tokens, heads = [tile.tokens for tile in self.matmul], [tile.queries for tile in self.latent_decode]
@@ -169,5 +171,8 @@ class Tiles:
         fp8 = [tile.tokens for tile in self.fp8_matmul]
         if fp8 != sorted(fp8) or set(fp8) - set(tokens) or any(tile.depth != FP8_DEPTH for tile in self.fp8_matmul):
             raise ValueError(f"Tiles.fp8_matmul needs tiles of depth {FP8_DEPTH}, with rising `tokens` out of {tokens}")
+        first = self.matmul[0]
+        if self.slices not in (1, 2, 4, 8) or self.slices > min(first.tokens, first.rows // 2):
+            raise ValueError(f"Tiles.slices must be 1, 2, 4 or 8, and fit the first tile, not {self.slices!r}")
         if self.library_from is not None and self.library_from < 2:
             raise ValueError(f"Tiles.library_from must be None or at least 2, not {self.library_from}")

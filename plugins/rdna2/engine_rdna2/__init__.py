@@ -48,7 +48,7 @@ plugin = TritonPlugin(
     ),
     Tiles(
         matvec=MatvecTile(rows=4, columns=1024, warps=4),
-        packed_matvec=MatvecTile(rows=16, columns=1024, warps=4),
+        packed_matvec=MatvecTile(rows=8, columns=1024, warps=1),
         few_tokens=FewTokensTile(tokens=4, rows=8, columns=1024, warps=4),
         matmul=(
             MatmulTile(tokens=16, rows=64, depth=32, warps=4, programs_per_unit=4),

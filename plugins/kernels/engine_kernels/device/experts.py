@@ -99,6 +99,7 @@ def few_gate_up(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
+    DEALT: tl.constexpr,
 ) -> None:
     """For one token, whose experts share no reads: a matrix-vector product for each, into out [SLOTS, OUTPUTS]."""
     slot = tl.program_id(1)
@@ -108,7 +109,7 @@ def few_gate_up(
     rows = expert * (2 * OUTPUTS) + weight_rows(tl.program_id(0), OUTPUTS, True, ROWS)
     own_groups = None if groups is None else groups + expert * PACKING.inputs
     result = row_sums(
-        x, tl.arange(0, 1), norm, values, scales, zeros, own_groups, rows, EPSILON, PACKING, COLUMNS, STAGES
+        x, tl.arange(0, 1), norm, values, scales, zeros, own_groups, rows, EPSILON, PACKING, COLUMNS, STAGES, DEALT
     )
     gates, ups = tl.split(tl.reshape(result, (ROWS // 2, 2)))
     outputs = tl.program_id(0) * (ROWS // 2) + tl.arange(0, ROWS // 2)
@@ -130,6 +131,7 @@ def few_down(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
+    DEALT: tl.constexpr,
 ) -> None:
     """Likewise, from x [SLOTS, inputs] into the weighted parts out [SLOTS, OUTPUTS]."""
     slot = tl.program_id(1)
@@ -140,7 +142,7 @@ def few_down(
     own_groups = None if groups is None else groups + expert * PACKING.inputs
     weight = tl.load(weights + slot)
     result = row_sums(
-        x, slot + tl.arange(0, 1), None, values, scales, zeros, own_groups, rows, 0.0, PACKING, COLUMNS, STAGES
+        x, slot + tl.arange(0, 1), None, values, scales, zeros, own_groups, rows, 0.0, PACKING, COLUMNS, STAGES, DEALT
     )
     outputs = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
     tl.store(out + slot * OUTPUTS + outputs, result * weight, outputs < OUTPUTS)
@@ -196,6 +198,7 @@ def grouped(
         tile, row_tile = program // ROW_TILES, program % ROW_TILES
         expert = tl.load(tiles + 1 + 2 * tile)
         places, count = tl.load(tiles + 2 + 2 * tile) + tl.arange(0, TOKENS), tl.load(counts + expert)
+        real = places < count
         pairs = tl.load(queues + expert * tokens + tl.minimum(places, count - 1))
         rows = expert * (OUTPUTS * (1 + GATED)) + weight_rows(row_tile, OUTPUTS, GATED, ROWS)
         own_groups = None if groups is None else groups + expert * PACKING.inputs
@@ -204,6 +207,7 @@ def grouped(
             x,
             x_scales,
             inputs,
+            real,
             values,
             scales,
             zeros,
@@ -223,4 +227,4 @@ def grouped(
         else:
             final = result * tl.load(weights + pairs)[:, None]
         outputs = row_tile * final.shape[1] + tl.arange(0, final.shape[1])[None, :]
-        tl.store(out + pairs[:, None] * OUTPUTS + outputs, final, (places < count)[:, None] & (outputs < OUTPUTS))
+        tl.store(out + pairs[:, None] * OUTPUTS + outputs, final, real[:, None] & (outputs < OUTPUTS))

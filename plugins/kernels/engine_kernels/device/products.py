@@ -30,6 +30,7 @@ def matvec(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
+    DEALT: tl.constexpr,
 ) -> None:
     """Up to TOKENS tokens. Many small programs each read a few whole rows, which keeps the memory system full."""
     EACH: tl.constexpr = ROWS // 2 if GATED else ROWS
@@ -39,7 +40,7 @@ def matvec(
     held = tl.load(places, real, 0).to(tl.float32) if RESIDUAL else 0.0  # now, so that the wait for it is hidden
     if TOKENS > 1:
         tokens = tl.minimum(tokens, count - 1)
-    result = row_sums(x, tokens, norm, values, scales, zeros, groups, rows, EPSILON, PACKING, COLUMNS, STAGES)
+    result = row_sums(x, tokens, norm, values, scales, zeros, groups, rows, EPSILON, PACKING, COLUMNS, STAGES, DEALT)
     if bias is not None:
         result += tl.load(bias + rows).to(tl.float32)[None, :]
     if GATED:
@@ -48,6 +49,14 @@ def matvec(
     else:
         final = result
     tl.store(places, final + held if RESIDUAL else final, real)
+
+
+@triton.jit
+def _sum_slices(products: tl.tensor, SLICES: tl.constexpr) -> tl.tensor:
+    """From every slice of a token times every slice of a row, to the sums of those that belong together."""
+    own = tl.arange(0, products.shape[0])[:, None] % SLICES == tl.arange(0, products.shape[1])[None, :] % SLICES
+    SHAPE: tl.constexpr = (products.shape[0] // SLICES, SLICES, products.shape[1] // SLICES, SLICES)
+    return tl.sum(tl.sum(tl.reshape(tl.where(own, products, 0), SHAPE), 3), 1)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -66,6 +75,7 @@ def matmul(
     GATED: tl.constexpr,
     RESIDUAL: tl.constexpr,
     SPLITS: tl.constexpr,
+    SLICES: tl.constexpr,
     DIES: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -73,20 +83,26 @@ def matmul(
 ) -> None:
     """`count` tokens. With SPLITS > 1, out holds `finish_product`'s parts.
 
-    A small batch has too few tiles to occupy a card, so the inputs are split among programs as well.
+    A small batch has too few tiles to occupy a card, so the inputs are split among programs as well. A batch that
+    leaves most of a tile spare has a cheaper way: each row of x and of the weight counts as SLICES shorter rows, which
+    is what PACKING then describes. The dot does no more work, and a program has all the parts of its sums.
     """
+    OWN_TOKENS: tl.constexpr = TOKENS // SLICES
+    OWN_ROWS: tl.constexpr = ROWS // SLICES
     EVEN: tl.constexpr = PACKING.inputs % (DEPTH * SPLITS) == 0
     SPAN: tl.constexpr = (PACKING.inputs + DEPTH * SPLITS - 1) // (DEPTH * SPLITS) * DEPTH
-    ROW_TILES: tl.constexpr = (OUTPUTS * (1 + GATED) + ROWS - 1) // ROWS
+    ROW_TILES: tl.constexpr = (OUTPUTS * (1 + GATED) + OWN_ROWS - 1) // OWN_ROWS
     # Programs that run together cover a compact patch of the result, and so share their reads.
     program, split = by_die(tl.program_id(0), tl.num_programs(0), DIES), tl.program_id(1)
-    token_tile, row_tile = tl.swizzle2d(program // ROW_TILES, program % ROW_TILES, tl.cdiv(count, TOKENS), ROW_TILES, 8)
-    rows = weight_rows(row_tile, OUTPUTS, GATED, ROWS)
-    tokens = token_tile * TOKENS + tl.arange(0, TOKENS)
+    token_tiles = tl.cdiv(count, OWN_TOKENS)
+    token_tile, row_tile = tl.swizzle2d(program // ROW_TILES, program % ROW_TILES, token_tiles, ROW_TILES, 8)
+    rows = weight_rows(row_tile, OUTPUTS, GATED, OWN_ROWS, SLICES) * SLICES + tl.arange(0, ROWS) % SLICES
+    lines = token_tile * TOKENS + tl.arange(0, TOKENS)
     result = tile_sums(
         x,
         x_scales,
-        tl.minimum(tokens, count - 1),
+        tl.minimum(lines, count * SLICES - 1),
+        lines < count * SLICES,
         values,
         scales,
         zeros,
@@ -100,10 +116,13 @@ def matmul(
         DEPTH,
         EVEN,
     )
+    if SLICES > 1:
+        result = _sum_slices(result, SLICES)
     if bias is not None and SPLITS == 1:
-        result += tl.load(bias + rows).to(tl.float32)[None, :]
+        result += tl.load(bias + weight_rows(row_tile, OUTPUTS, GATED, OWN_ROWS)).to(tl.float32)[None, :]
     if GATED:
-        result, ups = tl.split(tl.reshape(result, (TOKENS, ROWS // 2, 2)))
+        result, ups = tl.split(tl.reshape(result, (OWN_TOKENS, OWN_ROWS // 2, 2)))
+    tokens = token_tile * OWN_TOKENS + tl.arange(0, OWN_TOKENS)
     outputs = row_tile * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
     real = (tokens[:, None] < count) & (outputs < OUTPUTS)
     if SPLITS > 1:

@@ -19,6 +19,7 @@ from engine_kernels.device.weights import (
     load_scales,
     load_stored,
     load_zeros,
+    opaque_one,
     scale_places,
 )
 
@@ -36,9 +37,9 @@ def _single_products(stored: tl.tensor, inputs: tl.tensor, PACKING: tl.constexpr
     """Sums of RUN products in fp32, less the factor that `_restored` applies."""
     if PACKING.kind == "int4":
         # In place, the k-th code of a half is a subnormal number: the code × 16ᵏ × 2⁻¹⁴⁹.
-        low, high = stored, stored >> 16
-        evens = in_turns(low & 0xF, low & 0xF0, low & 0xF00, low & 0xF000)
-        odds = in_turns(high & 0xF, high & 0xF0, high & 0xF00, high & 0xF000)
+        low, high, mask = stored, stored.to(tl.uint32) >> 16, 0xF * opaque_one()
+        evens = in_turns(low & mask, low & mask << 4, low & mask << 8, low & mask << 12)
+        odds = in_turns(high & mask, high & mask << 4, high & mask << 8, high & mask << 12).to(tl.int32)
         tile = tl.interleave(evens, odds).to(tl.float32, bitcast=True)
         powers = 127 + _GROWTH - tl.arange(0, inputs.shape[2]) % 8 // 2 * 4
         inputs *= (powers << 23).to(tl.float32, bitcast=True)[None, None, :]
@@ -108,6 +109,46 @@ def _shrinkage(x: tl.tensor, EPSILON: tl.constexpr, INPUTS: tl.constexpr, COLUMN
 
 
 @triton.jit
+def _load_lines(
+    starts: tl.tensor, inside: tl.tensor, LENGTH: tl.constexpr, STEP: tl.constexpr, EVEN: tl.constexpr
+) -> tl.tensor:
+    """[1, lines, LENGTH], in pieces of 128 bits that are STEP apart.
+
+    One load would deal a line's pieces out to neighbouring threads. Loaded one by one, they all arrive in the same.
+    """
+    PIECE: tl.constexpr = 128 // starts.dtype.element_ty.primitive_bitwidth
+    if LENGTH <= PIECE:
+        return load_inside(starts + tl.arange(0, LENGTH)[None, None, :], inside, EVEN)
+    else:
+        low = _load_lines(starts, inside, LENGTH // 2, STEP, EVEN)
+        high = _load_lines(starts + LENGTH // 2 // PIECE * STEP, inside, LENGTH // 2, STEP, EVEN)
+        return tl.reshape(tl.permute(tl.join(low, high), (0, 1, 3, 2)), (1, starts.shape[1], LENGTH))
+
+
+@triton.jit
+def _load_columns(
+    vector: tl.tensor,
+    first: tl.tensor,
+    PACKING: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEALT: tl.constexpr,
+    GAINS: tl.constexpr,
+) -> tl.tensor:
+    """If DEALT, each thread loads the columns for which it has weights, and gains are as `Operand.deal` leaves them."""
+    EVEN: tl.constexpr = PACKING.inputs % COLUMNS == 0
+    if DEALT:
+        LINES: tl.constexpr = PACKING.inputs // PACKING.line
+        PIECE: tl.constexpr = 128 // vector.dtype.element_ty.primitive_bitwidth
+        lines = first // PACKING.line + tl.arange(0, COLUMNS // PACKING.line)[None, :, None]
+        starts = vector + lines * (PIECE if GAINS else PACKING.line)
+        values = _load_lines(starts, lines < LINES, PACKING.line, PIECE * LINES if GAINS else PIECE, EVEN)
+        return tl.reshape(values, (1, 1, COLUMNS))
+    else:
+        columns = first + tl.arange(0, COLUMNS)[None, None, :]
+        return load_inside(vector + columns, columns < PACKING.inputs, EVEN)
+
+
+@triton.jit
 def row_sums(
     x: tl.tensor,
     tokens: tl.tensor,
@@ -121,6 +162,7 @@ def row_sums(
     PACKING: tl.constexpr,
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
+    DEALT: tl.constexpr,
 ) -> tl.tensor:
     """[tokens, rows]. The program sees all of x, which makes the norm nearly free: it is a factor at the end.
 
@@ -128,32 +170,31 @@ def row_sums(
     """
     TOKENS: tl.constexpr = tokens.shape[0]
     EVEN: tl.constexpr = PACKING.inputs % COLUMNS == 0
-    RUN: tl.constexpr = min(PACKING.unit, PACKING.each * 128 // values.dtype.element_ty.primitive_bitwidth)
+    RUN: tl.constexpr = min(PACKING.unit, PACKING.line)
     x += tokens[:, None, None] * PACKING.inputs
     starts = values + rows[None, :, None] * PACKING.row_length
     sums = tl.zeros((TOKENS, rows.shape[0], COLUMNS // RUN), tl.float32)
-    squares = tl.zeros((TOKENS, 1, COLUMNS // min(RUN, 4)), tl.float32)
+    SQUARED: tl.constexpr = PACKING.line if DEALT else min(RUN, 4)
+    squares = tl.zeros((TOKENS, 1, COLUMNS // SQUARED), tl.float32)
     if norm is not None and PACKING.pairs:  # fp16 cannot hold x until it is normalised
         shrinkage = _shrinkage(x, EPSILON, PACKING.inputs, COLUMNS)
     for first in tl.range(0, PACKING.inputs, COLUMNS, num_stages=STAGES):
-        columns = first + tl.arange(0, COLUMNS)[None, None, :]
-        inside = columns < PACKING.inputs
-        given = load_inside(x + columns, inside, EVEN)
+        given = _load_columns(x, first, PACKING, COLUMNS, DEALT, False)
         if norm is not None:
-            gains = load_inside(norm + columns, inside, EVEN)
+            gains = _load_columns(norm, first, PACKING, COLUMNS, DEALT, True)
         if scales is not None:
             # Loaded as one line, each scale arrives in the thread that needs it.
             places = tl.ravel(scale_places(rows, groups, first, PACKING, COLUMNS, RUN))
             factors = tl.reshape(load_scales(scales + places, PACKING), (1, rows.shape[0], COLUMNS // RUN))
             offsets = 8.0 if zeros is None else tl.reshape(load_zeros(zeros, places), factors.shape)
-        # Where layouts meet, the compiler keeps that of the last load. So x moves between threads, and not the weight.
-        stored = load_stored(starts, first, PACKING, COLUMNS, EVEN)
+        # Where layouts meet, the compiler keeps that of the last load. So if anything moves, it is x.
+        stored = load_stored(starts, first, PACKING, COLUMNS, EVEN, True)
         inputs = given.to(tl.float32)
         if norm is not None:
             if PACKING.pairs:
                 inputs *= shrinkage
             else:
-                squares += tl.sum(_runs(inputs * inputs, min(RUN, 4)), 3)
+                squares += tl.sum(_runs(inputs * inputs, SQUARED), 3)
             inputs *= gains
         if PACKING.pairs:
             inputs = inputs.to(tl.float16).to(tl.float32)

@@ -10,6 +10,7 @@ from engine_kernels.device.weights import (
     INT4_FACTOR,
     MXFP4_FACTOR,
     code_pairs,
+    first_scales,
     from_pairs,
     load_scales,
     load_stored,
@@ -58,7 +59,26 @@ def _dequantized(
 
 @triton.jit
 def _fp8_scales(scales: tl.tensor, rows: tl.tensor, first: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
-    return tl.load(scales + rows // PACKING.block_rows * PACKING.groups + first // PACKING.group)
+    return tl.load(scales + first_scales(rows, PACKING) + first // PACKING.group)
+
+
+@triton.jit
+def _load_inputs(
+    x: tl.tensor,
+    tokens: tl.tensor,
+    real: tl.tensor,
+    first: tl.tensor,
+    PACKING: tl.constexpr,
+    WIDTH: tl.constexpr,
+    EVEN: tl.constexpr,
+) -> tl.tensor:
+    """Tokens that are not `real` repeat one that is."""
+    columns = first + tl.arange(0, WIDTH)[None, :]
+    pointers, inside = x + tokens[:, None] * PACKING.inputs + columns, columns < PACKING.inputs
+    if PACKING.nvidia:  # its copies pass the nearest cache by, so the repeats would queue up at the next
+        return tl.load(pointers, real[:, None] if EVEN else real[:, None] & inside, 0.0)
+    else:
+        return load_inside(pointers, inside, EVEN)
 
 
 @triton.jit
@@ -66,6 +86,7 @@ def tile_sums(
     x: tl.tensor,
     x_scales: tl.tensor,
     tokens: tl.tensor,
+    real: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
@@ -96,9 +117,8 @@ def tile_sums(
     sums = tl.zeros((TOKENS, ROWS) if FLIPPED else (ROWS, TOKENS), tl.float32)
     for done in range(0, SPAN, DEPTH):
         first = tl.multiple_of(start + done, DEPTH)
-        columns = first + tl.arange(0, DEPTH)[None, :]
-        stored = load_stored(starts, first, PACKING, DEPTH, EVEN)
-        inputs = load_inside(x + tokens[:, None] * PACKING.inputs + columns, columns < PACKING.inputs, EVEN)
+        stored = load_stored(starts, first, PACKING, DEPTH, EVEN, TOKENS < 64)
+        inputs = _load_inputs(x, tokens, real, first, PACKING, DEPTH, EVEN)
         if PACKING.fp8_inputs:
             theirs = tl.load(x_scales + tokens * (PACKING.inputs // DEPTH) + first // DEPTH)
         if scales is None and FLIPPED:
@@ -115,7 +135,7 @@ def tile_sums(
         elif PACKING.fp8_inputs:
             if PACKING.groups == 1:
                 own = tl.full((ROWS,), 1, tl.float32)
-            elif BLOCKED:
+            elif BLOCKED and PACKING.slices == 1:
                 own = tl.zeros((ROWS,), tl.float32) + _fp8_scales(scales, lowest, first, PACKING)
                 if GATED or PACKING.block_rows % ROWS != 0:
                     others = _fp8_scales(scales, lowest + (OUTPUTS if GATED else ROWS // 2), first, PACKING)
@@ -131,7 +151,7 @@ def tile_sums(
             places = scale_places(rows, groups, first, PACKING, DEPTH, RUN)
             tile = _dequantized(stored, scales, zeros, places, dtype, PACKING)
             sums = tl.dot(tile, inputs.T, sums, input_precision="ieee")
-        if PACKING.waits and not PACKING.fp8_inputs:
+        if PACKING.nvidia and scales is not None and not PACKING.fp8_inputs:
             # On Hopper, Triton 3.6 can decode the next weights into registers that this dot is still reading. A use of
             # the sums, though it does nothing, makes it wait.
             sums = tl.inline_asm_elementwise("", "=f,0", [sums], tl.float32, True, 1)
