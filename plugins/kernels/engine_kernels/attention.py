@@ -36,6 +36,7 @@ class Shape:
     epsilon: float
     fnuz: bool
     native: bool
+    nvidia: bool
 
 
 class PagedAttention(Tiled, PagedAttentionKernel):
@@ -59,6 +60,7 @@ class PagedAttention(Tiled, PagedAttentionKernel):
             epsilon=spec.head_norm.epsilon if spec.head_norm else 0.0,
             fnuz=spec.cache.dtype == torch.float8_e4m3fnuz,
             native=chip.native_fp8,
+            nvidia=chip.nvidia,
         )
         wider = self._shape.block * spec.dtype.itemsize // 256  # than the head that tiles are stated for
         self._decode, self._prefill = shrunk(chip.tiles.decode, wider), _narrowed(chip.tiles.prefill, wider)

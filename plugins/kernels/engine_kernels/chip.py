@@ -24,6 +24,10 @@ class Chip:
         return bool(self.tiles.fp8_matmul)
 
     @property
+    def nvidia(self) -> bool:
+        return self.target.arch.startswith("sm_")
+
+    @property
     def lanes(self) -> int:
         return lanes(self.target)
 

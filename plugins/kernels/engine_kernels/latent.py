@@ -53,6 +53,7 @@ class Shape:
     growth_period: int
     fnuz: bool
     native: bool
+    nvidia: bool
 
 
 class _Absorbed(NamedTuple):
@@ -92,6 +93,7 @@ class LatentAttention(Tiled, LatentAttentionKernel):
             growth_period=growth.period if growth else 1,
             fnuz=spec.cache.dtype == torch.float8_e4m3fnuz,
             native=chip.native_fp8,
+            nvidia=chip.nvidia,
         )
         self._options, itemsize = tiles.dot_options, spec.dtype.itemsize
         self._absorbed = {drafts: self._plan_absorbed(1 + drafts) for drafts in sorted({0, spec.drafts})}

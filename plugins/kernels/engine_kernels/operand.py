@@ -78,7 +78,7 @@ class Operand:
             scaled_dot=scaled_dot,
             pairs=chip.tiles.pair_dot and dtype == torch.float16 and unit > 1,
             cut=chip.tiles.cut_bf16 and form.kind != "dense",
-            nvidia=chip.target.arch.startswith("sm_"),
+            nvidia=chip.nvidia,
         )
         self.matvec_setting = "matvec" if form.kind == "dense" else "packed_matvec"
         self.matmul_setting = "fp8_matmul" if self.packing.fp8_inputs else "matmul"

@@ -58,17 +58,20 @@ def to_cache(values: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def settled(values: tl.tensor) -> tl.tensor:
+def settled(values: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """The same [rows, columns]. It keeps the compiler from decoding them after they are dealt out for a dot, where
     every wave that needs a value would decode it again."""
-    evens, odds = tl.split(tl.reshape(values, (values.shape[0], values.shape[1] // 2, 2)))
-    return tl.interleave(evens, odds)
+    if FORMAT.nvidia and min(values.shape[0], values.shape[1]) <= 16:
+        return values  # for Hopper, Triton 3.6 would lay out so shallow a dot as if it were 32 deep, and sum it twice
+    else:
+        evens, odds = tl.split(tl.reshape(values, (values.shape[0], values.shape[1] // 2, 2)))
+        return tl.interleave(evens, odds)
 
 
 @triton.jit
 def from_cache(stored: tl.tensor, dtype: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
     """Leaves an FP8 cache's scale to the caller, who can apply it to far fewer values."""
-    return settled(widen_fp8(stored, dtype, FORMAT)) if stored.dtype == tl.uint8 else stored.to(dtype)
+    return settled(widen_fp8(stored, dtype, FORMAT), FORMAT) if stored.dtype == tl.uint8 else stored.to(dtype)
 
 
 @triton.jit

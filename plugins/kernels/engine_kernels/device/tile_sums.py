@@ -54,7 +54,7 @@ def _dequantized(
         if PACKING.kind == "int4":
             tile -= load_zeros(zeros, places)[:, :, None] * factors
     weights = tl.reshape(cut_to_bf16(tile) if CUT else tile.to(dtype), (ROWS, DEPTH))
-    return settled(weights) if PACKING.kind == "fp8" and not PACKING.native else weights
+    return settled(weights, PACKING) if PACKING.kind == "fp8" and not PACKING.native else weights
 
 
 @triton.jit
