@@ -82,6 +82,12 @@ def test_an_fp8_cache_in_the_chips_flavour_and_an_output_gate(name, dtype):
     compare_attention(make(name, dtype, fp8=family(name).family.fp8, gate=True), [(200, 1), *MIXED[3:]], DEVICE)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [16, 128, 256])
+def test_an_fp8_cache_with_shallow_dots_and_the_largest_tiles(size):
+    compare_attention(make("hopper", size=size, fp8=torch.float8_e4m3fn), [(200, 1), *MIXED[3:]], DEVICE)
+
+
 def test_fp32():
     compare_attention(make("hopper", torch.float32), MIXED, DEVICE)
 

@@ -101,9 +101,8 @@ class LatentAttention(Tiled, LatentAttentionKernel):
         self._by_head = {"TOKENS": SMALLEST_DOT, "COLUMNS": 64, "DEPTH": min(tiles.matmul[0].depth, 256 // itemsize)}
 
         # A pass's size follows the contexts, not the batch, so its product must be one that suits every size.
-        one_tile = dataclasses.replace(
-            tiles, matmul=tiles.matmul[-1:], fp8_matmul=(), few_tokens=None, library_from=tiles.library_from and 2
-        )
+        one_tile = dataclasses.replace(tiles, matmul=tiles.matmul[-1:], fp8_matmul=(), few_tokens=None, slices=1)
+        one_tile = dataclasses.replace(one_tile, library_from=tiles.library_from and 2)
         width, dtype = spec.heads * (spec.plain_size + spec.value_size), spec.dtype
         product = LinearSpec(
             in_features=spec.latent_size, out_features=width, dtype=dtype, input_dtype=dtype, output_dtype=dtype

@@ -324,14 +324,14 @@ def prefill(
         seen_by_all = (history + block * QUERIES // GROUP + 1) // KEYS * KEYS
         end = history + (tl.minimum(block * QUERIES + QUERIES, pairs) - 1) // GROUP + 1
         pages = table + tl.load(seats + row).to(tl.int64) * table_width
-        ahead, later = _find_pages(pages, 0, end, SHAPE, KEYS), _find_pages(pages, seen_by_all, end, SHAPE, KEYS)
+        ahead = _find_pages(pages, 0, end, SHAPE, KEYS)
         scale, value_scale = _scales(cache_scales, SHAPE)
         highest = tl.full((QUERIES,), NO_SCORE, tl.float32)
         total, sums = tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, SHAPE.block), tl.float32)
         source, state = (cache, pages, kv_head), (highest, total, sums)
         state = _attend(state, queries, None, source, ahead, 0, seen_by_all, scale, SHAPE, KEYS, False)
-        own = history + index // GROUP
-        _, total, sums = _attend(state, queries, own, source, later, seen_by_all, end, scale, SHAPE, KEYS, False)
+        own, ahead = history + index // GROUP, _find_pages(pages, seen_by_all, end, SHAPE, KEYS)
+        _, total, sums = _attend(state, queries, own, source, ahead, seen_by_all, end, scale, SHAPE, KEYS, False)
         tl.store(places, sums * (value_scale / total)[:, None], inside)
 
 
