@@ -14,7 +14,8 @@ from engine.planning.ranking import rank
 from engine.plugin import LinearSpec
 from engine.registry import Registry
 from engine.selftest import timing
-from engine.selftest.verdicts import Verdict
+from engine.selftest.pool import Pool
+from engine.selftest.verdicts import Trial, Verdict
 from engine.tuning import run as tuning
 from engine.tuning import table
 from support.checking import check, model_folder, run
@@ -63,6 +64,14 @@ def test_a_table_reaches_the_compiled_kernel_of_its_own_card_alone(stored, tmp_p
 
     table.write(MI308X, table.read(MI308X))
     assert json.loads(stored.read_text())["entries"][0]["choices"] == json.loads(FORMAT_1)["entries"][0]["choices"]
+
+
+def test_the_self_test_finds_a_tuned_kernel_among_those_of_other_families(stored):
+    stored.write_text(FORMAT_1)
+    with Pool(1, {"TRITON_INTERPRET": "0"}) as pool:
+        (verdict,) = pool.run([Trial(MI308X, "cpu", SPEC, ranked(MI308X).chosen.label, 1, "compile")])
+    assert not verdict.failure
+    assert [dict(build.tile)["COLUMNS"] for build in verdict.builds] == [4096]
 
 
 @pytest.mark.parametrize(

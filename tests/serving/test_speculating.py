@@ -138,6 +138,7 @@ def test_rows_move_on_without_the_host(method, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("model", ["qwen3", "qwen3_next", "deepseek_v3_fp8"])
 def test_nothing_compiles_under_traffic(model, tiny, tmp_path, monkeypatch, capfd):
+    """It needs the GPU to itself: if start-up finds verifying slow, nothing is drafted."""
     monkeypatch.setenv("TRITON_CACHE_DIR", str(cache := tmp_path / "triton"))
     dense = model == "qwen3"
     folder = tiny if dense else Predicting(model, tmp_path).folder

@@ -97,14 +97,16 @@ def rank(spec: Spec, target: Target, plugins: Sequence[Plugin]) -> Operation:
 
 
 def _add_tuned(operation: Operation, target: Target) -> None:
-    """The kernel as it was shipped stays next in rank."""
-    if not operation.candidates:
-        return
-    best = operation.chosen
+    """Each kernel as it was shipped stays next in rank."""
     try:
-        if choices := table.read(target).choices(best.label, operation.spec):
-            operation.candidates.insert(0, Candidate(best.plugin, best.kernel.with_tuning(choices), tuned=True))
+        stored = table.read(target)
     except EngineError:
-        pass  # the plan has a note on it
-    except ValueError as error:
-        operation.refusals.append(Refusal(f"{best.label} (tuned)", f"{error}. Run `engine tune` again"))
+        return  # the plan has a note on it
+    shipped, operation.candidates = operation.candidates, []
+    for each in shipped:
+        try:
+            if choices := stored.choices(each.label, operation.spec):
+                operation.candidates.append(Candidate(each.plugin, each.kernel.with_tuning(choices), tuned=True))
+        except ValueError as error:
+            operation.refusals.append(Refusal(f"{each.label} (tuned)", f"{error}. Run `engine tune` again"))
+        operation.candidates.append(each)
