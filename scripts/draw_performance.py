@@ -22,7 +22,7 @@ def main() -> None:
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "engine", "font.size": 10})
     figure, axes = plt.subplots(figsize=(7.5, 0.33 * len(ratios) + 1), layout="constrained")
     colours = ["#2a6f97" if ratio >= 1 else "#c8553d" for ratio in ratios.values()]
-    axes.bar_label(axes.barh(list(ratios), list(ratios.values()), color=colours), fmt="%.2f", padding=3)
+    axes.bar_label(axes.barh(list(ratios), list(ratios.values()), color=colours), fmt="%g", padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
     axes.margins(x=0.08, y=0.02)
