@@ -47,5 +47,6 @@ def size(count: float) -> str:
 
 
 def last_line(error: BaseException) -> str:
-    """Compilers quote the source first and give the reason last."""
-    return (str(error).strip().splitlines() or [""])[-1]
+    """Compilers quote the source first and give the reason last. At a call that failed, Triton only points."""
+    line = (str(error).strip().splitlines() or [""])[-1].strip()
+    return last_line(error.__cause__) if line == "^" and error.__cause__ else line

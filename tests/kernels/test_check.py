@@ -194,3 +194,33 @@ def test_kernels_that_would_fail_on_the_card_are_named_as_fallbacks(tmp_path):
     assert "not third/aborting: the compiler crashed (Aborted)" in sampling
     assert findings["ok"]
     assert "matvec" in {each["name"] for each in findings["kernels"]}
+
+
+@pytest.mark.usefixtures("one_core")
+def test_a_mistake_inside_a_helper_is_given_as_the_reason(tmp_path):
+    source = """
+        import triton
+        import triton.language as tl
+        from engine.plugin import SamplingKernel, hookimpl
+        from engine_kernels import launch
+
+        @triton.jit
+        def helper(logits):
+            return tl.load(logits + tl.arange(0, 3))
+
+        @triton.jit
+        def outer(logits):
+            helper(logits)
+
+        class Mistaken(SamplingKernel):
+            name, priority = "mistaken", 500
+
+            def __call__(self, logits, batch):
+                launch(outer, (1,), logits)
+
+        api_version = 1
+        engine_sampling = hookimpl(lambda target, spec: Mistaken(spec))
+    """
+    folder, env = model_folder(tmp_path, SMALL), install(tmp_path, "third", source)
+    done = run("-m", "engine", "check", folder, "--gpu", "mi300x", *FEW_KERNELS, env=env)
+    assert re.search("not third/mistaken: it raised CompilationError: .*power of 2", done.stdout)
