@@ -61,6 +61,12 @@ def test_a_program_merges_several_heads_and_more_splits_than_it_holds(monkeypatc
     compare_attention(make("cdna3", heads=5, kv_heads=1), [(150, 1), (3, 1)], DEVICE)
 
 
+def test_a_long_row_is_merged_a_few_columns_at_a_time_and_a_short_one_whole(monkeypatch):
+    monkeypatch.setattr(splits, "_MERGING_PROGRAMS", 6)
+    monkeypatch.setattr(splits, "_MERGED_AT_ONCE", 256)  # 8 splits by 32 columns, or 2 by 128
+    compare_attention(make("hopper", heads=2, kv_heads=1, size=80), [(440, 1), (100, 1)], DEVICE)
+
+
 @pytest.mark.parametrize("page", [1, 24, 272, 528])
 def test_page_sizes(page):
     compare_attention(make("cdna3", heads=2, kv_heads=1, page=page), [(0, 1), (528, 1), (520, 20)], DEVICE)

@@ -12,7 +12,8 @@ _MOST_SPLITS = 128
 _FEWEST_SPLITS = 4
 _HEADROOM = 2  # a row may take this many times an even share of the programs
 _MERGED_AT_ONCE = 4096  # elements
-_MERGING_PROGRAMS = 512
+_NARROW = 32  # columns: one cache line
+_MERGING_PROGRAMS = 512  # in a large batch most have nothing to do, so they should be few
 
 
 class Splitter:
@@ -32,13 +33,16 @@ class Splitter:
         return masses.new_empty(*masses.shape, self._size), masses, most
 
     def merge(self, parts: Tensor, masses: Tensor, batch: Batch, out: Tensor) -> None:
+        rows, wide = masses.shape[0], min(next_power_of_two(self._size), _MERGED_AT_ONCE)
+        narrow = min(_NARROW, wide)
         launch(
             merge_splits,
-            (masses.shape[0], min(ceil_div(_MERGING_PROGRAMS, masses.shape[0]), self._heads)),
+            (rows, min(ceil_div(_MERGING_PROGRAMS, rows), self._heads * ceil_div(self._size, narrow))),
             *(parts, masses, batch.positions, batch.decode_context, out, masses.shape[2]),
             HEADS=self._heads,
             SIZE=self._size,
             **self._constants,
-            AT_ONCE=min(max(_MERGED_AT_ONCE // next_power_of_two(self._size), 1), _MOST_SPLITS),
-            BLOCK=next_power_of_two(self._size),
+            AT_ONCE=min(_MERGED_AT_ONCE, _MOST_SPLITS * narrow),
+            WIDE=wide,
+            NARROW=narrow,
         )

@@ -54,6 +54,45 @@ def split_context(
     return tl.maximum(tl.cdiv(history, span), 1), span
 
 
+@triton.jit
+def _merge(
+    parts: tl.tensor,
+    masses: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    most: tl.tensor,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    SPLITS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """This program's share of a row. A job is COLUMNS of one head, whose splits it takes SPLITS at a time."""
+    PIECES: tl.constexpr = (SIZE + COLUMNS - 1) // COLUMNS
+    for job in range(tl.program_id(1), HEADS * PIECES, tl.num_programs(1)):
+        head, columns = tl.program_id(0) * HEADS + job // PIECES, job % PIECES * COLUMNS + tl.arange(0, COLUMNS)
+        # Each line of the tile has a running state of its own, so that no load waits for another.
+        highest, total = tl.full((SPLITS, 1), NO_SCORE, tl.float32), tl.zeros((SPLITS, 1), tl.float32)
+        sums = tl.zeros((SPLITS, COLUMNS), tl.float32)
+        for first in range(0, count, SPLITS):
+            splits = first + tl.arange(0, SPLITS)[:, None]
+            places, inside = head * most + splits, splits < count
+            mass = tl.load(masses + places, inside, -float("inf"))
+            values = tl.load(parts + places * SIZE + columns[None, :], inside & (columns < SIZE)[None, :], 0)
+            higher = tl.maximum(highest, mass)
+            decay, weight = tl.exp2(highest - higher), tl.exp2(mass - higher)
+            highest, total, sums = higher, total * decay + weight, sums * decay + values * weight
+        shares = tl.exp2(highest - tl.max(highest))
+        tl.store(out + head * SIZE + columns, tl.sum(sums * shares, 0) / tl.sum(total * shares), columns < SIZE)
+
+
+@triton.jit
+def _rounds(
+    count: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    """How often a program of `_merge` waits for memory."""
+    return tl.cdiv(HEADS * ((SIZE + COLUMNS - 1) // COLUMNS), tl.num_programs(1)) * tl.cdiv(count, SPLITS)
+
+
 @triton.jit(do_not_specialize=["most"])
 def merge_splits(
     parts: tl.tensor,
@@ -69,31 +108,22 @@ def merge_splits(
     SHARES: tl.constexpr,
     KEYS: tl.constexpr,
     AT_ONCE: tl.constexpr,
-    BLOCK: tl.constexpr,
+    WIDE: tl.constexpr,
+    NARROW: tl.constexpr,
 ) -> None:
     """Averages parts [rows, HEADS, most, SIZE] by the base-2 masses [rows, HEADS, most], into out.
 
-    For a row of RUN tokens, HEADS counts those of all of them.
-
-    A program takes several heads in a large batch, where most have nothing to do, and should be few.
+    For a row of RUN tokens, HEADS counts those of all of them. A tile has AT_ONCE elements. Many rows have few splits
+    and few programs each, which suits a WIDE tile; a long row with the card to itself does better with a NARROW one.
     """
-    row, columns = tl.program_id(0), tl.arange(0, BLOCK)
-    count, _ = split_context(tl.load(positions + row * RUN) + OWN, context, most, SHARES, KEYS)
+    count, _ = split_context(tl.load(positions + tl.program_id(0) * RUN) + OWN, context, most, SHARES, KEYS)
     if count > 1:
-        for head in range(row * HEADS + tl.program_id(1), row * HEADS + HEADS, tl.num_programs(1)):
-            # Each line of the tile has a running state of its own, so that no load waits for another.
-            highest, total = tl.full((AT_ONCE, 1), NO_SCORE, tl.float32), tl.zeros((AT_ONCE, 1), tl.float32)
-            sums = tl.zeros((AT_ONCE, BLOCK), tl.float32)
-            for first in range(0, count, AT_ONCE):
-                splits = first + tl.arange(0, AT_ONCE)[:, None]
-                places, inside = head * most + splits, splits < count
-                mass = tl.load(masses + places, inside, -float("inf"))
-                values = tl.load(parts + places * SIZE + columns[None, :], inside & (columns < SIZE)[None, :], 0)
-                higher = tl.maximum(highest, mass)
-                decay, weight = tl.exp2(highest - higher), tl.exp2(mass - higher)
-                highest, total, sums = higher, total * decay + weight, sums * decay + values * weight
-            shares = tl.exp2(highest - tl.max(highest))
-            tl.store(out + head * SIZE + columns, tl.sum(sums * shares, 0) / tl.sum(total * shares), columns < SIZE)
+        FEW: tl.constexpr = AT_ONCE // WIDE
+        MANY: tl.constexpr = AT_ONCE // NARROW
+        if NARROW < WIDE and _rounds(count, HEADS, SIZE, MANY, NARROW) < _rounds(count, HEADS, SIZE, FEW, WIDE):
+            _merge(parts, masses, out, count, most, HEADS, SIZE, MANY, NARROW)
+        else:
+            _merge(parts, masses, out, count, most, HEADS, SIZE, FEW, WIDE)
 
 
 @triton.jit
