@@ -19,7 +19,7 @@ from engine.plugin import (
     Matrix,
 )
 from engine_kernels.chip import Chip
-from engine_kernels.device import latent
+from engine_kernels.device import latent, latent_heads
 from engine_kernels.launcher import launch
 from engine_kernels.linear import Linear
 from engine_kernels.splits import Splitter
@@ -134,43 +134,41 @@ class LatentAttention(Tiled, LatentAttentionKernel):
     ) -> Tensor:
         spec, tokens = self.spec, queries.shape[0]
         rotated, out = (queries.new_empty(tokens, spec.heads * size) for size in (spec.rotary_size, spec.value_size))
+        short = tokens if batch.drafts else batch.decodes
+        absorbed = queries.new_empty(max(short, 1), spec.heads, spec.latent_size)  # an empty one has no address
+        absorbing = self._count_by_head(short, spec.latent_size)
         launch(
-            latent.turn_and_store_latent,
-            (tokens, 1 + ceil_div(spec.heads, _TURNED_AT_ONCE)),
-            *(queries, projected, packed.rope, packed.norm, cache, packed.cache_scales),
-            *(batch.positions, batch.slots, rotated),
+            latent_heads.prepare_latent,
+            (absorbing + tokens * (1 + ceil_div(spec.heads, _TURNED_AT_ONCE)),),
+            *(queries, projected, packed.rope, packed.norm, packed.expansion, cache, packed.cache_scales),
+            *(batch.positions, batch.slots, rotated, absorbed, short, absorbing),
             SHAPE=self._shape,
             AT_ONCE=_TURNED_AT_ONCE,
-        )
-        if batch.decodes or batch.drafts:
-            self._attend_short_rows(queries, rotated, packed, cache, batch, out)
-        if tokens > batch.decodes and not batch.drafts:
-            self._attend_longer_rows(queries, rotated, packed, cache, batch, out)
-        return out
-
-    def _multiply_heads(self, x: Tensor, expansion: Tensor, out: Tensor, rows: int, *, absorb: bool) -> None:
-        columns = self.spec.latent_size if absorb else self.spec.value_size
-        grid = (ceil_div(rows, self._by_head["TOKENS"]), ceil_div(columns, self._by_head["COLUMNS"]), self.spec.heads)
-        launch(
-            latent.by_head,
-            grid,
-            x,
-            expansion,
-            out,
-            rows,
-            SHAPE=self._shape,
-            ABSORB=absorb,
             **self._by_head,
             **self._options,
         )
+        if short:
+            self._attend_short_rows(absorbed, rotated, packed, cache, batch, out)
+        if tokens > short:
+            self._attend_longer_rows(queries, rotated, packed, cache, batch, out)
+        return out
+
+    def _count_by_head(self, tokens: int, columns: int) -> int:
+        """The programs of the heads' own products."""
+        tile = self._by_head
+        return ceil_div(tokens, tile["TOKENS"]) * ceil_div(columns, tile["COLUMNS"]) * self.spec.heads
 
     def _attend_short_rows(
-        self, queries: Tensor, rotated: Tensor, packed: LatentAttentionWeights, cache: Tensor, batch: Batch, out: Tensor
+        self,
+        absorbed: Tensor,
+        rotated: Tensor,
+        packed: LatentAttentionWeights,
+        cache: Tensor,
+        batch: Batch,
+        out: Tensor,
     ) -> None:
-        (_, tile, tiles, splitter), rows = self._absorbed[batch.drafts], batch.decodes or batch.seats.shape[0]
-        tokens = rows * (1 + batch.drafts)
-        absorbed, results = (queries.new_empty(tokens, self.spec.heads, self.spec.latent_size) for _ in range(2))
-        self._multiply_heads(queries, packed.expansion, absorbed, tokens, absorb=True)
+        (_, tile, tiles, splitter), tokens = self._absorbed[batch.drafts], absorbed.shape[0]
+        rows, results = tokens // (1 + batch.drafts), torch.empty_like(absorbed)
         parts, masses, most = splitter.allocate(batch, rows)
         launch(
             latent.decode_latent,
@@ -184,7 +182,14 @@ class LatentAttention(Tiled, LatentAttentionKernel):
             **self._options,
         )
         splitter.merge(parts, masses, batch, results)
-        self._multiply_heads(results, packed.expansion, out, tokens, absorb=False)
+        launch(
+            latent_heads.expand_values,
+            (self._count_by_head(tokens, self.spec.value_size),),
+            *(results, packed.expansion, out, tokens),
+            SHAPE=self._shape,
+            **self._by_head,
+            **self._options,
+        )
 
     def _attend_longer_rows(
         self, queries: Tensor, rotated: Tensor, packed: LatentAttentionWeights, cache: Tensor, batch: Batch, out: Tensor

@@ -8,8 +8,7 @@ queries is [tokens, heads, plain + rotary], `rotated` [tokens, heads, rotary] an
 import triton
 import triton.language as tl
 
-from engine_kernels.device.formats import from_cache, load_inside, to_cache
-from engine_kernels.device.rope import turned
+from engine_kernels.device.formats import from_cache, load_inside
 from engine_kernels.device.softmax import NO_SCORE, accumulate, find_block, product, split_context, store_split
 
 
@@ -17,12 +16,6 @@ from engine_kernels.device.softmax import NO_SCORE, accumulate, find_block, prod
 def _load(starts: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     columns = tl.arange(0, BLOCK)[None, :]
     return load_inside(starts + columns, columns < SIZE, SIZE == BLOCK)
-
-
-@triton.jit
-def _turned(heads: tl.tensor, real: tl.tensor, angles: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    result = turned(heads, real, None, angles, 0.0, SHAPE.rotary, SHAPE.rotary, SHAPE.rotary_block, SHAPE.interleaved)
-    return result.to(heads.dtype.element_ty)
 
 
 @triton.jit
@@ -38,76 +31,6 @@ def _entries(cache: tl.tensor, pages: tl.tensor, positions: tl.tensor, SHAPE: tl
     places = positions.to(tl.uint32)  # dividing those takes fewer instructions
     slots = tl.load(pages + places // SHAPE.page).to(tl.int64) * SHAPE.page + (places % SHAPE.page).to(tl.int64)
     return cache + slots * (SHAPE.latent + SHAPE.rotary)
-
-
-@triton.jit
-def turn_and_store_latent(
-    queries: tl.tensor,
-    projected: tl.tensor,
-    rope: tl.tensor,
-    gains: tl.tensor,
-    cache: tl.tensor,
-    cache_scale: tl.tensor,
-    positions: tl.tensor,
-    slots: tl.tensor,
-    rotated: tl.tensor,
-    SHAPE: tl.constexpr,
-    AT_ONCE: tl.constexpr,
-) -> None:
-    """A token's first program writes its cache entry. The others turn AT_ONCE of its queries each."""
-    token, tile = tl.program_id(0), tl.program_id(1)
-    angles = rope + tl.maximum(tl.load(positions + token), 0) * SHAPE.rotary
-    turning = tl.arange(0, SHAPE.rotary_block)[None, :]
-    if tile == 0:
-        slot, columns = tl.load(slots + token), tl.arange(0, SHAPE.latent_block)[None, :]
-        own = projected + token * (SHAPE.offset + SHAPE.latent + SHAPE.rotary) + SHAPE.offset
-        latent = _load(own, SHAPE.latent, SHAPE.latent_block).to(tl.float32)
-        latent *= tl.rsqrt(tl.sum(latent * latent) / SHAPE.latent + SHAPE.epsilon) * _load(
-            gains, SHAPE.latent, SHAPE.latent_block
-        )
-        entry = cache + slot.to(tl.int64) * (SHAPE.latent + SHAPE.rotary)
-        stored = to_cache(latent.to(projected.dtype.element_ty), cache_scale, SHAPE)
-        tl.store(entry + columns, stored, (slot >= 0) & (columns < SHAPE.latent))
-        key = to_cache(_turned(own + SHAPE.latent, slot >= 0, angles, SHAPE), cache_scale, SHAPE)
-        tl.store(entry + SHAPE.latent + turning, key, (slot >= 0) & (turning < SHAPE.rotary))
-    else:
-        heads = (tile - 1) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None]
-        index, real = token * SHAPE.heads + heads, heads < SHAPE.heads
-        result = _turned(queries + index * (SHAPE.plain + SHAPE.rotary) + SHAPE.plain, real, angles, SHAPE)
-        tl.store(rotated + index * SHAPE.rotary + turning, result, real & (turning < SHAPE.rotary))
-
-
-@triton.jit(do_not_specialize=["count"])
-def by_head(
-    x: tl.tensor,
-    expansion: tl.tensor,
-    out: tl.tensor,
-    count: tl.tensor,
-    SHAPE: tl.constexpr,
-    ABSORB: tl.constexpr,
-    TOKENS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> None:
-    """Each head's own small product: with its keys' matrix if ABSORB, or else with its values'."""
-    INPUTS: tl.constexpr = SHAPE.plain if ABSORB else SHAPE.latent
-    OUTPUTS: tl.constexpr = SHAPE.latent if ABSORB else SHAPE.value_size
-    STRIDE: tl.constexpr = SHAPE.plain + SHAPE.rotary if ABSORB else SHAPE.latent
-    tokens, head = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None], tl.program_id(2)
-    outputs = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    index = tokens * SHAPE.heads + head
-    expansion += head * ((SHAPE.plain + SHAPE.value_size) * SHAPE.latent)
-    sums = tl.zeros((TOKENS, COLUMNS), tl.float32)
-    for first in range(0, INPUTS, DEPTH):
-        inner = first + tl.arange(0, DEPTH)
-        inputs = tl.load(x + index * STRIDE + inner[None, :], (tokens < count) & (inner[None, :] < INPUTS), 0)
-        if ABSORB:
-            places = inner[:, None] * SHAPE.latent + outputs
-        else:
-            places = (SHAPE.plain + outputs) * SHAPE.latent + inner[:, None]
-        matrix = tl.load(expansion + places, (inner[:, None] < INPUTS) & (outputs < OUTPUTS), 0)
-        sums = tl.dot(inputs, matrix, sums, input_precision="ieee")
-    tl.store(out + index * OUTPUTS + outputs, sums, (tokens < count) & (outputs < OUTPUTS))
 
 
 @triton.jit(do_not_specialize=["table_width", "most"])
