@@ -25,7 +25,8 @@ def prepare_input(
     places, inside = token * WIDTH + columns, columns < WIDTH
     values = tl.load(x + places, inside, 0).to(tl.float32)
     if gains is not None:
-        values *= tl.rsqrt(tl.sum(values * values) / WIDTH + EPSILON) * tl.load(gains + columns, inside, 0)
+        own = tl.load(gains + columns, inside, 0)  # before the sum, whose barrier no load is moved across
+        values *= tl.rsqrt(tl.sum(values * values) / WIDTH + EPSILON) * own
     if out is not None:
         tl.store(out + places, values, inside)
     if codes is not None:
