@@ -100,3 +100,14 @@ class Decoder(Model):
         for mixer, feed_forward in self._blocks:
             mixer(stream, batch)
             feed_forward(stream)
+
+    def run_for_tokens(self, stream: Tensor, batch: Batch, wanted: Tensor) -> Tensor:
+        *earlier, (last_mixer, last_feed_forward) = self._blocks
+        for mixer, feed_forward in earlier:
+            mixer(stream, batch)
+            feed_forward(stream)
+        last_mixer(stream, batch)
+        kept = stream.index_select(0, wanted)
+        if len(kept):
+            last_feed_forward(kept)
+        return kept

@@ -6,7 +6,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine import LLM, SamplingParams
-from support import oracle
+from engine.layers import GatedMlp
+from engine_models.decoder import Decoder
+from support import inprocess, oracle
 from support.checkpoints import edit_json, random_prompts, write_checkpoint
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
@@ -55,6 +57,20 @@ def test_chunks_prefix_hits_and_preemption_change_nothing(tiny, capfd):
         again = llm.generate({"prompt_token_ids": prompts[-1]}, SamplingParams(max_tokens=1))
     assert again[0].num_cached_tokens >= 40
     assert "preempted" in capfd.readouterr().err
+
+
+def test_the_last_feed_forward_takes_only_the_tokens_that_are_sampled_from(tiny, monkeypatch):
+    sizes, whole = [], GatedMlp.__call__
+    monkeypatch.setattr(GatedMlp, "__call__", lambda mlp, stream: (sizes.append(len(stream)), whole(mlp, stream)))
+    _, runs = inprocess.greedy(tiny, random_prompts(50, 7), 1, device="cpu", max_num_batched_tokens=32)
+    assert sizes == [32, 25, 2]
+    oracle.assert_exact(oracle.load(tiny), runs)
+
+
+def test_a_model_need_not_override_run_for_tokens(tiny, monkeypatch):
+    monkeypatch.delattr(Decoder, "run_for_tokens")
+    _, runs = inprocess.greedy(tiny, random_prompts(50, 7), 3, device="cpu", max_num_batched_tokens=32)
+    oracle.assert_exact(oracle.load(tiny), runs)
 
 
 def test_a_stray_copy_of_the_weights_beside_the_index_is_left_alone(tmp_path):

@@ -18,6 +18,7 @@ from engine.api.writers.chat import ChatWriter
 from engine.chat.parser import Parser
 from engine.checkpoint.source import Source
 from engine.front.reply import Reply
+from engine.layers import Model
 from engine.options import parse_options
 from engine.runner import memory
 from engine.runner.runner import Runner
@@ -25,6 +26,7 @@ from engine.scheduling.request import Request, Update
 from engine.tokenizing.tokenizer import Tokenizer
 from engine.worker import startup
 from engine.worker.messages import Submit, Updates
+from engine_models.decoder import Decoder
 from engine_models.formats import TOOLS
 
 
@@ -88,7 +90,9 @@ def host(folder, *, seats=256, tokens=2**17):
             (startup, "self_test", lambda _: None),
             (memory, "count_pages", lambda *_: -(-tokens // 16)),
             (Runner, "allocate", lambda *_: None),
-            (Runner, "_run_blocks", lambda _, inputs: torch.empty(len(inputs.batch.slots), 1)),
+            (Runner, "_first_stream", lambda _, inputs: torch.empty(len(inputs.batch.slots), 1)),
+            (Decoder, "__call__", lambda *_: None),
+            (Decoder, "run_for_tokens", Model.run_for_tokens),
         ]:
             stack.enter_context(mock.patch.object(owner, name, stand_in))
         rank = startup.start(parse_options(options))

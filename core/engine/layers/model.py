@@ -29,6 +29,14 @@ class Model(ABC):
     def __call__(self, stream: Tensor, batch: Batch) -> None:
         """Runs its blocks on the residual stream, [tokens, hidden_size], in place."""
 
+    def run_for_tokens(self, stream: Tensor, batch: Batch, wanted: Tensor) -> Tensor:
+        """Likewise, but returns just the rows at the indices `wanted`, which may be none.
+
+        The caches must get every token. Whatever comes after the last cache can be left out for the other rows.
+        """
+        self(stream, batch)
+        return stream.index_select(0, wanted)
+
 
 @dataclass(frozen=True)
 class Architecture:

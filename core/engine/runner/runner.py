@@ -83,10 +83,10 @@ class Runner:
         embedding, parallel = plan.model.embedding, plan.parallel
         self._sampler = Sampler(cast(SamplingKernel, plan.kernel(plan.sampling)), self.inputs, parallel, plan.drafts)
         # From the stage before, and for the next stage or the drafter. Graphs need them at fixed addresses.
-        hands_on = not parallel.last_stage or self.drafter.reads_stream
+        self._hands_on = not parallel.last_stage or self.drafter.reads_stream
         self._received, self._handed_on = (
             torch.ones(rows, embedding.hidden_size, dtype=embedding.dtype, device=device)
-            for rows in (0 if parallel.first_stage else plan.token_budget, plan.lines if hands_on else 0)
+            for rows in (0 if parallel.first_stage else plan.token_budget, plan.lines if self._hands_on else 0)
         )
         self._unfinished: deque[torch.cuda.Event] = deque(maxlen=2)
         self._cached = [layer for layer in plan.layers if isinstance(layer, CachedLayer)]
@@ -127,7 +127,8 @@ class Runner:
             self.drafter.observe(forward.inputs, forward.stream)
         return InFlight(forward.step, forward.draw, results, scores, done)
 
-    def forward(self, step: Step) -> Forward:
+    def forward(self, step: Step, *, whole: bool = False) -> Forward:
+        """With `whole`, every token goes through all of the model, whether or not anything reads the result."""
         if len(self._unfinished) == self._unfinished.maxlen:
             self._unfinished[0].synchronize()  # its staging buffer is the one that this step takes
         for admission in step.admissions:
@@ -149,12 +150,16 @@ class Runner:
         scores = []
         if size:
             stream = self._replay(inputs)
-        else:
+        elif whole or step.scores or step.drafts or self._hands_on:
             stream = self._run_blocks(inputs)
             if step.scores and parallel.last_stage:
                 scores = self._score(step, stream)
             if sampling and parallel.last_stage:
                 model.head.logits(stream if step.drafts else stream.index_select(0, inputs.sampled_at), logits)
+        else:
+            stream = model.run_for_tokens(self._first_stream(inputs), inputs.batch, inputs.sampled_at)
+            if sampling:
+                model.head.logits(stream, logits)
         if parallel.collectives and not parallel.last_stage:
             parallel.collectives.send_on(stream)
         for save in step.saves:
@@ -205,16 +210,17 @@ class Runner:
         stream = self._run_blocks(inputs)
         if self.plan.parallel.last_stage:
             self.plan.model.head.logits(stream, self.logits[: len(stream)])
-        if len(self._handed_on):
+        if self._hands_on:
             self._handed_on[: len(stream)].copy_(stream)
 
-    def _run_blocks(self, inputs: Inputs) -> Tensor:
-        model = self.plan.model
+    def _first_stream(self, inputs: Inputs) -> Tensor:
         if self.plan.parallel.first_stage:
-            stream = model.embedding(self.inputs.tokens(inputs))
-        else:
-            stream = self._received[: len(inputs.batch.slots)].clone()
-        model(stream, inputs.batch)
+            return self.plan.model.embedding(self.inputs.tokens(inputs))
+        return self._received[: len(inputs.batch.slots)].clone()
+
+    def _run_blocks(self, inputs: Inputs) -> Tensor:
+        stream = self._first_stream(inputs)
+        self.plan.model(stream, inputs.batch)
         return stream
 
     def _copy_state(self, source: int, destination: int) -> None:

@@ -26,7 +26,7 @@ def launched_variants(plan: Plan, spec: Spec) -> list[int]:
 def warm_up(runner: Runner, counts: Iterable[int]) -> None:
     runner.allocate(1)
     for step in _steps(runner.plan, sorted(counts)):
-        launched = runner.launch(step)
+        launched = runner.sample(runner.forward(step, whole=True))  # as for prompt logprobs
         if runner.device.type != "meta":
             launched.wait()
 
