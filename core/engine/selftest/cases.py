@@ -75,8 +75,9 @@ def _linear(kernel: LinearKernel, tokens: int, device: torch.device) -> None:
 def _moe(kernel: MoeKernel, tokens: int, device: torch.device) -> None:
     spec, random = kernel.spec, Random(device)
     hidden, weights = spec.hidden_size, moe_weights(spec, random)
-    # Small, so that the residual does not hide the experts' part.
-    x = random(4 * tokens + 32, hidden, dtype=spec.residual_dtype, spread=0.05)
+    # Small, so that the residual does not hide the experts' part. What the tokens have in common makes some experts
+    # popular, so that queues of very different lengths occur.
+    x = (random(4 * tokens + 32, hidden, spread=0.035) + random(hidden, spread=0.035)).to(spec.residual_dtype)
     expected = _decided(spec, weights, _exact_in_fp8(x, weights.norm) if kernel.rounds_inputs else x, random)[:tokens]
     got = expected.clone()
     Moe(spec)(expected, weights, expected)
