@@ -59,6 +59,15 @@ def test_quantized_experts(name, form, dtype):
         compare(kernel, tokens, DEVICE)
 
 
+@pytest.mark.parametrize("form", [None, "block fp8", "int4"])
+@pytest.mark.parametrize("name", ["cdna3", "hopper"])
+def test_queues_that_end_on_either_side_of_half_a_tile(name, form):
+    formats = dict.fromkeys(("gate_up_format", "down_format"), FORMATS[form]) if form else {}
+    kernel = make(name, hidden=128, inner=128, experts=1, routing=Routing(top_k=1), **formats)
+    for tokens in (129, 192, 193):
+        compare(kernel, tokens, DEVICE)
+
+
 def test_one_token_of_long_quantized_rows():
     formats = {"gate_up_format": FORMATS["int4"], "down_format": FORMATS["int4"]}
     compare(make("hopper", hidden=1024, inner=32, experts=2, routing=Routing(top_k=1), **formats), 1, DEVICE)

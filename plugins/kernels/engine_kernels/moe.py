@@ -16,6 +16,7 @@ from engine_kernels.tiles import MatmulTile, MatvecTile, ceil_div, next_power_of
 from engine_kernels.tuning import MANY_TOKENS, Tiled
 
 _NARROW_EXPERT = 128
+_TALL = 128  # tokens
 
 
 @dataclass(frozen=True)
@@ -187,6 +188,8 @@ class Moe(Tiled, MoeKernel):
         weights = self._route(logits, packed, None, counts, queues)
 
         up, down = next((pair for pair in self._tiles if tokens <= self._most_tokens(pair[0])), self._tiles[-1])
+        # The smaller tiles wait for memory, so less arithmetic would not pay for the longer compile.
+        short = up.tokens // 2 if up.tokens >= _TALL else 0
         pairs = tokens * self._slots
         busy = min(pairs, held)  # each may end on a tile that is all but empty
         most_tiles = busy + (pairs - busy) // up.tokens
@@ -213,6 +216,7 @@ class Moe(Tiled, MoeKernel):
                 OUTPUTS=out.shape[1],
                 SLOTS=self._slots,
                 DIES=self._dies,
+                SHORT=short,
                 **tile.constants,
                 **self._options,
             )

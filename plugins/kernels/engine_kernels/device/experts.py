@@ -164,6 +164,59 @@ def list_tiles(
         tl.store(tiles, first + own)
 
 
+@triton.jit
+def _multiply(
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    groups: tl.tensor,
+    queue: tl.tensor,
+    left: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    expert: tl.tensor,
+    row_tile: tl.tensor,
+    PACKING: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """The next TOKENS of the `left` pairs at `queue`."""
+    GATED: tl.constexpr = weights is None
+    places = tl.arange(0, TOKENS)
+    real, pairs = places < left, tl.load(queue + tl.minimum(places, left - 1))
+    rows = expert * (OUTPUTS * (1 + GATED)) + weight_rows(row_tile, OUTPUTS, GATED, ROWS)
+    result = tile_sums(
+        x,
+        x_scales,
+        pairs // SLOTS if GATED else pairs,
+        real,
+        values,
+        scales,
+        zeros,
+        None if groups is None else groups + expert * PACKING.inputs,
+        rows,
+        0,
+        PACKING,
+        OUTPUTS,
+        GATED,
+        PACKING.inputs,
+        DEPTH,
+        PACKING.inputs % DEPTH == 0,
+    )
+    if GATED:
+        gates, ups = tl.split(tl.reshape(result, (TOKENS, ROWS // 2, 2)))
+        final = gate(gates, ups)
+    else:
+        final = result * tl.load(weights + pairs)[:, None]
+    outputs = row_tile * final.shape[1] + tl.arange(0, final.shape[1])[None, :]
+    tl.store(out + pairs[:, None] * OUTPUTS + outputs, final, real[:, None] & (outputs < OUTPUTS))
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def grouped(
     x: tl.tensor,
@@ -182,6 +235,7 @@ def grouped(
     OUTPUTS: tl.constexpr,
     SLOTS: tl.constexpr,
     DIES: tl.constexpr,
+    SHORT: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -189,6 +243,7 @@ def grouped(
     """A program multiplies one tile of an expert's queue by ROWS of its rows, into out [pairs, OUTPUTS].
 
     Without `weights` it is the gated first product, and x has a row for each token; with them, for each pair.
+    A queue's last tile is half empty on average. With at most SHORT pairs, it does only the arithmetic for so many.
     """
     GATED: tl.constexpr = weights is None
     ROW_TILES: tl.constexpr = (OUTPUTS * (1 + GATED) + ROWS - 1) // ROWS
@@ -197,34 +252,10 @@ def grouped(
         program = by_die(tl.program_id(0), programs, DIES)
         tile, row_tile = program // ROW_TILES, program % ROW_TILES
         expert = tl.load(tiles + 1 + 2 * tile)
-        places, count = tl.load(tiles + 2 + 2 * tile) + tl.arange(0, TOKENS), tl.load(counts + expert)
-        real = places < count
-        pairs = tl.load(queues + expert * tokens + tl.minimum(places, count - 1))
-        rows = expert * (OUTPUTS * (1 + GATED)) + weight_rows(row_tile, OUTPUTS, GATED, ROWS)
-        own_groups = None if groups is None else groups + expert * PACKING.inputs
-        inputs = pairs // SLOTS if GATED else pairs
-        result = tile_sums(
-            x,
-            x_scales,
-            inputs,
-            real,
-            values,
-            scales,
-            zeros,
-            own_groups,
-            rows,
-            0,
-            PACKING,
-            OUTPUTS,
-            GATED,
-            PACKING.inputs,
-            DEPTH,
-            PACKING.inputs % DEPTH == 0,
-        )
-        if GATED:
-            gates, ups = tl.split(tl.reshape(result, (TOKENS, ROWS // 2, 2)))
-            final = gate(gates, ups)
+        first = tl.load(tiles + 2 + 2 * tile)
+        queue, left = queues + expert * tokens + first, tl.load(counts + expert) - first
+        given = (x, x_scales, values, scales, zeros, groups, queue, left, weights, out, expert, row_tile)
+        if SHORT > 0 and left <= SHORT:
+            _multiply(*given, PACKING, OUTPUTS, SLOTS, SHORT, ROWS, DEPTH)
         else:
-            final = result * tl.load(weights + pairs)[:, None]
-        outputs = row_tile * final.shape[1] + tl.arange(0, final.shape[1])[None, :]
-        tl.store(out + pairs[:, None] * OUTPUTS + outputs, final, real[:, None] & (outputs < OUTPUTS))
+            _multiply(*given, PACKING, OUTPUTS, SLOTS, TOKENS, ROWS, DEPTH)
