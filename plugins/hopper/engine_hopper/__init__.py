@@ -36,7 +36,7 @@ plugin = TritonPlugin(
             MatmulTile(tokens=16, rows=64, depth=128, warps=4, stages=3, programs_per_unit=2),
             MatmulTile(tokens=32, rows=64, depth=128, warps=4, stages=3, programs_per_unit=2),
             MatmulTile(tokens=64, rows=64, depth=128, warps=4, stages=3, programs_per_unit=2),
-            MatmulTile(tokens=128, rows=256, depth=64, warps=8, stages=3),
+            MatmulTile(tokens=128, rows=128, depth=64, warps=8, stages=3),
         ),
         slices=4,
         library_from=33,
@@ -55,6 +55,6 @@ plugin = TritonPlugin(
             MatmulTile(tokens=64, rows=128, depth=128, warps=4, stages=3, programs_per_unit=2),
             MatmulTile(tokens=128, rows=128, depth=128, warps=8, stages=4),
         ),
-        fp8_experts=MatmulTile(tokens=64, rows=256, depth=128, warps=8, stages=4),
+        fp8_experts=MatmulTile(tokens=128, rows=128, depth=128, warps=8, stages=4),  # tuned tables may name it
     ),
 )

@@ -153,7 +153,7 @@ class Tiles:
     few_tokens: FewTokensTile | None = None
     """For batches too small to fill `matmul`'s first tile."""
     fp8_experts: MatmulTile | None = None
-    """For experts, in place of the last of `fp8_matmul`: their queues leave more of a tall tile empty."""
+    """For experts, in place of the last of `fp8_matmul`."""
     pair_dot: bool = False
     """Whether to multiply few tokens by `v_dot2_f32_f16`. Not for CDNA, where the compiler must add waits after it."""
     cut_bf16: bool = False
