@@ -61,7 +61,7 @@ def bandwidths() -> dict[str, Any]:
 
 
 def prefill_megabytes(model: str) -> dict[int, int]:
-    """The peak beyond weights and cache, in one layer of the model."""
+    """Attention's peak beyond weights and cache: the only layer is the last, so one token takes its feed-forward."""
     overrides = {"num_hidden_layers": 1, "max_position_embeddings": 2**17 + 16}
     options: dict[str, Any] = {"load_format": "dummy", "hf_overrides": overrides, "num_gpu_blocks_override": 2**13 + 1}
     options |= {"max_num_seqs": 1, "enable_prefix_caching": False, "enforce_eager": True}
