@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 
 from engine import plugin as api
-from engine.registry import Plugin, Registry
-from engine.selftest.inputs import make_batch
+from engine.planner.selftest.inputs import make_batch
+from engine.platform.registry import Plugin, Registry
 
 GIGAHERTZ = {"MI210": 1.7, "MI300X": 2.1, "MI355X": 2.4, "V620": 2.2}
 FORMATS = {

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 
 from engine import plugin as api
-from engine.hardware.machine import detect
-from engine.hardware.placement import place
-from engine.options import parse_options
-from engine.planning.ranking import rank
-from engine.registry import Registry
-from engine.scheduling.request import Request
-from engine.scheduling.step import Sampling
-from engine.selftest.attention import make_case
-from engine.selftest.inputs import Random, make_batch
-from engine.selftest.timing import time_calls
+from engine.config.options import parse_options
+from engine.planner.ranking import rank
+from engine.planner.selftest.attention import make_case
+from engine.planner.selftest.inputs import Random, make_batch
+from engine.planner.selftest.timing import time_calls
+from engine.platform.machine import detect
+from engine.platform.placement import place
+from engine.platform.registry import Registry
+from engine.scheduler.request import Request
+from engine.scheduler.step import Sampling
 from engine.worker.startup import start
 
 BATCHES = ((1, 32768), (64, 1024), (64, 4096), (64, 32768))

@@ -15,11 +15,11 @@ import msgspec
 import torch
 
 from engine.cli.flags import add_engine_flags, engine_options
-from engine.runner.runner import InFlight, Runner
-from engine.scheduling.request import Request
-from engine.scheduling.scheduler import Scheduler
-from engine.scheduling.speculation import Guesser, Policy
+from engine.scheduler.request import Request
+from engine.scheduler.scheduler import Scheduler
+from engine.scheduler.speculation import Guesser, Policy
 from engine.worker import startup
+from engine.worker.model_runner import InFlight, Runner
 
 _DEFAULTS = {
     **{"load_format": "dummy", "enable_prefix_caching": False, "max_num_seqs": 4, "skip_tokenizer_init": True},

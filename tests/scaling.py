@@ -12,11 +12,11 @@ import tracemalloc
 from contextlib import ExitStack
 from pathlib import Path
 
-from engine.checkpoint.source import Source
-from engine.client.endpoint import Endpoint
-from engine.console import log
-from engine.process import quieten_collector
-from engine.tokenizing.tokenizer import Tokenizer
+from engine.cli.client.endpoint import Endpoint
+from engine.frontend.tokenizer.tokenizer import Tokenizer
+from engine.model.checkpoint.source import Source
+from engine.utils.console import log
+from engine.utils.process import quieten_collector
 from support.checkpoints import END, write_checkpoint
 from support.hosting import call_of, decoding, host, reply_of, seconds
 from support.servers import serve

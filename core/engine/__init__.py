@@ -3,11 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from engine.utils.version import __version__ as __version__
+
 if TYPE_CHECKING:
-    from engine.errors import EngineError, RequestError
-    from engine.llm import LLM
-    from engine.outputs import CompletionOutput, Logprob, RequestOutput
-    from engine.sampling_params import SamplingParams, StructuredOutputsParams
+    from engine.config.sampling_params import SamplingParams, StructuredOutputsParams
+    from engine.frontend.llm import LLM
+    from engine.frontend.outputs import CompletionOutput, Logprob, RequestOutput
+    from engine.utils.errors import EngineError, RequestError
 
 __all__ = [
     "LLM",
@@ -19,9 +21,8 @@ __all__ = [
     "SamplingParams",
     "StructuredOutputsParams",
 ]
-__version__ = "0.1.0"
 
-_HOMES = ("errors", "outputs", "sampling_params", "llm")
+_HOMES = ("utils.errors", "frontend.outputs", "config.sampling_params", "frontend.llm")
 
 
 def __getattr__(name: str) -> object:

@@ -1,17 +1,17 @@
-"""Everything that a kernel plugin may import. The hooks are documented in `engine.hooks`."""
+"""Everything that a kernel plugin may import. The hooks are documented in `engine.spec.hooks`."""
 
-from engine.hardware.target import Build, Family, Target, Toolchain
-from engine.hooks import API_VERSION, Answer, hookimpl
-from engine.ops.attention import PagedAttentionKernel, PagedAttentionSpec, PagedAttentionWeights
-from engine.ops.base import Kernel, Norm, Refusal, Spec, Tunable
-from engine.ops.batch import Batch, Span
-from engine.ops.cache import CacheSpec, KVLayout
-from engine.ops.delta import DeltaRuleKernel, DeltaRuleSpec, DeltaRuleWeights
-from engine.ops.latent import LatentAttentionKernel, LatentAttentionSpec, LatentAttentionWeights, QueryGrowth
-from engine.ops.linear import LinearKernel, LinearSpec, LinearWeights
-from engine.ops.moe import MoeKernel, MoeSpec, MoeWeights, Routing
-from engine.ops.sampling import NO_TOKEN, SamplingBatch, SamplingKernel, SamplingSpec
-from engine.ops.weights import Matrix, WeightFormat
+from engine.spec.attention import PagedAttentionKernel, PagedAttentionSpec, PagedAttentionWeights
+from engine.spec.batch import Batch, Span
+from engine.spec.cache import CacheSpec, KVLayout
+from engine.spec.gdn import DeltaRuleKernel, DeltaRuleSpec, DeltaRuleWeights
+from engine.spec.hooks import API_VERSION, Answer, hookimpl
+from engine.spec.kernel import Kernel, Norm, Refusal, Spec, Tunable
+from engine.spec.linear import LinearKernel, LinearSpec, LinearWeights
+from engine.spec.mla import LatentAttentionKernel, LatentAttentionSpec, LatentAttentionWeights, QueryGrowth
+from engine.spec.moe import MoeKernel, MoeSpec, MoeWeights, Routing
+from engine.spec.sampling import NO_TOKEN, SamplingBatch, SamplingKernel, SamplingSpec
+from engine.spec.target import Build, Family, Target, Toolchain
+from engine.spec.weights import Matrix, WeightFormat
 
 __all__ = [
     "API_VERSION",

@@ -9,10 +9,10 @@ import torch
 
 from engine.cli.doctor import examine
 from engine.cli.main import parse
-from engine.hardware.machine import DriverGpu, Machine
-from engine.hardware.survey import Survey
-from engine.hardware.target import Target
-from engine.registry import Registry
+from engine.platform.machine import DriverGpu, Machine
+from engine.platform.registry import Registry
+from engine.platform.survey import Survey
+from engine.spec.target import Target
 
 CARD = Target(name="MI210", arch="gfx90a", compute_units=104, memory_bytes=2**36, lds_bytes=2**16)
 CARDS = tuple(DriverGpu("gfx90a", hive=hive) for hive in (1, 1, 0))

@@ -6,13 +6,13 @@ from unittest import mock
 import pytest
 from transformers import AutoTokenizer
 
-from engine.drafting.ngram import Ngram
-from engine.grammars.guide import Compiler, Guide
-from engine.grammars.vocabulary import read_vocabulary
-from engine.scheduling.request import Request
-from engine.scheduling.scheduler import Scheduler
-from engine.scheduling.speculation import Policy, estimate_costs
-from engine.scheduling.step import Sampled, Sampling
+from engine.scheduler.request import Request
+from engine.scheduler.scheduler import Scheduler
+from engine.scheduler.speculation import Policy, estimate_costs
+from engine.scheduler.step import Sampled, Sampling
+from engine.worker.drafting.ngram import Ngram
+from engine.worker.structured.guide import Compiler, Guide
+from engine.worker.structured.vocabulary import read_vocabulary
 from support.checkpoints import END, VOCAB
 
 

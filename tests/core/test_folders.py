@@ -11,9 +11,9 @@ import pytest
 from huggingface_hub import constants
 
 from engine import EngineError
-from engine.checkpoint.source import Source
-from engine.console import log
-from engine.tokenizing.tokenizer import Tokenizer
+from engine.frontend.tokenizer.tokenizer import Tokenizer
+from engine.model.checkpoint.source import Source
+from engine.utils.console import log
 from support.checkpoints import edit_json
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"

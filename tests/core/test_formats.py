@@ -11,13 +11,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine import LLM
-from engine.checkpoint.readers import FileReader
-from engine.checkpoint.stored import Stored
-from engine.errors import EngineError
-from engine.ops.weights import DENSE
-from engine.quantization.settings import UNUSED, Quantization
-from engine.quantization.source import MatrixSource
-from engine.reference.weights import dequantize
+from engine.model.checkpoint.readers import FileReader
+from engine.model.checkpoint.stored import Stored
+from engine.model.quantization.settings import UNUSED, Quantization
+from engine.model.quantization.source import MatrixSource
+from engine.model.reference.weights import dequantize
+from engine.spec.weights import DENSE
+from engine.utils.errors import EngineError
 from support import inprocess, oracle, packers
 from support.checkpoints import edit_json, random_prompts
 

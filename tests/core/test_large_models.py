@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from engine import LLM, SamplingParams
-from engine.hardware.placement import Placement
+from engine.config.options import Options
 from engine.layers import Config
-from engine.options import Options
-from engine.planning.plan import make_plan
-from engine.registry import Registry
+from engine.planner.plan import make_plan
+from engine.platform.placement import Placement
+from engine.platform.registry import Registry
 from support import oracle, published
 from support.checkpoints import random_prompts
 from support.matrix import in_ci

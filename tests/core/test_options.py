@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 
 from engine import EngineError
-from engine.checkpoint.generation import read_suggested
 from engine.cli.flags import engine_options, server_options
 from engine.cli.main import parse
-from engine.console import log
-from engine.options import NAMES, parse_options
-from engine.options.foreign import FOREIGN
-from engine.quantization.settings import check_named_method
+from engine.config.options import NAMES, parse_options
+from engine.config.vllm_flags import FOREIGN
+from engine.model.checkpoint.generation import read_suggested
+from engine.model.quantization.settings import check_named_method
+from engine.utils.console import log
 
 
 @pytest.fixture

@@ -12,18 +12,18 @@ from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
 from engine import EngineError, RequestError, SamplingParams
-from engine.api.choice import Choice, Reading
-from engine.api.routes.chat import Chat
-from engine.api.writers.chat import ChatWriter
-from engine.chat.grammar import Grammar
-from engine.chat.parser import Parser
-from engine.chat.template import ChatTemplate, Conversation
-from engine.console import log
-from engine.front.reply import Reply
-from engine.grammars.guide import Compiler, Guide
-from engine.grammars.vocabulary import read_vocabulary
-from engine.options import Options
-from engine.scheduling.request import Request
+from engine.config.options import Options
+from engine.frontend.chat.grammar import Grammar
+from engine.frontend.chat.parser import Parser
+from engine.frontend.chat.template import ChatTemplate, Conversation
+from engine.frontend.reply import Reply
+from engine.scheduler.request import Request
+from engine.server.api.choice import Choice, Reading
+from engine.server.api.routes.chat import Chat
+from engine.server.api.writers.chat import ChatWriter
+from engine.utils.console import log
+from engine.worker.structured.guide import Compiler, Guide
+from engine.worker.structured.vocabulary import read_vocabulary
 from engine_models import formats
 from engine_models.kimi_tools import declare_tools
 from support.checkpoints import END

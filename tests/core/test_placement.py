@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from engine import EngineError
-from engine.hardware.machine import DriverGpu, Machine, describe_gpu, read_driver
-from engine.hardware.placement import place
-from engine.registry import Registry
+from engine.platform.machine import DriverGpu, Machine, describe_gpu, read_driver
+from engine.platform.placement import place
+from engine.platform.registry import Registry
 
 
 @pytest.fixture

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 from engine import LLM
-from engine.hardware.machine import cpu
-from engine.planning.ranking import rank
+from engine.model.reference.sampling import Sampler
+from engine.planner.ranking import rank
+from engine.platform.machine import cpu
+from engine.platform.registry import Plugin
 from engine.plugin import Refusal, SamplingSpec, hookimpl
-from engine.reference.sampling import Sampler
-from engine.registry import Plugin
 from support import oracle
 from support.checkpoints import random_prompts
 from support.plugins import FAMILIES, gated_product, install

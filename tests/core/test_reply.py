@@ -3,10 +3,10 @@
 import pytest
 
 from engine import SamplingParams
-from engine.checkpoint.source import Source
-from engine.front.reply import Reply
-from engine.scheduling.request import Request, Update
-from engine.tokenizing.tokenizer import Tokenizer
+from engine.frontend.reply import Reply
+from engine.frontend.tokenizer.tokenizer import Tokenizer
+from engine.model.checkpoint.source import Source
+from engine.scheduler.request import Request, Update
 from support.checkpoints import END
 
 

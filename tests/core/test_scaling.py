@@ -4,8 +4,8 @@ from unittest import mock
 
 import pytest
 
-from engine.checkpoint.source import Source
-from engine.tokenizing.tokenizer import TextStream, Tokenizer
+from engine.frontend.tokenizer.tokenizer import TextStream, Tokenizer
+from engine.model.checkpoint.source import Source
 from support.checkpoints import END, VOCAB
 from support.hosting import call_of, count_work, decoding, host, reply_of
 

@@ -9,11 +9,11 @@ from collections import Counter
 
 import pytest
 
-from engine.scheduling.pages import salt_key
-from engine.scheduling.request import Request
-from engine.scheduling.scheduler import Scheduler
-from engine.scheduling.speculation import Policy
-from engine.scheduling.step import Sampled
+from engine.scheduler.block_pool import salt_key
+from engine.scheduler.request import Request
+from engine.scheduler.scheduler import Scheduler
+from engine.scheduler.speculation import Policy
+from engine.scheduler.step import Sampled
 
 STOP = 0
 
@@ -155,8 +155,8 @@ class Loop:
 @pytest.mark.parametrize("seed", range(60))
 @pytest.mark.parametrize(("snapshots", "drafts"), [(0, 0), (3, 0), (0, 4), (3, 3)])
 def test_any_traffic_gives_each_request_what_it_gets_alone(seed, snapshots, drafts, monkeypatch):
-    monkeypatch.setattr("engine.scheduling.snapshots._TOKENS_BETWEEN_SAVES", 6 + drafts)
-    monkeypatch.setattr("engine.scheduling.borrowers._WORTH_WAITING", 1 + seed % 7)
+    monkeypatch.setattr("engine.scheduler.snapshots._TOKENS_BETWEEN_SAVES", 6 + drafts)
+    monkeypatch.setattr("engine.scheduler.borrowers._WORTH_WAITING", 1 + seed % 7)
     generator = random.Random(seed)
     page_size = generator.choice([1, 3, 16])
     loop = Loop(

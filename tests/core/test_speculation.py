@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from engine import EngineError
-from engine.options import parse_options
-from engine.scheduling.step import Sampling
+from engine.config.options import parse_options
+from engine.scheduler.step import Sampling
 from support import oracle
 from support.checkpoints import END, random_prompts, write_checkpoint
 from support.drafting import WRONG_AT, Bench, replies

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine import LLM, EngineError
-from engine.options import parse_options
+from engine.config.options import parse_options
 from engine.worker.startup import start
 from support.checkpoints import edit_json
 from support.published import QWEN3_8B

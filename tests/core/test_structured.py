@@ -14,16 +14,17 @@ import pytest
 import torch
 
 from engine import LLM, RequestError, SamplingParams, StructuredOutputsParams
-from engine.checkpoint.source import Source
-from engine.grammars import checker
-from engine.grammars.guide import Compiler
-from engine.grammars.vocabulary import read_vocabulary
-from engine.options import parse_options
-from engine.scheduling.request import Request
-from engine.tokenizing.tokenizer import Tokenizer
-from engine.worker import guides, startup
+from engine.config.options import parse_options
+from engine.frontend.structured import checker
+from engine.frontend.tokenizer.tokenizer import Tokenizer
+from engine.model.checkpoint.source import Source
+from engine.scheduler.request import Request
+from engine.worker import startup
 from engine.worker.loop import Leader
 from engine.worker.messages import Abort, Submit
+from engine.worker.structured import guides
+from engine.worker.structured.guide import Compiler
+from engine.worker.structured.vocabulary import read_vocabulary
 from support.checkpoints import END, VOCAB
 
 SCHEMA = {
@@ -128,7 +129,7 @@ def test_a_grammar_has_a_time_limit(llm, monkeypatch):
     monkeypatch.setattr(checker, "_SECONDS_TO_COMPILE", 0.1)
     with pytest.raises(RequestError, match=r"over 0\.1 s"):
         replies(llm, {"json": {"type": "object", "properties": dict.fromkeys(map(str, range(20_000)), True)}})
-    assert not [child for child in psutil.Process().children() if "engine.grammars" in child.cmdline()]
+    assert not [child for child in psutil.Process().children() if "engine.frontend.structured" in child.cmdline()]
 
 
 def test_a_remote_reference_is_never_fetched(llm):

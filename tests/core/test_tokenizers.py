@@ -10,14 +10,14 @@ import tokenizers
 import transformers
 from tokenizers import Regex, decoders, models, pre_tokenizers, processors, trainers
 
-from engine.chat.template import ChatTemplate, Conversation
-from engine.checkpoint.source import Source
-from engine.errors import EngineError
-from engine.grammars.guide import Compiler, Guide
-from engine.grammars.vocabulary import read_vocabulary
-from engine.options import Options
-from engine.scheduling.request import Request
-from engine.tokenizing.tokenizer import Tokenizer
+from engine.config.options import Options
+from engine.frontend.chat.template import ChatTemplate, Conversation
+from engine.frontend.tokenizer.tokenizer import Tokenizer
+from engine.model.checkpoint.source import Source
+from engine.scheduler.request import Request
+from engine.utils.errors import EngineError
+from engine.worker.structured.guide import Compiler, Guide
+from engine.worker.structured.vocabulary import read_vocabulary
 
 TEXTS = [
     "Hello world, it's HTTPServer's turn; WE'LL see camelCase.",

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from engine.planner.selftest.attention import compare_attention
 from engine.plugin import CacheSpec, Norm, PagedAttentionSpec, PagedAttentionWeights
-from engine.selftest.attention import compare_attention
 from engine_kernels import splits
 from support.offsets import far_page_equals_first
 from support.plugins import DEVICE, HALVES, KERNEL_FAMILIES, family, target_for

@@ -11,8 +11,8 @@ from unittest import mock
 
 import pytest
 
-from engine.hardware.placement import find_card
-from engine.registry import Registry
+from engine.platform.placement import find_card
+from engine.platform.registry import Registry
 from engine_kernels import cache
 from support.checking import COMPILING, assert_sound, check, model_folder, run
 from support.published import QWEN3_8B

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from engine.model.reference.gdn import DeltaRule
+from engine.planner.selftest.attention import compare_delta_drafts, compare_delta_rule
+from engine.planner.selftest.inputs import Random, make_batch, require_close
 from engine.plugin import DeltaRuleSpec, DeltaRuleWeights, Norm, Span
-from engine.reference.delta import DeltaRule
-from engine.selftest.attention import compare_delta_drafts, compare_delta_rule
-from engine.selftest.inputs import Random, make_batch, require_close
 from support.plugins import DEVICE, HALVES, KERNEL_FAMILIES, family, target_for
 
 

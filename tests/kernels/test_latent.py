@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from engine.planner.selftest.attention import compare_attention
 from engine.plugin import CacheSpec, LatentAttentionSpec, LatentAttentionWeights, Norm, QueryGrowth
-from engine.selftest.attention import compare_attention
 from support.offsets import far_page_equals_first
 from support.plugins import DEVICE, HALVES, KERNEL_FAMILIES, ON_GPU, family, target_for
 

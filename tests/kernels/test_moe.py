@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from engine.planner.selftest.cases import compare
+from engine.planner.selftest.inputs import Random
 from engine.plugin import MoeSpec, MoeWeights, Norm, Routing
-from engine.selftest.cases import compare
-from engine.selftest.inputs import Random
 from support.plugins import DEVICE, FORMATS, HALVES, KERNEL_FAMILIES, family, target_for
 
 GROUPED = Routing(top_k=3, scoring="sigmoid", bias=True, groups=3, top_groups=2, scale=2.5)

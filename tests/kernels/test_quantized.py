@@ -7,10 +7,10 @@ import torch
 import triton
 import triton.language as tl
 
+from engine.model.reference.weights import dequantize
+from engine.planner.selftest.cases import compare
+from engine.planner.selftest.inputs import Random
 from engine.plugin import LinearSpec, LinearWeights, Matrix, Norm, WeightFormat
-from engine.reference.weights import dequantize
-from engine.selftest.cases import compare
-from engine.selftest.inputs import Random
 from engine_kernels import launch
 from engine_kernels.device.formats import narrow_fp8, widen_fp8
 from support.matrix import in_ci

@@ -2,8 +2,8 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from engine.model.reference.sampling import Sampler
 from engine.plugin import NO_TOKEN, SamplingBatch, SamplingSpec
-from engine.reference.sampling import Sampler
 from support.plugins import DEVICE, ON_GPU, family, target_for
 
 

@@ -7,17 +7,17 @@ import pytest
 import torch
 
 from engine import testing
-from engine.errors import EngineError
-from engine.hardware.placement import Placement
-from engine.options import parse_options
-from engine.planning.ranking import rank
+from engine.config.options import parse_options
+from engine.planner.ranking import rank
+from engine.planner.selftest import timing
+from engine.planner.selftest.pool import Pool
+from engine.planner.selftest.verdicts import Trial, Verdict
+from engine.planner.tuning import run as tuning
+from engine.planner.tuning import table
+from engine.platform.placement import Placement
+from engine.platform.registry import Registry
 from engine.plugin import LinearSpec
-from engine.registry import Registry
-from engine.selftest import timing
-from engine.selftest.pool import Pool
-from engine.selftest.verdicts import Trial, Verdict
-from engine.tuning import run as tuning
-from engine.tuning import table
+from engine.utils.errors import EngineError
 from support.checking import check, model_folder, run
 from support.plugins import DEVICE, FAMILIES, family, target_for
 from support.published import QWEN3_8B

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from engine import LLM
-from engine.distributed import collectives
-from engine.process import listen
+from engine.utils.process import listen
+from engine.worker.distributed import collectives
 from support import oracle
 from support.checkpoints import random_prompts
 from support.tiny import Tiny

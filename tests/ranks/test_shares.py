@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from engine import EngineError
-from engine.front.routing import Router
-from engine.hardware.machine import DriverGpu, Machine, read_driver
-from engine.hardware.placement import Demand, place
-from engine.hardware.target import Target
-from engine.layers.parallel import Parallel
-from engine.registry import Registry
+from engine.frontend.routing import Router
+from engine.model.layers.parallel import Parallel
+from engine.platform.machine import DriverGpu, Machine, read_driver
+from engine.platform.placement import Demand, place
+from engine.platform.registry import Registry
+from engine.spec.target import Target
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(32, 8), (9, 3), (8, 1), (6, 2), (3, 3)])

@@ -79,7 +79,7 @@ def test_a_paused_rank_fails_requests_and_health(tiny):
 def test_a_rank_that_misses_the_first_all_reduce_is_named(tiny, tmp_path):
     source = """
         import time
-        from engine.worker.link import Link
+        from engine.worker.channel import Link
 
         api_version = 1
         original = Link.limited

@@ -9,7 +9,7 @@ import httpx
 import pytest
 from fastapi import FastAPI, Request, Response
 
-from engine.options import ServerOptions
+from engine.config.options import ServerOptions
 from engine.server.guards import DEEPEST_JSON, Guards
 from engine.server.listener import bind
 from engine.server.nesting import Nesting

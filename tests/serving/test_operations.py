@@ -16,11 +16,11 @@ import openai
 import pytest
 
 from engine import EngineError
+from engine.cli.client.endpoint import Endpoint
 from engine.cli.main import parse
-from engine.client.endpoint import Endpoint
-from engine.console import log
-from engine.scheduling.stats import Stats
+from engine.scheduler.stats import Stats
 from engine.server.metrics import ThroughputLine
+from engine.utils.console import log
 from support import paced
 from support.checkpoints import VOCAB
 from support.servers import serve

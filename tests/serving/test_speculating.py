@@ -9,7 +9,7 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 from engine import LLM, SamplingParams, StructuredOutputsParams
-from engine.scheduling.step import Sampling
+from engine.scheduler.step import Sampling
 from support import oracle
 from support.checkpoints import SMOLLM, random_prompts
 from support.drafting import WRONG_AT, Bench

@@ -5,11 +5,10 @@ from unittest import mock
 
 import torch
 
-from engine.runner import graphs
-from engine.runner.sampler import Sampler
-from engine.scheduling.request import Request
-from engine.scheduling.step import Sampling
-from engine.worker import startup
+from engine.scheduler.request import Request
+from engine.scheduler.step import Sampling
+from engine.worker import graphs, startup
+from engine.worker.sampler import Sampler
 from support import inprocess
 
 WRONG_AT = {"all": lambda position: False, "some": lambda position: position % 5 in (1, 2), "none": lambda _: True}
@@ -30,7 +29,7 @@ class Bench:
         with (
             mock.patch.object(startup, "estimate_costs", lambda rows, _: [1] * rows),
             mock.patch.object(graphs, "time_verifying", lambda runner, _: [1] * runner.plan.verified_rows),
-            mock.patch("engine.drafting.ngram.Ngram.guesser", lambda _, tokens: self._guesser(tokens)),
+            mock.patch("engine.worker.drafting.ngram.Ngram.guesser", lambda _, tokens: self._guesser(tokens)),
         ):
             rank = inprocess.start(folder, speculative_config=config, **options)
         self.scheduler, self.runner = rank.scheduler, rank.runner

@@ -12,20 +12,19 @@ import msgspec
 import torch
 
 from engine import SamplingParams
-from engine.api.choice import Choice
-from engine.api.routes.chat import Chat
-from engine.api.writers.chat import ChatWriter
-from engine.chat.parser import Parser
-from engine.checkpoint.source import Source
-from engine.front.reply import Reply
+from engine.config.options import parse_options
+from engine.frontend.chat.parser import Parser
+from engine.frontend.reply import Reply
+from engine.frontend.tokenizer.tokenizer import Tokenizer
 from engine.layers import Model
-from engine.options import parse_options
-from engine.runner import memory
-from engine.runner.runner import Runner
-from engine.scheduling.request import Request, Update
-from engine.tokenizing.tokenizer import Tokenizer
-from engine.worker import startup
+from engine.model.checkpoint.source import Source
+from engine.scheduler.request import Request, Update
+from engine.server.api.choice import Choice
+from engine.server.api.routes.chat import Chat
+from engine.server.api.writers.chat import ChatWriter
+from engine.worker import memory, startup
 from engine.worker.messages import Submit, Updates
+from engine.worker.model_runner import Runner
 from engine_models.decoder import Decoder
 from engine_models.formats import TOOLS
 

@@ -4,9 +4,9 @@ from unittest import mock
 
 import torch
 
-from engine.options import parse_options
-from engine.scheduling.request import Request
-from engine.scheduling.step import Sampling
+from engine.config.options import parse_options
+from engine.scheduler.request import Request
+from engine.scheduler.step import Sampling
 from engine.worker import startup
 
 

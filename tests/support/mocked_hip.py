@@ -13,15 +13,14 @@ import torch
 import triton
 from triton.backends.amd.driver import HIPDriver
 
-from engine.hardware.placement import Placement
-from engine.options import parse_options
+from engine.config.options import parse_options
+from engine.planner.selftest.cases import compare
+from engine.planner.selftest.inputs import MismatchError
+from engine.platform.placement import Placement
 from engine.plugin import Target
-from engine.runner import warmup
-from engine.scheduling.request import Request
-from engine.scheduling.step import Sampling
-from engine.selftest.cases import compare
-from engine.selftest.inputs import MismatchError
-from engine.worker import startup
+from engine.scheduler.request import Request
+from engine.scheduler.step import Sampling
+from engine.worker import startup, warmup
 
 
 def mock_device(arch, launches):

@@ -7,7 +7,7 @@ import textwrap
 import pytest
 import torch
 
-from engine.hardware.machine import detect
+from engine.platform.machine import detect
 from engine.plugin import WeightFormat
 
 AMD = ["cdna2", "cdna3", "cdna4", "rdna2"]

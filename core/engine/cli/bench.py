@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from engine.cli.flags import add_engine_flags, engine_options
-from engine.errors import EngineError
-from engine.options import Options
-from engine.sampling_params import SamplingParams
+from engine.config.options import Options
+from engine.config.sampling_params import SamplingParams
+from engine.utils.errors import EngineError
 
 if TYPE_CHECKING:
-    from engine.front.front import Front
+    from engine.frontend.frontend import Front
 
 
 class Workload(NamedTuple):
@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def bench(options: Options, names: Sequence[str], *, repeats: int, as_json: bool) -> None:
-    from engine.front.front import Front
+    from engine.frontend.frontend import Front
 
     if repeats < 1:
         raise EngineError("--repeats must be at least 1.")

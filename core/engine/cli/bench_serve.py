@@ -7,12 +7,12 @@ import random
 from pathlib import Path
 from typing import Any
 
+from engine.cli.client.chart import check_chart, draw_chart
+from engine.cli.client.endpoint import Endpoint, add_key_flag
+from engine.cli.client.load import Level, Spread, measure, trace
 from engine.cli.fields import count
-from engine.client.chart import check_chart, draw_chart
-from engine.client.endpoint import Endpoint, add_key_flag
-from engine.client.load import Level, Spread, measure, trace
-from engine.console import log
-from engine.errors import EngineError
+from engine.utils.console import log
+from engine.utils.errors import EngineError
 
 # Each is one token in most vocabularies.
 _WORDS = "time year people way day man thing life child world school state family group country problem hand part"

@@ -8,8 +8,8 @@ import sys
 import time
 from typing import Any
 
-from engine.client.endpoint import Endpoint, add_key_flag
-from engine.errors import EngineError
+from engine.cli.client.endpoint import Endpoint, add_key_flag
+from engine.utils.errors import EngineError
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must not steer the terminal
 

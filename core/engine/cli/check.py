@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from engine.cli.flags import add_serve_flags, engine_options, server_options
-from engine.errors import EngineError
+from engine.utils.errors import EngineError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,8 +24,8 @@ def run(arguments: argparse.Namespace) -> None:
             arguments.dump.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise EngineError(f"Cannot make {arguments.dump}: {error.strerror}. Give --dump another folder.") from None
-    from engine.checking import report
-    from engine.checking.findings import check
+    from engine.cli.checking import report
+    from engine.cli.checking.findings import check
 
     findings = check(options, arguments.gpu)
     if arguments.dump:

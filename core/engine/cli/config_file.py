@@ -6,11 +6,11 @@ from typing import Any
 
 import yaml
 
-from engine.checkpoint.textfile import read_text
 from engine.cli.fields import FIELDS, JSON, LIST, SWITCH, TEXT, Field
-from engine.errors import EngineError
-from engine.options import unknown_option
-from engine.options.foreign import FOREIGN
+from engine.config.options import unknown_option
+from engine.config.vllm_flags import FOREIGN
+from engine.model.checkpoint.textfile import read_text
+from engine.utils.errors import EngineError
 
 _SHAPE = "Write one `option: value` a line, with a space after the colon."
 # YAML wants plain spaces here, where editors put tabs and web pages put no-break spaces.

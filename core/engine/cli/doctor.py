@@ -5,13 +5,13 @@ import json
 import sys
 from typing import TYPE_CHECKING
 
-from engine import __version__
-from engine.console import size
-from engine.errors import EngineError
+from engine.utils.console import size
+from engine.utils.errors import EngineError
+from engine.utils.version import __version__
 
 if TYPE_CHECKING:
-    from engine.hardware.survey import Survey
-    from engine.registry import Registry
+    from engine.platform.registry import Registry
+    from engine.platform.survey import Survey
 
 Report = dict[str, list[str]]
 
@@ -22,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     try:
-        from engine.hardware.survey import take_survey
-        from engine.registry import Registry
+        from engine.platform.registry import Registry
+        from engine.platform.survey import take_survey
     except (ImportError, OSError) as error:  # most often one of PyTorch's shared libraries
         problem = f"PyTorch or another library does not load: {error}. Install it again."
         report = {"engine": [__version__], "Problems": [problem]}
@@ -40,9 +40,9 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def examine(survey: "Survey", registry: "Registry") -> Report:
-    from engine.hardware.placement import place
-    from engine.hardware.survey import bad_combinations
-    from engine.registry import REFERENCE
+    from engine.platform.placement import place
+    from engine.platform.registry import REFERENCE
+    from engine.platform.survey import bad_combinations
 
     machine, picked = survey.machine, []
     problems = [f"Plugin {name} was skipped: {why}. Install it again." for name, why in registry.skipped.items()]

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from msgspec import NODEFAULT, inspect
 
-from engine.options import SYNONYMS, Options, ServerOptions
-from engine.options.foreign import FOREIGN, flag
+from engine.config.options import SYNONYMS, Options, ServerOptions
+from engine.config.vllm_flags import FOREIGN, flag
 
 _ALIASES = {
     "tensor_parallel_size": ["-tp"],

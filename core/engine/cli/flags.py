@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from engine.cli.fields import ENGINE_FIELDS, FIELDS, FOREIGN_FIELDS, LIST, SERVER_FIELDS, SWITCH, Field, names
-from engine.errors import EngineError
-from engine.options import Options, ServerOptions, parse_options, parse_server_options
+from engine.config.options import Options, ServerOptions, parse_options, parse_server_options
+from engine.utils.errors import EngineError
 
 
 def add_serve_flags(parser: argparse.ArgumentParser) -> None:

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import NoReturn
 
-from engine import __version__
 from engine.cli.parser import Parser
-from engine.errors import EngineError
-from engine.process import quieten_collector
+from engine.utils.errors import EngineError
+from engine.utils.process import quieten_collector
+from engine.utils.version import __version__
 
 # Only the module that is asked for is imported. It should leave slow imports to `run`, so that --help is quick.
 COMMANDS = {

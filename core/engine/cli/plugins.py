@@ -5,8 +5,8 @@ import json
 import sys
 from typing import Any
 
-from engine.console import log
-from engine.errors import EngineError
+from engine.utils.console import log
+from engine.utils.errors import EngineError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.test:
-        from engine.testing.report import show_outcomes
+        from engine.planner.kit.report import show_outcomes
 
         sys.exit(not show_outcomes(arguments.test, arguments.level, as_json=arguments.json))
     if arguments.level:
@@ -28,9 +28,9 @@ def run(arguments: argparse.Namespace) -> None:
 
 def show_plugins(*, as_json: bool) -> None:
     # These import torch.
-    from engine.hardware.machine import detect
-    from engine.hardware.placement import place
-    from engine.registry import REFERENCE, Registry
+    from engine.platform.machine import detect
+    from engine.platform.placement import place
+    from engine.platform.registry import REFERENCE, Registry
 
     registry, picked = Registry.load(), None
     try:

@@ -3,7 +3,7 @@
 import argparse
 
 from engine.cli.flags import add_serve_flags, engine_options, server_options
-from engine.errors import EngineError
+from engine.utils.errors import EngineError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,6 +16,6 @@ def run(arguments: argparse.Namespace) -> None:
     options, _ = engine_options(arguments), server_options(arguments)
     if arguments.rounds < 1:
         raise EngineError("--rounds must be at least 1.")
-    from engine.tuning.run import tune_model
+    from engine.planner.tuning.run import tune_model
 
     tune_model(options, arguments.rounds, arguments.only)

@@ -1,20 +1,21 @@
 """What a model is built from. A layer states its spec and its tensors when made, and holds no weights until
 the plan is settled, so a model can be planned for a card that is not there."""
 
-from engine.layers.attention import Attention
-from engine.layers.base import Context, RmsNorm
-from engine.layers.config import Config
-from engine.layers.delta import GatedDeltaNet
-from engine.layers.embedding import Embedding, Head
-from engine.layers.latent import LatentAttention
-from engine.layers.mlp import GatedMlp
-from engine.layers.model import Architecture, Model
-from engine.layers.moe import Moe, SharedExpert
-from engine.layers.predictor import Predictor
-from engine.layers.rope import Rope
-from engine.ops.batch import Batch
-from engine.ops.latent import QueryGrowth
-from engine.ops.moe import Routing
+from engine.model.layers.attention import Attention
+from engine.model.layers.base import Context, RmsNorm
+from engine.model.layers.config import Config
+from engine.model.layers.embedding import Embedding, Head
+from engine.model.layers.gdn import GatedDeltaNet
+from engine.model.layers.mla import LatentAttention
+from engine.model.layers.mlp import GatedMlp
+from engine.model.layers.model import Model
+from engine.model.layers.moe import Moe, SharedExpert
+from engine.model.layers.mtp import Predictor
+from engine.model.layers.rope import Rope
+from engine.spec.architecture import Architecture
+from engine.spec.batch import Batch
+from engine.spec.mla import QueryGrowth
+from engine.spec.moe import Routing
 
 __all__ = [
     "Architecture",

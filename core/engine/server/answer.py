@@ -6,10 +6,10 @@ from contextlib import aclosing
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from engine.api.errors import error_body, json_response
-from engine.api.writers.base import Writer
-from engine.errors import EngineError
+from engine.server.api.errors import error_body, json_response
+from engine.server.api.writers.base import Writer
 from engine.server.dispatch import Dispatcher
+from engine.utils.errors import EngineError
 
 _LONG_REPLY = 4096
 

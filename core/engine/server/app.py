@@ -12,16 +12,16 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
-from engine import __version__
-from engine.api.errors import Json, explain, json_response
-from engine.api.routes.chat import Chat
-from engine.api.routes.completions import Completion
-from engine.api.routes.messages import CountTokens, Messages
-from engine.api.routes.responses import Responses
-from engine.api.routes.tokens import Detokenize, Tokenize
-from engine.errors import RequestError
 from engine.server.answer import Answer
+from engine.server.api.errors import Json, explain, json_response
+from engine.server.api.routes.chat import Chat
+from engine.server.api.routes.completions import Completion
+from engine.server.api.routes.messages import CountTokens, Messages
+from engine.server.api.routes.responses import Responses
+from engine.server.api.routes.tokens import Detokenize, Tokenize
 from engine.server.dispatch import Dispatcher
+from engine.utils.errors import RequestError
+from engine.utils.version import __version__
 
 
 class _QuickRequest(Request):

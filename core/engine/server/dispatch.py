@@ -6,10 +6,10 @@ from collections import OrderedDict
 from collections.abc import AsyncGenerator, Sequence
 from contextvars import ContextVar
 
-from engine.errors import EngineError
-from engine.front.front import Front
-from engine.front.reply import Reply
+from engine.frontend.frontend import Front
+from engine.frontend.reply import Reply
 from engine.server.tally import Tally
+from engine.utils.errors import EngineError
 
 arrival = ContextVar[float]("arrival")
 """When the request's headers came, so that its latency includes reading and tokenizing it."""

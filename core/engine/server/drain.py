@@ -8,12 +8,12 @@ from types import FrameType
 
 import uvicorn
 
-from engine.console import log
-from engine.errors import EngineError
-from engine.options import ServerOptions
+from engine.config.options import ServerOptions
 from engine.server.dispatch import Dispatcher
 from engine.server.guards import Guards
 from engine.server.metrics import ThroughputLine
+from engine.utils.console import log
+from engine.utils.errors import EngineError
 
 _SECONDS_OF_503 = 2  # after a failure, so that a health probe gets its answer rather than a closed port
 _SECONDS_TO_FLUSH = 2  # for the last bytes to reach slow clients

@@ -12,8 +12,8 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from engine.api.errors import error_body
-from engine.options import ServerOptions
+from engine.config.options import ServerOptions
+from engine.server.api.errors import error_body
 from engine.server.dispatch import arrival
 from engine.server.nesting import Nesting
 

@@ -5,8 +5,8 @@ import resource
 import socket
 import ssl
 
-from engine.errors import EngineError
-from engine.options import ServerOptions
+from engine.config.options import ServerOptions
+from engine.utils.errors import EngineError
 
 BACKLOG = 4096
 _SECONDS_UNREAD = 600  # a client that has stopped reading holds its reply, and a place in the queue

@@ -9,11 +9,11 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from engine.console import log
-from engine.options import Options
-from engine.scheduling.stats import Stats
+from engine.config.options import Options
+from engine.scheduler.stats import Stats
 from engine.server.dispatch import Dispatcher
 from engine.server.guards import Guards
+from engine.utils.console import log
 
 _SECONDS_BETWEEN_LINES = 10
 _GAUGES = {

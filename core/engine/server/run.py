@@ -10,17 +10,17 @@ import uvicorn
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from engine.console import log
-from engine.front.front import Front
-from engine.front.hosts import stay_if_first_host
-from engine.options import Options, ServerOptions
-from engine.process import quieten_collector
+from engine.config.options import Options, ServerOptions
+from engine.frontend.frontend import Front
+from engine.frontend.hosts import stay_if_first_host
 from engine.server.app import make_app
 from engine.server.dispatch import Dispatcher
 from engine.server.drain import DrainingServer
 from engine.server.guards import Guards
 from engine.server.listener import BACKLOG, bind, listen, tls_context
 from engine.server.metrics import add_metrics
+from engine.utils.console import log
+from engine.utils.process import quieten_collector
 
 # The event loop waits this long for a busy thread after each of its system calls, and makes one for each stream.
 _SECONDS_A_TURN = 0.0005

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 
-from engine.front.reply import Reply
+from engine.frontend.reply import Reply
 
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2, 2.5, 3, 4, 5, 7.5)]
 _TOKENS = [step * 10.0**power for power in range(6) for step in (1, 2, 5)]

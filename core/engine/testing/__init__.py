@@ -5,11 +5,11 @@
 
 import torch
 
-from engine.ops.base import Kernel
-from engine.selftest import cases as _cases
-from engine.selftest.inputs import MismatchError
-from engine.testing.catalogue import Case, cases
-from engine.testing.levels import LEVELS, Outcome, examine
+from engine.planner.kit.catalogue import Case, cases
+from engine.planner.kit.levels import LEVELS, Outcome, examine
+from engine.planner.selftest import cases as _cases
+from engine.planner.selftest.inputs import MismatchError
+from engine.spec.kernel import Kernel
 
 __all__ = ["LEVELS", "Case", "MismatchError", "Outcome", "cases", "compare", "examine"]
 

@@ -6,10 +6,10 @@ import sys
 import time
 import traceback
 
-from engine.console import log
-from engine.errors import EngineError
-from engine.process import Channel, connect_to_parent, quieten_collector
-from engine.worker.link import Link
+from engine.utils.console import log
+from engine.utils.errors import EngineError
+from engine.utils.process import Channel, connect_to_parent, quieten_collector
+from engine.worker.channel import Link
 from engine.worker.messages import Failed, Start, ToWorker
 
 

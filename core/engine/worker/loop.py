@@ -7,16 +7,16 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import NoReturn
 
-from engine.console import log
-from engine.grammars.vocabulary import Vocabulary
-from engine.process import Channel
-from engine.runner.runner import InFlight, Runner
-from engine.scheduling.request import Update
-from engine.scheduling.scheduler import Scheduler
-from engine.scheduling.step import Step
-from engine.worker.guides import Guides
-from engine.worker.link import Link
+from engine.scheduler.request import Update
+from engine.scheduler.scheduler import Scheduler
+from engine.scheduler.step import Step
+from engine.utils.console import log
+from engine.utils.process import Channel
+from engine.worker.channel import Link
 from engine.worker.messages import Abort, Submit, Updates
+from engine.worker.model_runner import InFlight, Runner
+from engine.worker.structured.guides import Guides
+from engine.worker.structured.vocabulary import Vocabulary
 
 _SECONDS_BETWEEN_WARNINGS = 30
 _SECONDS_FOR_A_STEP = 300  # on a GPU; a CPU may need any time

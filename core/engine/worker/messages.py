@@ -7,11 +7,11 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from engine.distributed.layout import Post
-from engine.grammars.vocabulary import Vocabulary
-from engine.options import Options
-from engine.scheduling.request import Request, Update
-from engine.scheduling.stats import Stats
+from engine.config.options import Options
+from engine.config.parallel import Post
+from engine.scheduler.request import Request, Update
+from engine.scheduler.stats import Stats
+from engine.worker.structured.vocabulary import Vocabulary
 
 
 class Start(msgspec.Struct, tag=True):

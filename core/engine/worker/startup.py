@@ -5,29 +5,29 @@ from dataclasses import dataclass
 
 import torch
 
-from engine.checkpoint.readers import DummyReader, FileReader
-from engine.checkpoint.source import Source
-from engine.checkpoint.stored import Reader
-from engine.console import log, size
-from engine.distributed.layout import Post, ranks_per_replica
-from engine.errors import EngineError
-from engine.hardware.machine import detect
-from engine.hardware.placement import Demand, place, ready_toolchain
-from engine.layers.config import Config
-from engine.options import Options
-from engine.planning import report
-from engine.planning.plan import Plan, make_plan, parallel_for
-from engine.quantization.settings import UNUSED
-from engine.registry import Registry
-from engine.runner import graphs, memory, warmup
-from engine.runner.loading import load_weights
-from engine.runner.runner import Runner
-from engine.scheduling.scheduler import Scheduler
-from engine.scheduling.speculation import Policy, estimate_costs
-from engine.selftest.trials import self_test
-from engine.worker.link import Link
+from engine.config.options import Options
+from engine.config.parallel import Post, ranks_per_replica
+from engine.model.checkpoint.readers import DummyReader, FileReader
+from engine.model.checkpoint.source import Source
+from engine.model.checkpoint.stored import Reader
+from engine.model.layers.config import Config
+from engine.model.quantization.settings import UNUSED
+from engine.planner import report
+from engine.planner.plan import Plan, make_plan, parallel_for
+from engine.planner.selftest.trials import self_test
+from engine.platform.machine import detect
+from engine.platform.placement import Demand, place, ready_toolchain
+from engine.platform.registry import Registry
+from engine.scheduler.scheduler import Scheduler
+from engine.scheduler.speculation import Policy, estimate_costs
+from engine.utils.console import log, size
+from engine.utils.errors import EngineError
+from engine.worker import graphs, memory, warmup
+from engine.worker.channel import Link
+from engine.worker.distributed.process_group import Team, assemble
+from engine.worker.loading import load_weights
 from engine.worker.messages import Capturing, Ready
-from engine.worker.team import Team, assemble
+from engine.worker.model_runner import Runner
 
 _SECONDS_TO_WARM_UP = 900  # kernels are compiled by now, but a cold disk or library can still be slow
 

@@ -23,7 +23,7 @@ def _scramble(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _noise(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    """As `engine.reference.sampling.gumbel_noise` defines it."""
+    """As `engine.model.reference.sampling.gumbel_noise` defines it."""
     first, second = tl.load(key).to(tl.uint32), tl.load(key + 1).to(tl.uint32)
     bits = _scramble(_scramble(tokens.to(tl.uint32) ^ first) + second)
     u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)

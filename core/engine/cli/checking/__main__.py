@@ -1,0 +1,99 @@
+"""A process that runs the real warm-up on meta tensors, while launches only compile. If LLVM aborts, only this dies."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.cli.checking.builds import Began, Ended, Finished, Job
+from engine.model.checkpoint.readers import DummyReader
+from engine.planner.ranking import Candidate
+from engine.platform.registry import REFERENCE, Registry
+from engine.spec.attention import PagedAttentionSpec
+from engine.spec.batch import Batch
+from engine.spec.gdn import DeltaRuleSpec
+from engine.spec.kernel import Spec
+from engine.spec.mla import LatentAttentionSpec
+from engine.spec.sampling import SamplingSpec
+from engine.spec.specs import decode_dtype
+from engine.spec.target import Build
+from engine.utils.console import last_line, log
+from engine.utils.process import Channel, connect_to_parent
+from engine.worker.loading import load_weights
+from engine.worker.model_runner import Runner
+from engine.worker.warmup import variants, warm_up
+
+_META = torch.device("meta")
+
+
+class _Watched:
+    """Stands in for a kernel, and tells the parent what each new kind of call compiles."""
+
+    def __init__(self, chosen: Candidate, builds: list[Build], parent: Channel) -> None:
+        self._chosen, self._builds, self._parent = chosen, builds, parent
+        self._seen: set[object] = set()
+        self._idle = chosen.plugin == REFERENCE
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._chosen.kernel, name)
+
+    def __call__(self, x: Tensor, *rest: object) -> Tensor | None:
+        kernel, known = self._chosen.kernel, len(self._builds)
+        kind = len(x), *((each.decodes, each.drafts, each.spans) for each in rest if isinstance(each, Batch))
+        if not self._idle and kind not in self._seen:
+            self._seen.add(kind)
+            variant = max((count for count in kernel.variants if count <= len(x)), default=1)
+            self._parent.send(Began(kernel.spec, self._chosen.label, variant))
+            failure = None
+            try:
+                kernel(x, *rest)  # type: ignore[operator]
+            except Exception as error:
+                self._idle = True
+                if "meta tensor" not in str(error).lower():  # which only says that it reads values on the host
+                    failure = f"it raised {type(error).__name__}: {last_line(error)}"
+            self._parent.send(Ended(self._builds[known:], failure))
+        return _result(kernel.spec, x)
+
+
+def _result(spec: Spec, x: Tensor) -> Tensor | None:
+    if isinstance(spec, PagedAttentionSpec):
+        return x.new_empty(len(x), spec.heads * spec.head_size)
+    if isinstance(spec, LatentAttentionSpec):
+        return x.new_empty(len(x), spec.heads * spec.value_size)
+    if isinstance(spec, DeltaRuleSpec):
+        return x.new_empty(len(x), spec.value_heads * spec.value_size)
+    return x.new_empty(len(x), dtype=torch.int32) if isinstance(spec, SamplingSpec) else None
+
+
+def _claim(folder: Path, name: str, won: set[str]) -> bool:
+    try:
+        (folder / hashlib.sha256(name.encode()).hexdigest()).touch(exist_ok=False)
+    except FileExistsError:
+        return name in won
+    won.add(name)
+    return True
+
+
+@torch.inference_mode()
+def main() -> None:
+    log.setLevel("WARNING")
+    parent, registry = connect_to_parent(Job, decode_dtype), Registry.load()
+    job: Job = parent.receive()
+    builds: list[Build] = []
+    won: set[str] = set()
+    for rank in job.ranks:
+        plan = job.setup.plan(registry, rank)
+        if rank == job.ranks[0] and (family := plan.placement.family) and family.toolchain:
+            builds = family.toolchain.compile_only(plan.placement.target)
+            family.toolchain.share_work(lambda name: _claim(Path(job.claims), name, won))
+        for operation in plan.operations.values():
+            watched: Any = _Watched(operation.chosen, builds, parent)
+            operation.candidates[0] = Candidate(operation.chosen.plugin, watched)
+        load_weights(plan, DummyReader(_META, plan.max_length))
+        warm_up(Runner(plan, _META), variants(plan))
+    parent.send(Finished())
+
+
+main()

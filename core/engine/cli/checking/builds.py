@@ -1,0 +1,94 @@
+"""Has child processes compile a model's kernels, and demotes those that would fail on the card."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from multiprocessing.connection import wait
+from typing import Any, cast
+
+import msgspec
+
+from engine.cli.checking.setup import Demotion, Setup
+from engine.planner.plan import Plan
+from engine.spec.kernel import Spec
+from engine.spec.specs import AnySpec, decode_dtype
+from engine.spec.target import Build, too_large
+from engine.utils.console import progress
+from engine.utils.errors import EngineError
+from engine.utils.process import Child
+from engine.worker.warmup import launched_variants
+
+_MOST_CHILDREN = 8
+
+
+class Job(msgspec.Struct, frozen=True):
+    setup: Setup
+    ranks: list[int]
+    claims: str
+    """A folder in which the children say which kernels they have taken."""
+
+
+class Began(msgspec.Struct, frozen=True, tag=True):
+    spec: AnySpec
+    label: str
+    variant: int
+
+
+class Ended(msgspec.Struct, frozen=True, tag=True):
+    builds: list[Build]
+    failure: str | None = None
+
+
+class Finished(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+def compile_ranks(setup: Setup, plans: Sequence[Plan]) -> dict[Spec, list[Build]]:
+    """The builds of each operation's kernel. One that cannot be built is demoted, in `setup` and in `plans`."""
+    ranks = {frozenset(plan.operations): rank for rank, plan in reversed(list(enumerate(plans)))}
+    variants = {(spec, count) for plan in plans for spec in plan.operations for count in launched_variants(plan, spec)}
+    while True:
+        builds: dict[Spec, list[Build]] = {}
+        done, known = set(), len(setup.demotions)
+        with progress("Compiling kernels", len(variants)) as advance, tempfile.TemporaryDirectory() as claims:
+            for call, ended in _calls(Job(setup, sorted(ranks.values()), claims)):
+                own = builds.setdefault(call.spec, [])
+                own += [build for build in ended.builds if build not in own]
+                if failure := ended.failure or too_large(ended.builds, plans[0].placement.target):
+                    setup.demotions.append(Demotion(call.spec, call.label, failure))
+                if (variant := (call.spec, call.variant)) in variants and variant not in done:
+                    done.add(variant)
+                    advance(1)
+        if len(setup.demotions) == known:
+            return builds
+        for plan in plans:
+            setup.demote(plan)
+
+
+def _calls(job: Job) -> Iterator[tuple[Began, Ended]]:
+    with ExitStack() as stack:
+        children: dict[Any, Child] = {}
+        for _ in range(min(len(os.sched_getaffinity(0)), _MOST_CHILDREN)):
+            child = stack.enter_context(closing(Child("engine.cli.checking", Began | Ended | Finished, decode_dtype)))
+            children[child.connection] = child
+        for child in children.values():
+            child.send(job)
+        calls: dict[Child, Began] = {}
+        while children:
+            for connection in wait(list(children)):
+                child = children[connection]
+                try:
+                    message = child.receive()
+                except EOFError:
+                    cause = child.cause_of_death()
+                    if child not in calls or "SIGKILL" in cause:
+                        raise EngineError(f"A compiling process {cause}. Any reason that it gave is above.") from None
+                    yield calls.pop(child), Ended([], f"the compiler {cause}")
+                    message = Finished()
+                if isinstance(message, Began):
+                    calls[child] = message
+                elif isinstance(message, Ended):
+                    yield calls.pop(child), message
+                else:
+                    del children[cast(Any, connection)]

@@ -1,0 +1,74 @@
+"""Makes every rank's plan, sees whether it fits, and compiles it."""
+
+import contextlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from engine.cli.checking import fit
+from engine.cli.checking.builds import compile_ranks
+from engine.cli.checking.setup import Setup
+from engine.config.options import Options
+from engine.config.parallel import ranks_per_replica
+from engine.model.checkpoint.readers import FileReader
+from engine.model.checkpoint.source import Source
+from engine.planner.plan import Plan
+from engine.planner.ranking import Operation
+from engine.platform.placement import ready_toolchain
+from engine.platform.registry import Registry
+from engine.spec.kernel import Spec
+from engine.spec.target import Build
+from engine.utils.errors import EngineError
+from engine.worker.memory import fit_context
+
+
+@dataclass
+class Findings:
+    options: Options
+    plans: list[Plan]
+    """By rank, within one replica."""
+    kv_tokens: int = 0
+    context: int = 0
+    problem: str | None = None
+    nearest: list[str] = field(default_factory=list)
+    builds: dict[Spec, list[Build]] = field(default_factory=dict)
+
+    @property
+    def fullest(self) -> Plan:
+        return max(self.plans, key=lambda plan: plan.weight_bytes)
+
+    @property
+    def operations(self) -> list[Operation]:
+        return list({spec: each for plan in self.plans for spec, each in plan.operations.items()}.values())
+
+
+def check(options: Options, card: str) -> Findings:
+    if options.device == "cpu":
+        raise EngineError("--gpu names the card to check for. Leave out --device cpu.")
+    source, registry = Source(options.model, options.revision), Registry.load()
+    setup = Setup(options, card, source.read_config(options.hf_overrides), _tensor_names(source))
+    first = setup.plan(registry)
+    if (family := first.placement.family) and family.toolchain and family.toolchain.interpreted:
+        raise EngineError("TRITON_INTERPRET is set, so nothing would be compiled. Unset it.")
+    findings = Findings(
+        options, [first, *(setup.plan(registry, rank) for rank in range(1, ranks_per_replica(options)))]
+    )
+    try:
+        findings.kv_tokens = fit.cache_tokens(findings.plans, options)
+        findings.context = fit_context(first, options, findings.kv_tokens // first.page_size)
+    except EngineError as error:
+        findings.problem = str(error)
+        findings.nearest = fit.nearest_that_fit(setup, registry, findings.fullest.weight_bytes)
+    else:
+        ready_toolchain(first.placement)
+        findings.builds = compile_ranks(setup, findings.plans)
+    return findings
+
+
+def _tensor_names(source: Source) -> list[str]:
+    """Where the weights are at hand, they say better than config.json which are quantized. None is downloaded."""
+    if Path(source.name).expanduser().is_dir():
+        with contextlib.suppress(EngineError):
+            return list(FileReader(source.weight_files(), torch.device("meta"), 0).names)
+    return []

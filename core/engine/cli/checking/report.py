@@ -1,0 +1,114 @@
+"""The findings, for people and as JSON."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from engine.cli.checking import fit
+from engine.cli.checking.findings import Findings
+from engine.planner.ranking import Operation
+from engine.platform.registry import REFERENCE
+from engine.spec.kernel import dtype_name
+from engine.spec.target import Build
+from engine.utils.console import size
+from engine.utils.errors import EngineError
+
+
+def _why(operation: Operation) -> str:
+    others = [f"not {refusal.name}: {refusal.reason}" for refusal in operation.refusals]
+    if len(operation.candidates) > 1:
+        others.insert(0, f"it ranks above {', '.join(each.label for each in operation.candidates[1:])}")
+    return "; ".join(others) or "no other plugin offers a kernel"
+
+
+def _kernels(findings: Findings) -> Iterator[tuple[Operation, Build, str]]:
+    """Each with the name of its file."""
+    built = [(each, build) for each in findings.operations for build in findings.builds.get(each.spec, ())]
+    for index, (operation, build) in enumerate(built):
+        yield operation, build, f"{index:03}-{re.sub(r'[^A-Za-z0-9_]', '_', build.name)}.s"
+
+
+def dump(findings: Findings, folder: Path) -> None:
+    try:
+        for _, build, file in _kernels(findings):
+            (folder / file).write_text(build.assembly)
+    except OSError as error:
+        raise EngineError(f"Cannot write to {folder}: {error.strerror}. Give --dump another folder.") from None
+
+
+def as_json(findings: Findings) -> dict[str, Any]:
+    plan = findings.fullest
+    return {
+        "ok": findings.problem is None,
+        "problem": findings.problem,
+        "nearest": findings.nearest,
+        "card": plan.placement.target.name,
+        "arch": plan.placement.target.arch,
+        "plugin": plan.placement.family.name if plan.placement.family else REFERENCE,
+        "dtype": dtype_name(plan.dtype),
+        "notes": plan.notes,
+        "fallbacks": [
+            f"{each.describe()}: {_why(each)}" for each in findings.operations if each.chosen.plugin == REFERENCE
+        ],
+        "weight_bytes_per_gpu": plan.weight_bytes,
+        "kv_tokens": findings.kv_tokens,
+        "max_model_len": findings.context,
+        "ceiling_tokens_per_second": (ceiling := fit.speed_ceiling(findings.plans)) and round(ceiling, 1),
+        "lds_limit_bytes": plan.placement.target.lds_bytes,
+        "kernels": [
+            {
+                "name": build.name,
+                "operation": operation.describe(),
+                "registers": build.registers,
+                "lds_bytes": build.lds_bytes,
+                "scratch_bytes": build.scratch_bytes,
+                "matrix_instructions": build.matrix_instructions,
+                "tile": dict(build.tile),
+                "file": file,
+            }
+            for operation, build, file in _kernels(findings)
+        ],
+    }
+
+
+def as_text(findings: Findings) -> str:
+    plan, facts = findings.fullest, as_json(findings)
+    card, room = plan.placement.target, fit.estimate_room(plan, findings.options)
+    lines = [
+        f"{plan.architecture} on {len(findings.plans)} × {card.name} ({card.arch}, {card.compute_units} CUs), "
+        f"plugin {facts['plugin']}, {facts['dtype']}",
+        *plan.notes,
+    ]
+    if not findings.problem:
+        lines += ["", f"{'Kernels':<28}{'registers':>10}{'LDS':>9}{'scratch':>9}  matrix instructions"]
+        lines += [line for operation in findings.operations for line in _describe(operation, findings)]
+    lines += ["", f"Memory of a GPU, out of {size(card.memory_bytes)}", f"  weights           {size(room.weights)}"]
+    lines += [f"  recurrent states  {size(room.states)}"] * bool(room.states)
+    lines.append(f"  working memory    {size(room.working)} (an estimate)")
+    if findings.kv_tokens:
+        cache = size(findings.kv_tokens // plan.page_size * room.page)
+        lines.append(f"  KV cache          {cache}: {findings.kv_tokens:,} tokens")
+    lines.append("")
+    if findings.problem:
+        advice = [f"  {flags}" for flags in findings.nearest] or ["  a smaller or quantized model"]
+        return "\n".join([*lines, f"DOES NOT FIT. {findings.problem}", "It fits with any one of:", *advice])
+    if ceiling := facts["ceiling_tokens_per_second"]:
+        lines.append(
+            f"Estimate: at most {ceiling:,.0f} tokens/s for one request, if it only read the weights at "
+            f"{card.bandwidth / 1e9:,.0f} GB/s."
+        )
+    lines += [f"SLOW, in plain PyTorch: {fallback}" for fallback in facts["fallbacks"]]
+    if spilling := sorted({kernel["name"] for kernel in facts["kernels"] if kernel["scratch_bytes"]}):
+        lines.append(f"SLOW, with registers spilled to scratch memory: {', '.join(spilling)}")
+    lines.append(f"OK: it fits with a context of {findings.context:,}, and {len(facts['kernels'])} kernels compile.")
+    return "\n".join([*lines, "Nothing was run. Start-up tests each kernel on the card."])
+
+
+def _describe(operation: Operation, findings: Findings) -> Iterator[str]:
+    yield operation.describe()
+    yield f"  {operation.chosen.label}: {_why(operation)}"
+    for build in findings.builds.get(operation.spec, ()):
+        name = build.name + "".join(f" × {count}" for constant, count in build.tile if constant == "TOKENS")
+        figures = f"{build.registers or '':>10}{size(build.lds_bytes):>9}{size(build.scratch_bytes):>9}"
+        yield f"    {name:<24}{figures}  {', '.join(build.matrix_instructions)}".rstrip()

@@ -1,0 +1,1 @@
+"""The engine's options and a request's sampling parameters. It imports no torch."""

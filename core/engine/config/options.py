@@ -1,0 +1,196 @@
+"""The engine's options. This one definition serves the command line, `--config`, `LLM(...)` and the docs."""
+
+import difflib
+import re
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from engine.config.speculative import Speculation, note_unused, read_speculation
+from engine.config.vllm_flags import FOREIGN, flag, note, without_foreign
+from engine.utils.errors import EngineError
+
+Count = Annotated[int, Meta(ge=1)]
+Dtype = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
+
+
+def _help(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class Options(msgspec.Struct, frozen=True, kw_only=True):
+    model: Annotated[str, _help("A name on the Hugging Face hub, or a folder.")]
+    revision: Annotated[str | None, _help("Branch, tag or commit of a hub model.")] = None
+    tokenizer: Annotated[str | None, _help("Take the tokenizer from this name or folder instead.")] = None
+    tokenizer_revision: Annotated[str | None, _help("Branch, tag or commit of a hub tokenizer.")] = None
+    download_dir: Annotated[str | None, _help("Keep a hub model's weights here, not in the hub's cache.")] = None
+    skip_tokenizer_init: Annotated[bool, _help("Load no tokenizer; take and give token ids.")] = False
+    load_format: Annotated[
+        Literal["auto", "safetensors", "dummy"], _help("dummy makes random weights from config.json alone.")
+    ] = "auto"
+    hf_overrides: Annotated[dict[str, Any], _help("JSON whose keys replace those of config.json.")] = {}
+    generation_config: Annotated[
+        str,
+        _help("Where sampling defaults come from: auto for the model's, vllm for the neutral ones, or a folder."),
+    ] = "auto"
+    override_generation_config: Annotated[
+        dict[str, Any], _help("JSON of sampling defaults that win over those. max_new_tokens caps every reply.")
+    ] = {}
+    quantization: Annotated[
+        str | None, _help("The checkpoint's method, such as awq or fp8. It is detected anyway, and must agree.")
+    ] = None
+    dtype: Annotated[Dtype, _help("auto is the checkpoint's, unless the chip is slow at it.")] = "auto"
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8", "fp8_e4m3"], _help("fp8 halves the KV cache, at some cost in accuracy.")
+    ] = "auto"
+    plugin: Annotated[
+        str | None, _help("Use this family plugin instead of the detected one; reference is plain PyTorch.")
+    ] = None
+    device: Annotated[Literal["auto", "cpu"], _help("cpu ignores any GPU.")] = "auto"
+    max_model_len: Annotated[
+        Count | None, _help("Most tokens in a prompt plus its reply. Default: the model's, or what fits.")
+    ] = None
+    max_num_seqs: Annotated[Count, _help("Most requests that run at once.")] = 256
+    max_num_batched_tokens: Annotated[
+        Count | None, _help("Most tokens in one step. Default: 8192 on a GPU, 2048 on a CPU.")
+    ] = None
+    block_size: Annotated[Count, _help("Tokens in a page of the KV cache. Any size works.")] = 16
+    gpu_memory_utilization: Annotated[
+        Annotated[float, Meta(gt=0, le=1)], _help("Share of the GPU's memory to use; the KV cache fills it.")
+    ] = 0.9
+    kv_cache_memory_bytes: Annotated[
+        Count | None, _help("Size of the KV cache, in place of that share. On a CPU the default is 2 GiB.")
+    ] = None
+    num_gpu_blocks_override: Annotated[Count | None, _help("Size of the KV cache in pages.")] = None
+    enable_prefix_caching: Annotated[bool, _help("Reuse the cache of prompts that start alike.")] = True
+    speculative_config: Annotated[
+        dict[str, Any], _help('Speculative decoding, as JSON such as {"method": "ngram", "num_speculative_tokens": 3}.')
+    ] = {}
+    spec_method: Annotated[str | None, _help("Short for its method: ngram or mtp.")] = None
+    spec_tokens: Annotated[Count | None, _help("Short for its num_speculative_tokens.")] = None
+    tensor_parallel_size: Annotated[Count, _help("GPUs that share each layer.")] = 1
+    pipeline_parallel_size: Annotated[Count, _help("Groups of GPUs that each take a run of the layers.")] = 1
+    data_parallel_size: Annotated[Count, _help("Copies of the model behind the one port.")] = 1
+    enable_expert_parallel: Annotated[bool, _help("Give each tensor-parallel GPU whole experts, not slices.")] = False
+    nnodes: Annotated[Count, _help("Hosts. Run the same command on each.")] = 1
+    node_rank: Annotated[Annotated[int, Meta(ge=0)], _help("This host's number. Host 0 serves the requests.")] = 0
+    master_addr: Annotated[str, _help("The address at which the others reach host 0.")] = "127.0.0.1"
+    master_port: Annotated[Annotated[int, Meta(ge=1, le=65535)], _help("And the port.")] = 29501
+    distributed_backend: Annotated[
+        Literal["auto", "gloo"], _help("auto is RCCL on GPUs. gloo is slow, but lets ranks share a GPU.")
+    ] = "auto"
+    distributed_timeout_seconds: Annotated[
+        Count | None, _help("How long a rank may be silent, stuck or missing, in place of the usual limits.")
+    ] = None
+    enforce_eager: Annotated[bool, _help("Capture no graphs.")] = False
+    seed: Annotated[int, _help("Seeds the requests that bring no seed of their own.")] = 0
+    max_logprobs: Annotated[Annotated[int, Meta(ge=0)], _help("Most logprobs a request may ask for.")] = 20
+    chat_template: Annotated[
+        str | None, _help("A Jinja file, or the template itself, in place of the model's chat template.")
+    ] = None
+    default_chat_template_kwargs: Annotated[
+        dict[str, Any], _help("JSON of variables for the chat template. A request's own win.")
+    ] = {}
+    enable_auto_tool_choice: Annotated[
+        bool, _help("Require a tool call parser. Without this, one is used if the model's format is known.")
+    ] = False
+    tool_call_parser: Annotated[str | None, _help("The format of tool calls. Default: the model's.")] = None
+    reasoning_parser: Annotated[str | None, _help("The format of reasoning. Default: the model's.")] = None
+
+    @property
+    def speculation(self) -> Speculation | None:
+        values = dict(self.speculative_config)
+        for name, key in (("spec_method", "method"), ("spec_tokens", "num_speculative_tokens")):
+            if (value := getattr(self, name)) and values.setdefault(key, value) != value:
+                raise EngineError(f"{flag(name)} and --speculative-config disagree about {key}. Give one.")
+        return read_speculation(values, self.model)
+
+
+class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """Apart from `Options`, which are sent to the workers and to other hosts."""
+
+    host: Annotated[str, _help("The address to listen on. Only this machine reaches 127.0.0.1.")] = "127.0.0.1"
+    port: Annotated[Annotated[int, Meta(ge=0, le=65535)], _help("0 takes any free one.")] = 8000
+    served_model_name: Annotated[list[str], _help("What clients call the model. Default: as it was given.")] = []
+    api_key: Annotated[list[str], _help("Clients must send one of these keys. Default: VLLM_API_KEY, if set.")] = []
+    root_path: Annotated[str, _help("The path under which a proxy offers this server.")] = ""
+    allowed_origins: Annotated[list[str], _help("Web origins whose pages may call the server, or *.")] = []
+    allowed_methods: Annotated[list[str], _help("The methods that they may use. Default: all.")] = []
+    allowed_headers: Annotated[list[str], _help("The headers that they may send. Default: all.")] = []
+    allow_credentials: Annotated[bool, _help("Let them send cookies.")] = False
+    ssl_certfile: Annotated[str | None, _help("Serve HTTPS with this PEM certificate.")] = None
+    ssl_keyfile: Annotated[str | None, _help("Its private key, if that is in a file of its own.")] = None
+    ssl_ca_certs: Annotated[str | None, _help("The authorities that sign clients' certificates.")] = None
+    ssl_cert_reqs: Annotated[
+        Annotated[int, Meta(ge=0, le=2)], _help("1 checks a client's certificate if it has one; 2 requires one.")
+    ] = 0
+    ssl_ciphers: Annotated[str | None, _help("The ciphers for TLS 1.2, in OpenSSL's notation.")] = None
+    max_body_bytes: Annotated[Count, _help("The largest request. A larger one gets 413.")] = 32 * 2**20
+    max_num_queued_reqs: Annotated[Count, _help("Most requests that wait or run. The next gets 429.")] = 8192
+    shutdown_timeout: Annotated[
+        Annotated[int, Meta(ge=0)], _help("Seconds that open requests get to finish, after SIGTERM.")
+    ] = 25
+    disable_log_stats: Annotated[bool, _help("Log no throughput line.")] = False
+    disable_fastapi_docs: Annotated[bool, _help("Serve no /docs, /redoc or /openapi.json.")] = False
+
+
+NAMES = (*Options.__struct_fields__, *ServerOptions.__struct_fields__, *FOREIGN)
+SYNONYMS: dict[str, dict[str, Any]] = {
+    "max_model_len": {"auto": None, "-1": None},
+    "max_logprobs": {"-1": 2**31},
+    "device": {"cuda": "auto"},
+    "load_format": dict.fromkeys(("hf", "mistral", "fastsafetensors", "runai_streamer"), "auto"),
+    "quantization": {"None": None, "none": None},
+}
+"""Values that vLLM takes, and what they are here."""
+
+_Kind = TypeVar("_Kind", Options, ServerOptions)
+
+
+def unknown_option(name: str) -> str:
+    nearest = difflib.get_close_matches(name, NAMES, n=1)
+    hint = f"Did you mean {nearest[0]!r}?" if nearest else "`engine serve --help` lists the options."
+    return f"Unknown option {name!r}. {hint}"
+
+
+def _convert(values: dict[str, Any], kind: type[_Kind]) -> _Kind:
+    """None stands for the default."""
+    plain = {name: SYNONYMS.get(name, {}).get(str(value), value) for name, value in values.items()}
+    try:
+        return msgspec.convert({name: value for name, value in plain.items() if value is not None}, kind)
+    except msgspec.ValidationError as error:
+        found = re.fullmatch(r"(.*) - at `\$\.(\w+).*`", str(error))
+        problem = f"{found[2]}={values[found[2]]!r}: {found[1]}" if found and found[2] != "api_key" else error
+        raise EngineError(f"Invalid option {problem}. `engine serve --help` says what it takes.") from None
+
+
+def parse_options(values: dict[str, Any]) -> Options:
+    for name in values:
+        if name not in NAMES:
+            raise EngineError(unknown_option(name))
+        if name in ServerOptions.__struct_fields__:
+            note(name, "only `engine serve` uses it")
+    options = _convert(without_foreign(values), Options)
+    if options.kv_cache_memory_bytes and options.num_gpu_blocks_override:
+        raise EngineError("kv_cache_memory_bytes and num_gpu_blocks_override both size the cache. Give one.")
+    if options.skip_tokenizer_init and options.tokenizer:
+        raise EngineError("tokenizer names a tokenizer, and skip_tokenizer_init asks for none. Give one.")
+    if (speculation := options.speculation) and speculation.method == "mtp" and options.pipeline_parallel_size > 1:
+        raise EngineError("mtp does not draft across pipeline stages. Use --tensor-parallel-size alone, or ngram.")
+    note_unused(options.speculative_config)
+    return options
+
+
+def parse_server_options(values: dict[str, Any]) -> ServerOptions:
+    options = _convert(values, ServerOptions)
+    # An unset shell variable must not leave the server open.
+    if "api_key" in values and not (options.api_key and all(key.strip() for key in options.api_key)):
+        raise EngineError("--api-key is empty. Give a key, or leave the option out.")
+    if not options.ssl_certfile:
+        for name in ("ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers"):
+            if getattr(options, name):
+                raise EngineError(f"{flag(name)} needs --ssl-certfile. Add that, or leave this out.")
+    if options.ssl_cert_reqs and not options.ssl_ca_certs:
+        raise EngineError("--ssl-cert-reqs needs --ssl-ca-certs, to check clients' certificates against. Add it.")
+    return options

@@ -1,0 +1,66 @@
+"""How ranks are numbered. Replicas vary slowest, then pipeline stages; so a tensor-parallel group is neighbours."""
+
+import os
+
+import msgspec
+
+from engine.config.options import Options
+from engine.utils.errors import EngineError
+
+
+class Post(msgspec.Struct, frozen=True, kw_only=True):
+    """Where one worker process stands."""
+
+    rank: int = 0
+    local_rank: int = 0
+    local_ranks: int = 1
+    """On its host."""
+    address: str = "127.0.0.1"
+    """At which the other ranks can reach its host."""
+
+
+def ranks_per_replica(options: Options) -> int:
+    return options.tensor_parallel_size * options.pipeline_parallel_size
+
+
+def count_ranks(options: Options) -> int:
+    return ranks_per_replica(options) * options.data_parallel_size
+
+
+def under_torchrun(options: Options) -> bool:
+    # With one rank each, torchrun's processes are independent engines.
+    return count_ranks(options) > 1 and "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ["WORLD_SIZE"]) > 1
+
+
+def settle_hosts(options: Options) -> Options:
+    """Each of torchrun's processes counts as a host, which starts its share of the ranks."""
+    if under_torchrun(options):
+        if options.nnodes > 1:
+            raise EngineError("torchrun already says where the ranks are. Leave out --nnodes and --node-rank.")
+        options = msgspec.structs.replace(
+            options,
+            nnodes=int(os.environ["WORLD_SIZE"]),
+            node_rank=int(os.environ["RANK"]),
+            master_addr=os.environ["MASTER_ADDR"],
+            master_port=int(os.environ["MASTER_PORT"]),
+        )
+    ranks, hosts = count_ranks(options), options.nnodes
+    if ranks % hosts:
+        raise EngineError(
+            f"{ranks} ranks (tensor × pipeline × data parallel size) cannot be shared evenly by {hosts} hosts or "
+            f"torchrun processes. Use a multiple of {hosts}, such as --pipeline-parallel-size {hosts}."
+        )
+    if options.node_rank >= hosts:
+        raise EngineError(f"--node-rank counts from 0, so it must be below --nnodes, which is {hosts}.")
+    return options
+
+
+def posts_here(options: Options, address: str) -> list[Post]:
+    own = count_ranks(options) // options.nnodes
+    index, launchers = 0, 1
+    if under_torchrun(options):
+        index, launchers = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    return [
+        Post(rank=options.node_rank * own + i, local_rank=index * own + i, local_ranks=launchers * own, address=address)
+        for i in range(own)
+    ]

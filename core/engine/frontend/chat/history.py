@@ -1,0 +1,143 @@
+"""Messages as clients send them, made into what chat templates can read."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+
+from engine.frontend.chat.calls import write_calls
+from engine.spec.formats import ToolFormat
+from engine.utils.errors import RequestError
+
+Message = dict[str, Any]
+
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # and its key
+
+
+def only_text(kind: object, field: str) -> RequestError:
+    return RequestError(
+        f"Only text is supported. Leave out the part of type {kind!r}: this server is text only.", field
+    )
+
+
+def checked(messages: Sequence[Any]) -> list[Message]:
+    """Content and arguments are strings, reasoning has both of its names, and no key is there for nothing."""
+    if not messages:
+        raise RequestError("messages is empty. Send at least one.", "messages")
+    return [_checked(message) for message in messages]
+
+
+def _checked(given: Any) -> Message:
+    if not isinstance(given, dict) or not isinstance(given.get("role"), str):
+        raise RequestError("Each message must be an object with a `role` and a `content`.", "messages")
+    message = {key: value for key, value in given.items() if value is not None}
+    if older_form := message.pop("function_call", None):
+        message["tool_calls"] = message.get("tool_calls") or [{"function": older_form}]
+    if "audio" in message:
+        raise only_text("audio", "messages")
+    message["content"] = as_text(message.get("content") or "", "messages")
+    for key in ("reasoning", "reasoning_content", "tool_call_id"):
+        if not isinstance(message.get(key, ""), str):
+            raise RequestError(f"A message's `{key}` must be a string.", "messages")
+    if reasoning := message.get("reasoning") or message.get("reasoning_content"):
+        message["reasoning"] = message["reasoning_content"] = reasoning
+    if calls := message.pop("tool_calls", None):
+        message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list | tuple) else [None])]
+    return message
+
+
+def as_text(content: Any, field: str) -> str:
+    if isinstance(content, str):
+        return content
+    texts = []
+    for part in content if isinstance(content, list) else [None]:
+        if isinstance(part, dict):
+            if not (key := _TEXT_PARTS.get(str(part.get("type")))):
+                raise only_text(part.get("type"), field)
+            part = part.get(key)
+        if not isinstance(part, str):
+            raise RequestError("`content` must be a string or a list of text parts.", field)
+        texts.append(part)
+    return "\n".join(texts)
+
+
+def _call(call: Any) -> Message:
+    function = call.get("function") if isinstance(call, dict) else None
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise RequestError("`tool_calls` must be a list of objects, each with a `function` and its `name`.", "messages")
+    arguments = function.get("arguments") or "{}"
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)
+    return {
+        "id": str(call.get("id") or ""),
+        "type": "function",
+        "function": {"name": function["name"], "arguments": text},
+    }
+
+
+def count_calls(messages: Sequence[Message]) -> int:
+    return sum(len(message.get("tool_calls") or ()) for message in messages)
+
+
+def with_own_ids(messages: Sequence[Message], pattern: str) -> Iterator[Message]:
+    """An id depends only on its call's place, so a longer conversation still hits the prefix cache."""
+    renamed: dict[str, str] = {}
+    index = 0
+    for message in messages:
+        calls = []
+        for call in message.get("tool_calls", ()):
+            digits = hashlib.sha256(str(index).encode()).hexdigest()[:32]
+            renamed[call["id"]] = pattern.format(name=call["function"]["name"], index=index, random=digits)
+            calls.append(call | {"id": renamed[call["id"]]})
+            index += 1
+        if calls:
+            yield message | {"tool_calls": calls}
+        elif message.get("tool_call_id") in renamed:
+            yield message | {"tool_call_id": renamed[message["tool_call_id"]]}
+        else:
+            yield message
+
+
+def one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
+    """Each further call of a message moves to a turn of its own, just before its result."""
+    waiting: dict[str, list[Message]] = {}
+    for message in messages:
+        if message["role"] == "tool":
+            yield from waiting.pop(message.get("tool_call_id", ""), ())
+        else:
+            yield from (turn for turns in waiting.values() for turn in turns)
+            waiting.clear()
+        calls = message.get("tool_calls", ())
+        yield message | {"tool_calls": calls[:1]} if calls else message
+        for call in calls[1:]:
+            waiting.setdefault(call["id"], []).append({"role": message["role"], "content": "", "tool_calls": [call]})
+    yield from (turn for turns in waiting.values() for turn in turns)
+
+
+def with_calls_in_content(message: Message, form: ToolFormat) -> Message:
+    if "tool_calls" not in message:
+        return message
+    calls = write_calls(
+        form, [(call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"]]
+    )
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": "\n".join(filter(None, [message["content"], calls]))}
+
+
+def with_decoded_arguments(message: Message) -> Message:
+    """Arguments that are no object, as when the token limit cut them, become an empty one."""
+    if "tool_calls" not in message:
+        return message
+    calls = []
+    for call in message["tool_calls"]:
+        try:
+            arguments = msgspec.json.decode(call["function"]["arguments"], type=dict[str, Any])
+        except (ValueError, RecursionError):
+            arguments = {}
+        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+    return message | {"tool_calls": calls}
+
+
+def is_empty_reply(message: Message) -> bool:
+    return message["role"] == "assistant" and not any(map(message.get, ("content", "reasoning", "tool_calls")))

@@ -1,0 +1,117 @@
+"""Splits a reply into reasoning, content and tool calls while it is generated.
+
+Each character is read a bounded number of times, and no decision depends on where a chunk ends. So a stream adds up
+to the message that the whole text gives.
+"""
+
+from collections.abc import Container
+
+from engine.frontend.chat.calls import CallReader, Piece
+from engine.frontend.chat.markers import Splitter
+from engine.spec.formats import ReasoningFormat, ToolFormat
+
+
+class Parser:
+    """Whitespace beside a marker is dropped. What looked like a call and is none stays text."""
+
+    def __init__(
+        self, reasoning: ReasoningFormat | None, tools: ToolFormat | None, names: Container[str], *, thinking: bool
+    ) -> None:
+        """Needs at least one format. `thinking` is whether the prompt has opened the reasoning."""
+        self._tools, self._names = tools, names
+        self._think, self._end_think = (reasoning.start.strip(), reasoning.end.strip()) if reasoning else ("", "")
+        parts = (tools.start, tools.end, tools.tail, tools.separator, *tools.section) if tools else ("",) * 6
+        self._start, end, tail, separator, *section = (part.strip() for part in parts)
+        self._section = set(section)
+        self._call_enders = {self._start, end, *section, self._end_think}
+        self._after_call = {end, tail, separator, self._end_think}
+        self._splitter = Splitter(frozenset({self._think, *self._call_enders, *self._after_call} - {""}))
+        self.thinking = thinking
+        self._trimming = thinking  # a marker came, and no text since
+        self._fresh = True  # reasoning may still open
+        self._has_content = self._between_calls = False
+        self._space: list[str] = []  # held back, in case a marker follows
+        self._call: CallReader | None = None
+        self._call_start = ""
+        self._pieces: list[Piece] = []
+
+    def feed(self, chunk: str, *, last: bool = False) -> list[Piece]:
+        for text, is_marker in self._splitter.split(chunk, last=last):
+            if not (is_marker and self._obey(text)):
+                self._read(text)
+        if last:
+            self._end_call()
+            if not (self._trimming or self._between_calls) and (space := "".join(self._space)):
+                self._pieces.append(("reasoning" if self.thinking else "content", space))
+        pieces = self._pieces.copy()
+        self._pieces.clear()
+        return pieces
+
+    def _obey(self, marker: str) -> bool:
+        """False if the marker means nothing here."""
+        if self._call:
+            if self._call.in_string or marker not in self._call_enders:
+                return False
+            self._end_call()
+        if marker == self._think and self._fresh:
+            self.thinking = self._trimming = True
+        elif marker == self._end_think and self.thinking:
+            self.thinking, self._trimming = False, True
+        elif marker == self._start:
+            self._begin_call(marker)
+        elif marker in self._section:
+            self._enter_calls()
+        elif not (self._between_calls and marker in self._after_call):
+            return False
+        self._fresh = False
+        return True
+
+    def _read(self, text: str) -> None:
+        while text:
+            if self._call:
+                text = self._call.read(text)
+                if self._call.done:
+                    self._end_call()
+            elif self._is_bare_call(text):
+                self._space.append(text[: text.index("{")])
+                text = text.lstrip()
+                self._begin_call("")
+            else:
+                self._say(text)
+                return
+
+    def _is_bare_call(self, text: str) -> bool:
+        possible = self._tools and self._tools.bare and (self._between_calls or not self._has_content)
+        return bool(possible) and not self.thinking and text.lstrip().startswith("{")
+
+    def _begin_call(self, start: str) -> None:
+        if self._tools:
+            # Without a marker, only the name tells a call from an answer in JSON.
+            self._call = CallReader(self._tools, None if start else self._names, self._pieces.append)
+            self._call_start, self._fresh = start, False
+
+    def _end_call(self) -> None:
+        if call := self._call:
+            self._call = None
+            if not call.done:
+                call.close()
+            if call.named:
+                self._enter_calls()
+            else:
+                self._say(self._call_start + call.text)
+
+    def _enter_calls(self) -> None:
+        """Some models go from reasoning to a call without closing the reasoning."""
+        self.thinking, self._between_calls, self._trimming = False, True, not self._has_content
+
+    def _say(self, text: str) -> None:
+        no_marker_can_follow = self._has_content and not self._tools
+        body = text if no_marker_can_follow else text.rstrip()
+        if not body:
+            self._space.append(text)
+            return
+        shown = body.lstrip() if self._trimming else "".join(self._space) + body
+        self._pieces.append(("reasoning" if self.thinking else "content", shown))
+        self._space = [text[len(body) :]]
+        self._has_content = not self.thinking
+        self._fresh = self._trimming = self._between_calls = False

@@ -1,0 +1,218 @@
+"""What `LLM` and the server share: a tokenizer, a worker, and the checks between them."""
+
+import itertools
+import numbers
+import random
+import time
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from engine.config.options import Options
+from engine.config.sampling_params import SamplingParams, StructuredOutputsParams
+from engine.frontend.chat.catalog import pick_formats
+from engine.frontend.chat.template import ChatTemplate
+from engine.frontend.engine_client import WorkerClient
+from engine.frontend.hosts import stay_if_first_host
+from engine.frontend.reply import Reply
+from engine.frontend.structured.checker import Checker
+from engine.frontend.tokenizer.tokenizer import Tokenizer
+from engine.model.checkpoint.generation import read_suggested
+from engine.model.checkpoint.source import Source
+from engine.scheduler.block_pool import salt_key
+from engine.scheduler.request import Request
+from engine.scheduler.stats import Stats, add_up
+from engine.scheduler.step import Sampling
+from engine.utils.errors import RequestError
+from engine.worker.structured.vocabulary import read_vocabulary
+
+
+class Front:
+    """Not thread-safe, except for `prepare` and the parts and checks that it uses."""
+
+    def __init__(self, options: Options) -> None:
+        options = stay_if_first_host(options)
+        self._options, self._ids, self._seeds = options, itertools.count(), random.Random(options.seed)
+        self._open: dict[int, Reply] = {}
+        source = Source(options.model, options.revision)
+        config, generation = (source.read_config(options.hf_overrides), source.read_json("generation_config.json"))
+        self._suggested = read_suggested(options, generation)
+        self.defaults = self._suggested.sampling
+        """The sampling settings that the checkpoint suggests."""
+        self.worker = WorkerClient(options)
+        try:
+            apart = options.tokenizer or options.tokenizer_revision
+            tokenizer_source = (
+                Source(options.tokenizer or options.model, options.tokenizer_revision) if apart else source
+            )
+            self._tokenizer = None if options.skip_tokenizer_init else Tokenizer(tokenizer_source)
+            if self._tokenizer:
+                self._chat = ChatTemplate(self._tokenizer.original, options)
+            else:
+                pick_formats(options, "")  # a wrong name is still an error
+            vocabulary = self._tokenizer and read_vocabulary(self._tokenizer.original.backend_tokenizer)
+            ready = self.worker.wait_until_ready()
+        except BaseException:
+            self.worker.close()
+            raise
+        self.max_length, self.vocab_size = ready.max_length, ready.vocab_size
+        # Checkpoints disagree with themselves about which tokens end a reply, so each of them does.
+        ends = [values.get("eos_token_id") for values in (config, config.get("text_config") or {}, generation)]
+        ends.append(self._tokenizer and self._tokenizer.original.eos_token_id)
+        listed = [token for end in ends for token in (end if isinstance(end, list) else [end])]
+        self._ends = frozenset(token for token in listed if isinstance(token, int) and 0 <= token < self.vocab_size)
+        self._checker = None
+        if vocabulary and self._ends:
+            vocabulary = vocabulary.for_model(self.vocab_size, self._ends)
+            self._checker = Checker(vocabulary)
+            self.worker.teach(vocabulary)
+
+    def close(self) -> None:
+        self.worker.close()
+        if self._checker:
+            self._checker.close()
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise RequestError(
+                "Text needs a tokenizer, and --skip-tokenizer-init loaded none. Use token ids, or start without it."
+            )
+        return self._tokenizer
+
+    @property
+    def chat(self) -> ChatTemplate:
+        _ = self.tokenizer
+        return self._chat
+
+    @property
+    def stats(self) -> Stats:
+        """Summed over the replicas, as of the last `receive`."""
+        return add_up(list(self.worker.stats.values()))
+
+    def encode(self, prompt: str, params: SamplingParams, *, add_special_tokens: bool) -> list[int]:
+        """Refuses a prompt that is far too long without tokenizing all of it, which could take gigabytes."""
+        if not params.truncate_prompt_tokens and self.tokenizer.far_exceeds(prompt, self.max_length):
+            limit = f"This model's maximum context length is {self.max_length} tokens."
+            raise RequestError(f"{limit} The prompt has far more. Shorten the prompt.", "prompt")
+        return self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+
+    def prepare(
+        self,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        *,
+        cut_to_fit: bool,
+        cache_salt: str | None = None,
+        priority: int = 0,
+        reasoning_ends: Sequence[int] = (),
+    ) -> list[Reply]:
+        """Checks a request, and returns its `n` replies for `submit`. A grammar can take a second: use a thread.
+
+        With `reasoning_ends`, the grammar begins after the first of those tokens is sampled.
+        """
+        tokens, max_tokens = self._fit(prompt, params, cut_to_fit)
+        for name in ("logprobs", "prompt_logprobs"):
+            if (getattr(params, name) or 0) > (most := self._options.max_logprobs):
+                raise RequestError(f"At most {most} {name} are allowed. Ask for fewer, or raise --max-logprobs.", name)
+        if cache_salt is not None and not (isinstance(cache_salt, str) and cache_salt):
+            raise RequestError("cache_salt must be a string that is not empty.", "cache_salt")
+        if not isinstance(priority, numbers.Integral) or not -(2**63) <= int(priority) < 2**63:
+            raise RequestError("priority must be an integer that fits 64 bits.", "priority")
+        if params.stop:
+            _ = self.tokenizer
+        stop_tokens = frozenset(self.checked(params.stop_token_ids or [], "stop_token_ids"))
+        sampling = self._sampling(params, len(tokens), stop_tokens | self._ends)
+        grammar = self.grammar(params.structured_outputs) if params.structured_outputs else None
+        shared = Request(
+            id=-1,
+            prompt=tokens,
+            max_tokens=max_tokens,
+            # Nothing can follow the end of a grammar.
+            stop_tokens=stop_tokens if params.ignore_eos and not grammar else stop_tokens | self._ends,
+            prompt_logprobs=params.prompt_logprobs,
+            salt=salt_key(cache_salt) if cache_salt else b"",
+            priority=int(priority),
+            grammar=grammar,
+            reasoning_ends=frozenset(reasoning_ends),
+        )
+        replies = []
+        for index in range(params.n):
+            seed = self._seeds.getrandbits(64) if params.seed is None else (params.seed + index) % 2**64
+            request = replace(shared, id=next(self._ids), sampling=replace(sampling, seed=seed))
+            replies.append(Reply(request, index, params, self._tokenizer))
+        return replies
+
+    def _fit(self, prompt: Sequence[int], params: SamplingParams, cut_to_fit: bool) -> tuple[list[int], int]:
+        """The prompt, and the most tokens that its reply may have."""
+        if kept := params.truncate_prompt_tokens:
+            wanted = params.max_tokens if params.max_tokens and params.max_tokens < self.max_length else None
+            prompt = prompt[-(kept if kept > 0 else self.max_length - (wanted or params.min_tokens or 1)) :]
+        room = self.max_length - len(prompt)
+        needed = max(params.min_tokens, 0 if cut_to_fit else params.max_tokens or 0)
+        if room < max(needed, 1):
+            field = "prompt" if room < 1 else "min_tokens" if needed == params.min_tokens else "max_tokens"
+            raise RequestError(
+                f"This model's maximum context length is {self.max_length} tokens. The prompt has {len(prompt)}, "
+                f"and the reply asks for {needed or 'at least 1'}. Shorten the prompt"
+                f"{'' if room < 1 else ' or lower ' + field}.",
+                field,
+            )
+        if not len(prompt):
+            raise RequestError("The prompt is empty. Send at least one token.", "prompt")
+        return self.checked(prompt, "prompt"), min(params.max_tokens or room, self._suggested.longest or room, room)
+
+    def _sampling(self, params: SamplingParams, prompt_length: int, stop_tokens: frozenset[int]) -> Sampling:
+        self.checked(list(params.logit_bias or ()), "logit_bias")
+        banned = sorted(stop_tokens) if params.min_tokens else []
+        if len(banned) == self.vocab_size:
+            raise RequestError("Every token is a stop token, so min_tokens cannot be met.", "min_tokens")
+        settings = {name: getattr(params, name) for name in Sampling.__struct_fields__ if hasattr(params, name)}
+        return Sampling(**settings, banned=banned, banned_before=prompt_length + params.min_tokens)
+
+    def grammar(self, form: StructuredOutputsParams) -> str:
+        """In Lark, and known to compile."""
+        _ = self.tokenizer
+        if not self._checker:
+            raise RequestError(
+                "Structured output needs an end token, and this model has none. Give it an eos_token_id with "
+                "--hf-overrides.",
+                "structured_outputs",
+            )
+        return self._checker.check(form)
+
+    def checked(self, tokens: Sequence[int], field: str) -> list[int]:
+        try:
+            plain = [token.__index__() for token in tokens]
+        except AttributeError:
+            raise RequestError(f"Token ids in {field} must be integers.", field) from None
+        if plain and not 0 <= min(plain) <= max(plain) < self.vocab_size:
+            wrong = min(plain) if min(plain) < 0 else max(plain)
+            raise RequestError(
+                f"Token id {wrong} in {field} is not in the vocabulary: 0 to {self.vocab_size - 1}.", field
+            )
+        return plain
+
+    def submit(self, replies: Sequence[Reply]) -> None:
+        now = time.monotonic()
+        for reply in replies:
+            self._open[reply.request.id], reply.submitted_at = reply, now
+        self.worker.submit([reply.request for reply in replies])
+
+    def abort(self, replies: Iterable[Reply]) -> None:
+        """Does nothing to replies that have finished."""
+        if ids := [reply.request.id for reply in replies if self._open.pop(reply.request.id, None)]:
+            self.worker.abort(ids)
+
+    def receive(self, *, wait: bool = True) -> list[Reply]:
+        """The replies that a step has changed, each once. It waits at most a second, so there may be none."""
+        changed: dict[Reply, None] = {}
+        for update in self.worker.receive(wait=wait):
+            if reply := self._open.get(update.id):
+                reply.add(update)
+                changed[reply] = None
+                if update.finish_reason:
+                    del self._open[update.id]
+                elif reply.output.finished():  # by a stop string, which the worker cannot see
+                    self.abort([reply])
+        return list(changed)

@@ -1,0 +1,103 @@
+"""One reply as it grows: its tokens, its text and logprobs, and the search for stop strings."""
+
+import functools
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from engine.config.sampling_params import SamplingParams
+from engine.frontend.outputs import CompletionOutput, Logprob
+from engine.frontend.tokenizer.tokenizer import Tokenizer
+from engine.scheduler.request import Request, Update
+from engine.scheduler.step import Logprobs
+
+_NOT_NUMBERS = "The model's logits were not numbers. If it runs in float16, try --dtype bfloat16."
+
+
+class Reply:
+    """`output.text` only ever grows: text that may turn out to start a stop string is held back."""
+
+    def __init__(self, request: Request, index: int, params: SamplingParams, tokenizer: Tokenizer | None) -> None:
+        self.request, self._params = request, params
+        self._tokenizer = tokenizer = tokenizer if params.detokenize else None
+        self._stream = tokenizer and tokenizer.stream(request.prompt, skip_special_tokens=params.skip_special_tokens)
+        self._held = ""
+        self._scores: list[Logprobs] | None = None
+        self.cached_tokens = 0
+        self.submitted_at = 0.0
+        self.scheduled_at: float | None = None
+        self.first_token_at: float | None = None
+        """All three by `time.monotonic`. The last two are known once the first token has come."""
+        reporting = params.logprobs is not None
+        self.output = CompletionOutput(index, "", [], 0.0 if reporting else None, [] if reporting else None, None, None)
+
+    def prompt_logprobs(self) -> Iterator[dict[int, Logprob] | None]:
+        """Known once the first token has come. Slow for a long prompt, and safe in a thread."""
+        if (scores := self._scores) is not None:
+            pairs, spell = zip(self.request.prompt[1:], scores, strict=True), functools.cache(self._spell)
+            yield None
+            yield from (_describe(token, logprobs, spell) for token, logprobs in pairs)
+
+    def spell_bytes(self, token: int, logprob: Logprob) -> bytes:
+        text = logprob.decoded_token or ""
+        return self._tokenizer.part_of_text(token) if self._tokenizer and "\ufffd" in text else text.encode()
+
+    def show_markers(self, markers: Mapping[int, str]) -> None:
+        """Keeps these special tokens in the text, for a parser."""
+        if self._stream:
+            self._stream.markers = markers
+
+    def add(self, update: Update) -> None:
+        output, params = self.output, self._params
+        self.cached_tokens = update.cached_tokens
+        output.finish_reason = update.finish_reason
+        if opening := update.opening:
+            self.first_token_at = time.monotonic()
+            self.scheduled_at = max(self.first_token_at - opening.seconds, self.submitted_at)
+            self._scores = None if params.prompt_logprobs is None else opening.prompt_logprobs
+        if update.finish_reason == "error":
+            output.stop_reason = update.error or _NOT_NUMBERS
+            return
+        output.token_ids.append(update.token)
+        if update.logprobs and output.logprobs is not None:
+            output.logprobs.append(_describe(update.token, update.logprobs, self._spell))
+            output.cumulative_logprob = (output.cumulative_logprob or 0) + update.logprobs.chosen
+        stopped = update.finish_reason == "stop"
+        if stopped and update.token in (params.stop_token_ids or ()):
+            output.stop_reason = update.token
+        if self._stream:
+            searched = len(self._held)
+            if not stopped or params.include_stop_str_in_output:
+                self._held += self._stream.add(update.token)
+            if update.finish_reason:
+                self._held += self._stream.flush()
+            self._release(params.stop or (), searched if len(output.token_ids) > params.min_tokens else len(self._held))
+
+    def _release(self, stops: Sequence[str], searched: int) -> None:
+        """Only a stop string that ends after the first `searched` characters of the held text counts."""
+        output, held = self.output, self._held
+        found = [
+            (start + len(stop), start, stop)
+            for stop in stops
+            if (start := held.find(stop, max(searched + 1 - len(stop), 0))) >= 0
+        ]
+        if found:
+            end, start, output.stop_reason = min(found)
+            output.finish_reason = "stop"
+            safe = end if self._params.include_stop_str_in_output else start
+        elif output.finish_reason or not stops:
+            safe = len(held)
+        else:
+            safe = next(i for i in range(len(held) + 1) if any(stop.startswith(held[i:]) for stop in stops))
+        text, output.text = output.text, ""  # Python appends in place only to a string that nothing else holds
+        text += held[:safe]
+        output.text, self._held = text, held[safe:]
+
+    def _spell(self, token: int) -> str | None:
+        return self._tokenizer.decode([token]) if self._tokenizer else None
+
+
+def _describe(chosen: int, logprobs: Logprobs, spell: Callable[[int], str | None]) -> dict[int, Logprob]:
+    ranked = {chosen: (logprobs.chosen, logprobs.rank)}
+    for rank, (token, value) in enumerate(zip(logprobs.top_tokens, logprobs.top_values, strict=True), 1):
+        ranked[token] = value, rank
+    return {token: Logprob(value, rank, spell(token)) for token, (value, rank) in ranked.items()}

@@ -1,0 +1,56 @@
+"""The process in which `Checker` tries grammars."""
+
+import contextlib
+import re
+import resource
+import threading
+from typing import NoReturn
+
+from engine.frontend.structured.checker import Verdict
+from engine.frontend.structured.forms import Form, to_lark
+from engine.utils.process import Channel, connect_to_parent
+from engine.worker.structured.guide import Compiler, GrammarError
+from engine.worker.structured.vocabulary import Vocabulary
+
+_STACK_BYTES = 4 * 2**20  # far less than a worker compiles with, so that what passes here is safe there
+_MEMORY_BYTES = 2 * 2**30
+_LONGEST_ERROR = 500
+_PLACE = re.compile(r"^(at )?\d+\(\d+\): |\n +\d+ \| .*", re.DOTALL)
+
+
+def _judge(compiler: Compiler, form: Form) -> Verdict:
+    try:
+        compiler.compile.__wrapped__(lark := to_lark(form))
+    except GrammarError as error:
+        # Only the author of a grammar can use a place in its Lark.
+        cause = str(error) if form.name == "grammar" else _PLACE.sub("", str(error))
+        return Verdict(error=cause[:_LONGEST_ERROR])
+    except Exception as error:  # the reader of GBNF raises the base class
+        return Verdict(error=(str(error) or repr(error))[:_LONGEST_ERROR])
+    return Verdict(lark)
+
+
+def _answer(front: Channel) -> NoReturn:
+    compiler = Compiler(front.receive())
+    front.send(Verdict())
+    while True:
+        front.send(_judge(compiler, front.receive()))
+
+
+def main() -> None:
+    front = connect_to_parent(Vocabulary | Form)
+    for kind, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, _MEMORY_BYTES)):
+        with contextlib.suppress(ValueError):  # it is lower already
+            resource.setrlimit(kind, (most, most))
+
+    def work() -> None:
+        with contextlib.suppress(EOFError, OSError):
+            _answer(front)
+
+    threading.stack_size(_STACK_BYTES)
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+
+
+main()

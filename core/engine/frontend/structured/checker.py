@@ -1,0 +1,96 @@
+"""Tries each grammar in a child process before a worker gets it.
+
+llguidance overflows its stack on a long chain of rules or references, and can take minutes on a wide schema. In the
+front or in a worker, that would cost everyone their requests.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import threading
+import weakref
+
+import msgspec
+
+from engine.config.sampling_params import StructuredOutputsParams
+from engine.frontend.structured.forms import Form
+from engine.utils.errors import EngineError, RequestError
+from engine.utils.process import Child
+from engine.worker.structured.vocabulary import Vocabulary
+
+_MOST_CHARACTERS = 2**20
+_SECONDS_TO_COMPILE = 10
+_MOST_CHILDREN, _GRAMMARS_KEPT = 4, 64
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    lark: str = ""
+    error: str = ""
+
+
+def _refusal(name: str, cause: str) -> RequestError:
+    noun = {"json": "JSON schema", "choice": "list of choices"}.get(name, name)
+    return RequestError(f"The {noun} cannot be used: {cause}", "structured_outputs")
+
+
+def _end(children: list[Child]) -> None:
+    while children:
+        children.pop().close()
+
+
+class Checker:
+    """Thread-safe. Children start when they are first needed."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary, self._turns = vocabulary, threading.Semaphore(_MOST_CHILDREN)
+        self._idle: list[Child] = []
+        self._verdict = functools.lru_cache(_GRAMMARS_KEPT)(self._ask)
+        weakref.finalize(self, _end, self._idle)
+
+    def close(self) -> None:
+        _end(self._idle)
+
+    def check(self, params: StructuredOutputsParams) -> str:
+        """The grammar in Lark, which is known to compile. Or a RequestError."""
+        fields = vars(dataclasses.replace(params))  # which checks again, in case a field was assigned to since
+        name, value = next((name, value) for name, value in fields.items() if value is not None and value is not False)
+        try:
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, allow_nan=False)
+            text.encode()
+        except (TypeError, ValueError, RecursionError) as error:
+            raise _refusal(name, f"{error}.") from None
+        if len(text) > _MOST_CHARACTERS:
+            raise _refusal(name, f"it has {len(text)} characters, and the limit is {_MOST_CHARACTERS}. Shorten it.")
+        verdict = self._verdict(Form(name, text))
+        if verdict.error:
+            raise _refusal(name, verdict.error)
+        return verdict.lark
+
+    def _ask(self, form: Form) -> Verdict:
+        with self._turns, contextlib.ExitStack() as unless_answered:
+            child = self._take()
+            unless_answered.callback(child.close)
+            try:
+                child.send(form)
+                if not child.connection.poll(_SECONDS_TO_COMPILE):
+                    raise _refusal(form.name, f"it takes over {_SECONDS_TO_COMPILE} s to compile. Simplify it.")
+                verdict: Verdict = child.receive()
+            except (EOFError, OSError):
+                raise _refusal(form.name, "it is too deep or too large to compile. Simplify it.") from None
+            unless_answered.pop_all()
+            self._idle.append(child)
+            return verdict
+
+    def _take(self) -> Child:
+        with contextlib.suppress(IndexError):
+            while (child := self._idle.pop()).process.poll() is not None:
+                pass
+            return child
+        child = Child("engine.frontend.structured", Verdict)
+        try:
+            child.send(self._vocabulary)
+            child.receive()
+        except (EOFError, OSError):
+            raise EngineError(f"The process that checks grammars {child.cause_of_death()}; see the log.") from None
+        return child

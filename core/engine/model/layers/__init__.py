@@ -1,0 +1,1 @@
+"""The layers that `engine.layers` exports."""

@@ -1,0 +1,76 @@
+"""From tokens to the residual stream, and from there to logits. Each rank holds a part of the vocabulary."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.model.checkpoint.stored import Reader, Stored
+from engine.model.layers.base import Context, Layer, RmsNorm
+from engine.model.layers.linear import Linear
+from engine.spec.weights import DENSE, Matrix
+
+
+class Embedding(Layer):
+    def __init__(self, context: Context, name: str, *, vocab_size: int, hidden_size: int) -> None:
+        self.vocab_size, self.hidden_size, self.dtype = vocab_size, hidden_size, context.residual_dtype
+        self._parallel, self._table_dtype = context.parallel, context.dtype
+        self.rows = context.parallel.shares(vocab_size)[context.parallel.rank]
+        super().__init__(context, None, [Stored(f"{name}.weight", (vocab_size, hidden_size), self.rows)])
+
+    def load(self, reader: Reader, kernel: None) -> None:
+        self.table = reader.read(self.stored, self._table_dtype)
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        if self._parallel.size == 1:
+            return self.table.index_select(0, tokens).to(self.dtype)
+        wanted = tokens - self.rows.start
+        held = wanted.clamp(0, len(self.rows) - 1)
+        stream = torch.where((held == wanted)[:, None], self.table.index_select(0, held), 0).to(self.dtype)
+        self._parallel.all_reduce(stream)
+        return stream
+
+
+class Head(Linear):
+    """The final norm and the fp32 logits. A `tied` head shares the embedding's table."""
+
+    def __init__(self, context: Context, name: str, embedding: Embedding, *, norm: RmsNorm, tied: bool) -> None:
+        weight = Stored(f"{name}.weight", embedding.stored[0].shape, embedding.rows, optional=tied)
+        super().__init__(context, [weight], norm=norm, output_dtype=torch.float32, usually_dense=True)
+        self.tied_to = embedding if tied and self.spec.weight_format == DENSE else None
+        self._widths = [len(share) for share in context.parallel.shares(embedding.vocab_size)]
+        self.final_norm, self._name, self._embedding = norm, name, embedding
+        self._shared: list[Matrix] | None = None
+
+    def after(self, context: Context, norm: RmsNorm) -> "Head":
+        """The same head after another norm. A dense weight is not read again; packing may overwrite any other."""
+        dense = self.spec.weight_format == DENSE
+        other = Head(context, self._name, self._embedding, norm=norm, tied=dense)
+        if dense:
+            self._shared = other._shared = []
+            other._matrices = ()  # or the checkpoint could do without it
+        return other
+
+    def _read_matrix(self, reader: Reader) -> Matrix:
+        if self._shared:
+            return self._shared.pop()
+        matrix = self._read_own(reader)
+        if self._shared is not None:
+            self._shared.append(matrix)
+        return matrix
+
+    def _read_own(self, reader: Reader) -> Matrix:
+        if self.tied_to is None:
+            return super()._read_matrix(reader)
+        shared = Matrix(self.tied_to.table)
+        if not reader.holds(self._source.parts[0].name):
+            return shared
+        # Some tied checkpoints store the head as well. As in transformers, one that differs wins.
+        own = super()._read_matrix(reader)
+        return shared if torch.equal(own.values, shared.values) else own
+
+    def logits(self, stream: Tensor, out: Tensor) -> Tensor:
+        """Over the whole vocabulary, on every rank."""
+        if len(self._widths) == 1:
+            return self(stream, out)
+        parts = self._parallel.all_gather(functional.pad(self(stream), (0, max(self._widths) - self.spec.out_features)))
+        return torch.cat([part[:, :width] for part, width in zip(parts, self._widths, strict=True)], dim=1, out=out)

@@ -1,0 +1,34 @@
+"""What the engine needs from an architecture."""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor
+
+from engine.model.layers.embedding import Embedding, Head
+from engine.model.layers.mtp import Predictor
+from engine.spec.batch import Batch
+
+
+class Model(ABC):
+    """Builds the blocks that `context.parallel.blocks` gives it, and both ends, whichever its stage."""
+
+    embedding: Embedding
+    head: Head
+    max_length: int
+    """The longest context that the checkpoint supports."""
+    skipped: tuple[str, ...] = ()
+    """Shell patterns for tensors that a checkpoint may hold and the model does not use."""
+    predictor: Predictor | None = None
+    """Its multi-token-prediction layer, if it has one and the context wants it."""
+
+    @abstractmethod
+    def __call__(self, stream: Tensor, batch: Batch) -> None:
+        """Runs its blocks on the residual stream, [tokens, hidden_size], in place."""
+
+    def run_for_tokens(self, stream: Tensor, batch: Batch, wanted: Tensor) -> Tensor:
+        """Likewise, but returns just the rows at the indices `wanted`, which may be none.
+
+        The caches must get every token. Whatever comes after the last cache can be left out for the other rows.
+        """
+        self(stream, batch)
+        return stream.index_select(0, wanted)

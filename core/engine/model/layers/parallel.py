@@ -1,0 +1,105 @@
+"""Which part of a model one rank holds. A single GPU is rank 0 of 1, in stage 0 of 1."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from engine.utils.errors import EngineError
+
+_UNITS = (128, 64, 32, 16, 8, 2, 1)
+_TOLERATED_EXCESS = 1.15  # of the largest share over an even one
+
+
+def _share(count: int, index: int, parts: int) -> range:
+    """The first share is never empty."""
+    return range(-(-count * index // parts), -(-count * (index + 1) // parts))
+
+
+class Collectives(Protocol):
+    """The collectives of a tensor-parallel group, and the point-to-point transfers between pipeline stages."""
+
+    def all_reduce(self, partial: Tensor) -> None: ...
+
+    def all_gather(self, own: Tensor) -> list[Tensor]: ...
+
+    def broadcast(self, values: Tensor) -> None: ...
+
+    def send(self, hidden_states: Tensor) -> None: ...
+
+    def receive(self, hidden_states: Tensor) -> None: ...
+
+
+class Heads(NamedTuple):
+    own: range
+    kv: range
+    spare: bool
+    """There are fewer heads than ranks, and this rank only has a copy of one. It must add nothing to the sum."""
+
+
+@dataclass
+class Parallel:
+    rank: int = 0
+    size: int = 1
+    """Of the tensor-parallel group."""
+    stage: int = 0
+    stages: int = 1
+    whole_experts: bool = False
+    """Each rank holds some of the experts, in place of a slice of all of them."""
+    collectives: Collectives | None = None
+    """Set once the ranks have met. Without it, as on meta tensors, nothing is exchanged."""
+
+    @property
+    def first_stage(self) -> bool:
+        return self.stage == 0
+
+    @property
+    def last_stage(self) -> bool:
+        return self.stage == self.stages - 1
+
+    def blocks(self, count: int) -> range:
+        """Those of this pipeline stage."""
+        if count < self.stages:
+            raise EngineError(f"{count} layers cannot fill {self.stages} stages. Use --pipeline-parallel-size {count}.")
+        return _share(count, self.stage, self.stages)
+
+    def shares(self, count: int) -> list[range]:
+        if count < self.size:
+            raise EngineError(
+                f"{count} experts or rows cannot occupy {self.size} ranks. Use --tensor-parallel-size {count}."
+            )
+        return [_share(count, rank, self.size) for rank in range(self.size)]
+
+    def share_columns(self, count: int) -> range:
+        """Cuts at the coarsest edges that leave the ranks about even, so that few groups of scales are split."""
+        for unit in _UNITS:
+            largest = -(-count // (unit * self.size)) * unit
+            even = unit <= 8 or largest * self.size <= _TOLERATED_EXCESS * count
+            if unit == 1 or (count % unit == 0 and count >= unit * self.size and even):
+                break
+        own = self.shares(count // unit)[self.rank]
+        return range(own.start * unit, own.stop * unit)
+
+    def share_heads(self, heads: int, kv_heads: int) -> Heads:
+        """Ranks that outnumber the KV heads hold copies of them, and share out their query heads."""
+        group = heads // kv_heads
+        if self.size <= kv_heads:
+            kv = _share(kv_heads, self.rank, self.size)
+            return Heads(range(kv.start * group, kv.stop * group), kv, False)
+        head = next(head for head in range(kv_heads) if self.rank in _share(self.size, head, kv_heads))
+        holders = _share(self.size, head, kv_heads)
+        own = _share(group, holders.index(self.rank), len(holders))
+        held = own or range(1)
+        return Heads(range(head * group + held.start, head * group + held.stop), range(head, head + 1), not own)
+
+    def all_reduce(self, partial: Tensor) -> None:
+        """Adds up every rank's tensor, in place."""
+        if self.collectives and self.size > 1:
+            self.collectives.all_reduce(partial)
+
+    def all_gather(self, own: Tensor) -> list[Tensor]:
+        return self.collectives.all_gather(own) if self.collectives else [own] * self.size
+
+    def broadcast(self, values: Tensor) -> None:
+        if self.collectives and self.size > 1:
+            self.collectives.broadcast(values)

@@ -1,0 +1,104 @@
+"""Rotary position embedding: its settings, and the table of cosines and sines."""
+
+import math
+from typing import Annotated, Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from engine.model.layers.config import Config
+from engine.utils.errors import EngineError
+
+_Positive = Annotated[float, msgspec.Meta(gt=0)]
+_KINDS = ("default", "linear", "llama3", "yarn")
+
+
+class _Dialects(msgspec.Struct):
+    rope_parameters: dict[str, Any] = {}
+    rope_scaling: dict[str, Any] = {}
+
+
+class _Settings(msgspec.Struct, kw_only=True):
+    max_position_embeddings: Annotated[int, msgspec.Meta(gt=0)]
+    rope_type: str = "default"
+    rope_theta: _Positive = 10000.0
+    partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
+    factor: _Positive | None = None
+    original_max_position_embeddings: _Positive | None = None
+    low_freq_factor: _Positive = 1.0
+    high_freq_factor: _Positive = 4.0
+    beta_fast: _Positive = 32.0
+    beta_slow: _Positive = 1.0
+    truncate: bool = True
+    attention_factor: _Positive | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+
+
+class Rope:
+    """One for a model: its layers share the table."""
+
+    def __init__(self, config: Config, head_size: int, *, whole: bool = False) -> None:
+        """`whole` turns all of `head_size`, whatever partial_rotary_factor says."""
+        dialects = config.read(_Dialects)
+        nested = dialects.rope_parameters | dialects.rope_scaling
+        if "type" in nested:
+            nested.setdefault("rope_type", nested["type"])
+        self.config = Config(config.values | nested)
+        """With the rope settings at the top level, whichever dialect they came in."""
+        self._settings = settings = self.config.read(_Settings)
+        if settings.rope_type not in _KINDS:
+            raise EngineError(
+                f"config.json asks for rope scaling of type {settings.rope_type!r}. "
+                f"The supported types are {', '.join(_KINDS)}; --hf-overrides can set another."
+            )
+        if settings.rope_type != "default" and settings.factor is None:
+            raise EngineError(f"config.json: {settings.rope_type} rope scaling needs a `factor`. Add one.")
+        self._factor = settings.factor or 1.0
+        self._trained = settings.original_max_position_embeddings or settings.max_position_embeddings
+        self._table: Tensor | None = None
+        self.size = int(head_size * (1 if whole else settings.partial_rotary_factor)) // 2 * 2
+        stretched = self._trained * self._factor if settings.rope_type in ("linear", "yarn") else 0
+        self.max_length = max(settings.max_position_embeddings, int(stretched))
+
+    def table(self, positions: int, device: torch.device) -> Tensor:
+        """[positions, size] in fp32: the cosines, then the sines."""
+        if self._table is None:
+            places = torch.arange(positions, dtype=torch.float32, device=device)
+            angles = places[:, None] * self._frequencies().to(device)
+            self._table = torch.cat([angles.cos(), angles.sin()], dim=1) * self._amplitude()
+        return self._table
+
+    def _frequencies(self) -> Tensor:
+        settings = self._settings
+        pairs = torch.arange(self.size // 2, dtype=torch.float32)
+        plain: Tensor = 1 / settings.rope_theta ** (2 * pairs / self.size)
+        # Each kind of scaling slows a share of every frequency by the factor.
+        if settings.rope_type == "llama3":
+            turns = self._trained * plain / (2 * math.pi)
+            slowed = (settings.high_freq_factor - turns) / (settings.high_freq_factor - settings.low_freq_factor)
+        elif settings.rope_type == "yarn":
+            first, last = self._pair_with(settings.beta_fast), self._pair_with(settings.beta_slow)
+            if settings.truncate:
+                first, last = math.floor(first), math.ceil(last)
+            first, last = max(first, 0), min(last, self.size - 1)
+            slowed = (pairs - first) / ((last - first) or 0.001)
+        else:
+            slowed = torch.full_like(plain, settings.rope_type == "linear")
+        return plain.lerp(plain / self._factor, slowed.clamp(0, 1))
+
+    def _pair_with(self, turns: float) -> float:
+        """The pair that turns so many times over the trained length."""
+        return self.size / 2 * math.log(self._trained / (2 * math.pi * turns), self._settings.rope_theta)
+
+    def _amplitude(self) -> float:
+        settings = self._settings
+        if settings.rope_type != "yarn":
+            return 1.0
+        if settings.attention_factor:
+            return settings.attention_factor
+        growth = 0.1 * math.log(max(self._factor, 1))
+        if settings.mscale and settings.mscale_all_dim:
+            return (1 + settings.mscale * growth) / (1 + settings.mscale_all_dim * growth)
+        return 1 + growth

@@ -1,0 +1,92 @@
+"""Attention, one request at a time."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.model.reference.linear import rms_norm
+from engine.spec.attention import PagedAttentionKernel, PagedAttentionWeights
+from engine.spec.batch import Batch
+from engine.spec.cache import KVLayout, slots_of
+
+_QUERIES_AT_ONCE = 512  # bounds the memory of the scores
+
+
+class TokenMajor(KVLayout):
+    """[slots, vectors, size]"""
+
+    name = "token-major"
+
+    def allocate(self, pages: int, device: torch.device) -> Tensor:
+        spec = self.spec
+        return torch.empty(pages * spec.page_size, spec.vectors, spec.size, dtype=spec.storage_dtype, device=device)
+
+    def write(self, cache: Tensor, slots: Tensor, entries: Tensor) -> None:
+        cache.index_copy_(0, slots, entries.view(cache.dtype))
+
+    def read(self, cache: Tensor, slots: Tensor) -> Tensor:
+        return cache.index_select(0, slots).view(self.spec.dtype)
+
+
+def store_and_recall(
+    layout: KVLayout, cache: Tensor, batch: Batch, entries: Tensor, scales: Tensor | None
+) -> Iterator[tuple[slice, Tensor]]:
+    """Writes the batch's entries. Yields runs of its tokens, each with the entries up to its last one."""
+    if scales is not None:
+        scales, largest = (
+            scales.repeat_interleave(entries.shape[1] // len(scales))[:, None],
+            torch.finfo(layout.spec.dtype).max,
+        )
+        entries = (entries.float() / scales).clamp(-largest, largest).to(layout.spec.dtype)
+    start = 0
+    for seat, position, tokens in batch.spans:
+        slots = slots_of(batch.page_table[seat], position + tokens, layout.spec.page_size)
+        layout.write(cache, slots[position:], entries[start : start + tokens])
+        history = layout.read(cache, slots) if scales is None else layout.read(cache, slots).float() * scales
+        for done in range(0, tokens, _QUERIES_AT_ONCE):
+            end = min(done + _QUERIES_AT_ONCE, tokens)
+            yield slice(start + done, start + end), history[: position + end]
+        start += 1 + batch.drafts if batch.drafts else tokens
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    """All are [tokens, heads, size]. The queries are the last of the tokens that the keys belong to."""
+    count, length = len(queries), len(keys)
+    visible = None
+    if count > 1:
+        visible = torch.ones(count, length, dtype=torch.bool, device=keys.device).tril(length - count)
+    q, k, v = (part.transpose(0, 1)[None].float() for part in (queries, keys, values))
+    result = functional.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
+    return result[0].transpose(0, 1)
+
+
+class Attention(PagedAttentionKernel):
+    name = "attention"
+    priority = 0
+    capturable = False
+    verifies = True
+
+    def __call__(self, qkv: Tensor, weights: PagedAttentionWeights, cache: Tensor, batch: Batch) -> Tensor:
+        spec = self.spec
+        heads = qkv.view(len(qkv), -1, spec.head_size)
+        queries, turned = heads[:, : spec.heads], heads[:, : spec.heads + spec.kv_heads]
+        exact = turned.float()
+        if spec.head_norm and weights.head_norm is not None:
+            exact = rms_norm(exact, spec.head_norm, None)
+            exact[:, : spec.heads] *= weights.head_norm[0]
+            exact[:, spec.heads :] *= weights.head_norm[1]
+        cos, sin = weights.rope[batch.positions][:, None].chunk(2, dim=-1)
+        low, high = exact[..., : spec.rotary_size].chunk(2, dim=-1)
+        rest = exact[..., spec.rotary_size :]
+        turned.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1))
+
+        out = queries.new_zeros(queries.shape)
+        entries = heads[:, spec.heads : spec.heads + 2 * spec.kv_heads]
+        for run, history in store_and_recall(self.layout, cache, batch, entries, weights.cache_scales):
+            keys, values = history.chunk(2, dim=1)
+            out[run] = attend(queries[run], keys, values, spec.scale)
+        if spec.output_gate:
+            out *= heads[:, -spec.heads :].float().sigmoid()
+        return out.flatten(1)

@@ -1,0 +1,39 @@
+"""Matrix products, and the norm and activation around them."""
+
+from torch import Tensor
+from torch.nn import functional
+
+from engine.model.reference.weights import dequantize
+from engine.spec.kernel import Norm
+from engine.spec.linear import LinearKernel, LinearWeights
+
+
+def rms_norm(x: Tensor, norm: Norm, weight: Tensor | None) -> Tensor:
+    """The result is fp32."""
+    return functional.rms_norm(x.float(), x.shape[-1:], weight, norm.epsilon)
+
+
+def gate(product: Tensor) -> Tensor:
+    gates, ups = product.chunk(2, dim=-1)
+    return functional.silu(gates) * ups
+
+
+class Linear(LinearKernel):
+    name = "linear"
+    priority = 0
+
+    def __call__(self, x: Tensor, packed: LinearWeights, out: Tensor) -> None:
+        spec, bias = self.spec, packed.bias
+        weight = dequantize(packed.matrix, spec.weight_format, spec.dtype)
+        if spec.norm:
+            x = rms_norm(x, spec.norm, packed.norm).to(spec.dtype)
+        if spec.residual and spec.output_dtype != spec.dtype:
+            # The residual is wider because this product can overflow `dtype`.
+            x, weight, bias = x.float(), weight.float(), None if bias is None else bias.float()
+        product = functional.linear(x, weight, bias)
+        if spec.gated:
+            product = gate(product)
+        if spec.residual:
+            out.add_(product)
+        else:
+            out.copy_(product)

@@ -1,0 +1,37 @@
+"""What `engine plugins --test` prints."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+
+from engine.planner.kit.levels import LEVELS, examine
+from engine.platform.registry import Registry
+from engine.utils.version import __version__
+
+
+def show_outcomes(name: str, levels: Sequence[str] | None, *, as_json: bool) -> bool:
+    """Returns whether none failed."""
+    outcomes, plugin = examine(name, list(dict.fromkeys(levels or LEVELS))), Registry.load().plugins[name]
+    versions = {"engine": __version__, name: plugin.version, "torch": str(torch.__version__)}
+    versions |= {"compiler": plugin.toolchain.version} if plugin.toolchain else {}
+    failed = [each for each in outcomes if each.result == "failed"]
+    if as_json:
+        print(json.dumps({"ok": not failed, "versions": versions, "outcomes": [each._asdict() for each in outcomes]}))
+        return not failed
+    print(", ".join(f"{part} {version}" for part, version in versions.items()), end="\n\n")
+    columns = list(dict.fromkeys((each.level, each.target) for each in outcomes))
+    width = max(len(each.case) for each in outcomes) + 2
+    print(" " * width + "".join(f"{level:<13}" for level, _ in columns).rstrip())
+    for case in dict.fromkeys(each.case for each in outcomes):
+        print(f"{case:<{width}}" + "".join(f"{each.result:<13}" for each in outcomes if each.case == case).rstrip())
+    print()
+    for each in failed:
+        print(f"FAILED, {each.level}: {each.case}: {each.detail}")
+    for level, target in columns:
+        own = [each for each in outcomes if (each.level, each.target) == (level, target)]
+        counts = ", ".join(f"{count} {result}" for result, count in Counter(each.result for each in own).items())
+        reason = next((f"{level}: skipped. {each.detail}" for each in own if each.result == "skipped"), None)
+        print(reason or f"{level} ({target}): {counts}")
+    return not failed

@@ -1,0 +1,222 @@
+"""Everything that is decided before a weight is read. Making a plan does not touch the device."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+
+from engine.config.options import Options
+from engine.config.speculative import Speculation
+from engine.model.layers.base import Context, Layer
+from engine.model.layers.config import Config
+from engine.model.layers.embedding import Head
+from engine.model.layers.gdn import GatedDeltaNet
+from engine.model.layers.model import Model
+from engine.model.layers.parallel import Parallel
+from engine.model.quantization.settings import Quantization, check_named_method
+from engine.planner.ranking import Operation, rank
+from engine.planner.tuning import table
+from engine.platform.placement import Placement
+from engine.platform.registry import REFERENCE, Registry
+from engine.spec.gdn import DeltaRuleKernel
+from engine.spec.kernel import Kernel, Spec, dtype_name
+from engine.spec.sampling import SamplingSpec
+from engine.utils.console import size
+from engine.utils.errors import EngineError
+
+# Below this size, activations need no 64-bit offsets, and Triton's AMD back end needs no second build.
+_LARGEST_ACTIVATION = 2**31 - 1
+_STATE_SHARE = 0.5  # of the memory that the weights leave; the rest is for pages
+_CPU_STATE_BYTES = 2 * 2**30
+_MOST_VERIFIED = 256  # tokens in a step; with more, arithmetic and not the weights sets its time
+
+
+@dataclass
+class Plan:
+    placement: Placement
+    parallel: Parallel
+    backend: str
+    architecture: str
+    dtype: torch.dtype
+    model: Model
+    layers: list[Layer]
+    operations: dict[Spec, Operation]
+    sampling: SamplingSpec
+    weight_bytes: int
+    max_length: int
+    page_size: int
+    seats: int
+    """The most requests that run at once."""
+    snapshots: int
+    """Slots for saved recurrent states, after the one that each seat has."""
+    token_budget: int
+    enforce_eager: bool
+    notes: list[str]
+    speculation: Speculation | None = None
+
+    @property
+    def drafts(self) -> int:
+        return self.speculation.drafts if self.speculation else 0
+
+    @property
+    def verified_rows(self) -> int:
+        """The most requests in a step that verifies drafts."""
+        if not self.speculation:
+            return 0
+        fitting = min(self.token_budget, _MOST_VERIFIED) // (1 + self.drafts)
+        return min(self.seats, fitting, self.speculation.most_rows or fitting)
+
+    @property
+    def lines(self) -> int:
+        """The most that a step has, of logits."""
+        return max(self.seats, self.verified_rows * (1 + self.drafts))
+
+    def kernel(self, spec: Spec) -> Kernel[Any]:
+        return self.operations[spec].chosen.kernel
+
+    @property
+    def why_eager(self) -> str | None:
+        """None if decode steps run as graphs."""
+        if self.placement.device.type == "cpu":
+            return "this is a CPU"
+        if self.enforce_eager:
+            return "--enforce-eager"
+        if self.backend == "gloo" and self.parallel.size > 1:
+            return "gloo cannot be captured"
+        for operation in self.operations.values():
+            if operation.spec != self.sampling and not operation.chosen.kernel.capturable:
+                return f"{operation.chosen.label} cannot be captured"
+        return None
+
+
+def parallel_for(options: Options, rank: int) -> Parallel:
+    group, stages = options.tensor_parallel_size, options.pipeline_parallel_size
+    return Parallel(rank % group, group, rank // group % stages, stages, options.enable_expert_parallel)
+
+
+def make_plan(
+    options: Options,
+    config: Config,
+    registry: Registry,
+    placement: Placement,
+    tensors: Collection[str] = (),
+    parallel: Parallel | None = None,
+) -> Plan:
+    """`tensors` names what the checkpoint holds, once that is known. It settles which weights are quantized."""
+    notes = [*placement.notes, *(f"Skipped plugin {name}: {why}." for name, why in registry.skipped.items())]
+    architecture = registry.architecture(config.architectures)
+    family = placement.family.family if placement.family else None
+    dtype = _choose_dtype(options, config, placement, notes)
+    cache_dtype = dtype if options.kv_cache_dtype == "auto" else family.fp8 if family else torch.float8_e4m3fn
+    check_named_method(options.quantization, config.values.get("quantization_config"))
+    quantization = Quantization(config.values.get("quantization_config"), tensors)
+    context = Context(dtype, cache_dtype, options.block_size, quantization, parallel or Parallel())
+    if speculation := options.speculation:
+        context.drafts, context.wants_predictor = speculation.drafts, speculation.method == "mtp"
+    model = architecture.build(config, context)
+    if context.wants_predictor:
+        _require_predictor(model, options.model, architecture.name, tensors)
+    _drop_other_stages_ends(context, model)
+    if options.max_model_len and options.max_model_len > model.max_length:
+        raise EngineError(
+            f"--max-model-len {options.max_model_len} is more than the {model.max_length} positions that "
+            "config.json allows. Lower it, or turn on the model's rope scaling with --hf-overrides."
+        )
+
+    sampling = SamplingSpec(vocab_size=model.embedding.vocab_size)
+    specs = dict.fromkeys([*(layer.spec for layer in context.layers if layer.spec), sampling])
+    plugins = [
+        plugin
+        for plugin in registry.plugins.values()
+        if plugin.name == REFERENCE or plugin is placement.family or (not plugin.family and options.plugin != REFERENCE)
+    ]
+    try:
+        table.read(placement.target)
+    except EngineError as error:
+        notes.append(f"No tuned settings are used. {error}")
+    operations = {spec: rank(spec, placement.target, plugins) for spec in specs}
+
+    on_cpu = placement.device.type == "cpu"
+    widest = max(layer.spec.token_bytes for layer in context.layers if layer.spec and not isinstance(layer, Head))
+    wanted_budget = options.max_num_batched_tokens or (2048 if on_cpu else 8192)
+    budget = _capped("--max-num-batched-tokens", wanted_budget, widest, notes)
+    if budget <= context.drafts:
+        raise EngineError(
+            f"A step of {budget} tokens cannot verify {context.drafts} drafts. Raise --max-num-batched-tokens."
+        )
+    seats = _capped("--max-num-seqs", min(options.max_num_seqs, budget), 4 * sampling.vocab_size, notes)
+
+    weight_bytes = sum(layer.nbytes for layer in context.layers)
+    snapshots = 0
+    if each_state := state_bytes(context.layers, operations):
+        spare = options.gpu_memory_utilization * placement.target.memory_bytes / placement.sharers - weight_bytes
+        slots = int(_CPU_STATE_BYTES if on_cpu else _STATE_SHARE * spare) // each_state
+        snapshots = min(max(slots // 4, 2), max(seats, 16)) if options.enable_prefix_caching else 0
+        if seats > (most := max(slots - snapshots, 1)):
+            notes.append(f"Lowered --max-num-seqs from {seats} to {most}: each holds {size(each_state)} of state.")
+            seats = most
+    return Plan(
+        placement=placement,
+        parallel=context.parallel,
+        backend="gloo" if on_cpu or options.distributed_backend == "gloo" else "nccl",
+        architecture=architecture.name,
+        dtype=context.dtype,
+        model=model,
+        layers=context.layers,
+        operations=operations,
+        sampling=sampling,
+        weight_bytes=weight_bytes,
+        max_length=options.max_model_len or model.max_length,
+        page_size=options.block_size,
+        seats=seats,
+        snapshots=snapshots,
+        token_budget=budget,
+        enforce_eager=options.enforce_eager,
+        notes=notes,
+        speculation=speculation,
+    )
+
+
+def _require_predictor(model: Model, name: str, architecture: str, tensors: Collection[str]) -> None:
+    advice = 'Use a checkpoint that has one, or "method": "ngram" in --speculative-config.'
+    if not model.predictor:
+        raise EngineError(f"{name} ({architecture}) has no multi-token-prediction layer. {advice}")
+    weight = model.predictor.projection.name
+    if tensors and not any(tensor.startswith(weight.removesuffix("weight")) for tensor in tensors):
+        raise EngineError(f"{name} was saved without its multi-token-prediction layer: it lacks {weight}. {advice}")
+
+
+def _drop_other_stages_ends(context: Context, model: Model) -> None:
+    parallel = context.parallel
+    if not parallel.first_stage and not (parallel.last_stage and model.head.tied_to):
+        context.layers.remove(model.embedding)
+    if not parallel.last_stage:
+        context.layers.remove(model.head)
+
+
+def state_bytes(layers: list[Layer], operations: dict[Spec, Operation]) -> int:
+    """Of one request's recurrent state."""
+    kernels = [operations[layer.spec].chosen.kernel for layer in layers if isinstance(layer, GatedDeltaNet)]
+    return sum(cast(DeltaRuleKernel, kernel).allocate(1, torch.device("meta")).nbytes for kernel in kernels)
+
+
+def _capped(flag: str, wanted: int, bytes_each: int, notes: list[str]) -> int:
+    most = _LARGEST_ACTIVATION // bytes_each
+    if wanted > most:
+        notes.append(f"Lowered {flag} from {wanted} to {most}, to keep each activation under 2 GiB.")
+    return min(wanted, most)
+
+
+def _choose_dtype(options: Options, config: Config, placement: Placement, notes: list[str]) -> torch.dtype:
+    family = placement.family.family if placement.family else None
+    on_cpu = placement.device.type == "cpu"
+    if options.dtype != "auto":
+        dtype: torch.dtype = getattr(torch, options.dtype)
+        if family and dtype not in family.dtypes:
+            notes.append(f"This GPU is slow at {dtype_name(dtype)}; {dtype_name(family.dtypes[0])} is faster.")
+        return dtype
+    if on_cpu:
+        return torch.float16 if family else torch.float32
+    fast = family.dtypes if family else (torch.bfloat16, torch.float16)
+    return config.dtype if config.dtype and config.dtype in fast else fast[0]

@@ -1,0 +1,28 @@
+"""The plan, for people."""
+
+from engine.planner.plan import Plan
+from engine.platform.registry import REFERENCE
+from engine.spec.kernel import dtype_name
+from engine.utils.console import size
+
+
+def describe(plan: Plan) -> str:
+    target, family = plan.placement.target, plan.placement.family
+    lines = [
+        f"Plan for {plan.architecture} on {target.name} ({target.arch}), plugin {family.name if family else REFERENCE}",
+        f"  {dtype_name(plan.dtype)}, {size(plan.weight_bytes)} of weights, context {plan.max_length}, "
+        f"{plan.seats} requests and {plan.token_budget} tokens a step",
+        f"  graphs: {f'off ({plan.why_eager})' if plan.why_eager else 'on'}",
+    ]
+    if speculation := plan.speculation:
+        lines.append(f"  drafts: up to {plan.drafts} by {speculation.method}, for up to {plan.verified_rows} requests")
+    if (parallel := plan.parallel).size * parallel.stages > 1:
+        lines.append(
+            f"  this is the first of {parallel.size} tensor × {parallel.stages} pipeline ranks, over {plan.backend}"
+        )
+    width = max(len(operation.describe()) for operation in plan.operations.values())
+    for operation in plan.operations.values():
+        ranking = ", then ".join(candidate.label for candidate in operation.candidates)
+        lines.append(f"  {operation.describe():<{width}}  {ranking}")
+        lines += [f"      not {refusal.name}: {refusal.reason}" for refusal in operation.refusals]
+    return "\n".join(lines)

@@ -1,0 +1,73 @@
+"""A trial of one kernel, its outcome, and the folder in which outcomes are remembered."""
+
+import contextlib
+import functools
+import hashlib
+import sys
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+import torch
+
+from engine.spec.kernel import Kernel
+from engine.spec.specs import AnySpec
+from engine.spec.target import Build, Target
+from engine.utils.folders import cache_folder
+
+
+class Trial(msgspec.Struct, frozen=True):
+    target: Target
+    device: str
+    spec: AnySpec
+    label: str
+    tokens: int
+    task: Literal["compare", "compile", "time"] = "compare"
+    choices: tuple[tuple[str, str], ...] = ()
+    """For the kernel's tunable settings."""
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    failure: str | None = None
+    lasting: bool = True
+    """False if the cause may pass, as a lack of memory does. Such a verdict is not remembered."""
+    harmless: bool = False
+    """The failure came before any launch, so the process can go on."""
+    untried: bool = False
+    """The failure is the toolchain's, and says nothing about the kernel."""
+    seconds: float = 0
+    builds: list[Build] = []
+
+
+def folder() -> Path:
+    return cache_folder() / "self-test"
+
+
+def path_for(trial: Trial, kernel: Kernel[Any], toolchain_version: str) -> Path:
+    """Named after everything that could change the outcome."""
+    packages = sorted({kind.__module__.partition(".")[0] for kind in type(kernel).__mro__})
+    facts = [trial, kernel.describe(), toolchain_version, str(torch.__version__), *map(_fingerprint, packages)]
+    return folder() / hashlib.sha256(msgspec.json.encode(facts, enc_hook=str)).hexdigest()
+
+
+@functools.cache
+def _fingerprint(package: str) -> str:
+    file = getattr(sys.modules.get(package), "__file__", None)
+    if file is None:
+        return ""
+    files = sorted(Path(file).parent.rglob("*.py")) if file.endswith("__init__.py") else [Path(file)]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+def recall(path: Path) -> Verdict | None:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=Verdict)
+    except (OSError, msgspec.DecodeError):  # a half-written file only costs another trial
+        return None
+
+
+def remember(path: Path, verdict: Verdict) -> None:
+    if verdict.lasting:
+        with contextlib.suppress(OSError):  # a read-only home must not stop the server
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(msgspec.json.encode(verdict))

@@ -1,0 +1,57 @@
+"""Gives drafts to the rows of a step that only decodes."""
+
+from engine.scheduler.block_pool import PagePool
+from engine.scheduler.request import Progress
+from engine.scheduler.snapshots import Snapshots
+from engine.scheduler.speculation import Policy, Record
+from engine.scheduler.step import Draft, Grant, Step
+
+
+class Drafts:
+    def __init__(self, policy: Policy, pool: PagePool, page_size: int, snapshots: Snapshots | None) -> None:
+        self._policy, self._pool, self._page_size, self._snapshots = policy, pool, page_size, snapshots
+
+    def add(self, step: Step, seated: dict[int, Progress]) -> None:
+        """Makes a planned step into one that verifies, if it can be and that pays."""
+        policy = self._policy
+        if not 0 < len(step.rows) <= len(policy.costs) or step.admissions or step.scores:
+            return
+        if not all(row.samples and row.length == 1 for row in step.rows):
+            return
+        running, offers, guesses = [seated[row.seat] for row in step.rows], [], []
+        for progress in running:
+            record = progress.record = progress.record or Record(policy.guesser(progress.tokens))
+            guess = policy.guess(record, progress.tokens, len(running))
+            offers.append((record, 0 if guess == [] else min(policy.drafts, self._room(progress))))
+            guesses.append(guess)
+        if not policy.pays(offers):
+            for progress, (record, _), guess in zip(running, offers, guesses, strict=True):
+                policy.sit_out(record, len(progress.tokens), guess)
+            return
+        drafts = {}
+        for progress, (_, wanted), guess in zip(running, offers, guesses, strict=True):
+            # The guess starts after the known tokens, and so with any that a step in flight will add.
+            drafts[progress.seat] = Draft(self._reserve(progress, wanted, step), (guess or [])[progress.unseen - 1 :])
+            progress.unsure += drafts[progress.seat].size
+        if any(draft.size for draft in drafts.values()):
+            step.rows.sort(key=lambda row: -drafts[row.seat].size)
+            step.drafts = [drafts[row.seat] for row in step.rows]
+
+    def _room(self, progress: Progress) -> int:
+        """A ban is lifted, and a state is saved, at an exact position. Drafts stop in time for it to be known."""
+        end, banned_before = progress.computed, progress.request.sampling.banned_before
+        furthest = progress.limit - 1
+        if end < banned_before:
+            furthest = min(furthest, banned_before - 2)
+        if self._snapshots:
+            furthest = min(furthest, self._snapshots.next_save(end) - 2)
+        return max(furthest - end - progress.unsure, 0)
+
+    def _reserve(self, progress: Progress, drafts: int, step: Step) -> int:
+        """How many of the drafts get pages. Nobody is preempted for them. Those of rejected drafts serve again."""
+        end = progress.computed + progress.unsure
+        missing = min(-(-(end + drafts) // self._page_size) - len(progress.pages), self._pool.available)
+        if missing > 0 and (pages := self._pool.take(missing)):
+            step.grants.append(Grant(progress.seat, len(progress.pages), pages))
+            progress.pages += pages
+        return min(drafts, len(progress.pages) * self._page_size - end)

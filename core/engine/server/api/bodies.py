@@ -1,0 +1,187 @@
+"""What the bodies of all routes share. A null means the default."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+
+import msgspec
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
+
+from engine.config.sampling_params import SamplingParams, StructuredOutputsParams
+from engine.server.api import limits
+from engine.utils.errors import RequestError
+
+_Item = TypeVar("_Item")
+Listed = Annotated[list[_Item], Field(fail_fast=True)]
+"""A list that reports its first wrong item, not a million."""
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+_LABELS = ("user", "metadata", "request_id", "safety_identifier", "service_tier", "prompt_cache_key")
+_GUIDED = ("json", "regex", "choice", "grammar")
+
+
+class Strict(BaseModel):
+    """Refuses every field that it would have to ignore."""
+
+    model_config = ConfigDict(extra="allow")
+
+    labels: ClassVar[tuple[str, ...]] = ()
+    """Fields that tag a request or advise a hosted service. No reply depends on them."""
+    neutral: ClassVar[dict[str, tuple[object, ...]]] = {}
+    """Fields that clients often send with a value that asks for nothing."""
+    advice: ClassVar[dict[str, str]] = {}
+
+    @model_validator(mode="after")
+    def _refuse_the_rest(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            if not (value is None or name in self.labels or value in self.neutral.get(name, ())):
+                raise RequestError(f"`{name}` is not supported. {self.advice.get(name, 'Leave it out.')}", name)
+        return self
+
+
+class Body(Strict):
+    labels: ClassVar[tuple[str, ...]] = _LABELS
+    advice: ClassVar = {
+        "chat_template": "No template comes from a request: start the server with --chat-template.",
+        "functions": "Use `tools`.",
+        "function_call": "Use `tool_choice`.",
+        "previous_response_id": "This server stores nothing: send the earlier items in `input`.",
+        "conversation": "This server stores nothing: send the earlier items in `input`.",
+    }
+
+    model: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_broken_text(cls, values: Any) -> Any:
+        """JSON can spell it, but neither the tokenizer nor a reply can hold it."""
+        for name, value in values.items() if isinstance(values, dict) else ():
+            try:
+                msgspec.json.encode((name, value))
+            except UnicodeEncodeError:
+                raise RequestError(f"{name} holds half of a surrogate pair. Send valid Unicode.", name) from None
+        return values
+
+
+class JsonSchema(Strict):
+    labels = ("name", "description", "strict")
+
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    def structure(self) -> dict[str, Any] | None:
+        if (self.type == "json_schema") != bool(self.json_schema):
+            raise RequestError("`json_schema` and the type json_schema go together.", "response_format")
+        if self.json_schema:
+            return {"json": self.json_schema.schema_}
+        return {"json_object": True} if self.type == "json_object" else None
+
+
+class StructuredOutputs(Strict):
+    neutral: ClassVar = dict.fromkeys(
+        ("disable_fallback", "disable_any_whitespace", "disable_additional_properties"), (False,)
+    )
+
+    json_: str | dict[str, Any] | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: Listed[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+
+
+class Generation(Body):
+    """Sampling, with vLLM's extras. Every generating route takes these."""
+
+    stream: bool | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    seed: int | None = None
+    min_tokens: int | None = None
+    stop: str | Listed[str] | None = None
+    stop_token_ids: Listed[StrictInt] | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    cache_salt: str | None = None
+    priority: int | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: str | dict[str, Any] | None = None
+    guided_regex: str | None = None
+    guided_choice: Listed[str] | None = None
+    guided_grammar: str | None = None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _no_stop(cls, stop: Any) -> Any:
+        return None if stop == "" else stop
+
+    def sampling(self, defaults: dict[str, Any], structure: dict[str, Any] | None, **own: Any) -> SamplingParams:
+        """`structure` and `own` are what the route's own fields ask for."""
+        shared = _SAMPLING & self.model_fields_set
+        values = defaults | {name: value for name in shared if (value := getattr(self, name)) is not None} | own
+        forms = [{name: value} for name in _GUIDED if (value := getattr(self, f"guided_{name}")) is not None]
+        if self.structured_outputs:
+            given = self.structured_outputs.model_dump(by_alias=True, include=set(StructuredOutputs.model_fields))
+            forms.append(given)
+        if len(forms := [*forms, structure] if structure else forms) > 1:
+            raise RequestError("The request asks for two forms of structured output. Give one.", "structured_outputs")
+        limits.check_schema(forms, "structured_outputs")
+        limits.check_stops(values.get("stop"))
+        return SamplingParams(**values, structured_outputs=StructuredOutputsParams(**forms[0]) if forms else None)
+
+
+_SAMPLING = (Generation.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()) - {"structured_outputs"}
+
+
+class StreamOptions(Strict):
+    neutral: ClassVar = {"include_obfuscation": (False,)}
+
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class Choices(Generation):
+    """What chat and completions share."""
+
+    neutral: ClassVar = {
+        "best_of": (1,),
+        "guided_decoding_backend": ("auto", "guidance"),
+        "length_penalty": (1,),
+        "modalities": (["text"],),
+        "parallel_tool_calls": (True, False),
+        "store": (False,),
+        "suffix": ("",),
+        "tool_choice": ("none", "auto"),
+        "tools": ([],),
+        "use_beam_search": (False,),
+        "verbosity": ("medium",),
+    }
+
+    n: int | None = None
+    max_tokens: int | None = None
+    echo: bool | None = None
+    prompt_logprobs: StrictInt | None = None
+    response_format: ResponseFormat | None = None
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+    add_special_tokens: bool | None = None
+
+    @model_validator(mode="after")
+    def _options_need_a_stream(self) -> Self:
+        if self.stream_options and not self.stream:
+            raise RequestError("stream_options needs `stream: true`.", "stream_options")
+        return self
+
+    def choice_sampling(self, defaults: dict[str, Any], **own: Any) -> SamplingParams:
+        own = {"n": 1 if self.n is None else self.n, "prompt_logprobs": self.prompt_logprobs} | own
+        return self.sampling(defaults, self.response_format.structure() if self.response_format else None, **own)

@@ -1,0 +1,72 @@
+"""The one stream of events that every route writes in its own format."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from engine.frontend.chat.calls import Piece
+from engine.frontend.chat.parser import Parser
+from engine.frontend.reply import Reply
+
+
+@dataclass
+class Call:
+    id: str
+    name: str
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a request wants of its replies' text."""
+
+    call_id: str = "call_{random:.24}"
+    earlier_calls: int = 0
+    one_call: bool = False
+    hide_reasoning: bool = False
+
+
+_AS_IT_IS = Reading()
+
+
+class Choice:
+    """Remembers how much of a reply has been read, so a whole answer is just one long chunk."""
+
+    def __init__(self, index: int, reply: Reply, parser: Parser | None = None, reading: Reading = _AS_IT_IS) -> None:
+        self.index, self.reply, self.output = index, reply, reply.output
+        self._parser, self._reading = parser, reading
+        self.tokens = self.characters = 0
+        self.calls: list[Call] = []
+        self._past_the_call = False
+
+    def read(self) -> list[Piece]:
+        """What has come since the last time. Each "call" is also added to `calls`."""
+        output = self.output
+        text = output.text[self.characters :]
+        self.tokens, self.characters = len(output.token_ids), len(output.text)
+        if not self._parser:
+            return [("content", text)] if text else []
+        pieces: list[Piece] = []
+        reading = self._reading
+        for piece in self._parser.feed(text, last=output.finish_reason is not None):
+            kind = piece[0]
+            if kind == "call":
+                self._past_the_call = reading.one_call and bool(self.calls)
+                if self._past_the_call:
+                    continue
+                index = reading.earlier_calls + len(self.calls)
+                self.calls.append(Call(reading.call_id.format(name=piece[1], index=index, random=new_id()), piece[1]))
+            elif (kind == "arguments" and self._past_the_call) or (kind == "reasoning" and reading.hide_reasoning):
+                continue
+            pieces.append(piece)
+        return pieces
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex
+
+
+def count_tokens(choices: Sequence[Choice]) -> tuple[int, int, int]:
+    """In the prompts, of those in the cache, and in the replies as far as they have been read."""
+    firsts = [choice.reply for choice in choices if choice.output.index == 0]
+    prompt, cached = sum(len(reply.request.prompt) for reply in firsts), sum(reply.cached_tokens for reply in firsts)
+    return prompt, cached, sum(choice.tokens for choice in choices)

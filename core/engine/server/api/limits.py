@@ -1,0 +1,37 @@
+"""What one request may ask for. Each limit is far above real use, and is checked before any work."""
+
+import msgspec
+
+from engine.utils.errors import RequestError
+
+_MOST_REPLIES = 4096  # prompts × n
+_MOST_STOPS, _LONGEST_STOP = 256, 1024
+_MOST_TOOLS = 1024
+_LARGEST_SCHEMA = 256 * 1024  # bytes
+
+
+def check_replies(prompts: int, n: int) -> None:
+    if prompts * n > _MOST_REPLIES:
+        raise RequestError(f"One request can have {_MOST_REPLIES} replies (prompts × n). Split it up.", "prompt")
+
+
+def check_stops(stop: str | list[str] | None) -> None:
+    stops = [stop] if isinstance(stop, str) else stop or []
+    if len(stops) > _MOST_STOPS or any(len(text) > _LONGEST_STOP for text in stops):
+        raise RequestError(
+            f"At most {_MOST_STOPS} stop strings of {_LONGEST_STOP} characters are allowed. Send less.",
+            "stop",
+        )
+
+
+def check_tools(count: int) -> None:
+    if count > _MOST_TOOLS:
+        raise RequestError(f"At most {_MOST_TOOLS} tools are allowed. Send fewer.", "tools")
+
+
+def check_schema(schema: object, field: str) -> None:
+    if (size := len(msgspec.json.encode(schema))) > _LARGEST_SCHEMA:
+        raise RequestError(
+            f"A schema or grammar may have {_LARGEST_SCHEMA} bytes, and this request's has {size}. Make it smaller.",
+            field,
+        )

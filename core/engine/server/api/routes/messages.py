@@ -1,0 +1,182 @@
+"""Anthropic's /v1/messages and /v1/messages/count_tokens."""
+
+import json
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, Field
+
+from engine.frontend.chat.history import Message, only_text
+from engine.frontend.chat.template import Conversation
+from engine.frontend.frontend import Front
+from engine.server.api.bodies import Body, Effort, Generation, Listed, Strict
+from engine.server.api.errors import Json
+from engine.server.api.turn import Turn, tool
+from engine.server.api.writers.messages import MessageWriter
+from engine.utils.errors import RequestError
+
+
+def _only(*kinds: str) -> BeforeValidator:
+    def check(block: Any) -> Any:
+        if isinstance(block, dict) and block.get("type") not in kinds:
+            raise only_text(block.get("type"), "messages")
+        return block
+
+    return BeforeValidator(check)
+
+
+class Text(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+Texts = str | Listed[Annotated[Text, _only("text")]]
+
+
+class Thinking(BaseModel):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+
+class ToolUse(BaseModel):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: dict[str, Any]
+
+
+class ToolResult(BaseModel):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Texts | None = None
+    is_error: bool | None = None
+
+
+Part = Annotated[
+    Text | Thinking | ToolUse | ToolResult,
+    Field(discriminator="type"),
+    _only("text", "thinking", "redacted_thinking", "tool_use", "tool_result"),
+]
+
+
+def _joined(texts: str | list[Text] | None) -> str:
+    return "\n".join(part.text for part in texts) if isinstance(texts, list) else texts or ""
+
+
+class Said(BaseModel):
+    role: Literal["user", "assistant", "system"]
+    content: str | Listed[Part]
+
+    def as_chat(self) -> Iterator[Message]:
+        parts = [Text(type="text", text=self.content)] if isinstance(self.content, str) else self.content
+        results = [part for part in parts if isinstance(part, ToolResult)]
+        for result in results:
+            content = ("Error: " if result.is_error else "") + _joined(result.content)
+            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
+        if len(results) < len(parts) or not parts:
+            yield {
+                "role": self.role,
+                "content": _joined([part for part in parts if isinstance(part, Text)]),
+                "reasoning": "".join(part.thinking for part in parts if isinstance(part, Thinking)) or None,
+                "tool_calls": [
+                    {"id": part.id, "function": {"name": part.name, "arguments": part.input}}
+                    for part in parts
+                    if isinstance(part, ToolUse)
+                ],
+            }
+
+
+class AnthropicTool(Strict):
+    labels = ("cache_control", "eager_input_streaming", "defer_loading")
+
+    type: Literal["custom"] | None = None
+    name: str
+    description: str | None = None
+    input_schema: dict[str, Any]
+    input_examples: list[Any] | None = None
+    strict: bool | None = None
+
+    def as_chat(self) -> Json:
+        examples = [f"Example input: {json.dumps(one, ensure_ascii=False)}" for one in self.input_examples or ()]
+        description = "\n".join(filter(None, [self.description, *examples])) or None
+        return tool(self.name, description, self.input_schema, self.strict)
+
+
+class ToolChoice(Strict):
+    type: Literal["auto", "none", "any", "tool"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class ThinkingConfig(Strict):
+    labels = ("budget_tokens",)
+
+    type: Literal["enabled", "adaptive", "disabled"]
+    display: Literal["summarized", "omitted"] | None = None
+
+
+class OutputFormat(Strict):
+    type: Literal["json_schema"]
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class OutputConfig(Strict):
+    effort: Effort | None = None
+    format: OutputFormat | None = None
+
+
+class CountTokens(Body):
+    labels = (*Body.labels, "cache_control", "context_management")
+
+    messages: Listed[Said]
+    system: Texts | None = None
+    tools: Listed[AnthropicTool] | None = None
+    tool_choice: ToolChoice | None = None
+    thinking: ThinkingConfig | None = None
+    output_config: OutputConfig | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def turn(self) -> Turn:
+        if not self.messages:
+            raise RequestError("messages is empty. Send at least one.", "messages")
+        choice = self.tool_choice or ToolChoice(type="auto")
+        if (choice.type == "tool") != (choice.name is not None):
+            raise RequestError("tool_choice: `name` and the type `tool` go together.", "tool_choice")
+        messages = [{"role": "system", "content": _joined(self.system)}] if self.system else []
+        messages += [message for said in self.messages for message in said.as_chat()]
+        last: Message = messages[-1]
+        prefilled = last["role"] == "assistant" and bool(last["content"]) and not last["tool_calls"]
+        conversation = Conversation(
+            messages=messages,
+            tools=[one.as_chat() for one in self.tools or ()],
+            add_generation_prompt=not prefilled,
+            continue_final_message=prefilled,
+            template_arguments=self.chat_template_kwargs,
+            reasoning_effort=self.output_config.effort if self.output_config else None,
+            wants_reasoning=self.thinking.type != "disabled" if self.thinking else None,
+        )
+        return Turn(
+            conversation=conversation,
+            tool_choice="required" if choice.type == "any" or choice.type == "tool" else choice.type,
+            allowed_tools=None if choice.name is None else [choice.name],
+            one_call=choice.type == "tool" or bool(choice.disable_parallel_tool_use),
+            hide_reasoning=bool(self.thinking and self.thinking.display == "omitted"),
+        )
+
+    def answer(self, front: Front) -> Json:
+        return {"input_tokens": len(self.turn().tokenize(front))}
+
+
+class Messages(CountTokens, Generation):
+    max_tokens: int
+    stop_sequences: Listed[str] | None = None
+
+    def prepare(self, front: Front, model: str) -> MessageWriter:
+        stops = [*([self.stop] if isinstance(self.stop, str) else self.stop or ()), *(self.stop_sequences or ())]
+        form = self.output_config.format if self.output_config else None
+        structure = {"json": form.schema_} if form else None
+        params = self.sampling(front.defaults, structure, max_tokens=self.max_tokens, stop=stops)
+        # The field is required, so agents send a huge one. Anthropic's own service also stops at the context's end.
+        (choice,) = self.turn().prepare(front, self, params, cut_to_fit=True)
+        room = front.max_length - len(choice.reply.request.prompt)
+        return MessageWriter(model, choice, fills_context=choice.reply.request.max_tokens == room < self.max_tokens)

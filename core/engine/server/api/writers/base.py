@@ -1,0 +1,29 @@
+"""What the server asks of a route's format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from engine.server.api.choice import Choice
+from engine.server.api.errors import Json
+
+
+class Writer(ABC):
+    """One route's format. All but `whole` return server-sent events, possibly none."""
+
+    choices: Sequence[Choice]
+
+    @abstractmethod
+    def whole(self) -> Json: ...
+
+    def read_prompt(self, choice: Choice) -> None:  # noqa: B027 (most formats say nothing of the prompt)
+        """Does the slow part of a choice's first chunk ahead. Safe in a thread, while the reply grows."""
+
+    @abstractmethod
+    def chunk(self, choice: Choice) -> bytes:
+        """Runs for every token."""
+
+    @abstractmethod
+    def ending(self) -> bytes: ...
+
+    @abstractmethod
+    def failure(self, error: Json) -> bytes: ...

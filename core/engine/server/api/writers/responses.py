@@ -1,0 +1,102 @@
+"""The reply of /v1/responses."""
+
+import itertools
+import time
+from typing import Any
+
+from engine.frontend.frontend import Front
+from engine.server.api.choice import Choice, count_tokens, new_id
+from engine.server.api.errors import Json
+from engine.server.api.writers.blocks import Block, BlockWriter
+
+_STREAMS = {"content": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
+_PREFIXES = {"content": "msg", "reasoning": "rs", "call": "fc"}
+
+
+class ResponseWriter(BlockWriter):
+    def __init__(self, choice: Choice, settings: Json, front: Front) -> None:
+        super().__init__(choice)
+        self._head = {"id": f"resp_{new_id()}", "object": "response", "created_at": int(time.time()), **settings}
+        self._head |= {"status": "in_progress", "output": [], "error": None, "incomplete_details": None, "usage": None}
+        self._numbers, self._front = itertools.count(), front
+
+    def failure(self, error: Json) -> bytes:
+        details = {"code": "server_error", "message": error["error"]["message"]}
+        failed = {"type": "response.failed", "response": self._head | {"status": "failed", "error": details}}
+        return self._encode(([] if self._choice.tokens else self._begin()) + [failed])
+
+    def _encode(self, events: list[Json]) -> bytes:
+        for event in events:
+            event["sequence_number"] = next(self._numbers)
+        return super()._encode(events)
+
+    def _summary(self) -> Json:
+        prompt, cached, completion = count_tokens(self.choices)
+        cut = self._choice.output.finish_reason == "length"
+        thought = "".join(block.text for block in self._blocks if block.kind == "reasoning")
+        reasoning = min(len(self._front.tokenizer.encode(thought, add_special_tokens=False)), completion)
+        return self._head | {
+            "status": "incomplete" if cut else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "output": [self._item(block) for block in self._blocks],
+            "usage": {
+                "input_tokens": prompt,
+                "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
+                "output_tokens": completion,
+                "output_tokens_details": {"reasoning_tokens": reasoning},
+                "total_tokens": prompt + completion,
+            },
+        }
+
+    def _item(self, block: Block, *, opening: bool = False) -> Json:
+        item = {"id": _id(block), "status": "in_progress" if opening else "incomplete" if block.cut else "completed"}
+        if call := block.call:
+            return item | {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": block.text}
+        kind: Json = (
+            {"type": "reasoning", "summary": []}
+            if block.kind == "reasoning"
+            else {"type": "message", "role": "assistant"}
+        )
+        return item | kind | {"content": [] if opening else [_part(block)]}
+
+    def _begin(self) -> list[Json]:
+        return [{"type": f"response.{stage}", "response": self._head} for stage in ("created", "in_progress")]
+
+    def _open(self, block: Block) -> list[Json]:
+        added = {
+            "type": "response.output_item.added",
+            "output_index": block.index,
+            "item": self._item(block, opening=True),
+        }
+        return [added] if block.call else [added, _event("content_part.added", block, part=_part(block))]
+
+    def _grow(self, block: Block, text: str) -> Json:
+        return _event(f"{_STREAMS[block.kind]}.delta", block, delta=text)
+
+    def _close(self, block: Block) -> list[Json]:
+        done = {"type": "response.output_item.done", "output_index": block.index, "item": self._item(block)}
+        kind = f"{_STREAMS[block.kind]}.done"
+        if block.call:
+            return [_event(kind, block, name=block.call.name, arguments=block.text), done]
+        return [_event(kind, block, text=block.text), _event("content_part.done", block, part=_part(block)), done]
+
+    def _end(self) -> list[Json]:
+        summary = self._summary()
+        return [{"type": f"response.{summary['status']}", "response": summary}]
+
+
+def _id(block: Block) -> str:
+    return f"{_PREFIXES[block.kind]}_{block.id}"
+
+
+def _part(block: Block) -> Json:
+    part = {"type": _STREAMS[block.kind], "text": block.text}
+    return part | {"annotations": []} if block.kind == "content" else part
+
+
+def _event(kind: str, block: Block, **fields: Any) -> Json:
+    if not block.call:
+        fields["content_index"] = 0
+    if kind.startswith("output_text"):
+        fields["logprobs"] = []
+    return {"type": f"response.{kind}", "item_id": _id(block), "output_index": block.index, **fields}

@@ -1,0 +1,15 @@
+"""A model architecture, as a plugin offers it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """Maps a name in config.json to the function that builds such a model."""
+
+    name: str
+    """As config.json lists it under `architectures`."""
+    build: Callable[[Any, Any], Any]
+    """Takes a `Config` and a `Context`, and returns a `Model`. All three are in `engine.layers`."""

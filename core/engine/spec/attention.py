@@ -1,0 +1,65 @@
+"""Causal attention over a paged cache, with the norm, rope and cache write that precede it."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from engine.spec.batch import Batch
+from engine.spec.cache import CacheSpec, KVLayout
+from engine.spec.kernel import Kernel, Norm, Spec
+
+
+class PagedAttentionSpec(Spec, frozen=True, kw_only=True):
+    """Grouped-query attention: query head h reads key and value head h // (heads // kv_heads)."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    rotary_size: int
+    """Rope turns the first rotary_size elements of a head, pairing i with i + rotary_size / 2."""
+    scale: float
+    dtype: torch.dtype
+    cache: CacheSpec
+    head_norm: Norm | None = None
+    """Applied to each query and key head, before rope."""
+    output_gate: bool = False
+    """The projection ends with a gate for each query element; the result is multiplied by its sigmoid."""
+    drafts: int = 0
+    """With speculative decoding, the most that a row can have. See `Batch.drafts`."""
+
+    @property
+    def width(self) -> int:
+        """Of the projection that feeds it."""
+        return (self.heads * (1 + self.output_gate) + 2 * self.kv_heads) * self.head_size
+
+    @property
+    def token_bytes(self) -> int:
+        return self.width * self.dtype.itemsize
+
+    def describe(self) -> str:
+        return f"{self.heads}/{self.kv_heads} heads of {self.head_size}, {self.cache.summary}"
+
+
+@dataclass(frozen=True, slots=True)
+class PagedAttentionWeights:
+    rope: Tensor
+    """[positions, rotary_size], fp32: the cosines, then the sines."""
+    head_norm: Tensor | None = None
+    """[2, head_size], fp32: for queries, then for keys."""
+    cache_scales: Tensor | None = None
+    """[2], fp32, for an FP8 cache: it holds the keys, and the values, divided by these."""
+
+
+class PagedAttentionKernel(Kernel[PagedAttentionSpec], ABC):
+    def __init__(self, spec: PagedAttentionSpec, layout: KVLayout) -> None:
+        super().__init__(spec)
+        self.layout = layout
+
+    @abstractmethod
+    def __call__(self, qkv: Tensor, weights: PagedAttentionWeights, cache: Tensor, batch: Batch) -> Tensor:
+        """Writes the batch's keys and values to the cache, and returns [tokens, heads × head_size].
+
+        qkv is [tokens, width]: all queries, all keys, all values, any gates. It may be overwritten.
+        """

@@ -1,0 +1,80 @@
+"""Multi-head latent attention: all heads' keys and values come from one cached vector a token."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from engine.spec.batch import Batch
+from engine.spec.cache import CacheSpec, KVLayout
+from engine.spec.kernel import Kernel, Norm, Spec
+
+
+class QueryGrowth(msgspec.Struct, frozen=True):
+    """Queries are multiplied by 1 + rate × ln(1 + position // period)."""
+
+    rate: float
+    period: int
+
+
+class LatentAttentionSpec(Spec, frozen=True, kw_only=True):
+    """A cache entry is one vector: the normalised latent, then the turned key that all heads share."""
+
+    heads: int
+    latent_size: int
+    plain_size: int
+    """The part of a query or key that rope leaves alone. It comes first."""
+    rotary_size: int
+    value_size: int
+    interleaved: bool
+    """Rope pairs neighbours; otherwise i with i + rotary_size / 2."""
+    scale: float
+    norm: Norm
+    offset: int
+    """Where the latent starts in its projection, which it may share with the queries' own."""
+    dtype: torch.dtype
+    cache: CacheSpec
+    query_growth: QueryGrowth | None = None
+    drafts: int = 0
+    """With speculative decoding, the most that a row can have. See `Batch.drafts`."""
+
+    @property
+    def token_bytes(self) -> int:
+        # An absorbed query, or a result that is carried in fp32.
+        return self.heads * max((self.latent_size + self.rotary_size) * self.dtype.itemsize, 4 * self.value_size)
+
+    def describe(self) -> str:
+        return f"{self.heads} heads on a latent of {self.latent_size} + {self.rotary_size}, {self.cache.summary}"
+
+
+@dataclass(frozen=True, slots=True)
+class LatentAttentionWeights:
+    rope: Tensor
+    """[positions, rotary_size], fp32: the cosines, then the sines."""
+    norm: Tensor
+    """[latent_size], fp32."""
+    expansion: Tensor
+    """[heads × (plain_size + value_size), latent_size], in `dtype`: each head's key, then its value."""
+    cache_scales: Tensor | None = None
+    """[1], fp32, for an FP8 cache: it holds an entry divided by this."""
+
+
+class LatentAttentionKernel(Kernel[LatentAttentionSpec], ABC):
+    def __init__(self, spec: LatentAttentionSpec, layout: KVLayout) -> None:
+        super().__init__(spec)
+        self.layout = layout
+
+    def pack(self, weights: LatentAttentionWeights) -> Any:
+        """Rearranges one layer's weights, once, into whatever `__call__` wants."""
+        return weights
+
+    @abstractmethod
+    def __call__(self, queries: Tensor, projected: Tensor, packed: Any, cache: Tensor, batch: Batch) -> Tensor:
+        """Writes the batch's entries to the cache, and returns [tokens, heads × value_size].
+
+        queries is [tokens, heads × (plain_size + rotary_size)], and may be overwritten.
+        projected is [tokens, offset + latent_size + rotary_size].
+        """

@@ -1,0 +1,88 @@
+"""A mixture of experts: routing, and each token's gated MLPs."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import msgspec
+import torch
+from torch import Tensor
+
+from engine.spec.kernel import Kernel, Norm, Spec, dtype_name
+from engine.spec.weights import DENSE, Matrix, WeightFormat
+
+
+class Routing(msgspec.Struct, frozen=True, kw_only=True):
+    """How router logits become `top_k` experts and their weights, in fp32."""
+
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    bias: bool = False
+    """A bias is added to the scores for choosing experts, but not for weighting them."""
+    groups: int = 1
+    top_groups: int = 1
+    """Experts come from the best groups only. A group scores the sum of its two best experts."""
+    renormalize: bool = True
+    scale: float = 1.0
+
+
+class MoeSpec(Spec, frozen=True, kw_only=True):
+    """out += Σ weight × down(silu(gate(x)) × up(x)) over each token's experts, after x is normalised."""
+
+    hidden_size: int
+    expert_size: int
+    experts: int
+    routing: Routing
+    norm: Norm
+    dtype: torch.dtype
+    residual_dtype: torch.dtype
+    """Of x and out."""
+    gate_up_format: WeightFormat = DENSE
+    down_format: WeightFormat = DENSE
+    shared: bool = False
+    """One more expert follows the routed ones. Every token uses it, with weight 1."""
+    shared_gate: bool = False
+    """The router has one more row, whose sigmoid is the shared expert's weight."""
+    held: tuple[int, int] | None = None
+    """With expert parallelism: the first and the number of this rank's experts. The others add nothing here."""
+
+    @property
+    def own(self) -> range:
+        """The experts whose weights the kernel is given."""
+        first, count = self.held or (0, self.experts + self.shared)
+        return range(first, first + count)
+
+    @property
+    def token_bytes(self) -> int:
+        return (self.routing.top_k + self.shared) * max(
+            self.hidden_size * self.residual_dtype.itemsize, 2 * self.expert_size * self.dtype.itemsize
+        )
+
+    def describe(self) -> str:
+        stored = dtype_name(self.dtype) if self.down_format == DENSE else self.down_format.describe()
+        shared = " and one shared" if self.shared else f", {len(self.own)} of them here" if self.held else ""
+        return f"{self.routing.top_k} of {self.experts} experts{shared}, {self.expert_size} wide, {stored}"
+
+
+@dataclass(frozen=True, slots=True)
+class MoeWeights:
+    norm: Tensor
+    """[hidden_size], fp32."""
+    router: Tensor
+    """[experts + shared_gate, hidden_size], in `dtype`."""
+    gate_up: Matrix
+    """[own experts, 2 × expert_size, hidden_size], gate rows first."""
+    down: Matrix
+    """[own experts, hidden_size, expert_size]"""
+    router_bias: Tensor | None = None
+    """[experts], fp32."""
+
+
+class MoeKernel(Kernel[MoeSpec], ABC):
+    def pack(self, weights: MoeWeights) -> Any:
+        """Rearranges one layer's weights, once, into whatever `__call__` wants. Quantized ones may be overwritten."""
+        return weights
+
+    @abstractmethod
+    def __call__(self, x: Tensor, packed: Any, out: Tensor) -> None:
+        """Both are [tokens, hidden_size], and may be the same tensor."""

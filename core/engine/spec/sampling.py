@@ -1,0 +1,43 @@
+"""From logits to tokens."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from engine.spec.kernel import Kernel, Spec
+
+NO_TOKEN = -1
+
+
+class SamplingSpec(Spec, frozen=True, kw_only=True):
+    vocab_size: int
+
+    def describe(self) -> str:
+        return f"{self.vocab_size} tokens"
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingBatch:
+    """One line for each row of logits."""
+
+    filters: Tensor
+    """[rows, 4], fp32: temperature (0 is greedy), min_p, top_k (vocab_size keeps all), top_p."""
+    keys: Tensor
+    """[rows, 2], int32: fixes the row's random draw, whatever else is in the batch."""
+
+
+class SamplingKernel(Kernel[SamplingSpec], ABC):
+    """Picks the kept token with the highest logit / temperature + Gumbel noise.
+
+    The noise is a fixed hash of the key and the token (`engine.model.reference.sampling`), so a seed gives the
+    same text on every plugin, up to rounding. Tokens with equal logits are kept or dropped together.
+    Sampling runs outside graphs.
+    """
+
+    @abstractmethod
+    def __call__(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
+        """logits is [rows, vocab_size] in fp32, and stays unchanged. Returns [rows] in int32.
+
+        A row that holds NaN or +inf, or nothing but -inf, gets NO_TOKEN.
+        """

@@ -1,0 +1,1 @@
+"""What every package uses: errors, logging, folders and child processes."""

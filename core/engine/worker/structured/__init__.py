@@ -1,0 +1,1 @@
+"""Structured output on the worker: grammars, and the token masks that they give."""

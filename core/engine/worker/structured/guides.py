@@ -1,0 +1,103 @@
+"""The grammars of a leader's requests. Slow work goes to threads, and only its own request sits out meanwhile."""
+
+import queue
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from engine.scheduler.request import Request, Update
+from engine.scheduler.scheduler import Scheduler
+from engine.scheduler.step import Masks, Step
+from engine.worker.structured.guide import Compiler, GrammarError, Guide
+from engine.worker.structured.vocabulary import Vocabulary
+
+_SLOW_SECONDS = 0.002  # for a mask; most take a fiftieth of that
+_THREADS, _STACK_BYTES = 2, 32 * 2**20
+
+
+class Guides:
+    _compiler: Compiler
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._guides: dict[int, Guide] = {}
+        self._slow: set[int] = set()
+        """Paused until the token that is in flight has arrived, and a thread has made the mask after it."""
+        self._jobs: dict[int, Future[bytes | None]] = {}
+        self._done: queue.SimpleQueue[int] = queue.SimpleQueue()
+        threading.stack_size(_STACK_BYTES)
+        # Apart, so that no reply under way waits for a newcomer's grammar.
+        self._compiling, self._masking = ThreadPoolExecutor(_THREADS), ThreadPoolExecutor(_THREADS)
+
+    def learn(self, vocabulary: Vocabulary) -> None:
+        """Before any request, which this would stall."""
+        self._compiler = Compiler(vocabulary)
+
+    def add(self, request: Request) -> None:
+        if request.grammar:
+            guide = self._guides[request.id] = Guide(self._compiler, request, request.grammar)
+            self._scheduler.pause(request.id)
+            self._hand_over(guide, self._compiling)
+
+    def remove(self, id_: int) -> None:
+        self._guides.pop(id_, None)
+        self._slow.discard(id_)
+        if job := self._jobs.pop(id_, None):
+            job.cancel()
+
+    def advance(self, updates: list[Update]) -> None:
+        for update in updates if self._guides else ():
+            if update.finish_reason:
+                self.remove(update.id)
+            elif guide := self._guides.get(update.id):
+                guide.advance(update.token)
+        for id_ in self._slow.intersection(update.id for update in updates) if self._slow else ():
+            self._slow.remove(id_)
+            self._hand_over(self._guides[id_], self._masking)
+
+    def masks(self, step: Step, drafts: list[list[int]], width: int) -> tuple[Masks, list[Update]]:
+        """Call it once the earlier tokens of the step's guided rows have arrived. Also returns the failures.
+
+        A row has `width` lines of logits. In a step that verifies, each row has its `drafts`.
+        """
+        lines, bits, failures = [], [], []
+        for index, row in enumerate(row for row in step.rows if row.samples):
+            if not (guide := self._guides.get(step.guided.get(row.seat, -1))):
+                continue
+            try:
+                masks = [guide.mask(), *(guide.masks_after(drafts[index], _SLOW_SECONDS) if drafts else ())]
+            except GrammarError as error:
+                failures.append(self._fail(guide.id, error))
+                continue
+            for line, mask in enumerate(masks, index * width):
+                if mask:
+                    lines.append(line)
+                    bits.append(mask)
+            if guide.seconds > _SLOW_SECONDS:
+                self._slow.add(guide.id)
+                self._scheduler.pause(guide.id)
+        return Masks(lines, b"".join(bits)), failures
+
+    def collect(self, seconds: float) -> list[Update]:
+        """Resumes the requests whose threads are done, waiting so long for the first. Returns the failures."""
+        failures = []
+        while self._jobs:
+            try:
+                id_ = self._done.get(timeout=seconds)
+            except queue.Empty:
+                break
+            seconds = 0
+            try:
+                if job := self._jobs.pop(id_, None):
+                    job.result()
+                    self._scheduler.resume(id_)
+            except GrammarError as error:
+                failures.append(self._fail(id_, error))
+        return failures
+
+    def _hand_over(self, guide: Guide, threads: ThreadPoolExecutor) -> None:
+        job = self._jobs[id_ := guide.id] = threads.submit(guide.mask)
+        job.add_done_callback(lambda _: self._done.put(id_))
+
+    def _fail(self, id_: int, error: GrammarError) -> Update:
+        self.remove(id_)
+        return self._scheduler.fail(id_, f"The reply's grammar could not go on: {error}")
