@@ -5,7 +5,6 @@ import torch
 
 from engine.planner.selftest.attention import compare_attention
 from engine.plugin import CacheSpec, Norm, PagedAttentionSpec, PagedAttentionWeights
-from engine_kernels import splits
 from support.offsets import far_page_equals_first
 from support.plugins import DEVICE, HALVES, KERNEL_FAMILIES, family, target_for
 
@@ -56,14 +55,14 @@ def test_one_long_row_among_short_ones_and_padding(name, dtype):
 
 
 def test_a_program_merges_several_heads_and_more_splits_than_it_holds(monkeypatch):
-    monkeypatch.setattr(splits, "_MERGING_PROGRAMS", 4)
-    monkeypatch.setattr(splits, "_MERGED_AT_ONCE", 64)
+    monkeypatch.setattr(split_kv, "_MERGING_PROGRAMS", 4)
+    monkeypatch.setattr(split_kv, "_MERGED_AT_ONCE", 64)
     compare_attention(make("cdna3", heads=5, kv_heads=1), [(150, 1), (3, 1)], DEVICE)
 
 
 def test_a_long_row_is_merged_a_few_columns_at_a_time_and_a_short_one_whole(monkeypatch):
-    monkeypatch.setattr(splits, "_MERGING_PROGRAMS", 6)
-    monkeypatch.setattr(splits, "_MERGED_AT_ONCE", 256)  # 8 splits by 32 columns, or 2 by 128
+    monkeypatch.setattr(split_kv, "_MERGING_PROGRAMS", 6)
+    monkeypatch.setattr(split_kv, "_MERGED_AT_ONCE", 256)  # 8 splits by 32 columns, or 2 by 128
     compare_attention(make("hopper", heads=2, kv_heads=1, size=80), [(440, 1), (100, 1)], DEVICE)
 
 

@@ -49,12 +49,15 @@ KEYS = """
 import json, sys
 from engine_cdna3 import plugin
 from engine_kernels import launch
-from engine_kernels.device import attention, experts, latent, products
+from engine_kernels.attention import triton_kernels as attention
+from engine_kernels.gemm import triton_kernels as gemm
+from engine_kernels.mla import triton_attention as mla
+from engine_kernels.moe import triton_kernels as moe
 
 toolchain = plugin.engine_toolchain()
 toolchain.compile_only(plugin.family.cards[0])
 toolchain.share_work(lambda name: False)
-kernels = [products.matvec, experts.few_down, products.matmul, experts.grouped, attention.decode, latent.decode_latent]
+kernels = [gemm.matvec, moe.few_down, gemm.matmul, moe.grouped, attention.decode, mla.decode_latent]
 keys = {}
 for kernel in kernels[:: int(sys.argv[1])]:
     launch(kernel, (1,))

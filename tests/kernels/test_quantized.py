@@ -12,7 +12,7 @@ from engine.planner.selftest.cases import compare
 from engine.planner.selftest.inputs import Random
 from engine.plugin import LinearSpec, LinearWeights, Matrix, Norm, WeightFormat
 from engine_kernels import launch
-from engine_kernels.device.formats import narrow_fp8, widen_fp8
+from engine_kernels.triton_casts import narrow_fp8, widen_fp8
 from support.matrix import in_ci
 from support.plugins import DEVICE, FORMATS, HALVES, KERNEL_FAMILIES, ON_GPU, family, target_for
 

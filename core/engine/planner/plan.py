@@ -90,6 +90,12 @@ class Plan:
         return None
 
 
+def launched_variants(plan: Plan, spec: Spec) -> list[int]:
+    """Those of an operation's variants that a step can reach."""
+    most = plan.lines if spec == plan.model.head.spec else plan.token_budget
+    return [count for count in plan.kernel(spec).variants if count <= most]
+
+
 def parallel_for(options: Options, rank: int) -> Parallel:
     group, stages = options.tensor_parallel_size, options.pipeline_parallel_size
     return Parallel(rank % group, group, rank // group % stages, stages, options.enable_expert_parallel)

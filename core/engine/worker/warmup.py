@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 
 from engine.planner.plan import Plan
 from engine.scheduler.step import Admission, Draft, Grant, Row, Sampling, Step
-from engine.spec.kernel import Spec
 from engine.worker.model_runner import Runner
 
 _COSTLIEST = Sampling(temperature=1, top_k=2, top_p=0.9, presence_penalty=1, logprobs=1)
@@ -15,12 +14,6 @@ _COSTLIEST = Sampling(temperature=1, top_k=2, top_p=0.9, presence_penalty=1, log
 
 def variants(plan: Plan) -> list[int]:
     return sorted({count for spec in plan.operations for count in plan.kernel(spec).variants})
-
-
-def launched_variants(plan: Plan, spec: Spec) -> list[int]:
-    """Those of an operation's variants that a step can reach."""
-    most = plan.lines if spec == plan.model.head.spec else plan.token_budget
-    return [count for count in plan.kernel(spec).variants if count <= most]
 
 
 def warm_up(runner: Runner, counts: Iterable[int]) -> None:

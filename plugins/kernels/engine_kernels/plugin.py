@@ -26,8 +26,8 @@ from engine.plugin import (
     WeightFormat,
     hookimpl,
 )
+from engine_kernels.attention.layout import HeadMajor
 from engine_kernels.chip import Chip
-from engine_kernels.layout import HeadMajor
 from engine_kernels.tiles import Tiles
 from engine_kernels.toolchain import TritonToolchain
 
@@ -65,9 +65,9 @@ class TritonPlugin:
 
     @hookimpl
     def engine_attention(self, target: Target, spec: Spec, layout: KVLayout | None) -> Kernel[Any] | None:
-        from engine_kernels.attention import PagedAttention
-        from engine_kernels.delta import DeltaRule
-        from engine_kernels.latent import LatentAttention
+        from engine_kernels.attention.kernel import PagedAttention
+        from engine_kernels.gdn.kernel import DeltaRule
+        from engine_kernels.mla.kernel import LatentAttention
 
         if isinstance(spec, PagedAttentionSpec) and isinstance(layout, HeadMajor):
             return PagedAttention(spec, layout, self._chip(target))
@@ -77,25 +77,25 @@ class TritonPlugin:
 
     @hookimpl
     def engine_quantization(self, target: Target, spec: LinearSpec) -> LinearKernel | Refusal:
-        from engine_kernels.linear import Linear
+        from engine_kernels.gemm.kernel import Linear
 
         return _unknown(Linear.name, spec.weight_format) or Linear(spec, self._chip(target))
 
     @hookimpl
     def engine_moe(self, target: Target, spec: MoeSpec) -> MoeKernel | Refusal:
-        from engine_kernels.moe import Moe
+        from engine_kernels.moe.kernel import Moe
 
         return _unknown(Moe.name, spec.gate_up_format, spec.down_format) or Moe(spec, self._chip(target))
 
     @hookimpl
     def engine_sampling(self, target: Target, spec: SamplingSpec) -> SamplingKernel:
-        from engine_kernels.sampling import Sampler
+        from engine_kernels.sampling.kernel import Sampler
 
         return Sampler(spec)
 
 
 def _unknown(name: str, *formats: WeightFormat) -> Refusal | None:
-    from engine_kernels.operand import KINDS
+    from engine_kernels.gemm.operand import KINDS
 
     reasons = [f"it has no kernel for {each.describe()} weights" for each in formats if each.kind not in KINDS]
     return Refusal(name, reasons[0]) if reasons else None

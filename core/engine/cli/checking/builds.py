@@ -10,14 +10,13 @@ from typing import Any, cast
 import msgspec
 
 from engine.cli.checking.setup import Demotion, Setup
-from engine.planner.plan import Plan
+from engine.planner.plan import Plan, launched_variants
 from engine.spec.kernel import Spec
 from engine.spec.specs import AnySpec, decode_dtype
 from engine.spec.target import Build, too_large
 from engine.utils.console import progress
 from engine.utils.errors import EngineError
 from engine.utils.process import Child
-from engine.worker.warmup import launched_variants
 
 _MOST_CHILDREN = 8
 

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, cast
 
-from engine.planner.plan import Plan
+from engine.planner.plan import Plan, launched_variants
 from engine.planner.ranking import Operation
 from engine.planner.selftest import verdicts
 from engine.planner.selftest.pool import Pool, count_children
 from engine.planner.selftest.verdicts import Trial
 from engine.platform.registry import REFERENCE
 from engine.utils.console import log, progress
-from engine.worker.warmup import launched_variants
 
 
 def self_test(plan: Plan) -> None:

@@ -3,8 +3,7 @@
 import triton
 import triton.language as tl
 
-from engine_kernels.device.formats import cut_to_bf16, load_inside, settled, tiny_fp8
-from engine_kernels.device.weights import (
+from engine_kernels.gemm.triton_weights import (
     INT4_BASE,
     INT4_BASES,
     INT4_FACTOR,
@@ -17,6 +16,7 @@ from engine_kernels.device.weights import (
     load_zeros,
     scale_places,
 )
+from engine_kernels.triton_casts import cut_to_bf16, load_inside, settled, tiny_fp8
 
 # Cutting a value that was raised by this much errs by at most 0.71 of a step of bf16, where rounding errs by 0.5.
 _NUDGE = tl.constexpr(1 + 2.0**-8.5)

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from engine.plugin import LinearSpec, LinearWeights, Matrix, MoeKernel, MoeSpec, MoeWeights
-from engine_kernels import linear
 from engine_kernels.chip import Chip
-from engine_kernels.device import experts
+from engine_kernels.gemm import kernel
+from engine_kernels.gemm.operand import Operand, Packed
 from engine_kernels.launcher import launch
-from engine_kernels.operand import Operand, Packed
+from engine_kernels.moe import triton_kernels
 from engine_kernels.tiles import MatmulTile, MatvecTile, ceil_div, next_power_of_two
 from engine_kernels.tuning import MANY_TOKENS, Tiled
 
@@ -43,8 +43,8 @@ class Router:
 class Weights(NamedTuple):
     norm: Tensor
     dealt_norm: Tensor | None
-    router: linear.Weights
-    normed_router: linear.Weights
+    router: kernel.Weights
+    normed_router: kernel.Weights
     bias: Tensor | None
     gate_up: Packed
     down: Packed
@@ -78,7 +78,7 @@ class Moe(Tiled, MoeKernel):
         )
         # One token's router does the norm itself. More tokens are normalised once, for it and the experts.
         self._one_router, self._many_router = (
-            linear.Linear(
+            kernel.Linear(
                 LinearSpec(
                     in_features=hidden,
                     out_features=self._router.width,
@@ -130,7 +130,7 @@ class Moe(Tiled, MoeKernel):
     def __call__(self, x: Tensor, packed: Weights, out: Tensor) -> None:
         alone = self._matvecs if x.shape[0] == 1 else None
         parts = self._one_token(x, packed, *alone) if alone else self._many_tokens(x, packed)
-        linear.finish(parts, self._slots, None, out, gated=False, residual=True)
+        kernel.finish(parts, self._slots, None, out, gated=False, residual=True)
 
     def _parts(self, like: Tensor, pairs: int) -> Tensor:
         """Nothing writes the rows of another rank's experts."""
@@ -146,7 +146,7 @@ class Moe(Tiled, MoeKernel):
         tokens = logits.shape[0]
         weights = logits.new_empty(tokens, self._slots)
         given = (logits, packed.bias, choices, weights, counts, queues, tokens)
-        launch(experts.route, (tokens,), *given, ROUTER=self._router, num_warps=1)
+        launch(triton_kernels.route, (tokens,), *given, ROUTER=self._router, num_warps=1)
         return weights
 
     def _one_token(self, x: Tensor, packed: Weights, up: MatvecTile, down: MatvecTile) -> Tensor:
@@ -156,7 +156,7 @@ class Moe(Tiled, MoeKernel):
         weights = self._route(logits, packed, choices, None, None)
         inner, parts = x.new_empty(slots, spec.expert_size, dtype=spec.dtype), self._parts(logits, slots)
         launch(
-            experts.few_gate_up,
+            triton_kernels.few_gate_up,
             (ceil_div(2 * spec.expert_size, up.rows), slots),
             *(x, packed.dealt_norm, *packed.gate_up, choices, inner),
             EPSILON=spec.norm.epsilon,
@@ -166,7 +166,7 @@ class Moe(Tiled, MoeKernel):
             **up.constants,
         )
         launch(
-            experts.few_down,
+            triton_kernels.few_down,
             (ceil_div(spec.hidden_size, down.rows), slots),
             *(inner, *packed.down, choices, weights, parts),
             PACKING=self._down.packing,
@@ -195,7 +195,7 @@ class Moe(Tiled, MoeKernel):
         most_tiles = busy + (pairs - busy) // up.tokens
         tiles = counts.new_empty(1 + 2 * most_tiles)
         launch(
-            experts.list_tiles,
+            triton_kernels.list_tiles,
             (held,),
             counts,
             tiles,
@@ -209,7 +209,7 @@ class Moe(Tiled, MoeKernel):
             operand: Operand, tile: MatmulTile, given: tuple[object, ...], weights: Tensor | None, out: Tensor
         ) -> None:
             launch(
-                experts.grouped,
+                triton_kernels.grouped,
                 (most_tiles * ceil_div(out.shape[1] * (2 if weights is None else 1), tile.rows),),
                 *(*given, counts, queues, tiles, weights, out, tokens),
                 PACKING=operand.packing,

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from engine_kernels.device.formats import load_inside, to_cache
-from engine_kernels.device.rope import turned
+from engine_kernels.attention.triton_rope import turned
+from engine_kernels.triton_casts import load_inside, to_cache
 
 
 @triton.jit

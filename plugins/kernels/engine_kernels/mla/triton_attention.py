@@ -8,8 +8,15 @@ queries is [tokens, heads, plain + rotary], `rotated` [tokens, heads, rotary] an
 import triton
 import triton.language as tl
 
-from engine_kernels.device.formats import from_cache, load_inside
-from engine_kernels.device.softmax import NO_SCORE, accumulate, find_block, product, split_context, store_split
+from engine_kernels.attention.triton_softmax import (
+    NO_SCORE,
+    accumulate,
+    find_block,
+    product,
+    split_context,
+    store_split,
+)
+from engine_kernels.triton_casts import from_cache, load_inside
 
 
 @triton.jit

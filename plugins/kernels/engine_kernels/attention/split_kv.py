@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from engine.plugin import Batch
-from engine_kernels.device.softmax import merge_splits
+from engine_kernels.attention.triton_softmax import merge_splits
 from engine_kernels.launcher import launch
 from engine_kernels.tiles import ceil_div, next_power_of_two
 

@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from engine_kernels.device.order import by_die
-from engine_kernels.device.row_sums import row_sums
-from engine_kernels.device.rows import emit, gate
-from engine_kernels.device.tile_sums import tile_sums
-from engine_kernels.device.weights import weight_rows
+from engine_kernels.gemm.triton_elementwise import emit, gate
+from engine_kernels.gemm.triton_gemv import row_sums
+from engine_kernels.gemm.triton_order import by_die
+from engine_kernels.gemm.triton_tile import tile_sums
+from engine_kernels.gemm.triton_weights import weight_rows
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from engine.plugin import LinearKernel, LinearSpec, LinearWeights
 from engine_kernels.chip import Chip
-from engine_kernels.device import products, rows
+from engine_kernels.gemm import triton_elementwise, triton_kernels
+from engine_kernels.gemm.operand import Operand, Packed, Packing
 from engine_kernels.launcher import launch
-from engine_kernels.operand import Operand, Packed, Packing
 from engine_kernels.tiles import MatmulTile, MatvecTile, ceil_div
 from engine_kernels.tuning import MANY_TOKENS, Tiled
 
@@ -107,7 +107,7 @@ class Linear(Tiled, LinearKernel):
         grid = (ceil_div(self.spec.weight_rows, tile.rows),)
         given = (x, *packed.matrix, packed.bias, norm, out, x.shape[0])
         constants = {"TOKENS": 1, "DEALT": self._operand.deals(tile), **self._constants, **tile.constants}
-        launch(products.matvec, grid, *given, EPSILON=self._epsilon, PACKING=self._operand.packing, **constants)
+        launch(triton_kernels.matvec, grid, *given, EPSILON=self._epsilon, PACKING=self._operand.packing, **constants)
 
     def _tiled(self, tiling: _Tiling, x: Tensor, scales: Tensor | None, packed: Weights, out: Tensor) -> None:
         count, width = x.shape[0], self.spec.weight_rows
@@ -117,7 +117,14 @@ class Linear(Tiled, LinearKernel):
         given = (x, scales, *packed.matrix, packed.bias, parts, count)
         constants = {**self._constants, **tile.constants, **self._options}
         launch(
-            products.matmul, grid, *given, PACKING=packing, SLICES=slices, SPLITS=splits, DIES=self._dies, **constants
+            triton_kernels.matmul,
+            grid,
+            *given,
+            PACKING=packing,
+            SLICES=slices,
+            SPLITS=splits,
+            DIES=self._dies,
+            **constants,
         )
         if splits > 1:
             finish(parts, splits, packed.bias, out, gated=self.spec.gated, residual=self.spec.residual)
@@ -137,7 +144,7 @@ class Linear(Tiled, LinearKernel):
 def finish(parts: Tensor, splits: int, bias: Tensor | None, out: Tensor, *, gated: bool, residual: bool) -> None:
     count, outputs = out.shape
     launch(
-        rows.finish_product,
+        triton_elementwise.finish_product,
         (count, ceil_div(outputs, _FINISH_BLOCK)),
         *(parts, bias, out),
         OUTPUTS=outputs,

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from engine_kernels.device.delta import convolved, head_gates, normed_and_gated
+from engine_kernels.gdn.triton_common import convolved, head_gates, normed_and_gated
 
 
 @triton.jit

@@ -8,8 +8,7 @@ is done to x, which all the rows share, or to the sum of a run of columns with o
 import triton
 import triton.language as tl
 
-from engine_kernels.device.formats import load_inside, tiny_fp8, widen_fp8
-from engine_kernels.device.weights import (
+from engine_kernels.gemm.triton_weights import (
     INT4_BASE,
     INT4_BASES,
     MXFP4_FACTOR,
@@ -22,6 +21,7 @@ from engine_kernels.device.weights import (
     opaque_one,
     scale_places,
 )
+from engine_kernels.triton_casts import load_inside, tiny_fp8, widen_fp8
 
 # Codes that are only masked or moved are tiny numbers. x grows by this power of two, to keep the products normal.
 _GROWTH = tl.constexpr(90)

@@ -6,11 +6,11 @@ A token has SLOTS choices, the shared expert last. A pair is one token's choice:
 import triton
 import triton.language as tl
 
-from engine_kernels.device.order import by_die
-from engine_kernels.device.row_sums import row_sums
-from engine_kernels.device.rows import gate
-from engine_kernels.device.tile_sums import tile_sums
-from engine_kernels.device.weights import weight_rows
+from engine_kernels.gemm.triton_elementwise import gate
+from engine_kernels.gemm.triton_gemv import row_sums
+from engine_kernels.gemm.triton_order import by_die
+from engine_kernels.gemm.triton_tile import tile_sums
+from engine_kernels.gemm.triton_weights import weight_rows
 
 _INFINITY = tl.constexpr(float("inf"))
 _NOWHERE = tl.constexpr(2**30)

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from engine.plugin import SamplingBatch, SamplingKernel
-from engine_kernels.device import sampling
 from engine_kernels.launcher import launch
+from engine_kernels.sampling import triton_kernels
 from engine_kernels.tiles import ceil_div, next_power_of_two
 
 _WIDTH, _AT_ONCE = 128, 16
@@ -24,9 +24,9 @@ class Sampler(SamplingKernel):
         tokens = integers.new_empty(rows)
         given = (logits, batch.filters, batch.keys, floats, integers)
         shape = {"VOCAB": vocab, "GROUPS": groups, "WIDTH": _WIDTH, "AT_ONCE": _AT_ONCE}
-        launch(sampling.summarize, (rows, ceil_div(groups, _AT_ONCE)), *given, **shape)
+        launch(triton_kernels.summarize, (rows, ceil_div(groups, _AT_ONCE)), *given, **shape)
         launch(
-            sampling.pick,
+            triton_kernels.pick,
             (rows,),
             *given,
             tokens,

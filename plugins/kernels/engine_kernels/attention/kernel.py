@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from engine.plugin import Batch, KVLayout, PagedAttentionKernel, PagedAttentionSpec, PagedAttentionWeights
+from engine_kernels.attention import triton_kernels
+from engine_kernels.attention.split_kv import Splitter
 from engine_kernels.chip import Chip
-from engine_kernels.device import attention
 from engine_kernels.launcher import launch
-from engine_kernels.splits import Splitter
 from engine_kernels.tiles import SMALLEST_DOT, PrefillTile, ceil_div, dot_size, next_power_of_two, shrunk
 from engine_kernels.tuning import MANY_TOKENS, Tiled
 
@@ -91,7 +91,7 @@ class PagedAttention(Tiled, PagedAttentionKernel):
             at_once = max(_AT_ONCE // self._shape.block, 1)
             grid = (tokens - batch.decodes, ceil_div(self.spec.heads, at_once) + ceil_div(self.spec.kv_heads, at_once))
             launch(
-                attention.turn_and_store,
+                triton_kernels.turn_and_store,
                 grid,
                 *given,
                 out,
@@ -103,7 +103,12 @@ class PagedAttention(Tiled, PagedAttentionKernel):
             self._attend_longer_rows(cache, weights.cache_scales, batch, out)
         if self.spec.output_gate:
             launch(
-                attention.gate_output, (tokens, ceil_div(width, _AT_ONCE)), qkv, out, SHAPE=self._shape, BLOCK=_AT_ONCE
+                triton_kernels.gate_output,
+                (tokens, ceil_div(width, _AT_ONCE)),
+                qkv,
+                out,
+                SHAPE=self._shape,
+                BLOCK=_AT_ONCE,
             )
         return out
 
@@ -112,7 +117,7 @@ class PagedAttention(Tiled, PagedAttentionKernel):
         (parts, masses, most), run = splitter.allocate(batch, rows), 1 + batch.drafts
         members = min(next_power_of_two(self._group), SMALLEST_DOT)
         launch(
-            attention.verify if batch.drafts else attention.decode,
+            triton_kernels.verify if batch.drafts else triton_kernels.decode,
             (tiles, rows, most),
             *(*given, batch.seats, batch.page_table, batch.decode_context, parts, masses, out),
             *(batch.page_table.shape[1], most),
@@ -129,7 +134,7 @@ class PagedAttention(Tiled, PagedAttentionKernel):
         first = batch.decodes
         tokens, rows = out.shape[0] - first, batch.seats.shape[0] - first
         launch(
-            attention.prefill,
+            triton_kernels.prefill,
             ((tokens * self._group // self._prefill.queries + rows) * self.spec.kv_heads,),
             *(out, cache, scales, batch.positions, batch.seats, batch.starts, batch.page_table),
             *(batch.page_table.shape[1], first, rows),

@@ -8,8 +8,8 @@ that needs no S, for all chunks at once; `scan_chunks` then carries S through th
 import triton
 import triton.language as tl
 
-from engine_kernels.device.delta import convolved, head_gates, normed_and_gated
-from engine_kernels.device.softmax import find_block
+from engine_kernels.attention.triton_softmax import find_block
+from engine_kernels.gdn.triton_common import convolved, head_gates, normed_and_gated
 
 
 @triton.jit

@@ -8,9 +8,16 @@ of zero would not remove.
 import triton
 import triton.language as tl
 
-from engine_kernels.device.formats import from_cache, load_inside, to_cache
-from engine_kernels.device.rope import turned
-from engine_kernels.device.softmax import NO_SCORE, accumulate, find_block, product, split_context, store_split
+from engine_kernels.attention.triton_rope import turned
+from engine_kernels.attention.triton_softmax import (
+    NO_SCORE,
+    accumulate,
+    find_block,
+    product,
+    split_context,
+    store_split,
+)
+from engine_kernels.triton_casts import from_cache, load_inside, to_cache
 
 
 @triton.jit

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from engine.plugin import Batch, DeltaRuleKernel, DeltaRuleSpec, DeltaRuleWeights
+from engine_kernels.attention.layout import any_size
 from engine_kernels.chip import Chip
-from engine_kernels.device import delta_chunks, delta_steps
+from engine_kernels.gdn import triton_chunks, triton_steps
 from engine_kernels.launcher import launch
-from engine_kernels.layout import any_size
 from engine_kernels.tiles import ceil_div, dot_size, shrunk
 from engine_kernels.tuning import MANY_TOKENS, Tiled
 
@@ -84,7 +84,7 @@ class DeltaRule(Tiled, DeltaRuleKernel):
         out = x.new_empty(x.shape[0], self.spec.value_heads * self.spec.value_size)
         if batch.drafts:
             launch(
-                delta_steps.verify_delta,
+                triton_steps.verify_delta,
                 (self.spec.value_heads, batch.seats.shape[0]),
                 *(x, weights.convolution, weights.log_rate, weights.bias, weights.norm),
                 *(states, batch.positions, batch.seats, batch.accepted, out),
@@ -98,7 +98,7 @@ class DeltaRule(Tiled, DeltaRuleKernel):
         if batch.decodes:
             half = self._shape.value_block // 2
             launch(
-                delta_steps.step_delta,
+                triton_steps.step_delta,
                 (heads * ceil_div(self.spec.value_size, half), batch.decodes),
                 *(x, weights.convolution, weights.log_rate, weights.bias),
                 *(states, batch.positions, batch.seats, results),
@@ -110,7 +110,7 @@ class DeltaRule(Tiled, DeltaRuleKernel):
             self._run_chunks(x, self._convolve(x, weights, states, batch), weights, states, batch, results)
         at_once = max(_AT_ONCE // self._shape.value_block, 1)
         grid = (x.shape[0], ceil_div(heads, at_once))
-        launch(delta_chunks.gated_norm, grid, results, x, weights.norm, out, SHAPE=self._shape, AT_ONCE=at_once)
+        launch(triton_chunks.gated_norm, grid, results, x, weights.norm, out, SHAPE=self._shape, AT_ONCE=at_once)
         return out
 
     def _convolve(self, x: Tensor, weights: DeltaRuleWeights, states: Tensor, batch: Batch) -> Tensor:
@@ -121,7 +121,7 @@ class DeltaRule(Tiled, DeltaRuleKernel):
             grid = ((x.shape[0] - first) // _CONVOLVED_AT_ONCE + rows, heads)
             given = (x, weights.convolution, *where, mixed, first, rows)
             launch(
-                delta_chunks.convolve,
+                triton_chunks.convolve,
                 grid,
                 *given,
                 SHAPE=self._shape,
@@ -130,7 +130,7 @@ class DeltaRule(Tiled, DeltaRuleKernel):
                 num_warps=8,
             )
         grid = (rows, ceil_div(spec.channels, _AT_ONCE))
-        launch(delta_chunks.remember_inputs, grid, x, *where, first, SHAPE=self._shape, BLOCK=_AT_ONCE)
+        launch(triton_chunks.remember_inputs, grid, x, *where, first, SHAPE=self._shape, BLOCK=_AT_ONCE)
         return mixed
 
     def _run_chunks(
@@ -144,7 +144,7 @@ class DeltaRule(Tiled, DeltaRuleKernel):
             *(x.new_empty(tokens, heads, size) for size in sizes),
         )
         launch(
-            delta_chunks.solve_chunks,
+            triton_chunks.solve_chunks,
             ((tokens - first) // tile.tokens + rows, heads),
             *(x, mixed, weights.log_rate, weights.bias, batch.starts, *solved, first, rows),
             SHAPE=self._shape,
@@ -154,7 +154,7 @@ class DeltaRule(Tiled, DeltaRuleKernel):
             **self._options,
         )
         launch(
-            delta_chunks.scan_chunks,
+            triton_chunks.scan_chunks,
             (ceil_div(spec.value_size, tile.columns), heads, rows),
             *(mixed, *solved, states, batch.positions, batch.seats, batch.starts, results, first),
             SHAPE=self._shape,

@@ -18,11 +18,11 @@ from engine.plugin import (
     LinearWeights,
     Matrix,
 )
+from engine_kernels.attention.split_kv import Splitter
 from engine_kernels.chip import Chip
-from engine_kernels.device import latent, latent_heads
+from engine_kernels.gemm.kernel import Linear
 from engine_kernels.launcher import launch
-from engine_kernels.linear import Linear
-from engine_kernels.splits import Splitter
+from engine_kernels.mla import triton_attention, triton_heads
 from engine_kernels.tiles import SMALLEST_DOT, LatentTile, ceil_div, dot_size, shrunk
 from engine_kernels.tuning import MANY_TOKENS, Tiled
 
@@ -138,7 +138,7 @@ class LatentAttention(Tiled, LatentAttentionKernel):
         absorbed = queries.new_empty(max(short, 1), spec.heads, spec.latent_size)  # an empty one has no address
         absorbing = self._count_by_head(short, spec.latent_size)
         launch(
-            latent_heads.prepare_latent,
+            triton_heads.prepare_latent,
             (absorbing + tokens * (1 + ceil_div(spec.heads, _TURNED_AT_ONCE)),),
             *(queries, projected, packed.rope, packed.norm, packed.expansion, cache, packed.cache_scales),
             *(batch.positions, batch.slots, rotated, absorbed, short, absorbing),
@@ -171,7 +171,7 @@ class LatentAttention(Tiled, LatentAttentionKernel):
         rows, results = tokens // (1 + batch.drafts), torch.empty_like(absorbed)
         parts, masses, most = splitter.allocate(batch, rows)
         launch(
-            latent.decode_latent,
+            triton_attention.decode_latent,
             (tiles, rows, most),
             *(absorbed, rotated, cache, packed.cache_scales, batch.positions, batch.seats, batch.page_table),
             *(batch.decode_context, parts, masses, results, batch.page_table.shape[1], most),
@@ -183,7 +183,7 @@ class LatentAttention(Tiled, LatentAttentionKernel):
         )
         splitter.merge(parts, masses, batch, results)
         launch(
-            latent_heads.expand_values,
+            triton_heads.expand_values,
             (self._count_by_head(tokens, self.spec.value_size),),
             *(results, packed.expansion, out, tokens),
             SHAPE=self._shape,
@@ -210,7 +210,7 @@ class LatentAttention(Tiled, LatentAttentionKernel):
             keys = min(total - first_key, room)
             programs = ceil_div(keys, _GATHERED_AT_ONCE)
             launch(
-                latent.gather_latents,
+                triton_attention.gather_latents,
                 (programs,),
                 *(cache, packed.cache_scales, batch.seats, table, ends, latents, shared),
                 *(table.shape[1], first, rows, first_key, keys),
@@ -219,7 +219,7 @@ class LatentAttention(Tiled, LatentAttentionKernel):
             )
             self._expand(latents[: programs * _GATHERED_AT_ONCE], expansion, expanded[: programs * _GATHERED_AT_ONCE])
             launch(
-                latent.prefill_latent,
+                triton_attention.prefill_latent,
                 ((tokens - first) // self._prefill.queries + rows, spec.heads),
                 *(queries, rotated, expanded, shared, batch.positions, batch.starts, ends, carried, masses, out),
                 *(first, rows, first_key, keys),

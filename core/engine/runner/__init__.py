@@ -1,1 +1,0 @@
-"""Turns the scheduler's steps into work on the device."""
