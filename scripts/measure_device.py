@@ -50,8 +50,8 @@ def bandwidths() -> dict[str, Any]:
     for name, spec in attention_specs(family.family.dtypes[0] if family and family.family else torch.float16).items():
         kernel: Any = rank(spec, placement.target, [family or registry.plugins["reference"]]).chosen.kernel
         for rows, context in BATCHES:
-            batch = make_batch([api.Span(seat, context - 1, 1) for seat in range(rows)], 16, device)
-            pages, (_, call) = batch.page_table.numel(), make_case(kernel, Random(device), rows, context)
+            batch = make_batch([api.Span(req_index, context - 1, 1) for req_index in range(rows)], 16, device)
+            pages, (_, call) = batch.block_table.numel(), make_case(kernel, Random(device), rows, context)
             read = pages * kernel.layout.page_bytes
             caches = [kernel.layout.allocate(pages, device).normal_() for _ in range(_BEYOND_CACHES // read + 1)]
             calls: Sequence[Callable[[], object]] = [partial(call, kernel, cache, batch) for cache in caches]

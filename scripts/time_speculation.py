@@ -19,7 +19,7 @@ from engine.scheduler.request import Request
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.speculation import Guesser, Policy
 from engine.worker import startup
-from engine.worker.model_runner import InFlight, Runner
+from engine.worker.model_runner import InFlight, ModelRunner
 
 _DEFAULTS = {
     **{"load_format": "dummy", "enable_prefix_caching": False, "max_num_seqs": 4, "skip_tokenizer_init": True},
@@ -52,7 +52,7 @@ def _missing(policy: Policy, vocab_size: int) -> Policy:
 def _milliseconds(rank: startup.Rank, policy: Policy | None, context: int) -> tuple[float, float]:
     """For a step, and the share of steps that verified."""
     plan, pages = rank.runner.plan, rank.scheduler.pool.size
-    sizes = {"pages": pages, "page_size": plan.page_size, "seats": plan.seats, "token_budget": plan.token_budget}
+    sizes = {"pages": pages, "page_size": plan.page_size, "seats": plan.max_num_seqs, "token_budget": plan.token_budget}
     runs = []
     for _ in range(_REPEATS):
         scheduler = Scheduler(**sizes, prefix_caching=False, speculation=policy)
@@ -63,7 +63,7 @@ def _milliseconds(rank: startup.Rank, policy: Policy | None, context: int) -> tu
     return statistics.median(runs), scheduler.stats.drafts / (len(ends) - 1)
 
 
-def _serve(scheduler: Scheduler, runner: Runner) -> list[float]:
+def _serve(scheduler: Scheduler, runner: ModelRunner) -> list[float]:
     """When each step that gave tokens was done."""
     ends: list[float] = []
     in_flight: deque[InFlight] = deque()

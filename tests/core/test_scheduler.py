@@ -73,54 +73,58 @@ class Loop:
         steps = [step, *(earlier for earlier, _ in self.in_flight)]
         for row in (row for each in steps for row in each.rows):
             first, last = row.position // self.page_size, (row.position + row.length - 1) // self.page_size
-            assert {holders[page] for page in seated[row.seat].pages[first : last + 1]} == {1}
-        slots = [save.slot for each in steps for save in each.saves] + [row.seat for row in step.rows]
+            assert {holders[page] for page in seated[row.req_index].pages[first : last + 1]} == {1}
+        slots = [save.slot for each in steps for save in each.saves] + [row.req_index for row in step.rows]
         assert len(set(slots)) == len(slots)
         for row in step.rows:
-            pages, salt = seated[row.seat].pages, seated[row.seat].request.salt
+            pages, salt = seated[row.req_index].pages, seated[row.req_index].request.salt
             self.salts.update(dict.fromkeys(pages[row.position // self.page_size :], salt))
             assert {self.salts[page] for page in pages} == {salt}
 
     def follow_states(self, step, histories):
         """A state is all the tokens so far, so a row must find just those before it."""
         for admission in step.admissions:
-            self.states[admission.seat] = [] if admission.saved_state is None else self.states[admission.saved_state]
-        for seat, (position, history) in histories.items():
-            assert self.states[seat] == history[:position]
-            self.states[seat] = history
+            self.states[admission.req_index] = (
+                [] if admission.saved_state is None else self.states[admission.saved_state]
+            )
+        for req_index, (position, history) in histories.items():
+            assert self.states[req_index] == history[:position]
+            self.states[req_index] = history
         for save in step.saves:
-            self.states[save.slot] = self.states[save.seat]
+            self.states[save.slot] = self.states[save.req_index]
 
     def execute(self, step):
         assert sum(row.length for row in step.rows) <= self.token_budget
         self.check_owners(step)
-        for seat, first, pages in step.grants:
-            self.table[seat] = self.table.get(seat, [])[:first] + pages
+        for req_index, first, pages in step.new_blocks:
+            self.table[req_index] = self.table.get(req_index, [])[:first] + pages
         sampled, histories, accepted = [], {}, []
         for row, (size, guess) in zip(step.rows, step.drafts or [(0, [])] * len(step.rows), strict=True):
-            pending = self.accepted.pop(row.seat, 0) * all(row.seat != each.seat for each in step.admissions)
-            moved = pending if row.seat in step.unsure else 0
-            assert pending == moved + step.accepted.get(row.seat, 0)
+            pending = self.accepted.pop(row.req_index, 0) * all(
+                row.req_index != each.req_index for each in step.admissions
+            )
+            moved = pending if row.req_index in step.pending_drafts else 0
+            assert pending == moved + step.accepted.get(row.req_index, 0)
             position, drafts = row.position + moved, guess[moved : moved + size]
             slots = [
-                (self.table[row.seat][p // self.page_size], p % self.page_size)
+                (self.table[row.req_index][p // self.page_size], p % self.page_size)
                 for p in range(position + row.length + size)
             ]
-            self.cache.update(zip(slots[position:], (row.tokens or [self.last[row.seat]]) + drafts, strict=True))
+            self.cache.update(zip(slots[position:], (row.tokens or [self.last[row.req_index]]) + drafts, strict=True))
             self.computed += row.length
-            histories[row.seat] = position, (history := [self.cache[slot] for slot in slots])
+            histories[row.req_index] = position, (history := [self.cache[slot] for slot in slots])
             if row.samples:
                 lines = [next_token(history[: position + row.length + line]) for line in range(1 + size)]
-                self.accepted[row.seat] = next(i for i, token in enumerate(lines) if [token] != drafts[i : i + 1])
-                self.last[row.seat] = lines[self.accepted[row.seat]]
+                self.accepted[row.req_index] = next(i for i, token in enumerate(lines) if [token] != drafts[i : i + 1])
+                self.last[row.req_index] = lines[self.accepted[row.req_index]]
                 sampled += lines + [-1] * (self.drafts - size if step.drafts else 0)
-                accepted += [self.accepted[row.seat]] if step.drafts else []
-                del history[position + row.length + self.accepted[row.seat] :]
+                accepted += [self.accepted[row.req_index]] if step.drafts else []
+                del history[position + row.length + self.accepted[row.req_index] :]
         if self.recurrent:
             self.follow_states(step, histories)
         scores = []
-        for seat, position, targets, _ in step.scores:
-            first, history = histories[seat]
+        for req_index, position, targets, _ in step.scores:
+            first, history = histories[req_index]
             assert first <= position <= len(history) - len(targets)
             scores.append([[*history[:end], target] for end, target in enumerate(targets, position + 1)])
         return step, Sampled(sampled, scores=scores, accepted=accepted)

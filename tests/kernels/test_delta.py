@@ -59,12 +59,12 @@ def test_offsets_past_32_bits():
     states, x = kernel.allocate(slots, DEVICE), random(6, kernel.spec.width, dtype=torch.float16)
     weights = DeltaRuleWeights(random(4, kernel.spec.channels), random(2), random(2), random.gains(16))
 
-    def run(seat, first, count):
+    def run(req_index, first, count):
         batch = make_batch([Span(0, first, count)], 16, DEVICE)
-        batch.seats.fill_(seat)
+        batch.req_indices.fill_(req_index)
         return kernel(x[first : first + count].clone(), weights, states, batch)
 
-    assert torch.equal(*(torch.cat([run(seat, 0, 5), run(seat, 5, 1)]) for seat in (0, slots - 1)))
+    assert torch.equal(*(torch.cat([run(req_index, 0, 5), run(req_index, 5, 1)]) for req_index in (0, slots - 1)))
 
 
 @pytest.mark.parametrize(

@@ -49,11 +49,11 @@ class Bench:
         original(sampler, inputs, logits, draft)
         if self.proposals is None:
             return
-        rows = len(inputs.batch.seats)
+        rows = len(inputs.batch.req_indices)
         fed, positions = inputs.tokens.view(rows, -1), inputs.batch.positions.view(rows, -1).tolist()
         for row, span in enumerate(inputs.batch.spans):
             if (position := positions[row][draft + 1]) >= 0:
-                text = self.scheduler._seated[span.seat].tokens
+                text = self.scheduler._seated[span.req_index].tokens
                 if self._texts:
                     fed[row, draft + 1] = self._draft(text, position)
                 self.proposals.append(

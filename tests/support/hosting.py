@@ -24,7 +24,7 @@ from engine.server.api.routes.chat import Chat
 from engine.server.api.writers.chat import ChatWriter
 from engine.worker import memory, startup
 from engine.worker.messages import Submit, Updates
-from engine.worker.model_runner import Runner
+from engine.worker.model_runner import ModelRunner
 from engine_models.decoder import Decoder
 from engine_models.formats import TOOLS
 
@@ -88,8 +88,8 @@ def host(folder, *, seats=256, tokens=2**17):
         for owner, name, stand_in in [
             (startup, "self_test", lambda _: None),
             (memory, "count_pages", lambda *_: -(-tokens // 16)),
-            (Runner, "allocate", lambda *_: None),
-            (Runner, "_first_stream", lambda _, inputs: torch.empty(len(inputs.batch.slots), 1)),
+            (ModelRunner, "allocate", lambda *_: None),
+            (ModelRunner, "_first_stream", lambda _, inputs: torch.empty(len(inputs.batch.slot_mapping), 1)),
             (Decoder, "__call__", lambda *_: None),
             (Decoder, "run_for_tokens", Model.run_for_tokens),
         ]:

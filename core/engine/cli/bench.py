@@ -14,7 +14,7 @@ from engine.config.sampling_params import SamplingParams
 from engine.utils.errors import EngineError
 
 if TYPE_CHECKING:
-    from engine.frontend.frontend import Front
+    pass
 
 
 class Workload(NamedTuple):
@@ -51,12 +51,12 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def bench(options: Options, names: Sequence[str], *, repeats: int, as_json: bool) -> None:
-    from engine.frontend.frontend import Front
+    from engine.frontend.frontend import Frontend
 
     if repeats < 1:
         raise EngineError("--repeats must be at least 1.")
     began = time.perf_counter()
-    front, generator = Front(options), random.Random(0)
+    front, generator = Frontend(options), random.Random(0)
     results: dict[str, Any] = {"start_seconds": round(time.perf_counter() - began, 1)}
     for name in names:
         workload = WORKLOADS[name]

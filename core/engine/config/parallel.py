@@ -8,7 +8,7 @@ from engine.config.options import Options
 from engine.utils.errors import EngineError
 
 
-class Post(msgspec.Struct, frozen=True, kw_only=True):
+class RankInfo(msgspec.Struct, frozen=True, kw_only=True):
     """Where one worker process stands."""
 
     rank: int = 0
@@ -55,12 +55,14 @@ def settle_hosts(options: Options) -> Options:
     return options
 
 
-def posts_here(options: Options, address: str) -> list[Post]:
+def local_ranks(options: Options, address: str) -> list[RankInfo]:
     own = count_ranks(options) // options.nnodes
     index, launchers = 0, 1
     if under_torchrun(options):
         index, launchers = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
     return [
-        Post(rank=options.node_rank * own + i, local_rank=index * own + i, local_ranks=launchers * own, address=address)
+        RankInfo(
+            rank=options.node_rank * own + i, local_rank=index * own + i, local_ranks=launchers * own, address=address
+        )
         for i in range(own)
     ]

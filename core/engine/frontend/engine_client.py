@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from engine.config.options import Options
-from engine.config.parallel import count_ranks, posts_here, ranks_per_replica
+from engine.config.parallel import count_ranks, local_ranks, ranks_per_replica
 from engine.frontend.hosts import OtherHosts
 from engine.frontend.routing import Router
 from engine.frontend.supervisor import Supervisor
@@ -55,13 +55,13 @@ class WorkerClient:
     def _launch(self, *, enforce_eager: bool) -> None:
         _end(self._channels)
         options, hosts = self._options, self._hosts
-        posts = posts_here(options, hosts.address if hosts else "127.0.0.1")
-        ranks = hosts.launch(count_ranks(options) - len(posts)) if hosts else []
-        ranks += [(Child("engine.worker", FromWorker), options, post) for post in posts]
-        for channel, own, post in sorted(ranks, key=lambda rank: rank[2].rank):
+        rank_infos = local_ranks(options, hosts.address if hosts else "127.0.0.1")
+        ranks = hosts.launch(count_ranks(options) - len(rank_infos)) if hosts else []
+        ranks += [(Child("engine.worker", FromWorker), options, rank_info) for rank_info in rank_infos]
+        for channel, own, rank_info in sorted(ranks, key=lambda rank: rank[2].rank):
             channel.expect(FromWorker)
             self._channels.append(channel)
-            self._send(post.rank, Start(msgspec.structs.replace(own, enforce_eager=enforce_eager), post))
+            self._send(rank_info.rank, Start(msgspec.structs.replace(own, enforce_eager=enforce_eager), rank_info))
         self._supervisor = Supervisor(
             self._channels, self._size, options.distributed_timeout_seconds or _SECONDS_WHILE_STARTING
         )

@@ -27,7 +27,7 @@ from engine.utils.errors import RequestError
 from engine.worker.structured.vocabulary import read_vocabulary
 
 
-class Front:
+class Frontend:
     """Not thread-safe, except for `prepare` and the parts and checks that it uses."""
 
     def __init__(self, options: Options) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from engine.config.options import Options
-from engine.config.parallel import Post, posts_here, settle_hosts, under_torchrun
+from engine.config.parallel import RankInfo, local_ranks, settle_hosts, under_torchrun
 from engine.config.vllm_flags import flag
 from engine.utils.console import log
 from engine.utils.errors import EngineError
@@ -23,7 +23,7 @@ _PER_HOST = ("model", "tokenizer", "download_dir", "node_rank", "master_addr", "
 
 class Hello(msgspec.Struct, tag=True):
     options: Options
-    post: Post | None
+    rank_info: RankInfo | None
     """Set on a connection that a rank will take over."""
 
 
@@ -62,7 +62,7 @@ class OtherHosts:
         if store:
             store.set("port", str(port))
 
-    def launch(self, ranks: int) -> list[tuple[Channel, Options, Post]]:
+    def launch(self, ranks: int) -> list[tuple[Channel, Options, RankInfo]]:
         """Waits for the hosts, and returns a connection to each of their ranks."""
         if not self._hosts:
             log.info("Waiting for %d more hosts at %s", self._options.nnodes - 1, self._options.master_addr)
@@ -77,7 +77,7 @@ class OtherHosts:
         with contextlib.suppress(OSError):  # a host that has gone is reported as missing
             Channel.send_to_all(list(self._hosts.values()), Launch())
         accepted = [self._accept() for _ in range(ranks)]
-        return [(channel, hello.options, hello.post) for channel, hello in accepted if hello.post]
+        return [(channel, hello.options, hello.rank_info) for channel, hello in accepted if hello.rank_info]
 
     def _accept(self) -> tuple[Channel, Hello]:
         self._listener.settimeout(self._options.distributed_timeout_seconds or _SECONDS_TO_JOIN)
@@ -113,16 +113,19 @@ def _run_as_other_host(options: Options) -> None:
     store = _through_torchrun(options)
     master = options.master_addr, int(store.get("port")) if store else options.master_port
     connection = _reach(master, options.distributed_timeout_seconds or _SECONDS_TO_JOIN)
-    posts, control = posts_here(options, connection.getsockname()[0]), Channel(over_tcp(connection), Launch | Stop)
+    rank_infos, control = (
+        local_ranks(options, connection.getsockname()[0]),
+        Channel(over_tcp(connection), Launch | Stop),
+    )
     with contextlib.ExitStack() as ranks:
         try:
             control.send(Hello(options, None))
             while isinstance(order := control.receive(), Launch):
                 ranks.close()
-                log.info("Running ranks %d to %d for %s", posts[0].rank, posts[-1].rank, options.master_addr)
-                for post in posts:
+                log.info("Running ranks %d to %d for %s", rank_infos[0].rank, rank_infos[-1].rank, options.master_addr)
+                for rank_info in rank_infos:
                     channel = Channel(over_tcp(socket.create_connection(master)), Hello)
-                    channel.send(Hello(options, post))
+                    channel.send(Hello(options, rank_info))
                     process = ranks.enter_context(spawn("engine.worker", channel.connection.fileno()))
                     ranks.callback(process.kill)
                     channel.connection.close()

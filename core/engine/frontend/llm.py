@@ -12,7 +12,7 @@ from engine.config.sampling_params import SamplingParams
 from engine.frontend.chat import template
 from engine.frontend.chat.constraints import constrain
 from engine.frontend.chat.parser import Parser
-from engine.frontend.frontend import Front
+from engine.frontend.frontend import Frontend
 from engine.frontend.outputs import CompletionOutput, RequestOutput
 from engine.frontend.reply import Reply
 from engine.utils.console import progress
@@ -42,7 +42,7 @@ class LLM:
                 options[name] = os.fspath(value)
             elif name == "dtype":
                 options[name] = str(value).removeprefix("torch.")
-        self._front = Front(parse_options({"model": os.fspath(model), **options}))
+        self._front = Frontend(parse_options({"model": os.fspath(model), **options}))
         self._lock = threading.Lock()
 
     def generate(

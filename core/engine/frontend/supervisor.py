@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from engine.utils.errors import EngineError
 from engine.utils.process import Channel, Child
-from engine.worker.messages import Failed, FromWorker, Pulse
+from engine.worker.messages import Failed, FromWorker, Heartbeat
 
 _TICK_SECONDS = 1.0
 _ECHO_SECONDS = 0.5  # how long a rank's death may take to show, after another rank has tripped over it
@@ -18,7 +18,7 @@ class Watched:
     rank: int
     channel: Channel
     silence: float = 0.0
-    pulse: Pulse = field(default_factory=Pulse)
+    pulse: Heartbeat = field(default_factory=Heartbeat)
 
 
 class Supervisor:
@@ -43,7 +43,7 @@ class Supervisor:
             message, watched.silence = self._read(watched), 0.0
             if isinstance(message, Failed):
                 self._fail(watched, message)
-            elif isinstance(message, Pulse):
+            elif isinstance(message, Heartbeat):
                 watched.pulse = message
             else:
                 messages.append((watched.rank, message))

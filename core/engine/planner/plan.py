@@ -46,7 +46,7 @@ class Plan:
     weight_bytes: int
     max_length: int
     page_size: int
-    seats: int
+    max_num_seqs: int
     """The most requests that run at once."""
     snapshots: int
     """Slots for saved recurrent states, after the one that each seat has."""
@@ -65,12 +65,12 @@ class Plan:
         if not self.speculation:
             return 0
         fitting = min(self.token_budget, _MOST_VERIFIED) // (1 + self.drafts)
-        return min(self.seats, fitting, self.speculation.most_rows or fitting)
+        return min(self.max_num_seqs, fitting, self.speculation.most_rows or fitting)
 
     @property
     def lines(self) -> int:
         """The most that a step has, of logits."""
-        return max(self.seats, self.verified_rows * (1 + self.drafts))
+        return max(self.max_num_seqs, self.verified_rows * (1 + self.drafts))
 
     def kernel(self, spec: Spec) -> Kernel[Any]:
         return self.operations[spec].chosen.kernel
@@ -151,17 +151,17 @@ def make_plan(
         raise EngineError(
             f"A step of {budget} tokens cannot verify {context.drafts} drafts. Raise --max-num-batched-tokens."
         )
-    seats = _capped("--max-num-seqs", min(options.max_num_seqs, budget), 4 * sampling.vocab_size, notes)
+    max_num_seqs = _capped("--max-num-seqs", min(options.max_num_seqs, budget), 4 * sampling.vocab_size, notes)
 
     weight_bytes = sum(layer.nbytes for layer in context.layers)
     snapshots = 0
     if each_state := state_bytes(context.layers, operations):
         spare = options.gpu_memory_utilization * placement.target.memory_bytes / placement.sharers - weight_bytes
         slots = int(_CPU_STATE_BYTES if on_cpu else _STATE_SHARE * spare) // each_state
-        snapshots = min(max(slots // 4, 2), max(seats, 16)) if options.enable_prefix_caching else 0
-        if seats > (most := max(slots - snapshots, 1)):
+        snapshots = min(max(slots // 4, 2), max(max_num_seqs, 16)) if options.enable_prefix_caching else 0
+        if max_num_seqs > (most := max(slots - snapshots, 1)):
             notes.append(f"Lowered --max-num-seqs from {seats} to {most}: each holds {size(each_state)} of state.")
-            seats = most
+            max_num_seqs = most
     return Plan(
         placement=placement,
         parallel=context.parallel,
@@ -175,7 +175,7 @@ def make_plan(
         weight_bytes=weight_bytes,
         max_length=options.max_model_len or model.max_length,
         page_size=options.block_size,
-        seats=seats,
+        max_num_seqs=max_num_seqs,
         snapshots=snapshots,
         token_budget=budget,
         enforce_eager=options.enforce_eager,

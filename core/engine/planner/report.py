@@ -11,7 +11,7 @@ def describe(plan: Plan) -> str:
     lines = [
         f"Plan for {plan.architecture} on {target.name} ({target.arch}), plugin {family.name if family else REFERENCE}",
         f"  {dtype_name(plan.dtype)}, {size(plan.weight_bytes)} of weights, context {plan.max_length}, "
-        f"{plan.seats} requests and {plan.token_budget} tokens a step",
+        f"{plan.max_num_seqs} requests and {plan.token_budget} tokens a step",
         f"  graphs: {f'off ({plan.why_eager})' if plan.why_eager else 'on'}",
     ]
     if speculation := plan.speculation:

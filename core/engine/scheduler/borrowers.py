@@ -35,7 +35,7 @@ class Borrowers:
         done = [
             progress
             for progress, (lender, pages) in self._lenders.items()
-            if lender.published >= pages or lender.seat < 0 or lender.paused
+            if lender.published >= pages or lender.req_index < 0 or lender.paused
         ]
         for progress in done:
             lender, pages = self._lenders.pop(progress)

@@ -4,7 +4,7 @@ from engine.scheduler.block_pool import PagePool
 from engine.scheduler.request import Progress
 from engine.scheduler.snapshots import Snapshots
 from engine.scheduler.speculation import Policy, Record
-from engine.scheduler.step import Draft, Grant, Step
+from engine.scheduler.step import Draft, NewBlocks, Step
 
 
 class Drafts:
@@ -18,7 +18,7 @@ class Drafts:
             return
         if not all(row.samples and row.length == 1 for row in step.rows):
             return
-        running, offers, guesses = [seated[row.seat] for row in step.rows], [], []
+        running, offers, guesses = [seated[row.req_index] for row in step.rows], [], []
         for progress in running:
             record = progress.record = progress.record or Record(policy.guesser(progress.tokens))
             guess = policy.guess(record, progress.tokens, len(running))
@@ -31,11 +31,13 @@ class Drafts:
         drafts = {}
         for progress, (_, wanted), guess in zip(running, offers, guesses, strict=True):
             # The guess starts after the known tokens, and so with any that a step in flight will add.
-            drafts[progress.seat] = Draft(self._reserve(progress, wanted, step), (guess or [])[progress.unseen - 1 :])
-            progress.unsure += drafts[progress.seat].size
+            drafts[progress.req_index] = Draft(
+                self._reserve(progress, wanted, step), (guess or [])[progress.num_output_placeholders - 1 :]
+            )
+            progress.pending_drafts += drafts[progress.req_index].size
         if any(draft.size for draft in drafts.values()):
-            step.rows.sort(key=lambda row: -drafts[row.seat].size)
-            step.drafts = [drafts[row.seat] for row in step.rows]
+            step.rows.sort(key=lambda row: -drafts[row.req_index].size)
+            step.drafts = [drafts[row.req_index] for row in step.rows]
 
     def _room(self, progress: Progress) -> int:
         """A ban is lifted, and a state is saved, at an exact position. Drafts stop in time for it to be known."""
@@ -45,13 +47,13 @@ class Drafts:
             furthest = min(furthest, banned_before - 2)
         if self._snapshots:
             furthest = min(furthest, self._snapshots.next_save(end) - 2)
-        return max(furthest - end - progress.unsure, 0)
+        return max(furthest - end - progress.pending_drafts, 0)
 
     def _reserve(self, progress: Progress, drafts: int, step: Step) -> int:
         """How many of the drafts get pages. Nobody is preempted for them. Those of rejected drafts serve again."""
-        end = progress.computed + progress.unsure
+        end = progress.computed + progress.pending_drafts
         missing = min(-(-(end + drafts) // self._page_size) - len(progress.pages), self._pool.available)
         if missing > 0 and (pages := self._pool.take(missing)):
-            step.grants.append(Grant(progress.seat, len(progress.pages), pages))
+            step.new_blocks.append(NewBlocks(progress.req_index, len(progress.pages), pages))
             progress.pages += pages
         return min(drafts, len(progress.pages) * self._page_size - end)

@@ -62,9 +62,9 @@ class Progress:
     scores: list[Logprobs] = field(default_factory=list)
     unscored: int = 0
     """Tokens at the end of the prompt whose logprobs are wanted, and no step has been asked for."""
-    unseen: int = 0
+    num_output_placeholders: int = 0
     """Tokens that steps in flight will add, whatever becomes of their drafts."""
-    unsure: int = 0
+    pending_drafts: int = 0
     """Drafts in flight. `length` and `computed` will grow by those that are accepted."""
     accepted: int = 0
     """Of the drafts of its last row that has retired."""
@@ -72,7 +72,7 @@ class Progress:
     computed: int = 0
     """Tokens whose cache entries exist, or will once the steps in flight are done."""
     steps_in_flight: int = 0
-    seat: int = -1
+    req_index: int = -1
     pages: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)
     published: int = 0
@@ -91,7 +91,7 @@ class Progress:
 
     @property
     def length(self) -> int:
-        return len(self.tokens) + self.unseen
+        return len(self.tokens) + self.num_output_placeholders
 
     @property
     def limit(self) -> int:

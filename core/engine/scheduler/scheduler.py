@@ -17,7 +17,7 @@ from engine.scheduler.request import FinishReason, Opening, Progress, Request, U
 from engine.scheduler.snapshots import Snapshots
 from engine.scheduler.speculation import Policy
 from engine.scheduler.stats import Stats
-from engine.scheduler.step import Admission, Grant, Logprobs, Row, Sampled, Score, Step
+from engine.scheduler.step import Admission, Logprobs, NewBlocks, Row, Sampled, Score, Step
 from engine.scheduler.waiting import Waiting
 
 
@@ -67,7 +67,7 @@ class Scheduler:
     def abort(self, id_: int) -> None:
         if progress := self._open.get(id_):
             self._finish(progress)
-            if progress.seat < 0:
+            if progress.req_index < 0:
                 self._dequeue(progress)
             elif not progress.steps_in_flight:
                 self._unseat(progress)
@@ -82,14 +82,14 @@ class Scheduler:
         """An open request sits out every step until `resume`. It keeps its seat, or its place in the queue."""
         progress = self._open[id_]
         progress.paused = True
-        if progress.seat < 0:
+        if progress.req_index < 0:
             self._dequeue(progress)
             self._parked.add(progress)
 
     def resume(self, id_: int) -> None:
         progress = self._open[id_]
         progress.paused = False
-        if progress.seat < 0:
+        if progress.req_index < 0:
             self._parked.remove(progress)
             self._waiting.add(progress)
 
@@ -101,11 +101,11 @@ class Scheduler:
         # A prompt that needs several steps is sure of half of each, and gets whatever the others leave of the rest.
         long, held = None, 0
         for progress in list(self._seated.values()):
-            if progress.seat < 0 or progress.finished or progress.paused or progress.length == progress.limit:
+            if progress.req_index < 0 or progress.finished or progress.paused or progress.length == progress.limit:
                 continue
-            if self._stages > 1 and (progress.unseen or len(step.rows) == most_rows):
+            if self._stages > 1 and (progress.num_output_placeholders or len(step.rows) == most_rows):
                 continue
-            if progress.unsure and progress.steps_in_flight > 1:
+            if progress.pending_drafts and progress.steps_in_flight > 1:
                 continue  # the device knows only how its last row fared
             if not budget or not self._grow(progress, step):
                 budget = 0  # a newcomer would take the pages that this one waits for
@@ -120,7 +120,7 @@ class Scheduler:
         while budget and len(self._free_seats) > len(self._borrowers) and self._waiting:
             if not self._admit(progress := self._waiting.first, step, only_short=bool(long)):
                 break
-            if progress.seat >= 0:
+            if progress.req_index >= 0:
                 budget -= self._advance(progress, budget, step)
         if long:
             self._advance(long, held + budget, step)
@@ -131,20 +131,20 @@ class Scheduler:
 
     def retire(self, step: Step, sampled: Sampled) -> list[Update]:
         """Steps retire in the order that they were scheduled."""
-        saves = [(save, self._seated[save.seat]) for save in step.saves]
+        saves = [(save, self._seated[save.req_index]) for save in step.saves]
         for score, scored in zip(step.scores, sampled.scores, strict=True):
-            self._seated[score.seat].scores += scored
+            self._seated[score.req_index].scores += scored
         updates, line = [], 0
         width = len(sampled.tokens) // len(step.rows) if step.drafts else 1
         for index, row in enumerate(step.rows):
-            progress = self._seated[row.seat]
+            progress = self._seated[row.req_index]
             progress.steps_in_flight -= 1
-            written = row.position + row.length + (progress.accepted if row.seat in step.unsure else 0)
+            written = row.position + row.length + (progress.accepted if row.req_index in step.pending_drafts else 0)
             progress.accepted = accepted = sampled.accepted[index] if step.drafts else 0
             if step.drafts:
                 self._settle(progress, step.drafts[index].size)
             if row.samples:
-                progress.unseen -= 1
+                progress.num_output_placeholders -= 1
                 if sampled.tokens[line] < 0:
                     progress.published = len(progress.pages)  # its newest pages may hold NaN
                 for own in range(line, line + 1 + accepted):
@@ -166,7 +166,7 @@ class Scheduler:
         return Update(progress.request.id, token, logprobs, reason, progress.cached_tokens or 0, opening)
 
     def _settle(self, progress: Progress, drafts: int) -> None:
-        progress.unsure -= drafts
+        progress.pending_drafts -= drafts
         progress.computed += progress.accepted
         if drafts and progress.record and not progress.finished:
             progress.record.learn(progress.accepted, drafts)
@@ -186,21 +186,28 @@ class Scheduler:
         start = progress.computed
         end = min(progress.length, start + budget, *progress.stops[:1])
         samples = end == progress.length
-        step.rows.append(Row(progress.seat, start, None if progress.unseen else progress.tokens[start:end], samples))
+        step.rows.append(
+            Row(
+                progress.req_index,
+                start,
+                None if progress.num_output_placeholders else progress.tokens[start:end],
+                samples,
+            )
+        )
         if progress.unscored and (first := progress.length - 1 - progress.unscored) < end:
             targets = progress.tokens[first + 1 : end + 1]
-            step.scores.append(Score(progress.seat, first, targets, progress.request.prompt_logprobs or 0))
+            step.scores.append(Score(progress.req_index, first, targets, progress.request.prompt_logprobs or 0))
             progress.unscored -= len(targets)
         if samples and progress.request.grammar:
-            step.guided[progress.seat] = progress.request.id
-        if progress.unsure:
-            step.unsure[progress.seat] = progress.unsure
+            step.guided[progress.req_index] = progress.request.id
+        if progress.pending_drafts:
+            step.pending_drafts[progress.req_index] = progress.pending_drafts
         elif progress.accepted and not progress.steps_in_flight:
-            step.accepted[progress.seat] = progress.accepted
+            step.accepted[progress.req_index] = progress.accepted
         if self._lookahead and not samples:
-            step.following[progress.seat] = progress.tokens[end]
+            step.following[progress.req_index] = progress.tokens[end]
         progress.computed = end
-        progress.unseen += samples
+        progress.num_output_placeholders += samples
         progress.steps_in_flight += 1
         if self._snapshots and (save := self._snapshots.save(progress)):
             step.saves.append(save)
@@ -208,7 +215,7 @@ class Scheduler:
 
     def _grow(self, progress: Progress, step: Step) -> bool:
         """Finds a page for the next token, if need be by preempting the least urgent and youngest requests."""
-        if (furthest := progress.length + progress.unsure) <= len(progress.pages) * self._page_size:
+        if (furthest := progress.length + progress.pending_drafts) <= len(progress.pages) * self._page_size:
             return True
         while (pages := self.pool.take(self._pages_for(furthest) - len(progress.pages))) is None:
             last = next(reversed(self._seated.values()))
@@ -218,7 +225,7 @@ class Scheduler:
             self._unseat(last)
             (self._parked if last.paused else self._waiting).add(last)
             self._totals.preemptions += 1
-        step.grants.append(Grant(progress.seat, len(progress.pages), pages))
+        step.new_blocks.append(NewBlocks(progress.req_index, len(progress.pages), pages))
         progress.pages += pages
         return True
 
@@ -245,7 +252,7 @@ class Scheduler:
         progress.refused = chances if pages is None else ()
         if pages is None:
             return False
-        progress.seat, progress.pages = self._free_seats.pop(), pages
+        progress.req_index, progress.pages = self._free_seats.pop(), pages
         progress.published, progress.computed = len(shared), len(shared) * self._page_size
         if progress.cached_tokens is None:
             progress.tokens = list(progress.tokens)  # until now, the choices of one request shared it
@@ -258,8 +265,8 @@ class Scheduler:
         self._seat(progress)
         request = progress.request
         history = (request.prompt, progress.tokens[len(request.prompt) :]) if request.sampling.penalized else ([], [])
-        step.admissions.append(Admission(progress.seat, request.sampling, *history, saved_state))
-        step.grants.append(Grant(progress.seat, 0, list(pages)))
+        step.admissions.append(Admission(progress.req_index, request.sampling, *history, saved_state))
+        step.new_blocks.append(NewBlocks(progress.req_index, 0, list(pages)))
         return True
 
     def _dequeue(self, progress: Progress) -> None:
@@ -268,7 +275,7 @@ class Scheduler:
 
     def _seat(self, progress: Progress) -> None:
         last = next(reversed(self._seated.values()), progress)
-        self._seated[progress.seat] = progress
+        self._seated[progress.req_index] = progress
         if progress.priority < last.priority:
             self._seated = dict(sorted(self._seated.items(), key=lambda item: item[1].priority))
 
@@ -308,6 +315,6 @@ class Scheduler:
 
     def _unseat(self, progress: Progress) -> None:
         self.pool.release(progress.pages)
-        self._free_seats.append(progress.seat)
-        del self._seated[progress.seat]
-        progress.seat, progress.pages, progress.accepted, progress.record = -1, [], 0, None
+        self._free_seats.append(progress.req_index)
+        del self._seated[progress.req_index]
+        progress.req_index, progress.pages, progress.accepted, progress.record = -1, [], 0, None

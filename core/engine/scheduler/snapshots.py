@@ -43,7 +43,7 @@ class Snapshots:
         elif progress.computed % self._interval or progress.computed <= len(progress.request.prompt):
             return None
         taken = self._pool.take(1)
-        return Save(progress.seat, self._first_slot + taken[0], progress.computed, not planned) if taken else None
+        return Save(progress.req_index, self._first_slot + taken[0], progress.computed, not planned) if taken else None
 
     def saved(self, save: Save, progress: Progress, key: bytes | None) -> None:
         """A save has retired. Without a key, its state is of no use."""

@@ -30,7 +30,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
 class Admission(msgspec.Struct, frozen=True):
     """A request takes a seat, for the first time or after it was preempted."""
 
-    seat: int
+    req_index: int
     sampling: Sampling
     prompt: list[int]
     reply: list[int]
@@ -40,7 +40,7 @@ class Admission(msgspec.Struct, frozen=True):
 
 
 class Row(NamedTuple):
-    seat: int
+    req_index: int
     position: int
     tokens: list[int] | None
     """None stands for the one token that this seat sampled last, which may not have left the device."""
@@ -51,10 +51,10 @@ class Row(NamedTuple):
         return 1 if self.tokens is None else len(self.tokens)
 
 
-class Grant(NamedTuple):
+class NewBlocks(NamedTuple):
     """Pages for a seat's line of the page table, from column `first` on."""
 
-    seat: int
+    req_index: int
     first: int
     pages: list[int]
 
@@ -62,7 +62,7 @@ class Grant(NamedTuple):
 class Save(NamedTuple):
     """After the step, a seat's recurrent state is copied to a slot."""
 
-    seat: int
+    req_index: int
     slot: int
     position: int
     passing: bool
@@ -72,7 +72,7 @@ class Save(NamedTuple):
 class Score(NamedTuple):
     """Asks for the logprobs of prompt tokens, from the logits that a seat's row has from `position` on."""
 
-    seat: int
+    req_index: int
     position: int
     targets: list[int]
     """The token that follows each position."""
@@ -91,14 +91,14 @@ class Step(msgspec.Struct, tag=True):
     rows: list[Row] = []
     """Rows of one token come first."""
     admissions: list[Admission] = []
-    grants: list[Grant] = []
+    new_blocks: list[NewBlocks] = []
     saves: list[Save] = []
     scores: list[Score] = []
     guided: dict[int, int] = {}
     """The requests that sample under a grammar, by seat. If there are any, sampling waits for `Masks`."""
     drafts: list[Draft] = []
     """In a step that verifies, one for each row, the longest first. Its rows all have one token, and all sample."""
-    unsure: dict[int, int] = {}
+    pending_drafts: dict[int, int] = {}
     """By seat, the drafts of its row in flight. Its row here moves on by as many as the device accepts of those."""
     accepted: dict[int, int] = {}
     """By seat, how many drafts its last row accepted, where that has retired. Recurrent states have yet to see them."""

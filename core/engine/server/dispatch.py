@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import AsyncGenerator, Sequence
 from contextvars import ContextVar
 
-from engine.frontend.frontend import Front
+from engine.frontend.frontend import Frontend
 from engine.frontend.reply import Reply
 from engine.server.tally import Tally
 from engine.utils.errors import EngineError
@@ -25,7 +25,7 @@ class _Mailbox:
 
 
 class Dispatcher:
-    def __init__(self, front: Front) -> None:
+    def __init__(self, front: Frontend) -> None:
         self.front, self.tally = front, Tally()
         self.failure: EngineError | None = None
         self._mailboxes: dict[Reply, _Mailbox] = {}

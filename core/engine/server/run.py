@@ -11,7 +11,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from engine.config.options import Options, ServerOptions
-from engine.frontend.frontend import Front
+from engine.frontend.frontend import Frontend
 from engine.frontend.hosts import stay_if_first_host
 from engine.server.app import make_app
 from engine.server.dispatch import Dispatcher
@@ -38,7 +38,7 @@ def serve(options: Options, settings: ServerOptions) -> None:
     stay_if_first_host(options)  # the others take no port
     tls = tls_context(settings)
     with bind(settings) as listener:
-        front = Front(options)
+        front = Frontend(options)
         try:
             server = _assemble(front, options, settings)
             server.config.ssl = tls
@@ -51,7 +51,7 @@ def serve(options: Options, settings: ServerOptions) -> None:
             front.close()
 
 
-def _assemble(front: Front, options: Options, settings: ServerOptions) -> DrainingServer:
+def _assemble(front: Frontend, options: Options, settings: ServerOptions) -> DrainingServer:
     dispatcher = Dispatcher(front)
     routes = make_app(dispatcher, settings.served_model_name)
     if settings.disable_fastapi_docs:

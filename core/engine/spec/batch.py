@@ -9,7 +9,7 @@ from torch import Tensor
 class Span(NamedTuple):
     """One row of a batch, on the host."""
 
-    seat: int
+    req_index: int
     position: int
     """Of its first token in this step. Above 0, the row has history."""
     tokens: int

@@ -9,11 +9,11 @@ import traceback
 from engine.utils.console import log
 from engine.utils.errors import EngineError
 from engine.utils.process import Channel, connect_to_parent, quieten_collector
-from engine.worker.channel import Link
+from engine.worker.channel import WorkerChannel
 from engine.worker.messages import Failed, Start, ToWorker
 
 
-def _work(front: Channel, link: Link, start: Start) -> None:
+def _work(front: Channel, link: WorkerChannel, start: Start) -> None:
     # Imported once the pulse has begun: this takes seconds.
     import torch
 
@@ -21,12 +21,12 @@ def _work(front: Channel, link: Link, start: Start) -> None:
 
     try:
         with torch.inference_mode():
-            rank = startup.start(start.options, start.post, link)
+            rank = startup.start(start.options, start.rank_info, link)
             quieten_collector()
             link.send(rank.ready)
-            if rank.team.leader:
-                loop.follow(rank.team.leader, link, rank.runner)
-            loop.Leader(front, link, rank.team.followers, rank.scheduler, rank.runner).run()
+            if rank.process_group.leader:
+                loop.follow(rank.process_group.leader, link, rank.runner)
+            loop.Leader(front, link, rank.process_group.followers, rank.scheduler, rank.runner).run()
     except torch.OutOfMemoryError:
         fixes = "Lower --gpu-memory-utilization or --max-num-batched-tokens, or stop other programs on it."
         raise EngineError(f"The GPU ran out of memory. {fixes}") from None
@@ -36,9 +36,9 @@ def main() -> None:
     front = connect_to_parent(ToWorker)
     with contextlib.suppress(EOFError, OSError):
         start: Start = front.receive()
-        if start.post.rank:
+        if start.rank_info.rank:
             log.setLevel(logging.WARNING)
-        link = Link(front, start.options.distributed_timeout_seconds)
+        link = WorkerChannel(front, start.options.distributed_timeout_seconds)
         try:
             _work(front, link, start)
         except EngineError as error:

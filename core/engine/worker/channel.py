@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from engine.utils.process import Channel
-from engine.worker.messages import FromWorker, Offer, Pulse
+from engine.worker.messages import FromWorker, Heartbeat, Offer
 
 _SECONDS_BETWEEN_PULSES = 1
 
 
-class Link:
+class WorkerChannel:
     """Without a channel, the rank is alone and unsupervised."""
 
     def __init__(self, channel: Channel | None = None, patience: float | None = None) -> None:
@@ -29,7 +29,7 @@ class Link:
             activity = self._activity
             previous, seconds = activity, seconds + _SECONDS_BETWEEN_PULSES if activity is previous else 0
             try:
-                self.send(Pulse(activity[0], seconds > activity[1]) if activity else Pulse())
+                self.send(Heartbeat(activity[0], seconds > activity[1]) if activity else Heartbeat())
             except OSError:
                 os._exit(1)  # the front is gone, and the main thread may be stuck in a collective
             time.sleep(_SECONDS_BETWEEN_PULSES)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from engine.planner.plan import Plan
-from engine.scheduler.step import Admission, Draft, Grant, Row, Sampling, Step
-from engine.worker.model_runner import Runner
+from engine.scheduler.step import Admission, Draft, NewBlocks, Row, Sampling, Step
+from engine.worker.model_runner import ModelRunner
 
 _LARGEST = 512  # above it, the device needs longer for a step than the host does to launch one
 _TOLERANCE = 1e-2  # of the largest logit; vendor libraries may sum in another order under capture
@@ -19,11 +19,11 @@ def graph_sizes(plan: Plan) -> dict[int, list[int]]:
     """Numbers of rows, by the drafts that a row has room for."""
     plain = [1, 2, 4, *range(8, 64, 8), *range(64, 128, 16), *range(128, _LARGEST, 32)]
     verifying = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96]  # closer, since a padding row is several tokens
-    kinds = {plan.drafts: (verifying, plan.verified_rows), 0: (plain, min(plan.seats, _LARGEST))}
+    kinds = {plan.drafts: (verifying, plan.verified_rows), 0: (plain, min(plan.max_num_seqs, _LARGEST))}
     return {drafts: [size for size in sizes if size < most] + [most] for drafts, (sizes, most) in kinds.items()}
 
 
-def capture(runner: Runner, pages: int) -> list[int]:
+def capture(runner: ModelRunner, pages: int) -> list[int]:
     """Returns the sizes that disagree with an eager step. Other ranks rely on it to try them all."""
     pool, wrong = torch.cuda.graph_pool_handle(), []
     shapes = [(size, drafts) for drafts, sizes in graph_sizes(runner.plan).items() for size in sizes]
@@ -40,13 +40,13 @@ def capture(runner: Runner, pages: int) -> list[int]:
     return wrong
 
 
-def _rehearse(runner: Runner, steps: list[Step], size: int) -> list[Tensor]:
+def _rehearse(runner: ModelRunner, steps: list[Step], size: int) -> list[Tensor]:
     torch.cuda.synchronize()  # the staging buffers take only two steps at a time
     runner.rehearse(steps[0], size)
     return [result.nan_to_num_() for result in runner.rehearse(steps[1], size)]
 
 
-def time_verifying(runner: Runner, pages: int) -> list[float]:
+def time_verifying(runner: ModelRunner, pages: int) -> list[float]:
     """The time of a step that drafts and verifies over that of a plain one, for 1 row and up."""
     plan = runner.plan
     sizes = runner.graph_sizes[plan.drafts]
@@ -54,14 +54,14 @@ def time_verifying(runner: Runner, pages: int) -> list[float]:
     return [costs[bisect_left(sizes, rows)] for rows in range(1, plan.verified_rows + 1)]
 
 
-def _time(runner: Runner, rows: int, drafts: int, pages: int) -> float:
+def _time(runner: ModelRunner, rows: int, drafts: int, pages: int) -> float:
     step = _trial(runner.plan, rows, drafts, pages, 1)
-    step.admissions = [Admission(row.seat, Sampling(), [], []) for row in step.rows]
+    step.admissions = [Admission(row.req_index, Sampling(), [], []) for row in step.rows]
     ends = [torch.cuda.Event(enable_timing=True) for _ in range(1 + _TIMED_STEPS)]
     for end in ends:
         runner.launch(step)
         end.record()
-        step.admissions, step.grants = [], []
+        step.admissions, step.new_blocks = [], []
     torch.cuda.synchronize()
     return float(min(before.elapsed_time(after) for before, after in pairwise(ends)))
 
@@ -71,9 +71,11 @@ def _trial(plan: Plan, rows: int, drafts: int, pages: int, position: int) -> Ste
     room = min(plan.max_length, pages * plan.page_size, 2 + drafts)
     position, columns = min(position, room - 1), -(-room // plan.page_size)
     step = Step()
-    for seat in range(min(rows, pages // columns)):
-        first, *guess = (((2 + drafts) * seat + position + i) % plan.sampling.vocab_size for i in range(1 + drafts))
-        step.rows.append(Row(seat, position, [first], True))
-        step.grants.append(Grant(seat, 0, list(range(seat * columns, (seat + 1) * columns))))
+    for req_index in range(min(rows, pages // columns)):
+        first, *guess = (
+            ((2 + drafts) * req_index + position + i) % plan.sampling.vocab_size for i in range(1 + drafts)
+        )
+        step.rows.append(Row(req_index, position, [first], True))
+        step.new_blocks.append(NewBlocks(req_index, 0, list(range(req_index * columns, (req_index + 1) * columns))))
         step.drafts += [Draft(max(room - 2, 0), guess)] if drafts else []
     return step

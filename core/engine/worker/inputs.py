@@ -32,13 +32,13 @@ class Inputs:
     """For recurrent states to take in accepted drafts, before a batch that does not verify."""
 
     def graph(self, part: str) -> GraphKey | None:
-        return GraphKey(part, len(self.batch.seats), self.batch.drafts) if self.graphed else None
+        return GraphKey(part, len(self.batch.req_indices), self.batch.drafts) if self.graphed else None
 
 
 def shifts(step: Step, seats: Sequence[int], drafts: int) -> Numbers:
     """[outcomes, seats]: how far each seat's row moves on, for each number of drafts that the device may accept."""
-    unsure = np.array([step.unsure.get(seat, 0) for seat in seats], np.int64)
-    return np.minimum(np.arange(1 + drafts if step.unsure else 1)[:, None], unsure)
+    pending_drafts = np.array([step.pending_drafts.get(req_index, 0) for req_index in seats], np.int64)
+    return np.minimum(np.arange(1 + drafts if step.pending_drafts else 1)[:, None], pending_drafts)
 
 
 class InputBuilder:
@@ -46,13 +46,13 @@ class InputBuilder:
         self._page_size, self._device, self._drafts, self._recurrent = plan.page_size, device, plan.drafts, recurrent
         self._spans_are_read = not all(plan.kernel(spec).capturable for spec in plan.operations)
         self._columns = -(-plan.max_length // plan.page_size)
-        self._host_table = np.zeros((plan.seats, self._columns), np.int32)
+        self._host_table = np.zeros((plan.max_num_seqs, self._columns), np.int32)
         # One tensor, so that one scatter brings both parts up to date.
-        self._state = torch.zeros(self._host_table.size + plan.seats, dtype=torch.int32, device=device)
-        self._page_table = self._state[: self._host_table.size].view(plan.seats, -1)
+        self._state = torch.zeros(self._host_table.size + plan.max_num_seqs, dtype=torch.int32, device=device)
+        self._page_table = self._state[: self._host_table.size].view(plan.max_num_seqs, -1)
         self.last_tokens = self._state[self._host_table.size :]
         """By seat: the input of its next one-token row."""
-        self.accepted = torch.zeros(plan.seats, dtype=torch.int64, device=device)
+        self.accepted = torch.zeros(plan.max_num_seqs, dtype=torch.int64, device=device)
         """By seat: how many drafts were accepted when it last had any verified."""
         each = _INTEGERS_PER_LINE + (_INTEGERS_PER_OUTCOME * (plan.drafts + 3) if plan.drafts else 0)
         capacity = each * plan.lines + _INTEGERS_PER_TOKEN * plan.token_budget + _INTEGERS_FIXED
@@ -63,20 +63,20 @@ class InputBuilder:
         places, values = self._grant_pages(step)
         for row in step.rows:
             if row.tokens and len(row.tokens) == 1:
-                places.append(self._host_table.size + row.seat)
+                places.append(self._host_table.size + row.req_index)
                 values += row.tokens
         spans, padding = self._spans(step), size - len(step.rows) if size else 0
         sections, decodes = (self._verifying(step, padding), 0) if step.drafts else self._plain(step, spans, padding)
-        unsettled = [*step.unsure, *step.accepted] if self._recurrent and not step.drafts else []
+        unsettled = [*step.pending_drafts, *step.accepted] if self._recurrent and not step.drafts else []
 
         # A graph reads the first sections, so nothing of a changing size may come before them.
         sent = self._staging.upload([*sections, places, values, *extras, *self._settling(step, unsettled)])
         positions, slots, seats, starts, context, tokens, per_row = sent[:7]
         if places:
             self._state.index_put_((sent[7],), sent[8])
-        if step.unsure and self._spans_are_read:
+        if step.pending_drafts and self._spans_are_read:
             accepted = self.accepted.tolist()  # waits for the step in flight
-            spans = tuple(Span(s, first + accepted[s] * (s in step.unsure), count) for s, first, count in spans)
+            spans = tuple(Span(s, first + accepted[s] * (s in step.pending_drafts), count) for s, first, count in spans)
         where, settling = (self._page_table, context), None
         if step.drafts:
             tokens[:: 1 + self._drafts] = self.last_tokens.index_select(0, seats)
@@ -84,15 +84,15 @@ class InputBuilder:
         else:
             batch = Batch(positions, slots, seats, starts, *where, decodes, spans)
         if unsettled:
-            (nowhere, seats, starts, taken), empty = sent[-4:], tuple(Span(seat, -1, 0) for seat in unsettled)
+            (nowhere, seats, starts, taken), empty = sent[-4:], tuple(Span(req_index, -1, 0) for req_index in unsettled)
             settling = Batch(nowhere, nowhere, seats, starts, *where, 0, empty, self._drafts, taken)
         return Inputs(batch, tokens, per_row, sent[9 : 9 + len(extras)], bool(size), settling)
 
     def _spans(self, step: Step) -> tuple[Span, ...]:
         if step.drafts:
             rows = zip(step.rows, step.drafts, strict=True)
-            return tuple(Span(row.seat, row.position, 1 + draft.size) for row, draft in rows)
-        return tuple(Span(row.seat, row.position, row.length) for row in step.rows)
+            return tuple(Span(row.req_index, row.position, 1 + draft.size) for row, draft in rows)
+        return tuple(Span(row.req_index, row.position, row.length) for row in step.rows)
 
     def _plain(self, step: Step, spans: Sequence[Span], padding: int) -> tuple[list[Section], int]:
         """Also returns the number of one-token rows."""
@@ -108,7 +108,7 @@ class InputBuilder:
         context = [min(int(firsts[:decodes].sum()) + decodes, 2**31 - 1)]
         sampled_at = starts[1:][[index for index, row in enumerate(step.rows) if row.samples]] - 1
         sections: list[Section] = [positions, slots, seats, starts, context, prefill, sampled_at]
-        if step.unsure:
+        if step.pending_drafts:
             own = seats[: decodes - padding]
             moved = firsts[: len(own)] + shifts(step, own.tolist(), self._drafts)
             sections[:2] = Choices(positions, moved, own), Choices(slots, self._slots(own, moved), own)
@@ -116,7 +116,7 @@ class InputBuilder:
 
     def _verifying(self, step: Step, padding: int) -> list[Section]:
         """As `_plain`, but the last section is `Batch.accepted`."""
-        width, real = 1 + self._drafts, [row.seat for row in step.rows]
+        width, real = 1 + self._drafts, [row.req_index for row in step.rows]
         seats, firsts, lengths = np.array([*self._spans(step), *[(0, -1, 0)] * padding], np.int64).T
         everyone, columns = [*real, *[-1] * padding], np.arange(width)
         moves = shifts(step, everyone, self._drafts)[..., None] + columns
@@ -140,7 +140,9 @@ class InputBuilder:
         return [[-1] * starts[-1], seats, starts, Choices.among(self._accepted(step, seats), seats)]
 
     def _accepted(self, step: Step, seats: list[int]) -> Numbers:
-        return shifts(step, seats, self._drafts) + np.array([step.accepted.get(seat, 0) for seat in seats], np.int64)
+        return shifts(step, seats, self._drafts) + np.array(
+            [step.accepted.get(req_index, 0) for req_index in seats], np.int64
+        )
 
     def _slots(self, seats: Numbers, positions: Numbers) -> Numbers:
         pages = self._host_table[seats, positions // self._page_size]
@@ -148,18 +150,18 @@ class InputBuilder:
 
     def _grant_pages(self, step: Step) -> tuple[list[int], list[int]]:
         places, values = [], []
-        for seat, first, pages in step.grants:
-            self._host_table[seat, first : first + len(pages)] = pages
+        for req_index, first, pages in step.new_blocks:
+            self._host_table[req_index, first : first + len(pages)] = pages
             if len(pages) == 1:
-                places.append(seat * self._columns + first)
+                places.append(req_index * self._columns + first)
                 values += pages
             else:
-                self._page_table[seat, first : first + len(pages)] = upload(pages, self._device)
+                self._page_table[req_index, first : first + len(pages)] = upload(pages, self._device)
         return places, values
 
     def tokens(self, inputs: Inputs) -> Tensor:
         batch = inputs.batch
-        if not batch.decodes:
+        if not batch.num_decodes:
             return inputs.tokens
-        decode = self.last_tokens.index_select(0, batch.seats[: batch.decodes])
+        decode = self.last_tokens.index_select(0, batch.req_indices[: batch.num_decodes])
         return torch.cat([decode, inputs.tokens]) if len(inputs.tokens) else decode

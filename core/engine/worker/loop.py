@@ -12,9 +12,9 @@ from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.step import Step
 from engine.utils.console import log
 from engine.utils.process import Channel
-from engine.worker.channel import Link
+from engine.worker.channel import WorkerChannel
 from engine.worker.messages import Abort, Submit, Updates
-from engine.worker.model_runner import InFlight, Runner
+from engine.worker.model_runner import InFlight, ModelRunner
 from engine.worker.structured.guides import Guides
 from engine.worker.structured.vocabulary import Vocabulary
 
@@ -23,13 +23,13 @@ _SECONDS_FOR_A_STEP = 300  # on a GPU; a CPU may need any time
 _SECONDS_BETWEEN_LOOKS = 0.002  # for new requests, while all that are open wait for their grammars
 
 
-def _stepping(link: Link, runner: Runner) -> AbstractContextManager[None]:
+def _stepping(link: WorkerChannel, runner: ModelRunner) -> AbstractContextManager[None]:
     return link.limited("a step", _SECONDS_FOR_A_STEP if runner.device.type == "cuda" else math.inf)
 
 
 class Leader:
     def __init__(
-        self, front: Channel, link: Link, followers: list[Channel], scheduler: Scheduler, runner: Runner
+        self, front: Channel, link: WorkerChannel, followers: list[Channel], scheduler: Scheduler, runner: ModelRunner
     ) -> None:
         self._front, self._link, self._followers = front, link, followers
         self._scheduler, self._runner, self._guides = scheduler, runner, Guides(scheduler)
@@ -102,7 +102,7 @@ class Leader:
             log.warning("The KV cache is full; %d preempted so far. %s", stats.preemptions, advice)
 
 
-def follow(leader: Channel, link: Link, runner: Runner) -> NoReturn:
+def follow(leader: Channel, link: WorkerChannel, runner: ModelRunner) -> NoReturn:
     """Only the first rank of the last stage needs masks: the others of its group take its tokens."""
     parallel = runner.plan.parallel
     reports = parallel.stages > 1 and parallel.last_stage and parallel.rank == 0

@@ -50,7 +50,7 @@ def pages_in(room: int, plan: Plan, options: Options, page_bytes: int) -> int:
         if not pages:
             raise EngineError(f"--kv-cache-memory-bytes must cover at least one page: {page_bytes} bytes.")
     else:
-        useful = max(plan.seats * -(-plan.max_length // plan.page_size), _ENOUGH_PAGES)
+        useful = max(plan.max_num_seqs * -(-plan.max_length // plan.page_size), _ENOUGH_PAGES)
         pages = min((_CPU_BYTES if plan.placement.device.type == "cpu" else room) // page_bytes, useful)
         if pages < 1:
             raise EngineError(f"No memory is left for the KV cache. Raise --gpu-memory-utilization, {_LESS_MEMORY}.")

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from engine.config.options import Options
-from engine.config.parallel import Post
+from engine.config.parallel import RankInfo
 from engine.scheduler.request import Request, Update
 from engine.scheduler.stats import Stats
 from engine.worker.structured.vocabulary import Vocabulary
@@ -16,7 +16,7 @@ from engine.worker.structured.vocabulary import Vocabulary
 
 class Start(msgspec.Struct, tag=True):
     options: Options
-    post: Post
+    rank_info: RankInfo
 
 
 class Submit(msgspec.Struct, tag=True):
@@ -46,7 +46,7 @@ class Offers(msgspec.Struct, tag=True):
     values: list[Any]
 
 
-class Pulse(msgspec.Struct, tag=True):
+class Heartbeat(msgspec.Struct, tag=True):
     """A sign of life, however slow the work."""
 
     activity: str | None = None
@@ -76,4 +76,4 @@ class Updates(msgspec.Struct, tag=True):
 
 
 ToWorker = Start | Submit | Abort | Offers | Vocabulary
-FromWorker = Offer | Pulse | Capturing | Ready | Failed | Updates
+FromWorker = Offer | Heartbeat | Capturing | Ready | Failed | Updates

@@ -21,7 +21,7 @@ from engine.worker.drafting.mtp import Mtp
 from engine.worker.drafting.ngram import Ngram
 from engine.worker.inputs import InputBuilder, Inputs
 from engine.worker.replays import Replays
-from engine.worker.sampler import Draw, Sampler
+from engine.worker.sampler import Sampler, SamplingMetadata
 from engine.worker.staging import upload
 
 
@@ -30,7 +30,7 @@ class Forward:
     """A step whose model has been launched, but not yet its sampling."""
 
     step: Step
-    draw: Draw
+    draw: SamplingMetadata
     inputs: Inputs
     logits: Tensor
     scores: list[logprobs.Report]
@@ -51,7 +51,7 @@ class Forward:
 @dataclass(frozen=True, slots=True)
 class InFlight:
     step: Step
-    draw: Draw
+    draw: SamplingMetadata
     results: list[Tensor]
     scores: list[logprobs.Report]
     done: torch.cuda.Event | None
@@ -70,7 +70,7 @@ class InFlight:
         return Sampled(tokens, reported, scores, accepted)
 
 
-class Runner:
+class ModelRunner:
     def __init__(self, plan: Plan, device: torch.device) -> None:
         self.plan, self.device = plan, device
         self._recurrent = [layer for layer in plan.layers if isinstance(layer, GatedDeltaNet)]
@@ -91,7 +91,7 @@ class Runner:
         self._unfinished: deque[torch.cuda.Event] = deque(maxlen=2)
         self._cached = [layer for layer in plan.layers if isinstance(layer, CachedLayer)]
         for layer in self._recurrent:
-            layer.states = layer.kernel.allocate(plan.seats + plan.snapshots, device)
+            layer.states = layer.kernel.allocate(plan.max_num_seqs + plan.snapshots, device)
 
     def _make_drafter(self) -> Drafter:
         if predictor := self.plan.model.predictor:
@@ -134,7 +134,7 @@ class Runner:
         for admission in step.admissions:
             self._sampler.admit(admission)
             if admission.saved_state is not None:
-                self._copy_state(admission.saved_state, admission.seat)
+                self._copy_state(admission.saved_state, admission.req_index)
         sampling = [row for row in step.rows if row.samples]
         draw = self._sampler.prepare(step, sampling)
         size = self._graph_size(step) if len(sampling) == len(step.rows) else None
@@ -146,7 +146,7 @@ class Runner:
                 layer.settle(inputs.settling)
         drafted = self._draft(step, inputs) if step.drafts else None
         if parallel.collectives and not parallel.first_stage:
-            parallel.collectives.receive(self._received[: len(inputs.batch.slots)])
+            parallel.collectives.receive(self._received[: len(inputs.batch.slot_mapping)])
         scores = []
         if size:
             stream = self._replay(inputs)
@@ -163,7 +163,7 @@ class Runner:
         if parallel.collectives and not parallel.last_stage:
             parallel.collectives.send(stream)
         for save in step.saves:
-            self._copy_state(save.seat, save.slot)
+            self._copy_state(save.req_index, save.slot)
         return Forward(step, draw, inputs, logits, scores, stream if self.drafter.reads_stream else None, drafted)
 
     def _draft(self, step: Step, inputs: Inputs) -> tuple[Tensor, torch.cuda.Event | None] | None:
@@ -171,7 +171,7 @@ class Runner:
         self.drafter.propose(inputs, partial(self._sampler.pick_draft, inputs))
         if not step.guided:
             return None
-        tokens, copied = inputs.tokens.view(len(inputs.batch.seats), -1).to("cpu", non_blocking=True), None
+        tokens, copied = inputs.tokens.view(len(inputs.batch.req_indices), -1).to("cpu", non_blocking=True), None
         if self.device.type == "cuda":
             copied = torch.cuda.Event()
             copied.record()
@@ -179,11 +179,11 @@ class Runner:
 
     def _score(self, step: Step, stream: Tensor) -> list[logprobs.Report]:
         starts = accumulate((row.length for row in step.rows), initial=0)
-        offsets = {row.seat: start - row.position for row, start in zip(step.rows, starts, strict=False)}
+        offsets = {row.req_index: start - row.position for row, start in zip(step.rows, starts, strict=False)}
         return [
             logprobs.score_prompt(
                 self.plan.model.head,
-                stream.narrow(0, offsets[score.seat] + score.position, len(score.targets)),
+                stream.narrow(0, offsets[score.req_index] + score.position, len(score.targets)),
                 score,
                 self.logits,
             )
@@ -204,7 +204,7 @@ class Runner:
     def _replay(self, inputs: Inputs) -> Tensor:
         """Returns the stream, if anything after this stage's model wants it."""
         self.replays.run(inputs.graph("model"), partial(self._decode, inputs))
-        return self._handed_on[: len(inputs.batch.slots)]
+        return self._handed_on[: len(inputs.batch.slot_mapping)]
 
     def _decode(self, inputs: Inputs) -> None:
         stream = self._run_blocks(inputs)
@@ -216,7 +216,7 @@ class Runner:
     def _first_stream(self, inputs: Inputs) -> Tensor:
         if self.plan.parallel.first_stage:
             return self.plan.model.embedding(self.inputs.tokens(inputs))
-        return self._received[: len(inputs.batch.slots)].clone()
+        return self._received[: len(inputs.batch.slot_mapping)].clone()
 
     def _run_blocks(self, inputs: Inputs) -> Tensor:
         stream = self._first_stream(inputs)

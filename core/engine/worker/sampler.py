@@ -40,7 +40,7 @@ class Bias(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Draw:
+class SamplingMetadata:
     """What one step samples, as the host knows it."""
 
     sections: list[Section]
@@ -71,36 +71,40 @@ class Sampler:
         self._bits = torch.tensor([1 << bit for bit in range(8)], dtype=torch.uint8, device=device)
 
     def admit(self, admission: Admission) -> None:
-        seat, sampling = admission.seat, admission.sampling
+        req_index, sampling = admission.req_index, admission.sampling
         top_k = sampling.top_k if 0 < sampling.top_k < self._vocab_size else self._vocab_size
         temperature = sampling.temperature if sampling.temperature >= _COLDEST else 0
-        self._filters[seat] = temperature, sampling.min_p, top_k, sampling.top_p
-        self._penalties[seat] = (sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty)
-        self._penalized[seat], self._seeds[seat] = sampling.penalized, sampling.seed
-        self._logprobs[seat] = -1 if sampling.logprobs is None else sampling.logprobs
-        self._biased[seat] = bool(sampling.logit_bias)
-        self._banned_before[seat] = sampling.banned_before if sampling.banned else 0
+        self._filters[req_index] = temperature, sampling.min_p, top_k, sampling.top_p
+        self._penalties[req_index] = (
+            sampling.repetition_penalty,
+            sampling.frequency_penalty,
+            sampling.presence_penalty,
+        )
+        self._penalized[req_index], self._seeds[req_index] = sampling.penalized, sampling.seed
+        self._logprobs[req_index] = -1 if sampling.logprobs is None else sampling.logprobs
+        self._biased[req_index] = bool(sampling.logit_bias)
+        self._banned_before[req_index] = sampling.banned_before if sampling.banned else 0
         if sampling.logit_bias:
-            self._biases[seat] = self._upload_bias(sampling.logit_bias)
+            self._biases[req_index] = self._upload_bias(sampling.logit_bias)
         if sampling.banned:
-            self._bans[seat] = self._upload_bias(dict.fromkeys(sampling.banned, -torch.inf))
+            self._bans[req_index] = self._upload_bias(dict.fromkeys(sampling.banned, -torch.inf))
         if sampling.penalized:
-            seen = self._seen[seat].zero_()
+            seen = self._seen[req_index].zero_()
             seen.index_fill_(0, upload(admission.prompt, self._device).long(), 1)
             seen.index_add_(0, upload(admission.reply, self._device), self._two.expand(len(admission.reply)))
 
     def _upload_bias(self, bias: dict[int, float]) -> Bias:
         return Bias(upload(list(bias), self._device), upload(list(bias.values()), self._device, torch.float32))
 
-    def prepare(self, step: Step, rows: Sequence[Row]) -> Draw:
+    def prepare(self, step: Step, rows: Sequence[Row]) -> SamplingMetadata:
         """`rows` are those that sample."""
-        seats = np.array([row.seat for row in rows], np.int32)
+        seats = np.array([row.req_index for row in rows], np.int32)
         positions = np.array([row.position + row.length for row in rows], np.int64)
         if step.drafts:
             seats = seats.repeat(1 + self._drafts)
             positions = (positions[:, None] + np.arange(1 + self._drafts)).ravel()
         keys: Section = _keys(self._seeds[seats], positions)
-        if step.unsure:  # the scheduler sees to it that no move lifts a ban
+        if step.pending_drafts:  # the scheduler sees to it that no move lifts a ban
             moved = positions + shifts(step, seats.tolist(), self._drafts)
             keys = Choices.among(_keys(self._seeds[seats], moved), seats.repeat(2))
         (penalized,) = self._penalized[seats].nonzero()
@@ -113,14 +117,14 @@ class Sampler:
             self._penalties[seats[penalized]].view(np.int32).ravel(),
             reporting,
         ]
-        return Draw(
+        return SamplingMetadata(
             sections,
             dict(zip(reporting.tolist(), self._logprobs[seats[reporting]].tolist(), strict=True)),
             {line: self._biases[seats[line]] for line in self._biased[seats].nonzero()[0].tolist()},
             {line: self._bans[seats[line]] for line in (positions < self._banned_before[seats]).nonzero()[0].tolist()},
         )
 
-    def sample(self, logits: Tensor, draw: Draw, inputs: Inputs, masks: Masks | None) -> list[Tensor]:
+    def sample(self, logits: Tensor, draw: SamplingMetadata, inputs: Inputs, masks: Masks | None) -> list[Tensor]:
         """Leaves each seat's last token on the device.
 
         Returns the tokens; then, if the step verifies, each row's accepted drafts; then any report of logprobs.
@@ -165,7 +169,7 @@ class Sampler:
         lines, penalized = inputs.extras[0], inputs.extras[3]
         sound = torch.minimum(tokens, inputs.batch.positions[: len(tokens)]).view_as(fed)[:, 1:] >= 0
         kept = ((tokens.view_as(fed)[:, :-1] == fed[:, 1:]) & sound).cumprod(1)
-        accepted, seats = kept.sum(1), inputs.batch.seats[: len(fed)].long()
+        accepted, seats = kept.sum(1), inputs.batch.req_indices[: len(fed)].long()
         self._state.accepted.index_put_((seats,), accepted)
         self._state.last_tokens.index_put_((seats,), usable.view_as(fed).gather(1, accepted[:, None])[:, 0])
         if len(penalized):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from engine.config.options import Options
-from engine.config.parallel import Post, ranks_per_replica
+from engine.config.parallel import RankInfo, ranks_per_replica
 from engine.model.checkpoint.readers import DummyReader, FileReader
 from engine.model.checkpoint.source import Source
 from engine.model.checkpoint.stored import Reader
@@ -23,11 +23,11 @@ from engine.scheduler.speculation import Policy, estimate_costs
 from engine.utils.console import log, size
 from engine.utils.errors import EngineError
 from engine.worker import graphs, memory, warmup
-from engine.worker.channel import Link
-from engine.worker.distributed.process_group import Team, assemble
+from engine.worker.channel import WorkerChannel
+from engine.worker.distributed.process_group import ProcessGroup, assemble
 from engine.worker.loading import load_weights
 from engine.worker.messages import Capturing, Ready
-from engine.worker.model_runner import Runner
+from engine.worker.model_runner import ModelRunner
 
 _SECONDS_TO_WARM_UP = 900  # kernels are compiled by now, but a cold disk or library can still be slow
 
@@ -35,16 +35,16 @@ _SECONDS_TO_WARM_UP = 900  # kernels are compiled by now, but a cold disk or lib
 @dataclass(frozen=True)
 class Rank:
     scheduler: Scheduler
-    runner: Runner
-    team: Team
+    runner: ModelRunner
+    process_group: ProcessGroup
     ready: Ready
 
 
-def start(options: Options, post: Post | None = None, link: Link | None = None) -> Rank:
-    post, link = post or Post(), link or Link()
-    plan, reader = _plan(options, post)
+def start(options: Options, rank_info: RankInfo | None = None, link: WorkerChannel | None = None) -> Rank:
+    rank_info, link = rank_info or RankInfo(), link or WorkerChannel()
+    plan, reader = _plan(options, rank_info)
     _agree_on_limits(plan, link)
-    team = assemble(plan, post, link)
+    process_group = assemble(plan, rank_info, link)
     announced = report.describe(plan)
     self_test(plan)
     if report.describe(plan) != announced:
@@ -52,7 +52,7 @@ def start(options: Options, post: Post | None = None, link: Link | None = None) 
     load_weights(plan, reader)
     del reader  # unmaps the files
 
-    runner = Runner(plan, plan.placement.device)
+    runner = ModelRunner(plan, plan.placement.device)
     # Steps hold collectives, so every rank must run the same ones.
     offers = link.agree((warmup.variants(plan), plan.why_eager))
     if runner.device.type == "cuda":
@@ -69,31 +69,31 @@ def start(options: Options, post: Post | None = None, link: Link | None = None) 
     scheduler = Scheduler(
         pages=pages,
         page_size=plan.page_size,
-        seats=plan.seats,
+        seats=plan.max_num_seqs,
         token_budget=plan.token_budget,
         prefix_caching=options.enable_prefix_caching,
         snapshots=plan.snapshots,
         stages=plan.parallel.stages,
         speculation=_policy(runner, pages, link) if plan.drafts else None,
     )
-    return Rank(scheduler, runner, team, Ready(max_length, plan.sampling.vocab_size, scheduler.stats))
+    return Rank(scheduler, runner, process_group, Ready(max_length, plan.sampling.vocab_size, scheduler.stats))
 
 
-def _plan(options: Options, post: Post) -> tuple[Plan, Reader]:
+def _plan(options: Options, rank_info: RankInfo) -> tuple[Plan, Reader]:
     source, registry = Source(options.model, options.revision), Registry.load()
     config, group = Config(source.read_config(options.hf_overrides)), options.tensor_parallel_size
-    demand = Demand(post.local_rank, post.local_ranks, group, may_share=options.distributed_backend == "gloo")
+    demand = Demand(rank_info.local_rank, rank_info.local_ranks, group, may_share=options.distributed_backend == "gloo")
     placement = place(detect(), registry, plugin=options.plugin, on_cpu=options.device == "cpu", demand=demand)
     ready_toolchain(placement)
-    parallel = parallel_for(options, post.rank)
+    parallel = parallel_for(options, rank_info.rank)
     plan = make_plan(options, config, registry, placement, parallel=parallel)
     log.info("%s", announced := report.describe(plan))
-    for note in plan.notes if post.local_rank == 0 else ():
+    for note in plan.notes if rank_info.local_rank == 0 else ():
         log.warning("%s", note)
     if placement.device.type == "cuda":
         torch.cuda.set_device(placement.device)
     elif "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(torch.get_num_threads() // post.local_ranks, 1))
+        torch.set_num_threads(max(torch.get_num_threads() // rank_info.local_ranks, 1))
     memory.check_room(plan, options)
     if options.load_format == "dummy":
         return plan, DummyReader(placement.device, plan.max_length)
@@ -106,23 +106,23 @@ def _plan(options: Options, post: Post) -> tuple[Plan, Reader]:
     # A tensor that this rank does not know may be another's, so the check is against the whole model. The first rank
     # of each host and of each replica makes it, and the others wait for those before they read anything.
     ranks = ranks_per_replica(options)
-    if post.local_rank == 0 or post.rank % ranks == 0:
+    if rank_info.local_rank == 0 or rank_info.rank % ranks == 0:
         whole = plan if ranks == 1 else make_plan(options, config, registry, placement, reader.names)
         reader.check((part for layer in whole.layers for part in layer.stored), (*plan.model.skipped, *UNUSED))
     return plan, reader
 
 
-def _agree_on_limits(plan: Plan, link: Link) -> None:
-    offers = link.agree((plan.placement.target.arch, plan.seats, plan.token_budget, plan.snapshots))
+def _agree_on_limits(plan: Plan, link: WorkerChannel) -> None:
+    offers = link.agree((plan.placement.target.arch, plan.max_num_seqs, plan.token_budget, plan.snapshots))
     archs, *limits, snapshots = zip(*offers, strict=True)
     if len(set(archs)) > 1:
         found = ", ".join(sorted(set(archs)))
         raise EngineError(f"The ranks of one model have different GPUs: {found}. Use hosts with the same kind.")
-    plan.seats, plan.token_budget = map(min, limits)
+    plan.max_num_seqs, plan.token_budget = map(min, limits)
     plan.snapshots = min(filter(None, snapshots), default=0)  # a stage without recurrent layers has none
 
 
-def _capture(runner: Runner, pages: int, link: Link) -> None:
+def _capture(runner: ModelRunner, pages: int, link: WorkerChannel) -> None:
     link.send(Capturing())
     with link.limited("graph capture", _SECONDS_TO_WARM_UP):
         wrong = graphs.capture(runner, pages)
@@ -134,7 +134,7 @@ def _capture(runner: Runner, pages: int, link: Link) -> None:
         log.info("Captured %d decode graphs", len(runner.replays.graphs))
 
 
-def _policy(runner: Runner, pages: int, link: Link) -> Policy:
+def _policy(runner: ModelRunner, pages: int, link: WorkerChannel) -> Policy:
     plan, drafter = runner.plan, runner.drafter
     costs = estimate_costs(plan.verified_rows, plan.drafts)
     if runner.graph_sizes:

@@ -22,7 +22,7 @@ from engine.spec.target import Build
 from engine.utils.console import last_line, log
 from engine.utils.process import Channel, connect_to_parent
 from engine.worker.loading import load_weights
-from engine.worker.model_runner import Runner
+from engine.worker.model_runner import ModelRunner
 from engine.worker.warmup import variants, warm_up
 
 _META = torch.device("meta")
@@ -41,7 +41,7 @@ class _Watched:
 
     def __call__(self, x: Tensor, *rest: object) -> Tensor | None:
         kernel, known = self._chosen.kernel, len(self._builds)
-        kind = len(x), *((each.decodes, each.drafts, each.spans) for each in rest if isinstance(each, Batch))
+        kind = len(x), *((each.num_decodes, each.drafts, each.spans) for each in rest if isinstance(each, Batch))
         if not self._idle and kind not in self._seen:
             self._seen.add(kind)
             variant = max((count for count in kernel.variants if count <= len(x)), default=1)
@@ -92,7 +92,7 @@ def main() -> None:
             watched: Any = _Watched(operation.chosen, builds, parent)
             operation.candidates[0] = Candidate(operation.chosen.plugin, watched)
         load_weights(plan, DummyReader(_META, plan.max_length))
-        warm_up(Runner(plan, _META), variants(plan))
+        warm_up(ModelRunner(plan, _META), variants(plan))
     parent.send(Finished())
 
 

@@ -42,7 +42,7 @@ def estimate_room(plan: Plan, options: Options) -> Room:
     products = max((spec.token_bytes for spec in specs if isinstance(spec, LinearSpec)), default=0)
     working = plan.token_budget * (max(spec.token_bytes for spec in specs) + 2 * products)
     working += _LIVE_LOGITS * plan.lines * plan.sampling.vocab_size * torch.float32.itemsize + memory.set_aside(plan)
-    states = (plan.seats + plan.snapshots) * state_bytes(plan.layers, plan.operations)
+    states = (plan.max_num_seqs + plan.snapshots) * state_bytes(plan.layers, plan.operations)
     kernels = [
         cast(Any, plan.kernel(layer.spec)) for layer in plan.layers if isinstance(layer, CachedLayer) and layer.spec
     ]

@@ -41,8 +41,8 @@ def store_and_recall(
         )
         entries = (entries.float() / scales).clamp(-largest, largest).to(layout.spec.dtype)
     start = 0
-    for seat, position, tokens in batch.spans:
-        slots = slots_of(batch.page_table[seat], position + tokens, layout.spec.page_size)
+    for req_index, position, tokens in batch.spans:
+        slots = slots_of(batch.block_table[req_index], position + tokens, layout.spec.page_size)
         layout.write(cache, slots[position:], entries[start : start + tokens])
         history = layout.read(cache, slots) if scales is None else layout.read(cache, slots).float() * scales
         for done in range(0, tokens, _QUERIES_AT_ONCE):

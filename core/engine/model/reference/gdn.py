@@ -29,15 +29,15 @@ class DeltaRule(DeltaRuleKernel):
 
     def __call__(self, x: Tensor, weights: DeltaRuleWeights, states: Tensor, batch: Batch) -> Tensor:
         out, start = x.new_zeros(len(x), self.spec.value_heads * self.spec.value_size), 0
-        for row, (seat, position, tokens) in enumerate(batch.spans):
+        for row, (req_index, position, tokens) in enumerate(batch.spans):
             if position == 0:
-                states[seat] = 0
-            own, slot = slice(start, start + tokens), states[seat, : sum(self._sizes)]
+                states[req_index] = 0
+            own, slot = slice(start, start + tokens), states[req_index, : sum(self._sizes)]
             if batch.accepted is None:
                 out[own] = self._row(x[own].float(), weights, slot)
                 start += tokens
                 continue
-            drafts = states[seat, len(slot) :].view(batch.drafts, -1)
+            drafts = states[req_index, len(slot) :].view(batch.drafts, -1)
             if accepted := int(batch.accepted[row]):
                 self._row(drafts[:accepted], weights, slot)
             if tokens:

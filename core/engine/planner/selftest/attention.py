@@ -36,10 +36,12 @@ def compare_attention(
         batch = make_verifying(spans, kernel.spec.drafts, [0] * len(spans), spec.page_size, device)
     else:
         batch = make_batch(spans, spec.page_size, device, padding)
-    old = torch.cat([slots_of(batch.page_table[seat], history, spec.page_size) for seat, history, _ in spans])
-    new, pages = batch.slots[batch.slots >= 0].long(), batch.page_table.numel()
+    old = torch.cat(
+        [slots_of(batch.block_table[req_index], history, spec.page_size) for req_index, history, _ in spans]
+    )
+    new, pages = batch.slot_mapping[batch.slot_mapping >= 0].long(), batch.block_table.numel()
     history = random(len(old), spec.vectors, spec.size).to(spec.dtype)
-    reference, call = make_case(kernel, random, len(batch.slots), max(map(sum, rows)))
+    reference, call = make_case(kernel, random, len(batch.slot_mapping), max(map(sum, rows)))
 
     def run(attention: Any) -> tuple[Tensor, Tensor]:
         cache = attention.layout.allocate(pages, device)
@@ -57,8 +59,8 @@ def compare_attention(
 
 
 def _real_results(results: Tensor, batch: Batch) -> Tensor:
-    if len(results) != len(batch.slots):
-        raise MismatchError(f"its result has {len(results)} tokens, not {len(batch.slots)}")
+    if len(results) != len(batch.slot_mapping):
+        raise MismatchError(f"its result has {len(results)} tokens, not {len(batch.slot_mapping)}")
     if batch.drafts and not results[batch.positions < 0].isfinite().all():
         raise MismatchError("its results for padding are not finite")
     return results[batch.positions >= 0]
@@ -121,10 +123,11 @@ def compare_delta_rule(kernel: DeltaRuleKernel, steps: Sequence[Sequence[int]], 
     positions = [0] * seats
     for counts in steps:
         spans = sorted(
-            (Span(seat, positions[seat], n) for seat, n in enumerate(counts) if n), key=lambda s: s.tokens > 1
+            (Span(req_index, positions[req_index], n) for req_index, n in enumerate(counts) if n),
+            key=lambda s: s.tokens > 1,
         )
         batch = make_batch(spans, 16, device, padding=int(max(counts) == 1))
-        x, tokens = random(len(batch.slots), spec.width, dtype=spec.dtype), sum(counts)
+        x, tokens = random(len(batch.slot_mapping), spec.width, dtype=spec.dtype), sum(counts)
         expected = reference(x, weights, expected_states, batch)[:tokens]
         # The norm magnifies the rounding of a head whose result nearly cancels, so a step is judged as one row.
         got = kernel(x, weights, states, batch)[:tokens]
@@ -151,18 +154,20 @@ def compare_delta_drafts(kernel: DeltaRuleKernel, device: torch.device) -> None:
         ((1, spec.taps), None),
         ((1, 1), None),
     ]:
-        spans = [Span(seat, positions[seat] if count else -1, count) for seat, count in enumerate(counts)]
+        spans = [
+            Span(req_index, positions[req_index] if count else -1, count) for req_index, count in enumerate(counts)
+        ]
         batch = make_verifying(spans, drafts, accepted, 16, device) if kept else make_batch(spans, 16, device)
-        x = random(len(batch.slots), spec.width, dtype=spec.dtype)
+        x = random(len(batch.slot_mapping), spec.width, dtype=spec.dtype)
         got, rows = _real_results(kernel(x, weights, states, batch), batch), x[batch.positions >= 0].split(counts)
         if any(counts):
             expected = reference(torch.cat(rows), weights, expected_states.clone(), make_batch(spans, 16, device))
             results.append((got[None], expected[None]))
-        for seat, count in enumerate(kept or counts):
+        for req_index, count in enumerate(kept or counts):
             if count:
-                own = make_batch([Span(seat, positions[seat], count)], 16, device)
-                reference(rows[seat][:count], weights, expected_states, own)
-            positions[seat], accepted[seat] = positions[seat] + count, max(count - 1, 0) if kept else 0
+                own = make_batch([Span(req_index, positions[req_index], count)], 16, device)
+                reference(rows[req_index][:count], weights, expected_states, own)
+            positions[req_index], accepted[req_index] = positions[req_index] + count, max(count - 1, 0) if kept else 0
     for got, expected in results:  # only now, so that a run that only compiles has launched everything
         require_close("result with drafts", got, expected, spec.dtype)
     if not states[2].isnan().all():

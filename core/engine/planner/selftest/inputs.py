@@ -57,23 +57,23 @@ class Random:
 def make_batch(spans: Sequence[Span], page_size: int, device: torch.device, padding: int = 0) -> Batch:
     """Its pages are shuffled. Padding rows name seat 0, as the runner's do."""
     seats, columns = (
-        max(span.seat for span in spans) + 1,
+        max(span.req_index for span in spans) + 1,
         -(-max(span.position + span.tokens for span in spans) // page_size),
     )
     table = torch.randperm(seats * columns, generator=torch.Generator().manual_seed(0)).view(seats, columns)
-    slots = [slots_of(table[seat], first + count, page_size)[first:] for seat, first, count in spans]
+    slots = [slots_of(table[req_index], first + count, page_size)[first:] for req_index, first, count in spans]
 
     def integers(values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=device)
 
     return Batch(
         positions=integers([first + i for _, first, count in spans for i in range(count)] + [-1] * padding),
-        slots=integers(torch.cat(slots).tolist() + [-1] * padding),
-        seats=integers([span.seat for span in spans] + [0] * padding),
-        starts=integers([0, *accumulate([span.tokens for span in spans] + [1] * padding)]),
-        page_table=table.to(device, torch.int32),
+        slot_mapping=integers(torch.cat(slots).tolist() + [-1] * padding),
+        req_indices=integers([span.req_index for span in spans] + [0] * padding),
+        cu_seqlens_q=integers([0, *accumulate([span.tokens for span in spans] + [1] * padding)]),
+        block_table=table.to(device, torch.int32),
         decode_context=integers([sum(first + 1 for _, first, count in spans if count == 1)]),
-        decodes=sum(span.tokens == 1 for span in spans) + padding,
+        num_decodes=sum(span.tokens == 1 for span in spans) + padding,
         spans=tuple(spans),
     )
 
@@ -92,12 +92,12 @@ def make_verifying(
     return dataclasses.replace(
         plain,
         positions=spread(plain.positions),
-        slots=spread(plain.slots),
-        seats=functional.pad(plain.seats, (0, 1)),
-        starts=torch.arange(len(lengths) + 1, dtype=torch.int32, device=device) * (1 + drafts),
-        decode_context=plain.seats.new_tensor([sum(span.position + 1 for span in spans)]),
-        decodes=0,
+        slot_mapping=spread(plain.slot_mapping),
+        req_indices=functional.pad(plain.req_indices, (0, 1)),
+        cu_seqlens_q=torch.arange(len(lengths) + 1, dtype=torch.int32, device=device) * (1 + drafts),
+        decode_context=plain.req_indices.new_tensor([sum(span.position + 1 for span in spans)]),
+        num_decodes=0,
         spans=tuple(spans),
         drafts=drafts,
-        accepted=plain.seats.new_tensor([*accepted, 0]),
+        accepted=plain.req_indices.new_tensor([*accepted, 0]),
     )

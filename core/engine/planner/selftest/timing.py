@@ -72,14 +72,14 @@ def _moe(kernel: MoeKernel, tokens: int, random: Random) -> Calls:
 
 def _batch(tokens: int, page_size: int, device: torch.device) -> Batch:
     rows = _DECODING_ROWS if tokens == 1 else 1
-    return make_batch([Span(seat, _CONTEXT, tokens) for seat in range(rows)], page_size, device)
+    return make_batch([Span(req_index, _CONTEXT, tokens) for req_index in range(rows)], page_size, device)
 
 
 @_calls.register
 def _attention(kernel: PagedAttentionKernel | LatentAttentionKernel, tokens: int, random: Random) -> Calls:
     batch, layout = _batch(tokens, kernel.spec.cache.page_size, random.device), kernel.layout
-    _, call = attention.make_case(kernel, random, len(batch.slots), _CONTEXT + tokens)
-    pages = batch.page_table.numel()
+    _, call = attention.make_case(kernel, random, len(batch.slot_mapping), _CONTEXT + tokens)
+    pages = batch.block_table.numel()
     caches = [layout.allocate(pages, random.device).fill_(1) for _ in _copies(pages * layout.page_bytes)]
     return [functools.partial(call, kernel, cache, batch) for cache in caches]
 
@@ -87,5 +87,5 @@ def _attention(kernel: PagedAttentionKernel | LatentAttentionKernel, tokens: int
 @_calls.register
 def _delta_rule(kernel: DeltaRuleKernel, tokens: int, random: Random) -> Calls:
     batch, states = _batch(tokens, 16, random.device), kernel.allocate(_DECODING_ROWS, random.device).zero_()
-    x = random(len(batch.slots), kernel.spec.width, dtype=kernel.spec.dtype)
+    x = random(len(batch.slot_mapping), kernel.spec.width, dtype=kernel.spec.dtype)
     return [functools.partial(kernel, x, attention.delta_weights(kernel.spec, random), states, batch)]

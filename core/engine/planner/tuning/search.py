@@ -49,7 +49,7 @@ def shipped(operation: Operation) -> Candidate:
 
 
 def _tunables(plan: Plan, operation: Operation) -> Iterator[Tunable]:
-    most = plan.seats if operation.spec == plan.model.head.spec else plan.token_budget
+    most = plan.max_num_seqs if operation.spec == plan.model.head.spec else plan.token_budget
     kernel = shipped(operation).kernel
     for tunable in kernel.tunables():
         if max(count for count in kernel.variants if count <= tunable.tokens) <= most:  # or it is never launched

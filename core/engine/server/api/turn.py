@@ -12,7 +12,7 @@ from engine.frontend.chat.calls import NAME
 from engine.frontend.chat.constraints import Calls, constrain
 from engine.frontend.chat.parser import Parser
 from engine.frontend.chat.template import Conversation
-from engine.frontend.frontend import Front
+from engine.frontend.frontend import Frontend
 from engine.server.api import limits
 from engine.server.api.bodies import Generation
 from engine.server.api.choice import Choice, Reading
@@ -50,10 +50,10 @@ class Turn:
         if self.tool_choice == "none":
             self._functions, self.conversation.tools = {}, ()
 
-    def tokenize(self, front: Front) -> list[int]:
+    def tokenize(self, front: Frontend) -> list[int]:
         return front.tokenizer.encode(front.chat.render(self.conversation), add_special_tokens=self.add_special_tokens)
 
-    def prepare(self, front: Front, body: Generation, params: SamplingParams, *, cut_to_fit: bool) -> list[Choice]:
+    def prepare(self, front: Frontend, body: Generation, params: SamplingParams, *, cut_to_fit: bool) -> list[Choice]:
         """Slow, and safe in a thread."""
         chat, calls = front.chat, self._calls(beside_a_form=bool(params.structured_outputs))
         if self._functions and self.tool_choice == "auto" and not chat.knows_calls:

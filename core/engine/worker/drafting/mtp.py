@@ -22,8 +22,8 @@ class Mtp(Drafter):
 
     def __init__(self, plan: Plan, predictor: Predictor, seats: InputBuilder, replays: Replays, logits: Tensor) -> None:
         self._predictor, self._seats, self._replays, self._logits = predictor, seats, replays, logits
-        self._page_size, self._spare = plan.page_size, plan.seats
-        self._states = logits.new_zeros(plan.seats + 1, plan.model.embedding.hidden_size)
+        self._page_size, self._spare = plan.page_size, plan.max_num_seqs
+        self._states = logits.new_zeros(plan.max_num_seqs + 1, plan.model.embedding.hidden_size)
         """By seat, the state that its next pass starts from. Padding rows share the spare one."""
 
     def observe(self, inputs: Inputs, stream: Tensor) -> None:
@@ -32,13 +32,15 @@ class Mtp(Drafter):
     def _observe(self, inputs: Inputs, stream: Tensor) -> None:
         batch, seats = inputs.batch, self._seats
         lasts = (
-            batch.starts[:-1] + seats.accepted.index_select(0, batch.seats) if batch.drafts else batch.starts[1:] - 1
+            batch.cu_seqlens_q[:-1] + seats.accepted.index_select(0, batch.req_indices)
+            if batch.drafts
+            else batch.cu_seqlens_q[1:] - 1
         )
         following = seats.tokens(inputs).roll(-1)
-        following.index_put_((lasts,), seats.last_tokens.index_select(0, batch.seats))
+        following.index_put_((lasts,), seats.last_tokens.index_select(0, batch.req_indices))
         states = self._predictor.model_state(stream)
         self._predictor.remember(states, following, batch)
-        owners = torch.where(batch.positions.index_select(0, lasts) < 0, self._spare, batch.seats)
+        owners = torch.where(batch.positions.index_select(0, lasts) < 0, self._spare, batch.req_indices)
         self._states.index_put_((owners,), states.index_select(0, lasts))
 
     def propose(self, inputs: Inputs, pick: Pick) -> None:
@@ -49,13 +51,15 @@ class Mtp(Drafter):
 
     def _predict(self, inputs: Inputs, draft: int) -> None:
         """The pass for the draft at position i runs at i - 2. Rows that want fewer drafts are its padding."""
-        batch, rows, size = inputs.batch, len(inputs.batch.seats), self._page_size
+        batch, rows, size = inputs.batch, len(inputs.batch.req_indices), self._page_size
         positions = (batch.positions.view(rows, -1)[:, draft + 1] - 2).clamp(min=-1)
         padding, places = positions < 0, positions.clamp(min=0)
-        slots = torch.where(padding, -1, batch.page_table[batch.seats, places // size] * size + places % size)
-        spans = tuple(Span(seat, first + draft - 1, 1) for seat, first, count in batch.spans if count > draft + 1)
+        slots = torch.where(padding, -1, batch.block_table[batch.req_indices, places // size] * size + places % size)
+        spans = tuple(
+            Span(req_index, first + draft - 1, 1) for req_index, first, count in batch.spans if count > draft + 1
+        )
         starts = torch.arange(rows + 1, dtype=torch.int32, device=slots.device)
-        own = Batch(positions, slots, batch.seats, starts, batch.page_table, batch.decode_context, rows, spans)
-        owners, tokens = torch.where(padding, self._spare, batch.seats), inputs.tokens.view(rows, -1)[:, draft]
+        own = Batch(positions, slots, batch.req_indices, starts, batch.block_table, batch.decode_context, rows, spans)
+        owners, tokens = torch.where(padding, self._spare, batch.req_indices), inputs.tokens.view(rows, -1)[:, draft]
         states = self._predictor.predict(self._states.index_select(0, owners), tokens, own, self._logits[:rows])
         self._states.index_put_((owners,), states)

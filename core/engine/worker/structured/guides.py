@@ -61,7 +61,7 @@ class Guides:
         """
         lines, bits, failures = [], [], []
         for index, row in enumerate(row for row in step.rows if row.samples):
-            if not (guide := self._guides.get(step.guided.get(row.seat, -1))):
+            if not (guide := self._guides.get(step.guided.get(row.req_index, -1))):
                 continue
             try:
                 masks = [guide.mask(), *(guide.masks_after(drafts[index], _SLOW_SECONDS) if drafts else ())]

@@ -84,18 +84,21 @@ class PagedAttention(Tiled, PagedAttentionKernel):
     def __call__(self, qkv: Tensor, weights: PagedAttentionWeights, cache: Tensor, batch: Batch) -> Tensor:
         tokens, width = qkv.shape[0], self.spec.heads * self.spec.head_size
         out = qkv.new_empty(tokens, width)
-        given = (qkv, weights.rope, weights.head_norm, cache, weights.cache_scales, batch.positions, batch.slots)
-        if batch.decodes or batch.drafts:
+        given = (qkv, weights.rope, weights.head_norm, cache, weights.cache_scales, batch.positions, batch.slot_mapping)
+        if batch.num_decodes or batch.drafts:
             self._attend_short_rows(given, batch, out)
-        if tokens > batch.decodes and not batch.drafts:
+        if tokens > batch.num_decodes and not batch.drafts:
             at_once = max(_AT_ONCE // self._shape.block, 1)
-            grid = (tokens - batch.decodes, ceil_div(self.spec.heads, at_once) + ceil_div(self.spec.kv_heads, at_once))
+            grid = (
+                tokens - batch.num_decodes,
+                ceil_div(self.spec.heads, at_once) + ceil_div(self.spec.kv_heads, at_once),
+            )
             launch(
                 triton_kernels.turn_and_store,
                 grid,
                 *given,
                 out,
-                batch.decodes,
+                batch.num_decodes,
                 SHAPE=self._shape,
                 AT_ONCE=at_once,
                 num_warps=2,
@@ -113,14 +116,14 @@ class PagedAttention(Tiled, PagedAttentionKernel):
         return out
 
     def _attend_short_rows(self, given: tuple[Tensor | None, ...], batch: Batch, out: Tensor) -> None:
-        (tiles, splitter), rows = self._splits[batch.drafts], batch.decodes or batch.seats.shape[0]
+        (tiles, splitter), rows = self._splits[batch.drafts], batch.num_decodes or batch.req_indices.shape[0]
         (parts, masses, most), run = splitter.allocate(batch, rows), 1 + batch.drafts
         members = min(next_power_of_two(self._group), SMALLEST_DOT)
         launch(
             triton_kernels.verify if batch.drafts else triton_kernels.decode,
             (tiles, rows, most),
-            *(*given, batch.seats, batch.page_table, batch.decode_context, parts, masses, out),
-            *(batch.page_table.shape[1], most),
+            *(*given, batch.req_indices, batch.block_table, batch.decode_context, parts, masses, out),
+            *(batch.block_table.shape[1], most),
             SHAPE=self._shape,
             QUERIES=SMALLEST_DOT,
             SHARES=splitter.shares,
@@ -131,13 +134,13 @@ class PagedAttention(Tiled, PagedAttentionKernel):
         splitter.merge(parts, masses, batch, out)
 
     def _attend_longer_rows(self, cache: Tensor, scales: Tensor | None, batch: Batch, out: Tensor) -> None:
-        first = batch.decodes
-        tokens, rows = out.shape[0] - first, batch.seats.shape[0] - first
+        first = batch.num_decodes
+        tokens, rows = out.shape[0] - first, batch.req_indices.shape[0] - first
         launch(
             triton_kernels.prefill,
             ((tokens * self._group // self._prefill.queries + rows) * self.spec.kv_heads,),
-            *(out, cache, scales, batch.positions, batch.seats, batch.starts, batch.page_table),
-            *(batch.page_table.shape[1], first, rows),
+            *(out, cache, scales, batch.positions, batch.req_indices, batch.cu_seqlens_q, batch.block_table),
+            *(batch.block_table.shape[1], first, rows),
             SHAPE=self._shape,
             **self._prefill.constants,
             **self._options,

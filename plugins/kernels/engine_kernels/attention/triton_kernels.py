@@ -157,11 +157,11 @@ def decode(
     GROUP: tl.constexpr = SHAPE.heads // SHAPE.kv_heads
     kv_head, tile = tl.program_id(0) % SHAPE.kv_heads, tl.program_id(0) // SHAPE.kv_heads
     row, split = tl.program_id(1), tl.program_id(2)
-    position, slot, seat = tl.load(positions + row), tl.load(slots + row), tl.load(seats + row)
+    position, slot, req_index = tl.load(positions + row), tl.load(slots + row), tl.load(seats + row)
     count, span = split_context(position, context, most, SHARES, KEYS)
     if split < count:
         start, end = split * span, tl.minimum(split * span + span, position)
-        pages = table + seat.to(tl.int64) * table_width
+        pages = table + req_index.to(tl.int64) * table_width
         ahead = _find_pages(pages, start, end, SHAPE, KEYS)
         token, angles = qkv + row * SHAPE.width, rope + tl.maximum(position, 0) * SHAPE.rotary
         members = tile * QUERIES + tl.arange(0, MEMBERS)[:, None]
@@ -229,7 +229,7 @@ def verify(
     GROUP: tl.constexpr = SHAPE.heads // SHAPE.kv_heads
     kv_head, tile = tl.program_id(0) % SHAPE.kv_heads, tl.program_id(0) // SHAPE.kv_heads
     row, split = tl.program_id(1), tl.program_id(2)
-    position, seat = tl.load(positions + row * RUN), tl.load(seats + row)
+    position, req_index = tl.load(positions + row * RUN), tl.load(seats + row)
     count, span = split_context(position, context, most, SHARES, KEYS)
     if split < count:
         pairs = tile * QUERIES + tl.arange(0, QUERIES)
@@ -252,7 +252,7 @@ def verify(
         scale, value_scale = _scales(cache_scales, SHAPE)
         highest = tl.full((QUERIES,), NO_SCORE, tl.float32)
         total = tl.zeros((QUERIES,), tl.float32) + (position < 0)  # a padding row has no keys
-        sums, pages = tl.zeros((QUERIES, SHAPE.block), tl.float32), table + seat.to(tl.int64) * table_width
+        sums, pages = tl.zeros((QUERIES, SHAPE.block), tl.float32), table + req_index.to(tl.int64) * table_width
         seen, ahead = tl.minimum(last_seen, end - 1), _find_pages(pages, start, end, SHAPE, KEYS)
         source, state = (cache, pages, kv_head), (highest, total, sums)
         highest, total, sums = _attend(state, queries, seen, source, ahead, start, end, scale, SHAPE, KEYS, FLIPPED)

@@ -85,9 +85,9 @@ class DeltaRule(Tiled, DeltaRuleKernel):
         if batch.drafts:
             launch(
                 triton_steps.verify_delta,
-                (self.spec.value_heads, batch.seats.shape[0]),
+                (self.spec.value_heads, batch.req_indices.shape[0]),
                 *(x, weights.convolution, weights.log_rate, weights.bias, weights.norm),
-                *(states, batch.positions, batch.seats, batch.accepted, out),
+                *(states, batch.positions, batch.req_indices, batch.accepted, out),
                 SHAPE=self._shape,
                 DRAFTS=batch.drafts,
                 num_warps=self._tile.step_warps,
@@ -95,18 +95,18 @@ class DeltaRule(Tiled, DeltaRuleKernel):
             )
             return out
         heads, results = self.spec.value_heads, torch.empty_like(out)
-        if batch.decodes:
+        if batch.num_decodes:
             half = self._shape.value_block // 2
             launch(
                 triton_steps.step_delta,
-                (heads * ceil_div(self.spec.value_size, half), batch.decodes),
+                (heads * ceil_div(self.spec.value_size, half), batch.num_decodes),
                 *(x, weights.convolution, weights.log_rate, weights.bias),
-                *(states, batch.positions, batch.seats, results),
+                *(states, batch.positions, batch.req_indices, results),
                 SHAPE=self._shape,
                 COLUMNS=half,
                 num_warps=max(self._tile.step_warps // 2, 1),
             )
-        if x.shape[0] > batch.decodes:
+        if x.shape[0] > batch.num_decodes:
             self._run_chunks(x, self._convolve(x, weights, states, batch), weights, states, batch, results)
         at_once = max(_AT_ONCE // self._shape.value_block, 1)
         grid = (x.shape[0], ceil_div(heads, at_once))
@@ -114,9 +114,9 @@ class DeltaRule(Tiled, DeltaRuleKernel):
         return out
 
     def _convolve(self, x: Tensor, weights: DeltaRuleWeights, states: Tensor, batch: Batch) -> Tensor:
-        spec, first = self.spec, batch.decodes
-        rows, mixed = batch.seats.shape[0] - first, x.new_empty(x.shape[0], spec.channels)
-        where = (states, batch.positions, batch.seats, batch.starts)
+        spec, first = self.spec, batch.num_decodes
+        rows, mixed = batch.req_indices.shape[0] - first, x.new_empty(x.shape[0], spec.channels)
+        where = (states, batch.positions, batch.req_indices, batch.cu_seqlens_q)
         for keyed, heads in ((True, 2 * spec.key_heads), (False, spec.value_heads)):
             grid = ((x.shape[0] - first) // _CONVOLVED_AT_ONCE + rows, heads)
             given = (x, weights.convolution, *where, mixed, first, rows)
@@ -136,8 +136,8 @@ class DeltaRule(Tiled, DeltaRuleKernel):
     def _run_chunks(
         self, x: Tensor, mixed: Tensor, weights: DeltaRuleWeights, states: Tensor, batch: Batch, results: Tensor
     ) -> None:
-        spec, tile, first = self.spec, self._tile, batch.decodes
-        tokens, heads, rows = x.shape[0], spec.value_heads, batch.seats.shape[0] - first
+        spec, tile, first = self.spec, self._tile, batch.num_decodes
+        tokens, heads, rows = x.shape[0], spec.value_heads, batch.req_indices.shape[0] - first
         sizes = (spec.key_size, spec.value_size, tile.tokens)
         solved = (
             x.new_empty(tokens, heads, dtype=torch.float32),
@@ -146,7 +146,7 @@ class DeltaRule(Tiled, DeltaRuleKernel):
         launch(
             triton_chunks.solve_chunks,
             ((tokens - first) // tile.tokens + rows, heads),
-            *(x, mixed, weights.log_rate, weights.bias, batch.starts, *solved, first, rows),
+            *(x, mixed, weights.log_rate, weights.bias, batch.cu_seqlens_q, *solved, first, rows),
             SHAPE=self._shape,
             TOKENS=tile.tokens,
             num_warps=tile.warps,
@@ -156,7 +156,7 @@ class DeltaRule(Tiled, DeltaRuleKernel):
         launch(
             triton_chunks.scan_chunks,
             (ceil_div(spec.value_size, tile.columns), heads, rows),
-            *(mixed, *solved, states, batch.positions, batch.seats, batch.starts, results, first),
+            *(mixed, *solved, states, batch.positions, batch.req_indices, batch.cu_seqlens_q, results, first),
             SHAPE=self._shape,
             **tile.constants,
             **self._options,

@@ -134,14 +134,14 @@ class LatentAttention(Tiled, LatentAttentionKernel):
     ) -> Tensor:
         spec, tokens = self.spec, queries.shape[0]
         rotated, out = (queries.new_empty(tokens, spec.heads * size) for size in (spec.rotary_size, spec.value_size))
-        short = tokens if batch.drafts else batch.decodes
+        short = tokens if batch.drafts else batch.num_decodes
         absorbed = queries.new_empty(max(short, 1), spec.heads, spec.latent_size)  # an empty one has no address
         absorbing = self._count_by_head(short, spec.latent_size)
         launch(
             triton_heads.prepare_latent,
             (absorbing + tokens * (1 + ceil_div(spec.heads, _TURNED_AT_ONCE)),),
             *(queries, projected, packed.rope, packed.norm, packed.expansion, cache, packed.cache_scales),
-            *(batch.positions, batch.slots, rotated, absorbed, short, absorbing),
+            *(batch.positions, batch.slot_mapping, rotated, absorbed, short, absorbing),
             SHAPE=self._shape,
             AT_ONCE=_TURNED_AT_ONCE,
             **self._by_head,
@@ -173,8 +173,8 @@ class LatentAttention(Tiled, LatentAttentionKernel):
         launch(
             triton_attention.decode_latent,
             (tiles, rows, most),
-            *(absorbed, rotated, cache, packed.cache_scales, batch.positions, batch.seats, batch.page_table),
-            *(batch.decode_context, parts, masses, results, batch.page_table.shape[1], most),
+            *(absorbed, rotated, cache, packed.cache_scales, batch.positions, batch.req_indices, batch.block_table),
+            *(batch.decode_context, parts, masses, results, batch.block_table.shape[1], most),
             SHAPE=self._shape,
             RUN=1 + batch.drafts,
             SHARES=splitter.shares,
@@ -194,10 +194,10 @@ class LatentAttention(Tiled, LatentAttentionKernel):
     def _attend_longer_rows(
         self, queries: Tensor, rotated: Tensor, packed: LatentAttentionWeights, cache: Tensor, batch: Batch, out: Tensor
     ) -> None:
-        spec, first, table = self.spec, batch.decodes, batch.page_table
-        tokens, rows = queries.shape[0], batch.seats.shape[0] - first
+        spec, first, table = self.spec, batch.num_decodes, batch.block_table
+        tokens, rows = queries.shape[0], batch.req_indices.shape[0] - first
         total = sum(span.position + span.tokens for span in batch.spans[first:])  # only decode steps are captured
-        ends = (batch.positions[batch.starts[first + 1 :] - 1] + 1).cumsum(0, dtype=torch.int32)
+        ends = (batch.positions[batch.cu_seqlens_q[first + 1 :] - 1] + 1).cumsum(0, dtype=torch.int32)
         carried, masses = (
             torch.empty_like(out, dtype=torch.float32),
             out.new_empty(tokens, spec.heads, dtype=torch.float32),
@@ -212,7 +212,7 @@ class LatentAttention(Tiled, LatentAttentionKernel):
             launch(
                 triton_attention.gather_latents,
                 (programs,),
-                *(cache, packed.cache_scales, batch.seats, table, ends, latents, shared),
+                *(cache, packed.cache_scales, batch.req_indices, table, ends, latents, shared),
                 *(table.shape[1], first, rows, first_key, keys),
                 SHAPE=self._shape,
                 AT_ONCE=_GATHERED_AT_ONCE,
@@ -221,7 +221,7 @@ class LatentAttention(Tiled, LatentAttentionKernel):
             launch(
                 triton_attention.prefill_latent,
                 ((tokens - first) // self._prefill.queries + rows, spec.heads),
-                *(queries, rotated, expanded, shared, batch.positions, batch.starts, ends, carried, masses, out),
+                *(queries, rotated, expanded, shared, batch.positions, batch.cu_seqlens_q, ends, carried, masses, out),
                 *(first, rows, first_key, keys),
                 SHAPE=self._shape,
                 **self._prefill.constants,

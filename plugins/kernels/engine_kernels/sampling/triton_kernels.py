@@ -202,11 +202,11 @@ def pick(
                 floor = _top_k_floor(logits, listing, maxima, floor, top_k, VOCAB, WIDTH, AT_ONCE)
             if floor > -_INFINITY:
                 mass, token = _scan(logits, listing, maxima, floor, temperature, key, False, VOCAB, WIDTH, AT_ONCE)
-            unsure = top_p < 1
-            while unsure:
+            pending_drafts = top_p < 1
+            while pending_drafts:
                 value = tl.load(logits + token)
                 ahead, _unused = _scan(logits, listing, maxima, value, temperature, None, True, VOCAB, WIDTH, AT_ONCE)
-                unsure = (ahead >= top_p * mass) & (value < highest)
-                if unsure:
+                pending_drafts = (ahead >= top_p * mass) & (value < highest)
+                if pending_drafts:
                     ahead, token = _scan(logits, listing, maxima, value, temperature, key, True, VOCAB, WIDTH, AT_ONCE)
     tl.store(out + row, token)

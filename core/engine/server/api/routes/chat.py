@@ -7,7 +7,7 @@ from pydantic import Field
 
 from engine.frontend.chat import history
 from engine.frontend.chat.template import Conversation
-from engine.frontend.frontend import Front
+from engine.frontend.frontend import Frontend
 from engine.server.api.bodies import Body, Choices, Effort, Listed, Strict
 from engine.server.api.turn import Turn, tool
 from engine.server.api.writers.chat import ChatWriter
@@ -73,7 +73,7 @@ class Chat(Choices, Templated):
     parallel_tool_calls: bool | None = None
     include_reasoning: bool | None = None
 
-    def prepare(self, front: Front, model: str) -> ChatWriter:
+    def prepare(self, front: Frontend, model: str) -> ChatWriter:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs `logprobs: true`.", "top_logprobs")
         params = self.choice_sampling(

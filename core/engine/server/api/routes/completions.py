@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import StrictInt
 
-from engine.frontend.frontend import Front
+from engine.frontend.frontend import Frontend
 from engine.server.api import limits
 from engine.server.api.bodies import Choices, Listed
 from engine.server.api.choice import Choice
@@ -24,7 +24,7 @@ class Completion(Choices):
     def prompt_only(self) -> bool:
         return self.max_tokens == 0 and bool(self.echo)
 
-    def prepare(self, front: Front, model: str) -> CompletionWriter:
+    def prepare(self, front: Frontend, model: str) -> CompletionWriter:
         own: dict[str, Any] = {"logprobs": self.logprobs}
         if self.max_tokens is not None:
             own["max_tokens"] = 1 if self.prompt_only else self.max_tokens  # a step always samples

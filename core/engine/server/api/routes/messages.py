@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from engine.frontend.chat.history import Message, only_text
 from engine.frontend.chat.template import Conversation
-from engine.frontend.frontend import Front
+from engine.frontend.frontend import Frontend
 from engine.server.api.bodies import Body, Effort, Generation, Listed, Strict
 from engine.server.api.errors import Json
 from engine.server.api.turn import Turn, tool
@@ -163,7 +163,7 @@ class CountTokens(Body):
             hide_reasoning=bool(self.thinking and self.thinking.display == "omitted"),
         )
 
-    def answer(self, front: Front) -> Json:
+    def answer(self, front: Frontend) -> Json:
         return {"input_tokens": len(self.turn().tokenize(front))}
 
 
@@ -171,7 +171,7 @@ class Messages(CountTokens, Generation):
     max_tokens: int
     stop_sequences: Listed[str] | None = None
 
-    def prepare(self, front: Front, model: str) -> MessageWriter:
+    def prepare(self, front: Frontend, model: str) -> MessageWriter:
         stops = [*([self.stop] if isinstance(self.stop, str) else self.stop or ()), *(self.stop_sequences or ())]
         form = self.output_config.format if self.output_config else None
         structure = {"json": form.schema_} if form else None

@@ -6,7 +6,7 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from engine.frontend.chat.history import Message, as_text
 from engine.frontend.chat.template import Conversation
-from engine.frontend.frontend import Front
+from engine.frontend.frontend import Frontend
 from engine.server.api.bodies import Body, Effort, Generation, Listed, Strict
 from engine.server.api.errors import Json
 from engine.server.api.turn import Turn, tool
@@ -114,7 +114,7 @@ class Responses(Generation):
     reasoning: ReasoningConfig | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
-    def prepare(self, front: Front, model: str) -> ResponseWriter:
+    def prepare(self, front: Frontend, model: str) -> ResponseWriter:
         structure = self.text.format.structure() if self.text and self.text.format else None
         params = self.sampling(front.defaults, structure, max_tokens=self.max_output_tokens)
         choice, names = self.tool_choice or "auto", None

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import StrictInt
 
-from engine.frontend.frontend import Front
+from engine.frontend.frontend import Frontend
 from engine.server.api.bodies import Body, Listed
 from engine.server.api.errors import Json
 from engine.server.api.routes.chat import Templated
@@ -18,7 +18,7 @@ class Tokenize(Templated):
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
 
-    def answer(self, front: Front) -> Json:
+    def answer(self, front: Frontend) -> Json:
         if self.messages is not None and self.prompt is None:
             turn = Turn(conversation=self.conversation(self.messages), add_special_tokens=bool(self.add_special_tokens))
             tokens = turn.tokenize(front)
@@ -36,5 +36,5 @@ class Tokenize(Templated):
 class Detokenize(Body):
     tokens: Listed[StrictInt]
 
-    def answer(self, front: Front) -> Json:
+    def answer(self, front: Frontend) -> Json:
         return {"prompt": front.tokenizer.decode(front.checked(self.tokens, "tokens"))}

@@ -4,7 +4,7 @@ import itertools
 import time
 from typing import Any
 
-from engine.frontend.frontend import Front
+from engine.frontend.frontend import Frontend
 from engine.server.api.choice import Choice, count_tokens, new_id
 from engine.server.api.errors import Json
 from engine.server.api.writers.blocks import Block, BlockWriter
@@ -14,7 +14,7 @@ _PREFIXES = {"content": "msg", "reasoning": "rs", "call": "fc"}
 
 
 class ResponseWriter(BlockWriter):
-    def __init__(self, choice: Choice, settings: Json, front: Front) -> None:
+    def __init__(self, choice: Choice, settings: Json, front: Frontend) -> None:
         super().__init__(choice)
         self._head = {"id": f"resp_{new_id()}", "object": "response", "created_at": int(time.time()), **settings}
         self._head |= {"status": "in_progress", "output": [], "error": None, "incomplete_details": None, "usage": None}
