@@ -3,12 +3,15 @@
 from engine.spec.attention import PagedAttentionKernel, PagedAttentionSpec, PagedAttentionWeights
 from engine.spec.batch import Batch, Span
 from engine.spec.cache import CacheSpec, KVLayout
+from engine.spec.cache_group import CacheGroup
+from engine.spec.examples import MismatchError, Random, require_close
 from engine.spec.gdn import DeltaRuleKernel, DeltaRuleSpec, DeltaRuleWeights
 from engine.spec.hooks import API_VERSION, Answer, hookimpl
-from engine.spec.kernel import Kernel, Norm, Refusal, Spec, Tunable
+from engine.spec.kernel import Kernel, Norm, Phase, Refusal, Spec, Tunable
 from engine.spec.linear import LinearKernel, LinearSpec, LinearWeights
 from engine.spec.mla import LatentAttentionKernel, LatentAttentionSpec, LatentAttentionWeights, QueryGrowth
 from engine.spec.moe import MoeKernel, MoeSpec, MoeWeights, Routing
+from engine.spec.op import Case, Op
 from engine.spec.sampling import NO_TOKEN, SamplingBatch, SamplingKernel, SamplingSpec
 from engine.spec.target import Build, Family, Target, Toolchain
 from engine.spec.weights import Matrix, WeightFormat
@@ -19,7 +22,9 @@ __all__ = [
     "Answer",
     "Batch",
     "Build",
+    "CacheGroup",
     "CacheSpec",
+    "Case",
     "DeltaRuleKernel",
     "DeltaRuleSpec",
     "DeltaRuleWeights",
@@ -33,14 +38,18 @@ __all__ = [
     "LinearSpec",
     "LinearWeights",
     "Matrix",
+    "MismatchError",
     "MoeKernel",
     "MoeSpec",
     "MoeWeights",
     "Norm",
+    "Op",
     "PagedAttentionKernel",
     "PagedAttentionSpec",
     "PagedAttentionWeights",
+    "Phase",
     "QueryGrowth",
+    "Random",
     "Refusal",
     "Routing",
     "SamplingBatch",
@@ -53,4 +62,5 @@ __all__ = [
     "Tunable",
     "WeightFormat",
     "hookimpl",
+    "require_close",
 ]

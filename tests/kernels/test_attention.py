@@ -5,6 +5,7 @@ import torch
 
 from engine.planner.selftest.attention import compare_attention
 from engine.plugin import CacheSpec, Norm, PagedAttentionSpec, PagedAttentionWeights
+from engine_kernels.attention import split_kv
 from support.offsets import far_page_equals_first
 from support.plugins import DEVICE, HALVES, KERNEL_FAMILIES, family, target_for
 

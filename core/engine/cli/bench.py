@@ -73,7 +73,7 @@ def bench(options: Options, names: Sequence[str], *, repeats: int, as_json: bool
     print(json.dumps(results) if as_json else f"{'start':<8}{results['start_seconds']:10.1f} s")
 
 
-def _time(front: "Front", workload: Workload, generator: random.Random) -> float:
+def _time(front: "Frontend", workload: Workload, generator: random.Random) -> float:
     params = SamplingParams(temperature=0, max_tokens=workload.reply_tokens, ignore_eos=True, detokenize=False)
     ids = range(min(_TOKEN_IDS, front.vocab_size))
     prompts = [generator.choices(ids, k=workload.prompt_tokens) for _ in range(workload.requests)]

@@ -19,6 +19,7 @@ from engine.planner.ranking import Operation, rank
 from engine.planner.tuning import table
 from engine.platform.placement import Placement
 from engine.platform.registry import REFERENCE, Registry
+from engine.spec.cache_group import CacheGroup
 from engine.spec.gdn import DeltaRuleKernel
 from engine.spec.kernel import Kernel, Spec, dtype_name
 from engine.spec.sampling import SamplingSpec
@@ -71,6 +72,15 @@ class Plan:
     def lines(self) -> int:
         """The most that a step has, of logits."""
         return max(self.max_num_seqs, self.verified_rows * (1 + self.drafts))
+
+    @property
+    def block_bytes(self) -> dict[CacheGroup, int]:
+        """By cache group: the size of one block, or of one state, over all of this rank's layers."""
+        sizes: dict[CacheGroup, int] = {}
+        for layer in self.layers:
+            if layer.cache_group and layer.spec:
+                sizes[layer.cache_group] = sizes.get(layer.cache_group, 0) + layer.cache_bytes(self.kernel(layer.spec))
+        return dict(sorted(sizes.items()))
 
     def kernel(self, spec: Spec) -> Kernel[Any]:
         return self.operations[spec].chosen.kernel
@@ -160,7 +170,9 @@ def make_plan(
         slots = int(_CPU_STATE_BYTES if on_cpu else _STATE_SHARE * spare) // each_state
         snapshots = min(max(slots // 4, 2), max(max_num_seqs, 16)) if options.enable_prefix_caching else 0
         if max_num_seqs > (most := max(slots - snapshots, 1)):
-            notes.append(f"Lowered --max-num-seqs from {seats} to {most}: each holds {size(each_state)} of state.")
+            notes.append(
+                f"Lowered --max-num-seqs from {max_num_seqs} to {most}: each holds {size(each_state)} of state."
+            )
             max_num_seqs = most
     return Plan(
         placement=placement,

@@ -13,6 +13,7 @@ from engine.spec.target import Family, Toolchain
 from engine.utils.errors import EngineError
 
 REFERENCE = "reference"
+_BUNDLED = (REFERENCE, "models", "quantization", "drafters")
 
 
 class Plugin:
@@ -33,6 +34,8 @@ class Plugin:
         self.toolchain: Toolchain | None = next(iter(self.ask("engine_toolchain")), None)
         self.architectures: list[Architecture] = self.ask("engine_models")
         self.formats: list[ReasoningFormat | ToolFormat] = self.ask("engine_formats")
+        self.weight_formats: list[Any] = self.ask("engine_weight_formats")
+        self.drafters: list[Any] = self.ask("engine_drafters")
 
     def ask(self, hook: str, **arguments: object) -> list[Any]:
         answers = getattr(self._manager.hook, hook)(**arguments)
@@ -66,10 +69,18 @@ class Registry:
 
     def _bundled_first(self) -> list[Plugin]:
         """So that another plugin's architecture or format replaces the bundled one of that name."""
-        return sorted(self.plugins.values(), key=lambda plugin: plugin.name != "models")
+        return sorted(self.plugins.values(), key=lambda plugin: plugin.name not in _BUNDLED)
 
     def formats(self) -> list[ReasoningFormat | ToolFormat]:
         return [form for plugin in self._bundled_first() for form in plugin.formats]
+
+    def weight_formats(self) -> list[tuple[str, Any]]:
+        """Each with its plugin's name."""
+        return [(plugin.name, each) for plugin in self._bundled_first() for each in plugin.weight_formats]
+
+    def drafters(self) -> list[tuple[str, Any]]:
+        """Each with its plugin's name."""
+        return [(plugin.name, each) for plugin in self._bundled_first() for each in plugin.drafters]
 
     def architecture(self, names: list[str]) -> Architecture:
         known = {one.name: one for plugin in self._bundled_first() for one in plugin.architectures}

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -14,11 +15,12 @@ from engine.spec.kernel import Kernel, Norm, Spec
 class PagedAttentionSpec(Spec, frozen=True, kw_only=True):
     """Grouped-query attention: query head h reads key and value head h // (heads // kv_heads)."""
 
+    last_base_field: ClassVar[str | None] = "drafts"
     heads: int
     kv_heads: int
     head_size: int
     rotary_size: int
-    """Rope turns the first rotary_size elements of a head, pairing i with i + rotary_size / 2."""
+    """RoPE applies to the first rotary_size elements of a head, pairing i with i + rotary_size / 2. 0: no RoPE."""
     scale: float
     dtype: torch.dtype
     cache: CacheSpec
@@ -28,6 +30,8 @@ class PagedAttentionSpec(Spec, frozen=True, kw_only=True):
     """The projection ends with a gate for each query element; the result is multiplied by its sigmoid."""
     drafts: int = 0
     """With speculative decoding, the most that a row can have. See `Batch.drafts`."""
+    window: int | None = None
+    """A feature: the sliding window. A token attends to this many tokens, its own included."""
 
     @property
     def width(self) -> int:
@@ -39,7 +43,8 @@ class PagedAttentionSpec(Spec, frozen=True, kw_only=True):
         return self.width * self.dtype.itemsize
 
     def describe(self) -> str:
-        return f"{self.heads}/{self.kv_heads} heads of {self.head_size}, {self.cache.summary}"
+        window = f", window of {self.window}" if self.window else ""
+        return f"{self.heads}/{self.kv_heads} heads of {self.head_size}{window}, {self.cache.summary}"
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,51 +1,166 @@
-"""Where a step's tokens belong: what attention needs beside the activations."""
+"""A step's attention metadata: which request each token belongs to, and where its cache entry goes."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
+from engine.spec.cache_group import CacheGroup
+from engine.spec.kernel import Kernel
 
-class Span(NamedTuple):
-    """One row of a batch, on the host."""
+_ALIASES = {
+    "slots": "slot_mapping",
+    "seats": "req_indices",
+    "starts": "cu_seqlens_q",
+    "page_table": "block_table",
+    "decodes": "num_decodes",
+}
 
+
+class _Span(NamedTuple):
     req_index: int
     position: int
-    """Of its first token in this step. Above 0, the row has history."""
+    """Of its first token in this step: the number of tokens that are already cached."""
     tokens: int
 
 
+class Span(_Span):
+    """One row of a batch, on the host. `seat` is an alias of `req_index`."""
+
+    __slots__ = ()
+
+    def __new__(cls, *values: int, **named: int) -> Self:
+        return super().__new__(cls, *values, **_with_req_index(named))
+
+    def _replace(self, **changes: int) -> Self:
+        return super()._replace(**_with_req_index(changes))
+
+    @property
+    def seat(self) -> int:
+        return self.req_index
+
+
+def _with_req_index(named: dict[str, int]) -> dict[str, int]:
+    if "seat" in named:
+        named["req_index"] = named.pop("seat")
+    return named
+
+
+class GroupTables(NamedTuple):
+    """The fields of a `Batch` that differ between cache groups."""
+
+    slot_mapping: Tensor
+    block_table: Tensor
+
+
+class _TakesAliases(type):
+    def __call__(cls, *values: Any, **named: Any) -> Any:
+        for alias in _ALIASES.keys() & named.keys():
+            named[_ALIASES[alias]] = named.pop(alias)
+        return super().__call__(*values, **named)
+
+
+def _alias(name: str) -> Any:
+    return property(lambda batch: getattr(batch, _ALIASES[name]), doc=f"An alias of `{_ALIASES[name]}`.")
+
+
 @dataclass(frozen=True, slots=True)
-class Batch:
-    """A row is one request's run of tokens in this step. Rows of one token come first.
+class Batch(metaclass=_TakesAliases):
+    """The attention metadata of a step. A row is one request's tokens in it. Decode rows, of one token, come first.
 
-    All tensors are int32 and 16-byte aligned. A batch of one-token rows may be padded to a graph's size;
-    a padding row has position -1 and slot -1, and must change no cache.
+    All tensors are int32 and 16-byte aligned. A padding token has position -1 and slot -1, and must change no cache.
+    A batch is of one of four kinds:
 
-    A batch that verifies drafts goes only to kernels that say `verifies`. Each of its rows has 1 + `drafts` tokens,
-    of which any number at the end may be padding. Their results do not count, but must be finite.
+    - Decode: every row has one token. Padding rows may fill it up to a graph's size.
+    - Prefill: some rows are longer, and nothing is padding. It is never captured.
+    - Verify: `drafts` is not 0. Each row has 1 + `drafts` tokens, of which any number at the end may be padding.
+      Only kernels that set `verifies` get one.
+    - Captured prefill: `counts` is not None, and the host knows only the sizes of the tensors. Padding tokens follow
+      the real ones, and padding rows have no tokens. Only kernels that set `captures_prefill` get one.
+
+    In the last two, the results for padding tokens are not used, but must be finite.
     """
 
     positions: Tensor
-    """[tokens]"""
-    slots: Tensor
-    """[tokens]: where each token's cache entry goes, as page × page_size + offset."""
-    seats: Tensor
-    """[rows]: each row's line of `page_table`. A request keeps its seat while it runs."""
-    starts: Tensor
-    """[rows + 1]: row r holds the tokens from starts[r] up to starts[r + 1]."""
-    page_table: Tensor
-    """[seats, pages]. Entries past a request's length are stale."""
+    """[tokens]: each token's index in its request. It attends to the tokens up to that one."""
+    slot_mapping: Tensor
+    """[tokens]: where each token's cache entry goes, as block × page_size + offset."""
+    req_indices: Tensor
+    """[rows]: each row's index in `block_table`, and its slot of recurrent state. It is fixed while a request runs."""
+    cu_seqlens_q: Tensor
+    """[rows + 1]: row r holds the tokens from cu_seqlens_q[r] up to cu_seqlens_q[r + 1]."""
+    block_table: Tensor
+    """[max_num_seqs, blocks]. Entries past a request's length, or wholly behind its sliding window, are stale."""
     decode_context: Tensor
-    """[1]: the summed lengths of the one-token or verifying rows, roughly, for dividing their work."""
-    decodes: int
-    """How many rows have one token, padding included."""
+    """[1]: roughly the summed context lengths of the decode or verify rows, for sizing split-KV."""
+    num_decodes: int
+    """The number of decode rows, padding included. It is 0 in a verify batch and in a captured prefill."""
     spans: tuple[Span, ...]
     """The rows without padding. A graph would freeze this, so a kernel that reads it is not capturable.
 
-    With speculative decoding, only such a kernel gets exact positions for one-token and verifying rows.
+    With speculative decoding, only such a kernel gets exact positions for decode and verify rows.
     """
     drafts: int = 0
-    """0, or the spec's if this batch verifies. Then `decodes` is 0, and it may be captured."""
+    """In a verify batch, the spec's number of draft tokens. Otherwise 0."""
     accepted: Tensor | None = None
-    """[rows], if it verifies: how many of the drafts in each seat's previous row were accepted."""
+    """[rows], in a verify batch: how many draft tokens were accepted in each request's previous row."""
+    counts: Tensor | None = None
+    """[3], in a captured prefill: the numbers of decode rows, of all real rows and of real tokens."""
+    groups: Mapping[CacheGroup, GroupTables] = field(default_factory=dict)
+    """Each paged cache group's tables, if the model has more than one such group."""
+    inputs: Mapping[str, Tensor] = field(default_factory=dict)
+    """The step inputs that the model's layers declared, by name."""
+    _memo: dict[object, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    slots = _alias("slots")
+    seats = _alias("seats")
+    starts = _alias("starts")
+    page_table = _alias("page_table")
+    decodes = _alias("decodes")
+
+    def for_group(self, group: CacheGroup) -> "Batch":
+        """This batch with a cache group's `slot_mapping` and `block_table`. A layer passes that to its kernel."""
+        if group not in self.groups:
+            return self
+        if group not in self._memo:
+            tables = self.groups[group]
+            self._memo[group] = replace(
+                self, slot_mapping=tables.slot_mapping, block_table=tables.block_table, groups={}
+            )
+        own: Batch = self._memo[group]
+        return own
+
+    def prepared(self, kernel: Kernel[Any]) -> Any:
+        """What `kernel.prepare` makes of this batch. It runs once a step, however many layers ask."""
+        if kernel not in self._memo:
+            self._memo[kernel] = kernel.prepare(self)
+        return self._memo[kernel]
+
+    def split(self) -> tuple["Batch", "Batch"]:
+        """A prefill batch as two: its decode rows, and the others."""
+        if "split" not in self._memo:
+            first = self.num_decodes
+            decode = replace(
+                self,
+                positions=self.positions[:first],
+                slot_mapping=self.slot_mapping[:first],
+                req_indices=self.req_indices[:first],
+                cu_seqlens_q=self.cu_seqlens_q[: first + 1],
+                spans=self.spans[:first],
+                inputs={},
+            )
+            # Copies, because a slice would lose the alignment.
+            prefill = replace(
+                self,
+                positions=self.positions[first:].clone(),
+                slot_mapping=self.slot_mapping[first:].clone(),
+                req_indices=self.req_indices[first:].clone(),
+                cu_seqlens_q=self.cu_seqlens_q[first:] - first,
+                num_decodes=0,
+                spans=self.spans[first:],
+                inputs={},
+            )
+            self._memo["split"] = decode, prefill
+        parts: tuple[Batch, Batch] = self._memo["split"]
+        return parts

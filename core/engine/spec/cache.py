@@ -1,6 +1,7 @@
 """The paged KV cache: what it holds, and the one object that knows how it is laid out."""
 
 from abc import ABC, abstractmethod
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from engine.spec.kernel import Spec, dtype_name
 class CacheSpec(Spec, frozen=True, kw_only=True):
     """Each token has one entry of [vectors, size]. For attention those are the keys, then the values."""
 
+    last_base_field: ClassVar[str | None] = "dtype"
     vectors: int
     size: int
     page_size: int
@@ -37,6 +39,8 @@ class KVLayout(ABC):
     """Allocates, writes and reads one layer's cache, so that no two parts can disagree about its shape."""
 
     name: str
+    tolerance: float = 0
+    """For a lossy layout: how far `read` may be from what was written, relative to a token's largest value."""
 
     def __init__(self, spec: CacheSpec) -> None:
         self.spec = spec

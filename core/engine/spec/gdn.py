@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ class DeltaRuleSpec(Spec, frozen=True, kw_only=True):
         result = norm(Sᵀq) × silu(z)
     """
 
+    last_base_field: ClassVar[str | None] = "drafts"
     key_heads: int
     value_heads: int
     key_size: int

@@ -5,7 +5,7 @@ type that the plugin does not know. Answers are ranked by `priority`.
 """
 
 from collections.abc import Sequence
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import pluggy
 
@@ -14,10 +14,11 @@ from engine.spec.attention import PagedAttentionKernel
 from engine.spec.cache import CacheSpec, KVLayout
 from engine.spec.formats import ReasoningFormat, ToolFormat
 from engine.spec.gdn import DeltaRuleKernel
-from engine.spec.kernel import Refusal, Spec
+from engine.spec.kernel import Kernel, Refusal, Spec
 from engine.spec.linear import LinearKernel, LinearSpec
 from engine.spec.mla import LatentAttentionKernel
 from engine.spec.moe import MoeKernel, MoeSpec
+from engine.spec.op import Op
 from engine.spec.sampling import SamplingKernel, SamplingSpec
 from engine.spec.target import Family, Target, Toolchain
 
@@ -49,6 +50,26 @@ def engine_models() -> Sequence[Architecture] | None:
 @_hookspec
 def engine_formats() -> Sequence[ReasoningFormat | ToolFormat] | None:
     """The ways of writing reasoning and tool calls that this plugin adds."""
+
+
+@_hookspec
+def engine_ops() -> Sequence[Op[Any]] | None:
+    """The operations that this plugin adds."""
+
+
+@_hookspec
+def engine_weight_formats() -> Sequence[Any] | None:
+    """The quantized checkpoint formats that this plugin adds, as `QuantizationMethod`s."""
+
+
+@_hookspec
+def engine_drafters() -> Sequence[Any] | None:
+    """The methods of speculative decoding that this plugin adds, as `DraftMethod`s."""
+
+
+@_hookspec
+def engine_kernel(target: Target, spec: Spec, layout: KVLayout | None) -> Answer[Kernel[Any]]:
+    """Kernels for any operation. For one with a paged cache, it is asked once for each layout."""
 
 
 @_hookspec

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from engine.spec.weights import DENSE, Matrix, WeightFormat
 class LinearSpec(Spec, frozen=True, kw_only=True):
     """out = x · weightᵀ + bias, with an optional prologue and epilogue."""
 
+    last_base_field: ClassVar[str | None] = "residual"
     in_features: int
     out_features: int
     dtype: torch.dtype

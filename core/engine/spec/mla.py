@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 import torch
@@ -23,6 +23,7 @@ class QueryGrowth(msgspec.Struct, frozen=True):
 class LatentAttentionSpec(Spec, frozen=True, kw_only=True):
     """A cache entry is one vector: the normalised latent, then the turned key that all heads share."""
 
+    last_base_field: ClassVar[str | None] = "drafts"
     heads: int
     latent_size: int
     plain_size: int

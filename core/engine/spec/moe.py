@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import msgspec
 import torch
@@ -15,6 +15,7 @@ from engine.spec.weights import DENSE, Matrix, WeightFormat
 class Routing(msgspec.Struct, frozen=True, kw_only=True):
     """How router logits become `top_k` experts and their weights, in fp32."""
 
+    last_base_field: ClassVar[str] = "scale"
     top_k: int
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     bias: bool = False
@@ -29,6 +30,7 @@ class Routing(msgspec.Struct, frozen=True, kw_only=True):
 class MoeSpec(Spec, frozen=True, kw_only=True):
     """out += Σ weight × down(silu(gate(x)) × up(x)) over each token's experts, after x is normalised."""
 
+    last_base_field: ClassVar[str | None] = "held"
     hidden_size: int
     expert_size: int
     experts: int
@@ -79,6 +81,14 @@ class MoeWeights:
 
 
 class MoeKernel(Kernel[MoeSpec], ABC):
+    """The router and the experts of one layer."""
+
+    skips_padding: bool = False
+    """Whether `__call__` takes the keyword `positions`: None, or [tokens] in int32, negative for padding tokens.
+
+    It routes those to no expert, and leaves their rows of `out` as they are.
+    """
+
     def pack(self, weights: MoeWeights) -> Any:
         """Rearranges one layer's weights, once, into whatever `__call__` wants. Quantized ones may be overwritten."""
         return weights

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -11,6 +12,7 @@ NO_TOKEN = -1
 
 
 class SamplingSpec(Spec, frozen=True, kw_only=True):
+    last_base_field: ClassVar[str | None] = "vocab_size"
     vocab_size: int
 
     def describe(self) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import msgspec
 import torch
@@ -19,6 +19,7 @@ class WeightFormat(msgspec.Struct, frozen=True):
     | mxfp4 | uint8, likewise | as e2m1 | uint8: 2 ** (scale - 127) |
     """
 
+    last_base_field: ClassVar[str] = "fp8_inputs"
     kind: Literal["dense", "fp8", "int4", "mxfp4"]
     group: int = 0
     """Columns that share a scale; the last group may be short. 0: the whole row."""

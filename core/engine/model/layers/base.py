@@ -12,6 +12,7 @@ from engine.model.checkpoint.stored import Reader, Stored
 from engine.model.layers.parallel import Parallel
 from engine.model.quantization.settings import Quantization
 from engine.model.quantization.source import MatrixSource
+from engine.spec.cache_group import CacheGroup
 from engine.spec.kernel import Norm, Spec
 
 
@@ -59,6 +60,9 @@ class RmsNorm:
 class Layer(ABC):
     """Holds weights, and runs at most one operation."""
 
+    cache_group: CacheGroup | None = None
+    """The policy of its cache, if it has one."""
+
     def __init__(
         self, context: Context, spec: Spec | None, plain: Sequence[Stored], matrices: Sequence[MatrixSource] = ()
     ) -> None:
@@ -73,6 +77,13 @@ class Layer(ABC):
     def stored(self) -> list[Stored]:
         """What the checkpoint must hold."""
         return [*self._plain, *(tensor for matrix in self._matrices for tensor in matrix.stored)]
+
+    def cache_bytes(self, kernel: Any) -> int:
+        """The size of one block of its cache, or of one state, with this kernel."""
+        return 0
+
+    def allocate_cache(self, blocks: int, device: torch.device) -> None:  # noqa: B027 (most layers have none)
+        """Allocates so many blocks, or states, after `load`."""
 
     @abstractmethod
     def load(self, reader: Reader, kernel: Any) -> None:

@@ -1,5 +1,6 @@
-"""What the layers with a paged cache have in common."""
+"""The bases of the layers that cache: in blocks of keys and values, or in a recurrent state."""
 
+from abc import abstractmethod
 from typing import Any
 
 import torch
@@ -7,14 +8,44 @@ from torch import Tensor
 
 from engine.model.checkpoint.stored import Reader, Stored
 from engine.model.layers.base import Layer
+from engine.spec.batch import Batch
 from engine.spec.cache import CacheSpec
+from engine.spec.cache_group import FULL, STATE, CacheGroup
 
 
 class CachedLayer(Layer):
-    """The runner allocates `cache` through the kernel's layout."""
+    """A layer with a paged KV cache, which its kernel's layout allocates."""
 
+    cache_group: CacheGroup = FULL
     kernel: Any
     cache: Tensor
+
+    def cache_bytes(self, kernel: Any) -> int:
+        return int(kernel.layout.page_bytes)
+
+    def allocate_cache(self, blocks: int, device: torch.device) -> None:
+        self.cache = self.kernel.layout.allocate(blocks, device)
+
+
+class StatefulLayer(Layer):
+    """A layer with a recurrent state, which its kernel allocates. A request's slot is its `req_index`."""
+
+    cache_group: CacheGroup = STATE
+    kernel: Any
+    states: Tensor
+
+    def cache_bytes(self, kernel: Any) -> int:
+        return int(kernel.allocate(1, torch.device("meta")).nbytes)
+
+    def allocate_cache(self, blocks: int, device: torch.device) -> None:
+        self.states = self.kernel.allocate(blocks, device)
+
+    def copy_state(self, source: int, destination: int) -> None:
+        self.states[destination] = self.states[source]
+
+    @abstractmethod
+    def settle(self, batch: Batch) -> None:
+        """Advances the states by their accepted draft tokens. `batch` is a verify batch that is all padding."""
 
 
 class CacheScales:

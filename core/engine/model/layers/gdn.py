@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 
 from engine.model.checkpoint.stored import Reader, Stored
-from engine.model.layers.base import Context, Layer, RmsNorm
+from engine.model.layers.base import Context, RmsNorm
+from engine.model.layers.cached import StatefulLayer
 from engine.model.layers.linear import Linear, projection, scaled
 from engine.spec.batch import Batch
 from engine.spec.gdn import DeltaRuleKernel, DeltaRuleSpec, DeltaRuleWeights
 from engine.utils.errors import EngineError
 
 
-class GatedDeltaNet(Layer):
+class GatedDeltaNet(StatefulLayer):
     """stream += out(delta rule(in(x))), where x is the normalised stream. The runner allocates `states`."""
 
     spec: DeltaRuleSpec

@@ -18,6 +18,8 @@ class Model(ABC):
     """The longest context that the checkpoint supports."""
     skipped: tuple[str, ...] = ()
     """Shell patterns for tensors that a checkpoint may hold and the model does not use."""
+    captures_prefill: bool = False
+    """Whether a graph can replay it in a step with prompt tokens: its own code reads no count of a `Batch`."""
     predictor: Predictor | None = None
     """Its multi-token-prediction layer, if it has one and the context wants it."""
 

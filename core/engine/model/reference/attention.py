@@ -31,9 +31,9 @@ class TokenMajor(KVLayout):
 
 
 def store_and_recall(
-    layout: KVLayout, cache: Tensor, batch: Batch, entries: Tensor, scales: Tensor | None
+    layout: KVLayout, cache: Tensor, batch: Batch, entries: Tensor, scales: Tensor | None, window: int | None = None
 ) -> Iterator[tuple[slice, Tensor]]:
-    """Writes the batch's entries. Yields runs of its tokens, each with the entries up to its last one."""
+    """Writes the batch's entries. Yields runs of its tokens, each with the entries that the run attends to."""
     if scales is not None:
         scales, largest = (
             scales.repeat_interleave(entries.shape[1] // len(scales))[:, None],
@@ -42,21 +42,25 @@ def store_and_recall(
         entries = (entries.float() / scales).clamp(-largest, largest).to(layout.spec.dtype)
     start = 0
     for req_index, position, tokens in batch.spans:
-        slots = slots_of(batch.block_table[req_index], position + tokens, layout.spec.page_size)
-        layout.write(cache, slots[position:], entries[start : start + tokens])
+        oldest = max(position + 1 - window, 0) if window else 0  # blocks behind the window may be another request's
+        slots = slots_of(batch.block_table[req_index], position + tokens, layout.spec.page_size)[oldest:]
+        layout.write(cache, slots[position - oldest :], entries[start : start + tokens])
         history = layout.read(cache, slots) if scales is None else layout.read(cache, slots).float() * scales
         for done in range(0, tokens, _QUERIES_AT_ONCE):
             end = min(done + _QUERIES_AT_ONCE, tokens)
-            yield slice(start + done, start + end), history[: position + end]
+            first = max(position + done + 1 - window, 0) if window else 0
+            yield slice(start + done, start + end), history[first - oldest : position + end - oldest]
         start += 1 + batch.drafts if batch.drafts else tokens
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+def attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None = None) -> Tensor:
     """All are [tokens, heads, size]. The queries are the last of the tokens that the keys belong to."""
     count, length = len(queries), len(keys)
     visible = None
     if count > 1:
         visible = torch.ones(count, length, dtype=torch.bool, device=keys.device).tril(length - count)
+        if window:
+            visible = visible.triu(length - count - window + 1)
     q, k, v = (part.transpose(0, 1)[None].float() for part in (queries, keys, values))
     result = functional.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
     return result[0].transpose(0, 1)
@@ -65,6 +69,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tenso
 class Attention(PagedAttentionKernel):
     name = "attention"
     priority = 0
+    features = ("window",)
     capturable = False
     verifies = True
 
@@ -77,16 +82,16 @@ class Attention(PagedAttentionKernel):
             exact = rms_norm(exact, spec.head_norm, None)
             exact[:, : spec.heads] *= weights.head_norm[0]
             exact[:, spec.heads :] *= weights.head_norm[1]
-        cos, sin = weights.rope[batch.positions][:, None].chunk(2, dim=-1)
-        low, high = exact[..., : spec.rotary_size].chunk(2, dim=-1)
+        cos, sin = weights.rope[batch.positions][:, None].tensor_split(2, dim=-1)
+        low, high = exact[..., : spec.rotary_size].tensor_split(2, dim=-1)
         rest = exact[..., spec.rotary_size :]
         turned.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1))
 
         out = queries.new_zeros(queries.shape)
         entries = heads[:, spec.heads : spec.heads + 2 * spec.kv_heads]
-        for run, history in store_and_recall(self.layout, cache, batch, entries, weights.cache_scales):
+        for run, history in store_and_recall(self.layout, cache, batch, entries, weights.cache_scales, spec.window):
             keys, values = history.chunk(2, dim=1)
-            out[run] = attend(queries[run], keys, values, spec.scale)
+            out[run] = attend(queries[run], keys, values, spec.scale, spec.window)
         if spec.output_gate:
             out *= heads[:, -spec.heads :].float().sigmoid()
         return out.flatten(1)

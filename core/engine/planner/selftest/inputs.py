@@ -9,49 +9,19 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.model.reference.weights import randomize
+from engine.spec import examples
 from engine.spec.batch import Batch, Span
 from engine.spec.cache import slots_of
+from engine.spec.examples import FP8_ERROR as FP8_ERROR
+from engine.spec.examples import MismatchError as MismatchError
+from engine.spec.examples import require_close as require_close
 from engine.spec.weights import Matrix, WeightFormat
 
-FP8_ERROR = 0.1
-"""Allowed where a kernel and the reference may round a value to different FP8 numbers, or only one does."""
 
-
-class MismatchError(Exception):
-    pass
-
-
-def require_close(what: str, got: Tensor, expected: Tensor, dtype: torch.dtype, allowed: float = 0) -> None:
-    """Allows each row four roundings in `dtype`, at the size of its largest value."""
-    if got.shape != expected.shape or got.dtype != expected.dtype:
-        raise MismatchError(f"its {what} is {got.dtype} {list(got.shape)}, not {expected.dtype} {list(expected.shape)}")
-    got, expected = got.flatten(1).float(), expected.flatten(1).float()
-    # Inputs have a size of about 1. A row of one or two values can be far smaller by chance, unlike its error.
-    sizes = expected.abs().amax(1).clamp(min=1 if expected.shape[1] < 16 else 0)
-    error = float(((got - expected).abs().amax(1) / sizes).max())
-    allowed = max(4 * torch.finfo(dtype).eps, 1e-4, allowed)
-    if not error <= allowed:  # so that NaN fails
-        raise MismatchError(f"its {what} differs from the reference by {error:.2g}, where {allowed:.2g} is allowed")
-
-
-class Random:
-    def __init__(self, device: torch.device) -> None:
-        self.device, self._generator = device, torch.Generator(device).manual_seed(0)
-
-    def __call__(self, *shape: int, dtype: torch.dtype = torch.float32, mean: float = 0, spread: float = 1) -> Tensor:
-        values = torch.empty(shape, dtype=dtype, device=self._generator.device)
-        return values.normal_(mean, spread, generator=self._generator)
-
-    def gains(self, *shape: int) -> Tensor:
-        return self(*shape, mean=1, spread=0.3)
-
-    def rope(self, positions: int, size: int) -> Tensor:
-        angles = self(positions, size // 2, spread=3)
-        return torch.cat([angles.cos(), angles.sin()], dim=1)
-
+class Random(examples.Random):
     def matrix(self, form: WeightFormat, *shape: int, dtype: torch.dtype) -> Matrix:
-        empty = Matrix.empty(form, shape, dtype, self._generator.device)
-        return randomize(empty, form, shape[-1] ** -0.5, self._generator)
+        empty = Matrix.empty(form, shape, dtype, self.generator.device)
+        return randomize(empty, form, shape[-1] ** -0.5, self.generator)
 
 
 def make_batch(spans: Sequence[Span], page_size: int, device: torch.device, padding: int = 0) -> Batch:

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from engine.plugin import Matrix, WeightFormat
 from engine_kernels.chip import Chip
-from engine_kernels.device import rows as row_kernels
+from engine_kernels.gemm import triton_elementwise
 from engine_kernels.launcher import launch
 from engine_kernels.tiles import FP8_DEPTH, FewTokensTile, MatmulTile, MatvecTile, ceil_div, next_power_of_two
 
@@ -189,7 +189,7 @@ class Operand:
             keep = torch.empty_like(x, dtype=self._dtype)
         block = next_power_of_two(width) if norm is not None else min(next_power_of_two(width), _ROW_BLOCK)
         launch(
-            row_kernels.prepare_input,
+            triton_elementwise.prepare_input,
             (count, ceil_div(width, block)),
             *(x, norm, keep, codes, scales),
             EPSILON=epsilon,

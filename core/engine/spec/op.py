@@ -1,0 +1,80 @@
+"""An operation, described once for planning, the self-test, `engine check`, `engine tune` and the conformance kit."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Generic, NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine.spec.cache import CacheSpec, KVLayout
+from engine.spec.examples import Random, require_close
+from engine.spec.kernel import Kernel, Phase, S, Spec
+
+
+class Case(NamedTuple):
+    """A spec for the conformance kit."""
+
+    name: str
+    spec: Spec
+
+
+class Op(ABC, Generic[S]):
+    """An operation: its spec, its reference in plain PyTorch, and how to make example inputs.
+
+    A plugin adds one through `engine_ops`. Only `name`, `spec_type`, `reference` and `example` have no default.
+    """
+
+    name: ClassVar[str]
+    """What the plan calls it."""
+    spec_type: ClassVar[type[Spec]]
+    kernel_type: ClassVar[type[Any]] = Kernel
+    """The class of which its kernels must be instances."""
+    hook: ClassVar[str] = "engine_kernel"
+    """A hook that is asked for its kernels, besides `engine_kernel`."""
+    token_arguments: ClassVar[int] = 1
+    """How many of a call's first arguments have a row for each token."""
+
+    @abstractmethod
+    def reference(self, spec: S, layout: Any) -> Kernel[S]:
+        """The kernel that defines the operation, and runs where no other does. `layout` is None without a cache."""
+
+    @abstractmethod
+    def example(self, kernel: Any, tokens: int, random: Random) -> Callable[[], Tensor]:
+        """Makes inputs of about so many tokens, and returns a function that calls `kernel` on them for its result.
+
+        All inputs must come from `random`, so that the reference gets the same ones.
+        """
+
+    def cases(self, dtype: torch.dtype, fp8: torch.dtype) -> Sequence[Case]:
+        """The kit's specs, for a model in `dtype` on a chip with that flavour of FP8."""
+        return ()
+
+    def cache(self, spec: S) -> CacheSpec | None:
+        """Its paged cache, if it has one. Each kernel is then made for one `KVLayout`."""
+        return None
+
+    def phases(self, spec: S) -> tuple[Phase, ...]:
+        """The phases for which kernels are ranked apart, if any. A call's last argument is then the `Batch`."""
+        return ()
+
+    def compare(self, kernel: Any, tokens: int, phase: Phase | None, device: torch.device) -> None:
+        """Raises MismatchError unless `kernel` agrees with the reference at about so many tokens."""
+        layout: KVLayout | None = getattr(kernel, "layout", None)
+        reference = self.reference(kernel.spec, layout)
+        expected = self.example(reference, tokens, Random(device))()
+        got = self.example(kernel, tokens, Random(device))()
+        require_close("result", got, expected, getattr(kernel.spec, "dtype", expected.dtype), kernel.tolerance)
+
+    def timed_calls(self, kernel: Any, tokens: int, random: Random) -> Sequence[Callable[[], object]]:
+        """The calls that `engine tune` times. Several, on other weights, keep those out of the GPU's caches."""
+        return [self.example(kernel, tokens, random)]
+
+    def meta_result(self, spec: S, *arguments: Any) -> Tensor | None:
+        """What a call returns for meta tensors, on which `engine check` runs a model. By default, an empty copy of
+        its first argument."""
+        return torch.empty_like(arguments[0])
+
+    def share_read(self, spec: S) -> float:
+        """The share of a layer's weights that one token reads, for estimating the speed."""
+        return 1
