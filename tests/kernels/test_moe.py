@@ -92,3 +92,21 @@ def test_a_token_of_nan_harms_no_other():
     for x in (clean, spoiled):
         kernel(x, packed, x)
     assert torch.equal(clean[1:], spoiled[1:])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("positions", [[-1], [0], [3, -1, 0, -1, -1]])
+def test_padding_tokens_keep_their_rows(positions):
+    kernel, random = make("cdna2", shared=True), Random(DEVICE)
+    matrices = [
+        random.matrix(kernel.spec.down_format, 10, *shape, dtype=torch.float16) for shape in ((48, 64), (64, 24))
+    ]
+    packed = kernel.pack(MoeWeights(random.gains(64), random(9, 64, dtype=torch.float16), *matrices, random(9)))
+    positions = torch.tensor(positions, dtype=torch.int32, device=DEVICE)
+    x, before = random(len(positions), 64), random(len(positions), 64)
+    whole, padded = before.clone(), before.clone()
+    kernel(x, packed, whole)
+    x[positions < 0] = torch.nan
+    kernel(x, packed, padded, positions=positions)
+    assert not torch.equal(whole, before)
+    assert torch.equal(padded, torch.where(positions[:, None] < 0, before, whole))

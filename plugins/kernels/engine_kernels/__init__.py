@@ -3,6 +3,7 @@
 Importing this package does not import Triton, so a plugin can say why it cannot run.
 """
 
+from engine_kernels.attention.layout import HeadMajor
 from engine_kernels.launcher import launch
 from engine_kernels.plugin import TritonPlugin
 from engine_kernels.tiles import (
@@ -20,6 +21,7 @@ __all__ = [
     "DecodeTile",
     "DeltaTile",
     "FewTokensTile",
+    "HeadMajor",
     "LatentTile",
     "MatmulTile",
     "MatvecTile",

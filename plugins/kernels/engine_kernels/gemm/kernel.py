@@ -39,6 +39,7 @@ class _Tiling(NamedTuple):
 
 class Linear(Tiled, LinearKernel):
     name = "linear"
+    captures_prefill = True
 
     def __init__(self, spec: LinearSpec, chip: Chip) -> None:
         super().__init__(spec)

@@ -52,6 +52,8 @@ class Weights(NamedTuple):
 
 class Moe(Tiled, MoeKernel):
     name = "moe"
+    captures_prefill = True
+    skips_padding = True
 
     def __init__(self, spec: MoeSpec, chip: Chip) -> None:
         super().__init__(spec)
@@ -127,34 +129,45 @@ class Moe(Tiled, MoeKernel):
         dealt = self._gate_up.deal(weights.norm, self._matvecs[0] if self._matvecs else None)
         return Weights(weights.norm, dealt, *routers, weights.router_bias, *matrices)
 
-    def __call__(self, x: Tensor, packed: Weights, out: Tensor) -> None:
-        alone = self._matvecs if x.shape[0] == 1 else None
-        parts = self._one_token(x, packed, *alone) if alone else self._many_tokens(x, packed)
-        kernel.finish(parts, self._slots, None, out, gated=False, residual=True)
-
-    def _parts(self, like: Tensor, pairs: int) -> Tensor:
-        """Nothing writes the rows of another rank's experts."""
-        return (like.new_zeros if self.spec.held else like.new_empty)(pairs, self.spec.hidden_size)
+    def __call__(self, x: Tensor, packed: Weights, out: Tensor, positions: Tensor | None = None) -> None:
+        tokens, hidden = x.shape
+        choices = x.new_empty(tokens, self._slots, dtype=torch.int32)
+        if self._matvecs and tokens == 1:
+            parts = self._one_token(x, packed, positions, choices, *self._matvecs)
+        else:
+            parts = self._many_tokens(x, packed, positions, choices)
+        grid = (tokens, ceil_div(hidden, 1024))
+        launch(triton_kernels.combine, grid, parts, choices, out, HIDDEN=hidden, SLOTS=self._slots, BLOCK=1024)
 
     def _most_tokens(self, tile: MatmulTile) -> int:
         """The largest batch in which an average expert's queue still leaves a third of this tile spare."""
         return 2 * tile.tokens * self.spec.experts // (3 * self.spec.routing.top_k)
 
     def _route(
-        self, logits: Tensor, packed: Weights, choices: Tensor | None, counts: Tensor | None, queues: Tensor | None
+        self,
+        logits: Tensor,
+        packed: Weights,
+        positions: Tensor | None,
+        choices: Tensor,
+        counts: Tensor | None,
+        queues: Tensor | None,
     ) -> Tensor:
         tokens = logits.shape[0]
         weights = logits.new_empty(tokens, self._slots)
-        given = (logits, packed.bias, choices, weights, counts, queues, tokens)
+        # A stand-in for absent positions keeps this one compiled kernel.
+        padding = (choices, 0) if positions is None else (positions, 1)
+        given = (logits, packed.bias, *padding, choices, weights, counts, queues, tokens)
         launch(triton_kernels.route, (tokens,), *given, ROUTER=self._router, num_warps=1)
         return weights
 
-    def _one_token(self, x: Tensor, packed: Weights, up: MatvecTile, down: MatvecTile) -> Tensor:
+    def _one_token(
+        self, x: Tensor, packed: Weights, positions: Tensor | None, choices: Tensor, up: MatvecTile, down: MatvecTile
+    ) -> Tensor:
         spec, slots = self.spec, self._slots
-        logits, choices = x.new_empty(1, self._router.width, dtype=torch.float32), x.new_empty(slots, dtype=torch.int32)
+        logits = x.new_empty(1, self._router.width, dtype=torch.float32)
         self._one_router(x, packed.normed_router, logits)
-        weights = self._route(logits, packed, choices, None, None)
-        inner, parts = x.new_empty(slots, spec.expert_size, dtype=spec.dtype), self._parts(logits, slots)
+        weights = self._route(logits, packed, positions, choices, None, None)
+        inner, parts = x.new_empty(slots, spec.expert_size, dtype=spec.dtype), logits.new_empty(slots, spec.hidden_size)
         launch(
             triton_kernels.few_gate_up,
             (ceil_div(2 * spec.expert_size, up.rows), slots),
@@ -176,7 +189,7 @@ class Moe(Tiled, MoeKernel):
         )
         return parts
 
-    def _many_tokens(self, x: Tensor, packed: Weights) -> Tensor:
+    def _many_tokens(self, x: Tensor, packed: Weights, positions: Tensor | None, choices: Tensor) -> Tensor:
         spec, tokens, held = self.spec, x.shape[0], self._held
         normed, logits = (
             torch.empty_like(x, dtype=spec.dtype),
@@ -185,7 +198,7 @@ class Moe(Tiled, MoeKernel):
         inputs = self._gate_up.prepare(x, packed.norm, spec.norm.epsilon, keep=normed)
         self._many_router(normed, packed.router, logits)
         counts, queues = x.new_zeros(held, dtype=torch.int32), x.new_empty(held, tokens, dtype=torch.int32)
-        weights = self._route(logits, packed, None, counts, queues)
+        weights = self._route(logits, packed, positions, choices, counts, queues)
 
         up, down = next((pair for pair in self._tiles if tokens <= self._most_tokens(pair[0])), self._tiles[-1])
         # The smaller tiles wait for memory, so less arithmetic would not pay for the longer compile.
@@ -221,7 +234,7 @@ class Moe(Tiled, MoeKernel):
                 **self._options,
             )
 
-        inner, parts = normed.new_empty(pairs, spec.expert_size), self._parts(x, pairs)
+        inner, parts = normed.new_empty(pairs, spec.expert_size), x.new_empty(pairs, spec.hidden_size)
         multiply(self._gate_up, up, (*inputs, *packed.gate_up), None, inner)
         multiply(self._down, down, (*self._down.prepare(inner), *packed.down), weights, parts)
         return parts

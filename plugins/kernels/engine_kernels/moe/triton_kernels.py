@@ -21,10 +21,12 @@ def _first_best(scores: tl.tensor, index: tl.tensor) -> tl.tensor:
     return tl.min(tl.where(scores == tl.max(scores), index, _NOWHERE))
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "positions", "has_positions"])
 def route(
     logits: tl.tensor,
     bias: tl.tensor,
+    positions: tl.tensor,
+    has_positions: tl.tensor,
     choices: tl.tensor,
     weights: tl.tensor,
     counts: tl.tensor,
@@ -76,9 +78,9 @@ def route(
     tl.store(weights + pairs, tl.where(slots < ROUTER.top_k, shares * ROUTER.scale, own), used)
     chosen -= ROUTER.first
     here = (chosen >= 0) & (chosen < ROUTER.held)
-    if counts is None:
-        tl.store(choices + pairs, tl.where(here, chosen, -1), used)
-    else:
+    here &= tl.load(positions + token, has_positions != 0, 0) >= 0
+    tl.store(choices + pairs, tl.where(here, chosen, -1), used)
+    if counts is not None:
         used &= here
         tl.store(queues + chosen * tokens + tl.atomic_add(counts + chosen, 1, used, sem="relaxed"), pairs, used)
 
@@ -259,3 +261,19 @@ def grouped(
             _multiply(*given, PACKING, OUTPUTS, SLOTS, SHORT, ROWS, DEPTH)
         else:
             _multiply(*given, PACKING, OUTPUTS, SLOTS, TOKENS, ROWS, DEPTH)
+
+
+@triton.jit
+def combine(
+    parts: tl.tensor, choices: tl.tensor, out: tl.tensor, HIDDEN: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """Adds parts [tokens, SLOTS, HIDDEN] to out [tokens, HIDDEN]. Nothing wrote the slots whose choice is -1."""
+    token = tl.program_id(0)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < HIDDEN
+    total = tl.zeros((BLOCK,), tl.float32)
+    for slot in tl.static_range(SLOTS):
+        pair = token * SLOTS + slot
+        total += tl.load(parts + pair * HIDDEN + columns, inside & (tl.load(choices + pair) >= 0), 0).to(tl.float32)
+    out += token * HIDDEN + columns
+    tl.store(out, total + tl.load(out, inside, 0).to(tl.float32), inside)
