@@ -17,7 +17,7 @@ import torch
 from engine.cli.flags import add_engine_flags, engine_options
 from engine.scheduler.request import Request
 from engine.scheduler.scheduler import Scheduler
-from engine.scheduler.speculation import Guesser, Policy
+from engine.scheduler.speculation import Proposer, SpeculationPolicy
 from engine.worker import startup
 from engine.worker.model_runner import InFlight, ModelRunner
 
@@ -33,11 +33,11 @@ _DEFAULTS = {
 _TOKENS, _REPEATS = 256, 3
 
 
-def _missing(policy: Policy, vocab_size: int) -> Policy:
+def _missing(policy: SpeculationPolicy, vocab_size: int) -> SpeculationPolicy:
     """The lookup does its work, but always has a guess, and a random one."""
 
-    def guesser(tokens: list[int]) -> Guesser | None:
-        if not (lookup := policy.guesser(tokens)):
+    def guesser(tokens: list[int]) -> Proposer | None:
+        if not (lookup := policy.proposer(tokens)):
             return None
 
         def guess(count: int, effort: int) -> list[int]:
@@ -46,16 +46,16 @@ def _missing(policy: Policy, vocab_size: int) -> Policy:
 
         return guess
 
-    return dataclasses.replace(policy, guesser=guesser)
+    return dataclasses.replace(policy, proposer=guesser)
 
 
-def _milliseconds(rank: startup.Rank, policy: Policy | None, context: int) -> tuple[float, float]:
+def _milliseconds(rank: startup.Rank, policy: SpeculationPolicy | None, context: int) -> tuple[float, float]:
     """For a step, and the share of steps that verified."""
-    plan, pages = rank.runner.plan, rank.scheduler.pool.size
-    sizes = {"pages": pages, "page_size": plan.page_size, "seats": plan.max_num_seqs, "token_budget": plan.token_budget}
+    plan = rank.runner.plan
+    sizes = {"block_size": plan.page_size, "max_num_seqs": plan.max_num_seqs, "token_budget": plan.token_budget}
     runs = []
     for _ in range(_REPEATS):
-        scheduler = Scheduler(**sizes, prefix_caching=False, speculation=policy)
+        scheduler = Scheduler(rank.scheduler.blocks, **sizes, prefix_caching=False, speculation=policy)
         prompt = random.choices(range(plan.sampling.vocab_size), k=context)
         scheduler.add(Request(id=0, prompt=prompt, max_tokens=_TOKENS))
         ends = _serve(scheduler, rank.runner)

@@ -8,8 +8,9 @@ from transformers import AutoTokenizer
 
 from engine.scheduler.request import Request
 from engine.scheduler.scheduler import Scheduler
-from engine.scheduler.speculation import Policy, estimate_costs
+from engine.scheduler.speculation import SpeculationPolicy, estimate_costs
 from engine.scheduler.step import Sampled, Sampling
+from engine.spec.cache_group import FULL
 from engine.worker.drafting.ngram import Ngram
 from engine.worker.structured.guide import Compiler, Guide
 from engine.worker.structured.vocabulary import read_vocabulary
@@ -50,8 +51,10 @@ def verified(right, *, requests=1, tokens=1000, on_device=False):
     def guesser(known):
         return None if on_device else lambda count, _: [int(right(len(known)))] * count
 
-    policy = Policy(3, estimate_costs(64, 3), guesser)
-    scheduler = Scheduler(pages=999, page_size=64, seats=99, token_budget=999, prefix_caching=False, speculation=policy)
+    policy = SpeculationPolicy(3, estimate_costs(64, 3), guesser)
+    scheduler = Scheduler(
+        {FULL: 999}, block_size=64, max_num_seqs=99, token_budget=999, prefix_caching=False, speculation=policy
+    )
     for id_ in range(requests):
         scheduler.add(Request(id=id_, prompt=[1], max_tokens=tokens))
     steps = []

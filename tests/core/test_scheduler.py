@@ -12,8 +12,9 @@ import pytest
 from engine.scheduler.block_pool import salt_key
 from engine.scheduler.request import Request
 from engine.scheduler.scheduler import Scheduler
-from engine.scheduler.speculation import Policy
+from engine.scheduler.speculation import SpeculationPolicy
 from engine.scheduler.step import Sampled
+from engine.spec.cache_group import FULL, STATE
 
 STOP = 0
 
@@ -50,14 +51,13 @@ class Loop:
         self.drafts, self.accepted = min(drafts, token_budget - 1), {}
         costs = [1] * (token_budget // (1 + self.drafts))
         self.scheduler = Scheduler(
-            pages=pages,
-            page_size=page_size,
-            seats=seats,
+            {FULL: pages} | ({STATE: seats + snapshots} if snapshots else {}),
+            block_size=page_size,
+            max_num_seqs=seats,
             token_budget=token_budget,
             prefix_caching=prefix_caching,
             stages=stages,
-            snapshots=snapshots,
-            speculation=Policy(self.drafts, costs, guesser, lookahead=drafts % 2) if self.drafts else None,
+            speculation=SpeculationPolicy(self.drafts, costs, guesser, lookahead=drafts % 2) if self.drafts else None,
         )
         self.page_size, self.token_budget = page_size, token_budget
         self.cache, self.table, self.last, self.replies, self.cached = {}, {}, {}, {}, {}
@@ -74,7 +74,7 @@ class Loop:
         for row in (row for each in steps for row in each.rows):
             first, last = row.position // self.page_size, (row.position + row.length - 1) // self.page_size
             assert {holders[page] for page in seated[row.req_index].pages[first : last + 1]} == {1}
-        slots = [save.slot for each in steps for save in each.saves] + [row.req_index for row in step.rows]
+        slots = [save.slot for each in steps for save in each.snapshots] + [row.req_index for row in step.rows]
         assert len(set(slots)) == len(slots)
         for row in step.rows:
             pages, salt = seated[row.req_index].pages, seated[row.req_index].request.salt
@@ -84,19 +84,17 @@ class Loop:
     def follow_states(self, step, histories):
         """A state is all the tokens so far, so a row must find just those before it."""
         for admission in step.admissions:
-            self.states[admission.req_index] = (
-                [] if admission.saved_state is None else self.states[admission.saved_state]
-            )
+            self.states[admission.req_index] = [] if admission.snapshot is None else self.states[admission.snapshot]
         for req_index, (position, history) in histories.items():
             assert self.states[req_index] == history[:position]
             self.states[req_index] = history
-        for save in step.saves:
+        for save in step.snapshots:
             self.states[save.slot] = self.states[save.req_index]
 
     def execute(self, step):
         assert sum(row.length for row in step.rows) <= self.token_budget
         self.check_owners(step)
-        for req_index, first, pages in step.new_blocks:
+        for req_index, _, first, pages in step.new_blocks:
             self.table[req_index] = self.table.get(req_index, [])[:first] + pages
         sampled, histories, accepted = [], {}, []
         for row, (size, guess) in zip(step.rows, step.drafts or [(0, [])] * len(step.rows), strict=True):
@@ -123,11 +121,11 @@ class Loop:
         if self.recurrent:
             self.follow_states(step, histories)
         scores = []
-        for req_index, position, targets, _ in step.scores:
+        for req_index, position, targets, _ in step.prompt_logprobs:
             first, history = histories[req_index]
             assert first <= position <= len(history) - len(targets)
             scores.append([[*history[:end], target] for end, target in enumerate(targets, position + 1)])
-        return step, Sampled(sampled, scores=scores, accepted=accepted)
+        return step, Sampled(sampled, prompt_logprobs=scores, accepted=accepted)
 
     def turn(self):
         step = self.scheduler.schedule()
@@ -137,8 +135,8 @@ class Loop:
         for update in self.scheduler.retire(*self.in_flight.pop(0)) if due else []:
             self.replies.setdefault(update.id, []).append(update.token)
             self.cached[update.id] = update.cached_tokens
-            if update.opening:
-                self.scores[update.id] = update.opening.prompt_logprobs
+            if update.first_token:
+                self.scores[update.id] = update.first_token.prompt_logprobs
             if update.finish_reason:
                 self.paused.discard(update.id)
 
@@ -152,7 +150,7 @@ class Loop:
         if snapshots := self.scheduler._snapshots:
             assert snapshots._pool.available == snapshots._pool.size
         stats = self.scheduler.stats
-        assert (stats.running, stats.waiting, stats.used_pages) == (0, 0, 0)
+        assert (stats.running, stats.waiting, stats.used_blocks) == (0, 0, 0)
         assert stats.generated_tokens == sum(map(len, self.replies.values()))
 
 

@@ -163,7 +163,7 @@ def lead(tiny):
         with pytest.raises(IndexError, match="pop from empty list"):
             Leader(front, link, [], rank.scheduler, rank.runner).run()
         stats = rank.scheduler.stats
-        assert (stats.running, stats.waiting, stats.used_pages) == (0, 0, 0)
+        assert (stats.running, stats.waiting, stats.used_blocks) == (0, 0, 0)
         return tokens
 
     run.encode = tokenizer.encode

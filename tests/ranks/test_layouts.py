@@ -21,7 +21,7 @@ def check(folder, model, layout, *, mixed=False):
         if mixed:
             stats, replicas = llm._front.stats, layout.get(DP, 1)
             assert (stats.prompt_tokens, stats.generated_tokens) == (148, 34)
-            assert (stats.pages, stats.page_size) == (12 * replicas, 8)
+            assert (stats.blocks, stats.block_size) == (12 * replicas, 8)
             check_mixed_batch(llm, model)
 
 

@@ -112,7 +112,7 @@ def test_gauges_rise_and_return_when_a_client_hangs_up(server):
 def test_the_throughput_line(caplog, monkeypatch):
     monkeypatch.setattr(log, "handlers", [caplog.handler])
     line, now = ThroughputLine(), time.monotonic()
-    busy = Stats(running=2, used_pages=1, pages=4, generated_tokens=500, prefix_queries=10, prefix_hits=5)
+    busy = Stats(running=2, used_blocks=1, blocks=4, generated_tokens=500, prefix_queries=10, prefix_hits=5)
     for seconds, stats in ((5, busy), (10, busy), (20, Stats(generated_tokens=500))):
         line.tick(stats, now + seconds)
     assert caplog.messages == [

@@ -79,7 +79,7 @@ class Bench:
                         if logprobs := update.logprobs:
                             steps.append(dict(zip(logprobs.top_tokens, logprobs.top_values, strict=True)))
         after = scheduler.stats
-        assert after.used_pages == 0
+        assert after.used_blocks == 0
         drafted = after.draft_tokens - before.draft_tokens
         self.accepted = (after.accepted_tokens - before.accepted_tokens) / drafted if drafted else None
         return list(runs.values())

@@ -50,10 +50,10 @@ class Reply:
         output, params = self.output, self._params
         self.cached_tokens = update.cached_tokens
         output.finish_reason = update.finish_reason
-        if opening := update.opening:
+        if first_token := update.first_token:
             self.first_token_at = time.monotonic()
-            self.scheduled_at = max(self.first_token_at - opening.seconds, self.submitted_at)
-            self._scores = None if params.prompt_logprobs is None else opening.prompt_logprobs
+            self.scheduled_at = max(self.first_token_at - first_token.seconds, self.submitted_at)
+            self._scores = None if params.prompt_logprobs is None else first_token.prompt_logprobs
         if update.finish_reason == "error":
             output.stop_reason = update.error or _NOT_NUMBERS
             return

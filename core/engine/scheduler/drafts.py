@@ -3,24 +3,24 @@
 from engine.scheduler.block_pool import PagePool
 from engine.scheduler.request import Progress
 from engine.scheduler.snapshots import Snapshots
-from engine.scheduler.speculation import Policy, Record
+from engine.scheduler.speculation import Record, SpeculationPolicy
 from engine.scheduler.step import Draft, NewBlocks, Step
 
 
 class Drafts:
-    def __init__(self, policy: Policy, pool: PagePool, page_size: int, snapshots: Snapshots | None) -> None:
+    def __init__(self, policy: SpeculationPolicy, pool: PagePool, page_size: int, snapshots: Snapshots | None) -> None:
         self._policy, self._pool, self._page_size, self._snapshots = policy, pool, page_size, snapshots
 
     def add(self, step: Step, seated: dict[int, Progress]) -> None:
         """Makes a planned step into one that verifies, if it can be and that pays."""
         policy = self._policy
-        if not 0 < len(step.rows) <= len(policy.costs) or step.admissions or step.scores:
+        if not 0 < len(step.rows) <= len(policy.costs) or step.admissions or step.prompt_logprobs:
             return
         if not all(row.samples and row.length == 1 for row in step.rows):
             return
         running, offers, guesses = [seated[row.req_index] for row in step.rows], [], []
         for progress in running:
-            record = progress.record = progress.record or Record(policy.guesser(progress.tokens))
+            record = progress.record = progress.record or Record(policy.proposer(progress.tokens))
             guess = policy.guess(record, progress.tokens, len(running))
             offers.append((record, 0 if guess == [] else min(policy.drafts, self._room(progress))))
             guesses.append(guess)
@@ -54,6 +54,6 @@ class Drafts:
         end = progress.computed + progress.pending_drafts
         missing = min(-(-(end + drafts) // self._page_size) - len(progress.pages), self._pool.available)
         if missing > 0 and (pages := self._pool.take(missing)):
-            step.new_blocks.append(NewBlocks(progress.req_index, len(progress.pages), pages))
+            step.new_blocks.append(NewBlocks(progress.req_index, 0, len(progress.pages), pages))
             progress.pages += pages
         return min(drafts, len(progress.pages) * self._page_size - end)

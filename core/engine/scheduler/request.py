@@ -29,7 +29,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     """If there are any, the grammar begins after the first of them."""
 
 
-class Opening(msgspec.Struct, frozen=True, array_like=True):
+class FirstToken(msgspec.Struct, frozen=True, array_like=True):
     """What comes with a request's first token."""
 
     seconds: float
@@ -46,7 +46,7 @@ class Update(msgspec.Struct, frozen=True, array_like=True):
     logprobs: Logprobs | None
     finish_reason: FinishReason | None
     cached_tokens: int
-    opening: Opening | None = None
+    first_token: FirstToken | None = None
     error: str | None = None
     """Unless it is that the logits were not numbers."""
 

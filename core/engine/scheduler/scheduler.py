@@ -7,37 +7,41 @@ that uses them has retired. With drafts in flight its position is unknown too, a
 
 import itertools
 import time
+from collections.abc import Mapping
 
 import msgspec
 
 from engine.scheduler.block_pool import PagePool, page_key
 from engine.scheduler.borrowers import Borrowers
 from engine.scheduler.drafts import Drafts
-from engine.scheduler.request import FinishReason, Opening, Progress, Request, Update
+from engine.scheduler.request import FinishReason, FirstToken, Progress, Request, Update
 from engine.scheduler.snapshots import Snapshots
-from engine.scheduler.speculation import Policy
+from engine.scheduler.speculation import SpeculationPolicy
 from engine.scheduler.stats import Stats
-from engine.scheduler.step import Admission, Logprobs, NewBlocks, Row, Sampled, Score, Step
+from engine.scheduler.step import Admission, Logprobs, NewBlocks, PromptLogprobs, Row, Sampled, Step
 from engine.scheduler.waiting import Waiting
+from engine.spec.cache_group import FULL, STATE, CacheGroup
 
 
 class Scheduler:
     def __init__(
         self,
+        blocks: Mapping[CacheGroup, int],
         *,
-        pages: int,
-        page_size: int,
-        seats: int,
+        block_size: int,
+        max_num_seqs: int,
         token_budget: int,
         prefix_caching: bool,
-        snapshots: int = 0,
         stages: int = 1,
-        speculation: Policy | None = None,
+        speculation: SpeculationPolicy | None = None,
     ) -> None:
-        """A model with recurrent state needs `snapshots`, the slots after the seats' own, for prefix caching."""
+        """`blocks` is the size of each cache group. The state group's slots after `max_num_seqs` hold snapshots."""
+        self.blocks = blocks
+        pages, page_size, seats = blocks[FULL], block_size, max_num_seqs
+        snapshots = blocks.get(STATE, seats) - seats
         self._snapshots = Snapshots(snapshots, seats, page_size) if snapshots and prefix_caching else None
         self.pool = PagePool(pages)
-        self._totals, self._stages = Stats(pages=pages, page_size=page_size), stages
+        self._totals, self._stages = Stats(blocks=pages, block_size=page_size), stages
         self._page_size, self._token_budget, self._prefix_caching = page_size, token_budget, prefix_caching
         self.policy, self._lookahead = speculation, speculation.lookahead if speculation else 0
         self._drafts = Drafts(speculation, self.pool, page_size, self._snapshots) if speculation else None
@@ -56,7 +60,7 @@ class Scheduler:
     def stats(self) -> Stats:
         waiting = len(self._waiting) + len(self._borrowers) + len(self._parked)
         used = self.pool.size - self.pool.available
-        return msgspec.structs.replace(self._totals, running=len(self._seated), waiting=waiting, used_pages=used)
+        return msgspec.structs.replace(self._totals, running=len(self._seated), waiting=waiting, used_blocks=used)
 
     def add(self, request: Request) -> None:
         progress = Progress(request, request.prompt, request.priority, next(self._arrivals))
@@ -131,8 +135,8 @@ class Scheduler:
 
     def retire(self, step: Step, sampled: Sampled) -> list[Update]:
         """Steps retire in the order that they were scheduled."""
-        saves = [(save, self._seated[save.req_index]) for save in step.saves]
-        for score, scored in zip(step.scores, sampled.scores, strict=True):
+        saves = [(save, self._seated[save.req_index]) for save in step.snapshots]
+        for score, scored in zip(step.prompt_logprobs, sampled.prompt_logprobs, strict=True):
             self._seated[score.req_index].scores += scored
         updates, line = [], 0
         width = len(sampled.tokens) // len(step.rows) if step.drafts else 1
@@ -174,10 +178,10 @@ class Scheduler:
             self._totals.draft_tokens += drafts
             self._totals.accepted_tokens += progress.accepted
 
-    def _opening(self, progress: Progress) -> Opening:
+    def _opening(self, progress: Progress) -> FirstToken:
         self._totals.prompt_tokens += len(progress.request.prompt)
         scores, progress.scores = progress.scores, []
-        return Opening(time.monotonic() - progress.scheduled_at, scores)
+        return FirstToken(time.monotonic() - progress.scheduled_at, scores)
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self._page_size)
@@ -196,7 +200,9 @@ class Scheduler:
         )
         if progress.unscored and (first := progress.length - 1 - progress.unscored) < end:
             targets = progress.tokens[first + 1 : end + 1]
-            step.scores.append(Score(progress.req_index, first, targets, progress.request.prompt_logprobs or 0))
+            step.prompt_logprobs.append(
+                PromptLogprobs(progress.req_index, first, targets, progress.request.prompt_logprobs or 0)
+            )
             progress.unscored -= len(targets)
         if samples and progress.request.grammar:
             step.guided[progress.req_index] = progress.request.id
@@ -205,12 +211,12 @@ class Scheduler:
         elif progress.accepted and not progress.steps_in_flight:
             step.accepted[progress.req_index] = progress.accepted
         if self._lookahead and not samples:
-            step.following[progress.req_index] = progress.tokens[end]
+            step.next_tokens[progress.req_index] = progress.tokens[end]
         progress.computed = end
         progress.num_output_placeholders += samples
         progress.steps_in_flight += 1
         if self._snapshots and (save := self._snapshots.save(progress)):
-            step.saves.append(save)
+            step.snapshots.append(save)
         return end - start
 
     def _grow(self, progress: Progress, step: Step) -> bool:
@@ -225,7 +231,7 @@ class Scheduler:
             self._unseat(last)
             (self._parked if last.paused else self._waiting).add(last)
             self._totals.preemptions += 1
-        step.new_blocks.append(NewBlocks(progress.req_index, len(progress.pages), pages))
+        step.new_blocks.append(NewBlocks(progress.req_index, 0, len(progress.pages), pages))
         progress.pages += pages
         return True
 
@@ -266,7 +272,7 @@ class Scheduler:
         request = progress.request
         history = (request.prompt, progress.tokens[len(request.prompt) :]) if request.sampling.penalized else ([], [])
         step.admissions.append(Admission(progress.req_index, request.sampling, *history, saved_state))
-        step.new_blocks.append(NewBlocks(progress.req_index, 0, list(pages)))
+        step.new_blocks.append(NewBlocks(progress.req_index, 0, 0, list(pages)))
         return True
 
     def _dequeue(self, progress: Progress) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from engine.scheduler.block_pool import PagePool
 from engine.scheduler.request import Progress
-from engine.scheduler.step import Save
+from engine.scheduler.step import Snapshot
 
 _TOKENS_BETWEEN_SAVES = 256  # while decoding, so that a next turn computes little of this reply again
 
@@ -35,7 +35,7 @@ class Snapshots:
         """While decoding: the first place from here on at which a row that ends there is saved."""
         return -(-position // self._interval) * self._interval
 
-    def save(self, progress: Progress) -> Save | None:
+    def save(self, progress: Progress) -> Snapshot | None:
         """Whether to save the state that the row just scheduled will leave."""
         planned = progress.stops[:1] == [progress.computed]
         if planned:
@@ -43,14 +43,14 @@ class Snapshots:
         elif progress.computed % self._interval or progress.computed <= len(progress.request.prompt):
             return None
         taken = self._pool.take(1)
-        return Save(progress.req_index, self._first_slot + taken[0], progress.computed, not planned) if taken else None
+        return Snapshot(progress.req_index, self._first_slot + taken[0], progress.computed) if taken else None
 
-    def saved(self, save: Save, progress: Progress, key: bytes | None) -> None:
+    def saved(self, save: Snapshot, progress: Progress, key: bytes | None) -> None:
         """A save has retired. Without a key, its state is of no use."""
         if key:
             self._pool.publish(save.slot - self._first_slot, key)
         self._pool.release([save.slot - self._first_slot])
-        if key and save.passing:  # one long reply must not push out everyone else's
+        if key and save.position not in progress.planned_stops:  # one long reply must not push out everyone else's
             if progress.passing_key not in (None, key):
                 self._pool.evict_first(progress.passing_key)
             progress.passing_key = key

@@ -11,7 +11,7 @@ _RECOVERY = 0.001
 _EFFORT = 4096  # for all the guessers of a step together: a millisecond or two
 
 
-class Guesser(Protocol):
+class Proposer(Protocol):
     def __call__(self, count: int, effort: int) -> list[int]:
         """So many tokens that may follow those known, or none. `effort` bounds the entries that it may index."""
 
@@ -20,7 +20,7 @@ class Guesser(Protocol):
 class Record:
     """How drafting has gone for one request."""
 
-    guesser: Guesser | None
+    proposer: Proposer | None
     rate: float = _HOPE
     """The share of its drafts that were accepted, of late."""
     untried: tuple[int, list[int]] | None = None
@@ -40,18 +40,18 @@ class Record:
 
 
 @dataclass(frozen=True)
-class Policy:
+class SpeculationPolicy:
     drafts: int
     costs: Sequence[float]
     """The time of a step that verifies over that of a plain one, for 1 row and up. More rows never verify."""
-    guesser: Callable[[list[int]], Guesser | None]
+    proposer: Callable[[list[int]], Proposer | None]
     lookahead: int = 0
     """How many tokens after a page's own the drafter's entries in it depend on."""
 
     def guess(self, record: Record, tokens: list[int], rows: int) -> list[int] | None:
         """Enough for a row in flight and the one after it. None if the drafts are made on the device."""
         record.review(tokens)
-        return record.guesser(2 * self.drafts + 1, _EFFORT // rows) if record.guesser else None
+        return record.proposer(2 * self.drafts + 1, _EFFORT // rows) if record.proposer else None
 
     def pays(self, offers: Sequence[tuple[Record, int]]) -> bool:
         """Each row has an offer: its record, and how many drafts it could take."""

@@ -8,10 +8,10 @@ import msgspec
 class Stats(msgspec.Struct, array_like=True, gc=False):
     running: int = 0
     waiting: int = 0
-    used_pages: int = 0
+    used_blocks: int = 0
     """Held by requests. Those that only the prefix cache keeps are free."""
-    pages: int = 0
-    page_size: int = 0
+    blocks: int = 0
+    block_size: int = 0
     prompt_tokens: int = 0
     """This and the rest are totals since the start. A prompt counts, cached or not, with its first new token."""
     generated_tokens: int = 0
@@ -27,10 +27,10 @@ class Stats(msgspec.Struct, array_like=True, gc=False):
     @property
     def cache_usage(self) -> float:
         """From 0 to 1."""
-        return self.used_pages / max(self.pages, 1)
+        return self.used_blocks / max(self.blocks, 1)
 
 
 def add_up(replicas: Sequence[Stats]) -> Stats:
     total = Stats(*map(sum, zip(*map(msgspec.structs.astuple, replicas), strict=True)))
-    total.page_size = replicas[0].page_size
+    total.block_size = replicas[0].block_size
     return total

@@ -1,4 +1,4 @@
-"""What the scheduler tells the runner, and what comes back. Plain data, so it can be sent to other ranks."""
+"""What the scheduler tells the model runner, and what comes back. Plain data, so it can be sent to other ranks."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import msgspec
 
 
 class Sampling(msgspec.Struct, frozen=True, kw_only=True):
-    """The part of `SamplingParams` that the runner needs."""
+    """The part of `SamplingParams` that the model runner needs."""
 
     temperature: float = 0.0
     min_p: float = 0.0
@@ -20,7 +20,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     logit_bias: dict[int, float] | None = None
     banned: list[int] = []
     banned_before: int = 0
-    """The `banned` tokens are not sampled for a position before this one."""
+    """The first position at which the `banned` tokens may be sampled. Together they implement `min_tokens`."""
 
     @property
     def penalized(self) -> bool:
@@ -28,22 +28,24 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Admission(msgspec.Struct, frozen=True):
-    """A request takes a seat, for the first time or after it was preempted."""
+    """A request that starts running at `req_index`, for the first time or after it was preempted."""
 
     req_index: int
     sampling: Sampling
     prompt: list[int]
-    reply: list[int]
-    """`prompt` and `reply` are for the penalties, and are empty without them."""
-    saved_state: int | None = None
-    """Before the step, this slot's recurrent state is copied to the seat."""
+    output: list[int]
+    """The tokens generated so far. This and `prompt` are for the penalties, and are empty without them."""
+    snapshot: int | None = None
+    """On a prefix hit, the slot whose recurrent state is copied to the request's own before the step."""
 
 
 class Row(NamedTuple):
+    """One request's tokens in a step."""
+
     req_index: int
     position: int
     tokens: list[int] | None
-    """None stands for the one token that this seat sampled last, which may not have left the device."""
+    """None stands for the one token that the request sampled last, which may not have left the device."""
     samples: bool
 
     @property
@@ -52,69 +54,78 @@ class Row(NamedTuple):
 
 
 class NewBlocks(NamedTuple):
-    """Pages for a seat's line of the page table, from column `first` on."""
+    """Block ids to write into a request's row of one cache group's block table, from column `first` on."""
 
     req_index: int
+    group: int
+    """An index into the sorted paged cache groups of the whole model. A pipeline stage may hold only some of them."""
     first: int
-    pages: list[int]
+    block_ids: list[int]
 
 
-class Save(NamedTuple):
-    """After the step, a seat's recurrent state is copied to a slot."""
+class Snapshot(NamedTuple):
+    """Asks for a request's recurrent state to be copied to `slot` after the step, for prefix caching."""
 
     req_index: int
     slot: int
     position: int
-    passing: bool
-    """The request's next such save makes this one obsolete."""
+    """The number of tokens that the state has seen."""
 
 
-class Score(NamedTuple):
-    """Asks for the logprobs of prompt tokens, from the logits that a seat's row has from `position` on."""
+class PromptLogprobs(NamedTuple):
+    """Asks for the logprobs of prompt tokens, from the logits that a request's row has from `position` on."""
 
     req_index: int
     position: int
     targets: list[int]
     """The token that follows each position."""
-    alternatives: int
+    num_logprobs: int
 
 
 class Draft(NamedTuple):
-    """The tokens that a step verifies after a row's own."""
+    """The draft tokens that a step verifies after a row's own token."""
 
     size: int
-    guess: list[int]
-    """Empty if they are made on the device. For an unsure row, they start as far into it as the row has moved."""
+    tokens: list[int]
+    """The proposed continuation, or empty if the device drafts.
+
+    It may be longer than `size`. If the device accepts n of the request's pending drafts, the row verifies
+    `tokens[n : n + size]`.
+    """
 
 
 class Step(msgspec.Struct, tag=True):
+    """One forward pass, as the scheduler planned it. The dicts are keyed by `req_index`."""
+
     rows: list[Row] = []
     """Rows of one token come first."""
     admissions: list[Admission] = []
     new_blocks: list[NewBlocks] = []
-    saves: list[Save] = []
-    scores: list[Score] = []
+    snapshots: list[Snapshot] = []
+    prompt_logprobs: list[PromptLogprobs] = []
     guided: dict[int, int] = {}
-    """The requests that sample under a grammar, by seat. If there are any, sampling waits for `Masks`."""
+    """The ids of the requests that sample under a grammar. If there are any, sampling waits for `Masks`."""
     drafts: list[Draft] = []
-    """In a step that verifies, one for each row, the longest first. Its rows all have one token, and all sample."""
+    """In a verify step, one for each row, the longest first. Its rows all have one token, and all sample."""
     pending_drafts: dict[int, int] = {}
-    """By seat, the drafts of its row in flight. Its row here moves on by as many as the device accepts of those."""
+    """The number of draft tokens in a request's step in flight. The device adds those it accepts to `Row.position`."""
     accepted: dict[int, int] = {}
-    """By seat, how many drafts its last row accepted, where that has retired. Recurrent states have yet to see them."""
-    following: dict[int, int] = {}
-    """For a drafter that looks ahead: by seat, the token after a row that does not sample."""
+    """The draft tokens that a request accepted in its last, retired step. Recurrent states have yet to see them."""
+    next_tokens: dict[int, int] = {}
+    """The prompt token that follows a row which does not sample. Only for a drafter that looks ahead."""
 
 
 class Masks(msgspec.Struct, frozen=True, tag=True):
-    """The tokens that grammars allow, for some lines of a step's logits."""
+    """The grammar bitmasks of a step: the tokens that are allowed in some rows of its logits."""
 
-    lines: list[int]
+    logits_indices: list[int]
     bits: bytes
-    """For each line, a bit for every token, the lowest first, filled up to whole bytes."""
+    """For each index, a bit for every token, the lowest first, padded to whole bytes."""
 
 
 class Logprobs(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """One token's logprob and rank, and the most likely tokens at its position."""
+
     chosen: float
     rank: int
     top_tokens: list[int]
@@ -122,15 +133,15 @@ class Logprobs(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class Sampled(msgspec.Struct, frozen=True):
-    """One token for each line of logits. A negative one means that they were not numbers.
+    """A step's result: one token for each row of logits. A negative one means that the logits were NaN.
 
-    A row that samples has one line. In a step that verifies, it has one more for each draft that a row may have.
+    A request that samples has one row of logits. In a verify step, it has one more for each draft that it may have.
     """
 
     tokens: list[int]
     logprobs: dict[int, Logprobs] = {}
     """By index into `tokens`."""
-    scores: list[list[Logprobs]] = []
-    """For each of the step's."""
+    prompt_logprobs: list[list[Logprobs]] = []
+    """One list for each entry of `Step.prompt_logprobs`."""
     accepted: list[int] = []
-    """In a step that verifies, by row: how many of its lines count, after the first."""
+    """In a verify step, the number of draft tokens that each row accepted."""

@@ -61,8 +61,8 @@ class _Metrics(Collector):
             histogram.add_metric(labels, list(buckets), each.sum)
             yield histogram
         settings = self._labels | {
-            "block_size": stats.page_size,
-            "num_gpu_blocks": stats.pages,
+            "block_size": stats.block_size,
+            "num_gpu_blocks": stats.blocks,
             "cache_dtype": options.kv_cache_dtype,
             "enable_prefix_caching": options.enable_prefix_caching,
             "gpu_memory_utilization": options.gpu_memory_utilization,

@@ -76,6 +76,6 @@ def _trial(plan: Plan, rows: int, drafts: int, pages: int, position: int) -> Ste
             ((2 + drafts) * req_index + position + i) % plan.sampling.vocab_size for i in range(1 + drafts)
         )
         step.rows.append(Row(req_index, position, [first], True))
-        step.new_blocks.append(NewBlocks(req_index, 0, list(range(req_index * columns, (req_index + 1) * columns))))
+        step.new_blocks.append(NewBlocks(req_index, 0, 0, list(range(req_index * columns, (req_index + 1) * columns))))
         step.drafts += [Draft(max(room - 2, 0), guess)] if drafts else []
     return step

@@ -123,7 +123,7 @@ class InputBuilder:
         positions = np.where(columns < lengths[:, None], firsts[:, None] + moves, -1)
         guesses = np.zeros((len(seats), 2 * width), np.int64)
         for line, draft in zip(guesses, step.drafts, strict=False):
-            line[1 : 1 + len(draft.guess)] = draft.guess
+            line[1 : 1 + len(draft.tokens)] = draft.tokens
         tokens = np.where(positions < 0, 0, guesses[np.arange(len(seats))[:, None], moves])
         by_token = [
             Choices.among(values.reshape(len(values), -1), seats.repeat(width))
@@ -150,7 +150,7 @@ class InputBuilder:
 
     def _grant_pages(self, step: Step) -> tuple[list[int], list[int]]:
         places, values = [], []
-        for req_index, first, pages in step.new_blocks:
+        for req_index, _, first, pages in step.new_blocks:
             self._host_table[req_index, first : first + len(pages)] = pages
             if len(pages) == 1:
                 places.append(req_index * self._columns + first)

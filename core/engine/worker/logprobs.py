@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from engine.model.layers.embedding import Head
-from engine.scheduler.step import Logprobs, Score
+from engine.scheduler.step import Logprobs, PromptLogprobs
 from engine.worker.staging import upload
 
 _LOWEST = -9999.0  # JSON has no -inf
@@ -22,7 +22,7 @@ def report(logprobs: Tensor, tokens: Tensor, alternatives: int) -> Report:
     return chosen[:, 0].clamp(min=_LOWEST), ranks, top_tokens, top_values.clamp(min=_LOWEST)
 
 
-def score_prompt(head: Head, stream: Tensor, score: Score, room: Tensor) -> Report:
+def score_prompt(head: Head, stream: Tensor, score: PromptLogprobs, room: Tensor) -> Report:
     """`stream` has a line for each target. Their logits pass through `room`, a few lines at a time.
 
     That is the buffer for sampling, so the warm-up has already met these sizes, with their kernels and their memory.
@@ -30,7 +30,7 @@ def score_prompt(head: Head, stream: Tensor, score: Score, room: Tensor) -> Repo
     targets, parts = upload(score.targets, stream.device), []
     for lines, tokens in zip(stream.split(len(room)), targets.split(len(room)), strict=True):
         logits = head.logits(lines.clone(), room[: len(lines)])  # a slice may be less aligned than kernels expect
-        parts.append(report(logits.log_softmax(-1), tokens, score.alternatives))
+        parts.append(report(logits.log_softmax(-1), tokens, score.num_logprobs))
     return [torch.cat(field) for field in zip(*parts, strict=True)]
 
 

@@ -116,7 +116,7 @@ def follow(leader: Channel, link: WorkerChannel, runner: ModelRunner) -> NoRetur
             if not reports:
                 continue
             # A prompt's logprobs can overfill the socket while the leader waits for this rank to take the next step.
-            if step.scores or (sending and not sending.done()):
+            if step.prompt_logprobs or (sending and not sending.done()):
                 sending = sender.submit(leader.send, launched.wait())
             else:
                 leader.send(launched.wait())

@@ -1,9 +1,13 @@
 """How many pages the KV cache gets, and the context that those allow."""
 
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
 import torch
 
 from engine.config.options import Options
 from engine.planner.plan import Plan
+from engine.spec.cache_group import FULL, STATE, CacheGroup
 from engine.utils.console import log, size
 from engine.utils.errors import EngineError
 
@@ -11,6 +15,30 @@ _CPU_BYTES = 2 * 2**30
 _RESERVE_BYTES = 512 * 2**20  # for graphs, the libraries' own buffers and fragmentation
 _ENOUGH_PAGES = 2**20  # a tiny model would otherwise fill a card with pages that only burden the host
 _LESS_MEMORY = "lower --max-num-batched-tokens or --max-num-seqs, or stop other programs on this GPU"
+
+
+class CacheSize(NamedTuple):
+    """The size of the whole model's cache, which is the same on every rank."""
+
+    blocks: dict[CacheGroup, int]
+    """By cache group, in sorted order. At least one group is paged. The state group counts slots."""
+    max_length: int
+    """The longest request that fits."""
+
+
+def size_cache(plan: Plan, options: Options, agree: Callable[[Any], list[Any]]) -> CacheSize:
+    """Sizes the cache. Call it on every rank after the warm-up, while PyTorch still holds a step's peak memory.
+
+    `agree` is an all-gather of plain data over the ranks.
+    """
+    page_bytes = plan.block_bytes.get(FULL, 1)
+    counts, stateful = zip(*agree((count_pages(plan, options, page_bytes), STATE in plan.block_bytes)), strict=True)
+    blocks = {FULL: min(counts)}
+    if any(stateful):
+        blocks[STATE] = plan.max_num_seqs + plan.snapshots
+    max_length = fit_context(plan, options, blocks[FULL])
+    log.info("KV cache: %d tokens in %s", blocks[FULL] * plan.page_size, size(blocks[FULL] * page_bytes))
+    return CacheSize(blocks, max_length)
 
 
 def check_room(plan: Plan, options: Options) -> None:

@@ -64,8 +64,10 @@ class InFlight:
         fields = self.results[2 if accepted else 1 :]
         reported = dict(zip(wanted, logprobs.read(fields, wanted.values()), strict=True)) if wanted else {}
         scores = [
-            logprobs.read(report, [score.alternatives] * len(score.targets))
-            for score, report in zip(self.step.scores, self.scores, strict=False)  # only the last stage has any
+            logprobs.read(report, [score.num_logprobs] * len(score.targets))
+            for score, report in zip(
+                self.step.prompt_logprobs, self.scores, strict=False
+            )  # only the last stage has any
         ]
         return Sampled(tokens, reported, scores, accepted)
 
@@ -121,7 +123,7 @@ class ModelRunner:
             done.record()
             self._unfinished.append(done)
         if forward.stream is not None:
-            if following := forward.step.following:
+            if following := forward.step.next_tokens:
                 sent = upload([*following, *following.values()], self.device).view(2, -1)
                 self.inputs.last_tokens.index_put_((sent[0],), sent[1])
             self.drafter.observe(forward.inputs, forward.stream)
@@ -133,8 +135,8 @@ class ModelRunner:
             self._unfinished[0].synchronize()  # its staging buffer is the one that this step takes
         for admission in step.admissions:
             self._sampler.admit(admission)
-            if admission.saved_state is not None:
-                self._copy_state(admission.saved_state, admission.req_index)
+            if admission.snapshot is not None:
+                self._copy_state(admission.snapshot, admission.req_index)
         sampling = [row for row in step.rows if row.samples]
         draw = self._sampler.prepare(step, sampling)
         size = self._graph_size(step) if len(sampling) == len(step.rows) else None
@@ -150,9 +152,9 @@ class ModelRunner:
         scores = []
         if size:
             stream = self._replay(inputs)
-        elif whole or step.scores or step.drafts or self._hands_on:
+        elif whole or step.prompt_logprobs or step.drafts or self._hands_on:
             stream = self._run_blocks(inputs)
-            if step.scores and parallel.last_stage:
+            if step.prompt_logprobs and parallel.last_stage:
                 scores = self._score(step, stream)
             if sampling and parallel.last_stage:
                 model.head.logits(stream if step.drafts else stream.index_select(0, inputs.sampled_at), logits)
@@ -162,7 +164,7 @@ class ModelRunner:
                 model.head.logits(stream, logits)
         if parallel.collectives and not parallel.last_stage:
             parallel.collectives.send(stream)
-        for save in step.saves:
+        for save in step.snapshots:
             self._copy_state(save.req_index, save.slot)
         return Forward(step, draw, inputs, logits, scores, stream if self.drafter.reads_stream else None, drafted)
 
@@ -187,7 +189,7 @@ class ModelRunner:
                 score,
                 self.logits,
             )
-            for score in step.scores
+            for score in step.prompt_logprobs
         ]
 
     def rehearse(self, step: Step, size: int) -> list[Tensor]:

@@ -91,7 +91,7 @@ class Sampler:
         if sampling.penalized:
             seen = self._seen[req_index].zero_()
             seen.index_fill_(0, upload(admission.prompt, self._device).long(), 1)
-            seen.index_add_(0, upload(admission.reply, self._device), self._two.expand(len(admission.reply)))
+            seen.index_add_(0, upload(admission.output, self._device), self._two.expand(len(admission.output)))
 
     def _upload_bias(self, bias: dict[int, float]) -> Bias:
         return Bias(upload(list(bias), self._device), upload(list(bias.values()), self._device, torch.float32))
@@ -132,12 +132,12 @@ class Sampler:
         seats, filters, keys, penalized, penalties, reporting = inputs.extras
         fed = inputs.tokens[: len(logits)].view(-1, 1 + self._drafts) if inputs.batch.drafts else None
         raw = logits.index_select(0, reporting).log_softmax(-1) if len(reporting) else None
-        masked = set(masks.lines) if masks else ()  # a mask has its line's ban in it
+        masked = set(masks.logits_indices) if masks else ()  # a mask has its line's ban in it
         if biases := [*draw.biases.items(), *((row, ban) for row, ban in draw.bans.items() if row not in masked)]:
             self._add(logits, biases)
         if len(penalized):
             self._penalize(logits, penalized, seats[penalized], penalties.view(torch.float32).view(-1, 3), fed)
-        if masks and masks.lines:
+        if masks and masks.logits_indices:
             self._mask(logits, masks)
         tokens = self._draw(logits, filters, keys)
         # The next step is already planned, so even a failed row needs a token that can be embedded.
@@ -186,7 +186,7 @@ class Sampler:
         logits.view(-1).index_add_(0, places, torch.cat([bias.values for _, bias in biases]))
 
     def _mask(self, logits: Tensor, masks: Masks) -> None:
-        lines = upload(masks.lines, self._device, torch.int64)
+        lines = upload(masks.logits_indices, self._device, torch.int64)
         bits = upload_bytes(masks.bits, self._device).view(len(lines), -1, 1)
         refused = ((bits & self._bits) == 0).flatten(1)[:, : self._vocab_size]
         logits.index_copy_(0, lines, logits.index_select(0, lines).masked_fill_(refused, -torch.inf))

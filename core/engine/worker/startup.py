@@ -19,8 +19,8 @@ from engine.platform.machine import detect
 from engine.platform.placement import Demand, place, ready_toolchain
 from engine.platform.registry import Registry
 from engine.scheduler.scheduler import Scheduler
-from engine.scheduler.speculation import Policy, estimate_costs
-from engine.utils.console import log, size
+from engine.scheduler.speculation import SpeculationPolicy, estimate_costs
+from engine.utils.console import log
 from engine.utils.errors import EngineError
 from engine.worker import graphs, memory, warmup
 from engine.worker.channel import WorkerChannel
@@ -59,20 +59,18 @@ def start(options: Options, rank_info: RankInfo | None = None, link: WorkerChann
         torch.cuda.empty_cache()
         with link.limited("the warm-up", _SECONDS_TO_WARM_UP):
             warmup.warm_up(runner, {count for counts, _ in offers for count in counts})
-    pages = min(link.agree(memory.count_pages(plan, options, runner.page_bytes)))
-    max_length = memory.fit_context(plan, options, pages)
+    blocks, max_length = memory.size_cache(plan, options, link.agree)
+    pages = min(count for group, count in blocks.items() if group.paged)
     torch.cuda.empty_cache()
     runner.allocate(pages)
-    log.info("KV cache: %d tokens in %s", pages * plan.page_size, size(pages * runner.page_bytes))
     if not any(why_eager for _, why_eager in offers):
         _capture(runner, pages, link)
     scheduler = Scheduler(
-        pages=pages,
-        page_size=plan.page_size,
-        seats=plan.max_num_seqs,
+        blocks,
+        block_size=plan.page_size,
+        max_num_seqs=plan.max_num_seqs,
         token_budget=plan.token_budget,
         prefix_caching=options.enable_prefix_caching,
-        snapshots=plan.snapshots,
         stages=plan.parallel.stages,
         speculation=_policy(runner, pages, link) if plan.drafts else None,
     )
@@ -134,7 +132,7 @@ def _capture(runner: ModelRunner, pages: int, link: WorkerChannel) -> None:
         log.info("Captured %d decode graphs", len(runner.replays.graphs))
 
 
-def _policy(runner: ModelRunner, pages: int, link: WorkerChannel) -> Policy:
+def _policy(runner: ModelRunner, pages: int, link: WorkerChannel) -> SpeculationPolicy:
     plan, drafter = runner.plan, runner.drafter
     costs = estimate_costs(plan.verified_rows, plan.drafts)
     if runner.graph_sizes:
@@ -143,4 +141,4 @@ def _policy(runner: ModelRunner, pages: int, link: WorkerChannel) -> Policy:
         log.info(
             "A step with drafts takes %.2f × as long for 1 request, %.2f × for %d", costs[0], costs[-1], len(costs)
         )
-    return Policy(plan.drafts, costs, drafter.guesser, lookahead=int(drafter.reads_stream))
+    return SpeculationPolicy(plan.drafts, costs, drafter.guesser, lookahead=int(drafter.reads_stream))

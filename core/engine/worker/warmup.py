@@ -58,6 +58,6 @@ def _step(plan: Plan, lengths: list[int]) -> Step:
         rows=[Row(req_index, 0, [0] * length, True) for req_index, length in enumerate(lengths)],
         admissions=[Admission(req_index, _COSTLIEST, [0], []) for req_index in range(len(lengths))],
         new_blocks=[
-            NewBlocks(req_index, 0, [0] * -(-length // plan.page_size)) for req_index, length in enumerate(lengths)
+            NewBlocks(req_index, 0, 0, [0] * -(-length // plan.page_size)) for req_index, length in enumerate(lengths)
         ],
     )

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from engine.scheduler.speculation import Guesser
+from engine.scheduler.speculation import Proposer
 from engine.worker.inputs import Inputs
 
 Pick = Callable[[Tensor, int], None]
@@ -20,7 +20,7 @@ class Drafter:
     reads_stream = False
     """Whether `observe` is called."""
 
-    def guesser(self, tokens: list[int]) -> Guesser | None:
+    def guesser(self, tokens: list[int]) -> Proposer | None:
         """For a request, whose list of tokens will grow. None leaves its drafts to `propose`."""
         return None
 
