@@ -3,7 +3,7 @@
 import textwrap
 from pathlib import Path
 
-from engine.cli.fields import ENGINE_FIELDS, SERVER_FIELDS, Field
+from engine.cli.parsing.fields import ENGINE_FIELDS, SERVER_FIELDS, Field
 from engine.config.vllm_flags import FOREIGN, flag
 
 PAGE = Path(__file__).parents[1] / "docs" / "options.md"

@@ -18,9 +18,9 @@ from engine.frontend.chat.parser import Parser
 from engine.frontend.chat.template import ChatTemplate, Conversation
 from engine.frontend.reply import Reply
 from engine.scheduler.request import Request
-from engine.server.api.choice import Choice, Reading
-from engine.server.api.routes.chat import Chat
-from engine.server.api.writers.chat import ChatWriter
+from engine.server.openai.chat import Chat
+from engine.server.openai.chat_writer import ChatWriter
+from engine.server.protocol.choice import Choice, Reading
 from engine.utils.console import log
 from engine.worker.structured.guide import Compiler, Guide
 from engine.worker.structured.vocabulary import read_vocabulary

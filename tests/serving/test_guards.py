@@ -10,8 +10,8 @@ import pytest
 from fastapi import FastAPI, Request, Response
 
 from engine.config.options import ServerOptions
-from engine.server.guards import DEEPEST_JSON, Guards
 from engine.server.listener import bind
+from engine.server.middleware import DEEPEST_JSON, Guards
 from engine.server.nesting import Nesting
 from engine.server.run import with_cors
 
@@ -84,7 +84,7 @@ def test_a_large_body_is_refused_without_being_read():
 
 
 def test_a_stalled_upload_gives_up_its_place(monkeypatch):
-    monkeypatch.setattr("engine.server.guards._SECONDS_FOR_A_PIECE", 0.05)
+    monkeypatch.setattr("engine.server.middleware._SECONDS_FOR_A_PIECE", 0.05)
     server = Guarded(max_num_queued_reqs=1)
 
     async def stalling():
@@ -97,7 +97,7 @@ def test_a_stalled_upload_gives_up_its_place(monkeypatch):
 
 @pytest.mark.parametrize(("piece", "status"), [(1, 408), (4096, 200)])
 def test_an_upload_may_be_slow_but_not_trickle(monkeypatch, piece, status):
-    monkeypatch.setattr("engine.server.guards._SECONDS_FOR_A_PIECE", 0.5)
+    monkeypatch.setattr("engine.server.middleware._SECONDS_FOR_A_PIECE", 0.5)
 
     async def pieces():
         for _ in range(40):

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from engine.cli.config_file import read_config_file
 from engine.cli.flags import engine_options, server_options
 from engine.cli.main import parse
+from engine.cli.parsing.config_file import read_config_file
 from support.checkpoints import write_checkpoint
 from support.plugins import install
 from support.servers import serve

@@ -19,9 +19,9 @@ from engine.frontend.tokenizer.tokenizer import Tokenizer
 from engine.layers import Model
 from engine.model.checkpoint.source import Source
 from engine.scheduler.request import Request, Update
-from engine.server.api.choice import Choice
-from engine.server.api.routes.chat import Chat
-from engine.server.api.writers.chat import ChatWriter
+from engine.server.openai.chat import Chat
+from engine.server.openai.chat_writer import ChatWriter
+from engine.server.protocol.choice import Choice
 from engine.worker import memory, startup
 from engine.worker.messages import Submit, Updates
 from engine.worker.model_runner import ModelRunner

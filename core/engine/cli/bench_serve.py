@@ -10,7 +10,7 @@ from typing import Any
 from engine.cli.client.chart import check_chart, draw_chart
 from engine.cli.client.endpoint import Endpoint, add_key_flag
 from engine.cli.client.load import Level, Spread, measure, trace
-from engine.cli.fields import count
+from engine.cli.parsing.fields import count
 from engine.utils.console import log
 from engine.utils.errors import EngineError
 

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from engine.cli.fields import ENGINE_FIELDS, FIELDS, FOREIGN_FIELDS, LIST, SERVER_FIELDS, SWITCH, Field, names
+from engine.cli.parsing.fields import ENGINE_FIELDS, FIELDS, FOREIGN_FIELDS, LIST, SERVER_FIELDS, SWITCH, Field, names
 from engine.config.options import Options, ServerOptions, parse_options, parse_server_options
 from engine.utils.errors import EngineError
 
@@ -51,7 +51,7 @@ def _given(arguments: argparse.Namespace) -> dict[str, Any]:
         if arguments.model_argument and flags.setdefault("model", arguments.model_argument) != arguments.model_argument:
             raise EngineError(f"Two models are named: {arguments.model_argument} and {flags['model']}. Name one.")
         if arguments.config:
-            from engine.cli.config_file import read_config_file
+            from engine.cli.parsing.config_file import read_config_file
 
             flags = read_config_file(arguments.config) | flags
         arguments.given = {

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import NoReturn
 
-from engine.cli.parser import Parser
+from engine.cli.parsing.parser import Parser
 from engine.utils.errors import EngineError
 from engine.utils.process import quieten_collector
 from engine.utils.version import __version__

@@ -34,7 +34,7 @@ def _end(channels: list[Channel]) -> None:
         channels.pop().close()
 
 
-class WorkerClient:
+class EngineClient:
     """Starts the ranks at once; `wait_until_ready` can come later."""
 
     def __init__(self, options: Options) -> None:

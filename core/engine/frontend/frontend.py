@@ -12,7 +12,7 @@ from engine.config.options import Options
 from engine.config.sampling_params import SamplingParams, StructuredOutputsParams
 from engine.frontend.chat.catalog import pick_formats
 from engine.frontend.chat.template import ChatTemplate
-from engine.frontend.engine_client import WorkerClient
+from engine.frontend.engine_client import EngineClient
 from engine.frontend.hosts import stay_if_first_host
 from engine.frontend.reply import Reply
 from engine.frontend.structured.checker import Checker
@@ -39,7 +39,7 @@ class Frontend:
         self._suggested = read_suggested(options, generation)
         self.defaults = self._suggested.sampling
         """The sampling settings that the checkpoint suggests."""
-        self.worker = WorkerClient(options)
+        self.worker = EngineClient(options)
         try:
             apart = options.tokenizer or options.tokenizer_revision
             tokenizer_source = (

@@ -12,14 +12,14 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
-from engine.server.answer import Answer
-from engine.server.api.errors import Json, explain, json_response
-from engine.server.api.routes.chat import Chat
-from engine.server.api.routes.completions import Completion
-from engine.server.api.routes.messages import CountTokens, Messages
-from engine.server.api.routes.responses import Responses
-from engine.server.api.routes.tokens import Detokenize, Tokenize
+from engine.server.anthropic.messages import CountTokens, Messages
 from engine.server.dispatch import Dispatcher
+from engine.server.openai.chat import Chat
+from engine.server.openai.completions import Completion
+from engine.server.openai.responses import Responses
+from engine.server.openai.tokenize import Detokenize, Tokenize
+from engine.server.protocol.errors import Json, explain, json_response
+from engine.server.response import GenerationResponse
 from engine.utils.errors import RequestError
 from engine.utils.version import __version__
 
@@ -70,7 +70,9 @@ def make_app(dispatcher: Dispatcher, names: Sequence[str]) -> FastAPI:
     # Templates, tokens and grammars take long enough to hold up every stream, so they get a thread.
     async def generate(body: Completion | Chat | Responses | Messages) -> Response:
         check(body.model)
-        return Answer(dispatcher, await asyncio.to_thread(body.prepare, front, names[0]), stream=body.stream)
+        return GenerationResponse(
+            dispatcher, await asyncio.to_thread(body.prepare, front, names[0]), stream=body.stream
+        )
 
     async def look_up(body: Tokenize | Detokenize | CountTokens) -> Response:
         check(body.model)

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 
 from engine.frontend.frontend import Frontend
 from engine.frontend.reply import Reply
-from engine.server.tally import Tally
+from engine.server.request_metrics import Tally
 from engine.utils.errors import EngineError
 
 arrival = ContextVar[float]("arrival")

@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from engine.config.options import Options
 from engine.scheduler.stats import Stats
 from engine.server.dispatch import Dispatcher
-from engine.server.guards import Guards
+from engine.server.middleware import Guards
 from engine.utils.console import log
 
 _SECONDS_BETWEEN_LINES = 10

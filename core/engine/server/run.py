@@ -15,10 +15,10 @@ from engine.frontend.frontend import Frontend
 from engine.frontend.hosts import stay_if_first_host
 from engine.server.app import make_app
 from engine.server.dispatch import Dispatcher
-from engine.server.drain import DrainingServer
-from engine.server.guards import Guards
 from engine.server.listener import BACKLOG, bind, listen, tls_context
 from engine.server.metrics import add_metrics
+from engine.server.middleware import Guards
+from engine.server.shutdown import DrainingServer
 from engine.utils.console import log
 from engine.utils.process import quieten_collector
 

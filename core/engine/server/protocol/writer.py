@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from engine.server.api.choice import Choice
-from engine.server.api.errors import Json
+from engine.server.protocol.choice import Choice
+from engine.server.protocol.errors import Json
 
 
 class Writer(ABC):

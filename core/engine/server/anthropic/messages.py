@@ -9,10 +9,10 @@ from pydantic import BaseModel, BeforeValidator, Field
 from engine.frontend.chat.history import Message, only_text
 from engine.frontend.chat.template import Conversation
 from engine.frontend.frontend import Frontend
-from engine.server.api.bodies import Body, Effort, Generation, Listed, Strict
-from engine.server.api.errors import Json
-from engine.server.api.turn import Turn, tool
-from engine.server.api.writers.messages import MessageWriter
+from engine.server.anthropic.messages_writer import MessageWriter
+from engine.server.protocol.bodies import Body, Effort, Generation, Listed, Strict
+from engine.server.protocol.errors import Json
+from engine.server.protocol.turn import Turn, tool
 from engine.utils.errors import RequestError
 
 

@@ -10,8 +10,8 @@ import uvicorn
 
 from engine.config.options import ServerOptions
 from engine.server.dispatch import Dispatcher
-from engine.server.guards import Guards
 from engine.server.metrics import ThroughputLine
+from engine.server.middleware import Guards
 from engine.utils.console import log
 from engine.utils.errors import EngineError
 

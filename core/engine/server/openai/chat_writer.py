@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from engine.frontend.outputs import Logprob
-from engine.server.api.bodies import Choices
-from engine.server.api.choice import Choice
-from engine.server.api.errors import Json
-from engine.server.api.writers.envelope import EnvelopeWriter, encoded
+from engine.server.openai.choices_writer import ChoicesWriter, encoded
+from engine.server.protocol.bodies import Choices
+from engine.server.protocol.choice import Choice
+from engine.server.protocol.errors import Json
 
 
-class ChatWriter(EnvelopeWriter):
+class ChatWriter(ChoicesWriter):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(

@@ -4,9 +4,9 @@ from typing import Any
 
 import msgspec
 
-from engine.server.api.choice import Choice, count_tokens, new_id
-from engine.server.api.errors import Json
-from engine.server.api.writers.blocks import Block, BlockWriter
+from engine.server.protocol.block_writer import Block, BlockWriter
+from engine.server.protocol.choice import Choice, count_tokens, new_id
+from engine.server.protocol.errors import Json
 
 _DELTAS = {"content": ("text_delta", "text"), "reasoning": ("thinking_delta", "thinking")}
 _DELTAS["call"] = ("input_json_delta", "partial_json")

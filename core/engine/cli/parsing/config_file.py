@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from engine.cli.fields import FIELDS, JSON, LIST, SWITCH, TEXT, Field
+from engine.cli.parsing.fields import FIELDS, JSON, LIST, SWITCH, TEXT, Field
 from engine.config.options import unknown_option
 from engine.config.vllm_flags import FOREIGN
 from engine.model.checkpoint.textfile import read_text

@@ -5,9 +5,9 @@ import time
 from typing import Any
 
 from engine.frontend.frontend import Frontend
-from engine.server.api.choice import Choice, count_tokens, new_id
-from engine.server.api.errors import Json
-from engine.server.api.writers.blocks import Block, BlockWriter
+from engine.server.protocol.block_writer import Block, BlockWriter
+from engine.server.protocol.choice import Choice, count_tokens, new_id
+from engine.server.protocol.errors import Json
 
 _STREAMS = {"content": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
 _PREFIXES = {"content": "msg", "reasoning": "rs", "call": "fc"}

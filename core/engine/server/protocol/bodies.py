@@ -6,7 +6,7 @@ import msgspec
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
 
 from engine.config.sampling_params import SamplingParams, StructuredOutputsParams
-from engine.server.api import limits
+from engine.server.protocol import limits
 from engine.utils.errors import RequestError
 
 _Item = TypeVar("_Item")

@@ -6,15 +6,15 @@ from contextlib import aclosing
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from engine.server.api.errors import error_body, json_response
-from engine.server.api.writers.base import Writer
 from engine.server.dispatch import Dispatcher
+from engine.server.protocol.errors import error_body, json_response
+from engine.server.protocol.writer import Writer
 from engine.utils.errors import EngineError
 
 _LONG_REPLY = 4096
 
 
-class Answer(Response):
+class GenerationResponse(Response):
     def __init__(self, dispatcher: Dispatcher, writer: Writer, *, stream: bool | None) -> None:
         super().__init__()
         self._dispatcher, self._writer, self._streaming = dispatcher, writer, stream

@@ -13,9 +13,9 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from engine.config.options import ServerOptions
-from engine.server.api.errors import error_body
 from engine.server.dispatch import arrival
 from engine.server.nesting import Nesting
+from engine.server.protocol.errors import error_body
 
 DEEPEST_JSON = 100
 _SECONDS_FOR_A_PIECE = 60  # of a body; an upload that has stalled holds a place in the queue

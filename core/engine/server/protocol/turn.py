@@ -13,9 +13,9 @@ from engine.frontend.chat.constraints import Calls, constrain
 from engine.frontend.chat.parser import Parser
 from engine.frontend.chat.template import Conversation
 from engine.frontend.frontend import Frontend
-from engine.server.api import limits
-from engine.server.api.bodies import Generation
-from engine.server.api.choice import Choice, Reading
+from engine.server.protocol import limits
+from engine.server.protocol.bodies import Generation
+from engine.server.protocol.choice import Choice, Reading
 from engine.utils.errors import RequestError
 
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}

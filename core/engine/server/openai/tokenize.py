@@ -5,10 +5,10 @@ from typing import Any
 from pydantic import StrictInt
 
 from engine.frontend.frontend import Frontend
-from engine.server.api.bodies import Body, Listed
-from engine.server.api.errors import Json
-from engine.server.api.routes.chat import Templated
-from engine.server.api.turn import Turn
+from engine.server.openai.chat import Templated
+from engine.server.protocol.bodies import Body, Listed
+from engine.server.protocol.errors import Json
+from engine.server.protocol.turn import Turn
 from engine.utils.errors import RequestError
 
 

@@ -8,9 +8,9 @@ from pydantic import Field
 from engine.frontend.chat import history
 from engine.frontend.chat.template import Conversation
 from engine.frontend.frontend import Frontend
-from engine.server.api.bodies import Body, Choices, Effort, Listed, Strict
-from engine.server.api.turn import Turn, tool
-from engine.server.api.writers.chat import ChatWriter
+from engine.server.openai.chat_writer import ChatWriter
+from engine.server.protocol.bodies import Body, Choices, Effort, Listed, Strict
+from engine.server.protocol.turn import Turn, tool
 from engine.utils.errors import RequestError
 
 

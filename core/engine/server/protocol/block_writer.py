@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import msgspec
 
 from engine.frontend.chat.calls import Kind
-from engine.server.api.choice import Call, Choice, new_id
-from engine.server.api.errors import Json
-from engine.server.api.writers.base import Writer
+from engine.server.protocol.choice import Call, Choice, new_id
+from engine.server.protocol.errors import Json
+from engine.server.protocol.writer import Writer
 
 
 @dataclass

@@ -5,10 +5,10 @@ from typing import Any
 from pydantic import StrictInt
 
 from engine.frontend.frontend import Frontend
-from engine.server.api import limits
-from engine.server.api.bodies import Choices, Listed
-from engine.server.api.choice import Choice
-from engine.server.api.writers.completions import CompletionWriter
+from engine.server.openai.completions_writer import CompletionWriter
+from engine.server.protocol import limits
+from engine.server.protocol.bodies import Choices, Listed
+from engine.server.protocol.choice import Choice
 
 
 class Completion(Choices):

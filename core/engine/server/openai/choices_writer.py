@@ -7,15 +7,15 @@ from collections.abc import Sequence
 import msgspec
 
 from engine.frontend.outputs import Logprob
-from engine.server.api.bodies import Choices
-from engine.server.api.choice import Choice, count_tokens, new_id
-from engine.server.api.errors import Json
-from engine.server.api.writers.base import Writer
+from engine.server.protocol.bodies import Choices
+from engine.server.protocol.choice import Choice, count_tokens, new_id
+from engine.server.protocol.errors import Json
+from engine.server.protocol.writer import Writer
 
 _DONE = b"data: [DONE]\n\n"
 
 
-class EnvelopeWriter(Writer):
+class ChoicesWriter(Writer):
     id_prefix: str
     whole_object: str
     chunk_object: str

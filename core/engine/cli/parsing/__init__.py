@@ -1,0 +1,1 @@
+"""Reads options from flags and from a YAML file, in vLLM's spellings."""

@@ -1,1 +1,0 @@
-"""The body of each route, and what it asks of the engine."""

@@ -1,1 +1,0 @@
-"""Replies in each route's format, whole or as a stream."""

@@ -1,0 +1,1 @@
+"""What the OpenAI and Anthropic routes share: request fields, limits, errors and the writers' base classes."""
