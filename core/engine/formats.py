@@ -1,5 +1,6 @@
-"""The formats of tool calls and of reasoning that a plugin can add."""
+"""The formats that a plugin can add: of tool calls, of reasoning and of tokenizer files."""
 
 from engine.spec.formats import ReasoningFormat, ToolFormat
+from engine.spec.tokenizer import TokenizerFormat
 
-__all__ = ["ReasoningFormat", "ToolFormat"]
+__all__ = ["ReasoningFormat", "TokenizerFormat", "ToolFormat"]

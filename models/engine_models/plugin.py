@@ -1,9 +1,9 @@
 """Offers the bundled architectures, and their formats for reasoning and tool calls, to the engine."""
 
-from engine.formats import ReasoningFormat, ToolFormat
+from engine.formats import ReasoningFormat, TokenizerFormat, ToolFormat
 from engine.layers import Architecture
 from engine.plugin import hookimpl
-from engine_models import deepseek, formats, llama, qwen_moe
+from engine_models import deepseek, formats, kimi_tokenizer, llama, qwen_moe
 
 api_version = 1
 
@@ -26,3 +26,8 @@ def engine_models() -> list[Architecture]:
 @hookimpl
 def engine_formats() -> list[ReasoningFormat | ToolFormat]:
     return [*formats.REASONING, *formats.TOOLS]
+
+
+@hookimpl
+def engine_tokenizers() -> list[TokenizerFormat]:
+    return [kimi_tokenizer.KIMI]

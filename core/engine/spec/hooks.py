@@ -21,6 +21,7 @@ from engine.spec.moe import MoeKernel, MoeSpec
 from engine.spec.op import Op
 from engine.spec.sampling import SamplingKernel, SamplingSpec
 from engine.spec.target import Family, Target, Toolchain
+from engine.spec.tokenizer import TokenizerFormat
 
 API_VERSION = 1
 """A plugin states the version that it was written for as `api_version`. A newer one is skipped."""
@@ -50,6 +51,11 @@ def engine_models() -> Sequence[Architecture] | None:
 @_hookspec
 def engine_formats() -> Sequence[ReasoningFormat | ToolFormat] | None:
     """The ways of writing reasoning and tool calls that this plugin adds."""
+
+
+@_hookspec
+def engine_tokenizers() -> Sequence[TokenizerFormat] | None:
+    """The kinds of tokenizer file that this plugin can load."""
 
 
 @_hookspec

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from engine.frontend.tokenizer import kimi
 from engine.model.checkpoint.source import Source
 from engine.model.checkpoint.textfile import read_text
+from engine.spec.tokenizer import TokenizerFormat
 from engine.utils.errors import EngineError
 
 _FIX = "Name another with --tokenizer, or serve token ids with --skip-tokenizer-init."
@@ -25,23 +25,45 @@ def load_tokenizer(source: Source) -> Any:
 
 def _load(source: Source) -> Any:
     settings, config = source.read_json("tokenizer_config.json"), _read_config(source)
-    is_kimi = kimi.is_kimi(settings, config)
-    if is_kimi and (ranks := source.find("tiktoken.model")):
+    plugin, custom = _plugin_format(settings, config) or ("", None)
+    if custom and (path := source.find(custom.file)):
         template = source.find("chat_template.jinja")
-        return kimi.build_tokenizer(ranks, settings, read_text(template) if template else None)
+        try:
+            tokenizer = custom.build(path, settings, read_text(template) if template else None)
+        except (ValueError, EngineError):  # the checkpoint's fault
+            raise
+        except Exception as error:
+            raise ValueError(f"plugin {plugin} raised {error!r}") from None
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise ValueError(f"plugin {plugin} built no TokenizersBackend for the format {custom.name}")
+        return tokenizer
     if source.find("tekken.json"):
-        return _load_mistral(source, settings)
+        return _load_tekken(source, settings)
     if source.find("tokenizer.json"):
-        if is_kimi or _is_mislabelled(source, settings):
+        if custom or _is_mislabelled(source, settings):
             return _load_as_written(source, start_with_bos=bool(settings.get("add_bos_token")))
     elif source.find("tiktoken.model"):  # transformers would split the text with GPT-4's pattern
         raise EngineError(
             f"{source.name} has a tiktoken.model, which does not say how to split text, and its "
-            f"tokenizer_config.json does not mark it as Kimi's, the only known kind. Add a tokenizer.json. {_FIX}"
+            f"tokenizer_config.json marks it as no kind that a plugin knows. Add a tokenizer.json. {_FIX}"
         )
     elif not (source.find("tokenizer.model") or source.find("vocab.json")):  # transformers would make up an empty one
         raise EngineError(f"{source.name} has no tokenizer. {_FIX}")
     return _load_by_class(source, config)
+
+
+def _plugin_format(settings: dict[str, Any], config: dict[str, Any]) -> tuple[str, TokenizerFormat] | None:
+    """The first format of a plugin that matches the checkpoint, with the plugin's name."""
+    from engine.platform.registry import Registry  # imports every plugin
+
+    for plugin in Registry.load().plugins.values():
+        try:
+            for form in plugin.ask("engine_tokenizers"):
+                if form.matches(settings, config):
+                    return plugin.name, form
+        except Exception as error:
+            raise EngineError(f"Plugin {plugin.name} failed in engine_tokenizers: {error!r}. Uninstall it.") from None
+    return None
 
 
 def _read_config(source: Source) -> dict[str, Any]:
@@ -52,15 +74,15 @@ def _read_config(source: Source) -> dict[str, Any]:
 
 
 def _is_mislabelled(source: Source, settings: dict[str, Any]) -> bool:
-    """DeepSeek names Llama 2's class for a byte-level vocabulary. That class would drop every space."""
+    """Whether a byte-level vocabulary names a SentencePiece class, which would drop every space."""
     if settings.get("tokenizer_class") not in ("LlamaTokenizer", "LlamaTokenizerFast"):
         return False
     decoder = source.read_json("tokenizer.json").get("decoder") or {}
     return any(step.get("type") == "ByteLevel" for step in decoder.get("decoders", [decoder]))
 
 
-def _load_mistral(source: Source, settings: dict[str, Any]) -> Any:
-    """Avoids AutoTokenizer, which switches to mistral_common wherever that is installed."""
+def _load_tekken(source: Source, settings: dict[str, Any]) -> Any:
+    """Loads a Tekken tokenizer without AutoTokenizer, which switches to mistral_common where that is installed."""
     options = {key: name for key, name in (("bos_token", "<s>"), ("eos_token", "</s>")) if not settings.get(key)}
     if not source.find("tokenizer.json"):
         if not source.read_json("tekken.json").get("special_tokens"):
@@ -76,7 +98,7 @@ def _load_as_written(source: Source, *, start_with_bos: bool, **options: str) ->
     from transformers import TokenizersBackend  # takes seconds
 
     tokenizer = TokenizersBackend.from_pretrained(source.location, revision=source.revision, **options)
-    # transformers ignores the setting when there is a tokenizer.json, and DeepSeek's adds no BOS of its own.
+    # transformers ignores the setting when there is a tokenizer.json, and some of those add no BOS of their own.
     if start_with_bos and tokenizer.encode("")[:1] != [tokenizer.bos_token_id]:
         tokenizer.add_bos_token = True
     return tokenizer

@@ -6,7 +6,9 @@ from typing import Any
 
 from tokenizers import AddedToken
 
-_SLOTS = 256  # for added tokens, right after the ranks
+from engine.formats import TokenizerFormat
+
+_RESERVED_IDS = 256  # for added tokens, right after the ranks
 _ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 # No data file holds the split pattern. Runs of Han stand alone, so the classes for other words leave Han out.
@@ -20,17 +22,17 @@ _SPACE = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _PATTERN = "|".join((r"\p{Han}+", _WORD, r"\p{N}{1,3}", _PUNCTUATION, _SPACE))
 
 
-def is_kimi(settings: dict[str, Any], config: dict[str, Any]) -> bool:
-    """The class name proves nothing: other families also call theirs TikTokenTokenizer."""
+def _is_kimi(settings: dict[str, Any], config: dict[str, Any]) -> bool:
+    """Whether the tokenizer is Kimi's. Other families also call their class TikTokenTokenizer."""
     if code := settings.get("auto_map"):
         return "tokenization_kimi.TikTokenTokenizer" in str(code)
     return config.get("model_type") in ("kimi_k2", "kimi_k25")
 
 
-def build_tokenizer(path: Path, settings: dict[str, Any], chat_template: str | None) -> Any:
+def _build(path: Path, settings: dict[str, Any], chat_template: str | None) -> Any:
     ranks = _read_ranks(path)
-    slots = range(len(ranks), len(ranks) + _SLOTS)
-    added = _added_tokens(settings, slots)
+    ids = range(len(ranks), len(ranks) + _RESERVED_IDS)
+    added = _added_tokens(settings, ids)
     names = [token.content for token in added]
     roles = {role: _content(settings[role]) for role in _ROLES if settings.get(role)}
     if unknown := sorted(set(roles.values()) - set(names)):  # transformers would give it an id that the model lacks
@@ -44,9 +46,9 @@ def build_tokenizer(path: Path, settings: dict[str, Any], chat_template: str | N
     converter.load_tiktoken_bpe = lambda _: ranks
     backend = converter.converted()
     backend.add_tokens(added)
-    for slot, name in zip(slots, names, strict=True):
-        if backend.token_to_id(name) != slot:
-            raise ValueError(f"tokenizer_config.json gives id {slot} to {name}, which already has another")
+    for token_id, name in zip(ids, names, strict=True):
+        if backend.token_to_id(name) != token_id:
+            raise ValueError(f"tokenizer_config.json gives id {token_id} to {name}, which already has another")
     return TokenizersBackend(
         tokenizer_object=backend,
         chat_template=chat_template or settings.get("chat_template"),
@@ -68,16 +70,19 @@ def _read_ranks(path: Path) -> dict[bytes, int]:
     return ranks
 
 
-def _added_tokens(settings: dict[str, Any], slots: range) -> list[AddedToken]:
-    named = {int(slot): entry for slot, entry in (settings.get("added_tokens_decoder") or {}).items()}
-    if not named or any(slot not in slots for slot in named):
+def _added_tokens(settings: dict[str, Any], ids: range) -> list[AddedToken]:
+    named = {int(token_id): entry for token_id, entry in (settings.get("added_tokens_decoder") or {}).items()}
+    if not named or any(token_id not in ids for token_id in named):
         raise ValueError(
-            f"the added_tokens_decoder of tokenizer_config.json must name ids from {slots[0]} to {slots[-1]}, "
+            f"the added_tokens_decoder of tokenizer_config.json must name ids from {ids[0]} to {ids[-1]}, "
             "which follow those of tiktoken.model. Download both files again"
         )
-    entries = (named.get(slot, {"content": f"<|reserved_token_{slot}|>", "special": True}) for slot in slots)
+    entries = (named.get(token_id, {"content": f"<|reserved_token_{token_id}|>", "special": True}) for token_id in ids)
     return [AddedToken(entry["content"], special=bool(entry.get("special")), normalized=False) for entry in entries]
 
 
 def _content(token: str | dict[str, Any]) -> str:
     return token if isinstance(token, str) else str(token["content"])
+
+
+KIMI = TokenizerFormat(name="kimi", file="tiktoken.model", matches=_is_kimi, build=_build)
