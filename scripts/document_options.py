@@ -4,13 +4,13 @@ import textwrap
 from pathlib import Path
 
 from engine.cli.parsing.fields import ENGINE_FIELDS, SERVER_FIELDS, Field
-from engine.config.vllm_flags import FOREIGN, flag
+from engine.config.vllm_flags import UNSUPPORTED, flag
 
 PAGE = Path(__file__).parents[1] / "docs" / "options.md"
 _OPENING = """\
 # Options
 
-<!-- Written by scripts/document_options.py from core/engine/options. -->
+<!-- Written by scripts/document_options.py from core/engine/config. -->
 
 Each is a flag of `engine serve` and a key in a [`--config` file](serving.md#options). The engine's are also arguments
 of `LLM(...)`, with underscores. A switch is turned off with `--no-`, as in `--no-enable-prefix-caching`.
@@ -25,9 +25,9 @@ def _table(fields: list[Field]) -> str:
     return "\n".join(rows)
 
 
-def _foreign(*, refused: bool) -> str:
+def _unsupported(*, refused: bool) -> str:
     groups: dict[str, list[str]] = {}
-    for name, option in FOREIGN.items():
+    for name, option in UNSUPPORTED.items():
         if option.refused == refused:
             unless = f" (but for {' or '.join(option.harmless)})" if any(option.harmless) else ""
             groups.setdefault(option.reason, []).append(f"`{flag(name)}`{unless}")
@@ -40,10 +40,10 @@ def page() -> str:
         f"## Engine\n\n{_table(ENGINE_FIELDS)}",
         f"## Server\n\n{_table(SERVER_FIELDS)}",
         "## vLLM's flags that have no effect\n\nEach is accepted, with one line in the log.",
-        _foreign(refused=False),
+        _unsupported(refused=False),
         "## vLLM's flags that are refused\n\nIgnoring one would change results or security. Turned off, each is "
         "accepted; so is `--headless` on any host but the first.",
-        _foreign(refused=True),
+        _unsupported(refused=True),
     ]
     return _OPENING + "\n" + "\n\n".join(sections) + "\n"
 

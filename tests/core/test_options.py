@@ -12,7 +12,7 @@ from engine import EngineError
 from engine.cli.flags import engine_options, server_options
 from engine.cli.main import parse
 from engine.config.options import NAMES, parse_options
-from engine.config.vllm_flags import FOREIGN
+from engine.config.vllm_flags import UNSUPPORTED
 from engine.model.checkpoint.generation import read_suggested
 from engine.model.quantization.settings import check_named_method
 from engine.utils.console import log
@@ -102,6 +102,7 @@ def test_python_takes_the_same(lines):
         ("--lora-modules a=b c=d", "LoRA"),
         ("--middleware auth.Check", "Leave out --middleware"),
         ("--logprobs-mode processed_logits", "Leave out --logprobs-mode"),
+        ("--enable-lora --grpc --max-loras 2", "(?s)Leave out --enable-lora, --max-loras.*Leave out --grpc"),
         ("--headless", "Leave out --headless"),
         ("--ssl-keyfile key.pem", "needs --ssl-certfile"),
         ("--api-key ''", "--api-key is empty"),
@@ -207,7 +208,7 @@ def test_where_sampling_defaults_come_from(tmp_path):
 def test_the_page_of_options_is_current():
     script = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "document_options.py"))
     assert script["PAGE"].read_text() == script["page"](), "Run: python scripts/document_options.py"
-    assert len(set(NAMES)) == len(NAMES) > len(FOREIGN)
+    assert len(set(NAMES)) == len(NAMES) > len(UNSUPPORTED)
 
 
 def test_help_imports_nothing_slow():

@@ -4,7 +4,16 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from engine.cli.parsing.fields import ENGINE_FIELDS, FIELDS, FOREIGN_FIELDS, LIST, SERVER_FIELDS, SWITCH, Field, names
+from engine.cli.parsing.fields import (
+    ENGINE_FIELDS,
+    FIELDS,
+    LIST,
+    SERVER_FIELDS,
+    SWITCH,
+    UNSUPPORTED_FIELDS,
+    Field,
+    names,
+)
 from engine.config.options import Options, ServerOptions, parse_options, parse_server_options
 from engine.utils.errors import EngineError
 
@@ -27,7 +36,7 @@ def add_engine_flags(parser: argparse.ArgumentParser, defaults: dict[str, Any] |
     group = parser.add_argument_group("engine")
     for field in ENGINE_FIELDS:
         _add(group, field, field.describe(defaults.get(field.name, field.default)))
-    for field in FOREIGN_FIELDS:
+    for field in UNSUPPORTED_FIELDS:
         _add(group, field, argparse.SUPPRESS)
 
 

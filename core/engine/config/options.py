@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from engine.config.speculative import Speculation, note_unused, read_speculation
-from engine.config.vllm_flags import FOREIGN, flag, note, without_foreign
+from engine.config.vllm_flags import UNSUPPORTED, flag, note, without_unsupported
 from engine.utils.errors import EngineError
 
 Count = Annotated[int, Meta(ge=1)]
@@ -55,14 +55,14 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     max_num_batched_tokens: Annotated[
         Count | None, _help("Most tokens in one step. Default: 8192 on a GPU, 2048 on a CPU.")
     ] = None
-    block_size: Annotated[Count, _help("Tokens in a page of the KV cache. Any size works.")] = 16
+    block_size: Annotated[Count, _help("Tokens in a block of the KV cache. Any size works.")] = 16
     gpu_memory_utilization: Annotated[
         Annotated[float, Meta(gt=0, le=1)], _help("Share of the GPU's memory to use; the KV cache fills it.")
     ] = 0.9
     kv_cache_memory_bytes: Annotated[
         Count | None, _help("Size of the KV cache, in place of that share. On a CPU the default is 2 GiB.")
     ] = None
-    num_gpu_blocks_override: Annotated[Count | None, _help("Size of the KV cache in pages.")] = None
+    num_gpu_blocks_override: Annotated[Count | None, _help("Size of the KV cache in blocks.")] = None
     enable_prefix_caching: Annotated[bool, _help("Reuse the cache of prompts that start alike.")] = True
     speculative_config: Annotated[
         dict[str, Any], _help('Speculative decoding, as JSON such as {"method": "ngram", "num_speculative_tokens": 3}.')
@@ -135,7 +135,7 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
     disable_fastapi_docs: Annotated[bool, _help("Serve no /docs, /redoc or /openapi.json.")] = False
 
 
-NAMES = (*Options.__struct_fields__, *ServerOptions.__struct_fields__, *FOREIGN)
+NAMES = (*Options.__struct_fields__, *ServerOptions.__struct_fields__, *UNSUPPORTED)
 SYNONYMS: dict[str, dict[str, Any]] = {
     "max_model_len": {"auto": None, "-1": None},
     "max_logprobs": {"-1": 2**31},
@@ -171,7 +171,7 @@ def parse_options(values: dict[str, Any]) -> Options:
             raise EngineError(unknown_option(name))
         if name in ServerOptions.__struct_fields__:
             note(name, "only `engine serve` uses it")
-    options = _convert(without_foreign(values), Options)
+    options = _convert(without_unsupported(values), Options)
     if options.kv_cache_memory_bytes and options.num_gpu_blocks_override:
         raise EngineError("kv_cache_memory_bytes and num_gpu_blocks_override both size the cache. Give one.")
     if options.skip_tokenizer_init and options.tokenizer:

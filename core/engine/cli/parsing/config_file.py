@@ -8,7 +8,7 @@ import yaml
 
 from engine.cli.parsing.fields import FIELDS, JSON, LIST, SWITCH, TEXT, Field
 from engine.config.options import unknown_option
-from engine.config.vllm_flags import FOREIGN
+from engine.config.vllm_flags import UNSUPPORTED
 from engine.model.checkpoint.textfile import read_text
 from engine.utils.errors import EngineError
 
@@ -64,7 +64,7 @@ def _value(field: Field, node: yaml.Node) -> Any:
         return [value] if field.form is LIST else value
     if field.form is LIST and all(isinstance(item, yaml.ScalarNode) for item in node.value):
         return [item.value for item in node.value]
-    if field.form is JSON or (field.name in FOREIGN and field.form is TEXT):
+    if field.form is JSON or (field.name in UNSUPPORTED and field.form is TEXT):
         return _Loader("").construct_document(node)
     raise ValueError(f"it takes {field.form.expected}")
 

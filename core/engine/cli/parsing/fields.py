@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from msgspec import NODEFAULT, inspect
 
 from engine.config.options import SYNONYMS, Options, ServerOptions
-from engine.config.vllm_flags import FOREIGN, flag
+from engine.config.vllm_flags import SHORT_FLAGS, UNSUPPORTED, flag
 
 _ALIASES = {
     "tensor_parallel_size": ["-tp"],
@@ -22,23 +22,8 @@ _ALIASES = {
     "node_rank": ["-r"],
     "gpu_memory_utilization": ["--device-memory-utilization"],
     "kv_cache_memory_bytes": ["--kv-cache-memory"],
-    "compilation_config": ["-cc"],
-    "optimization_level": ["-O"],
-    "attention_config": ["-ac"],
     "speculative_config": ["-sc"],
-    "diffusion_config": ["-dc"],
-    "api_server_count": ["-asc"],
-    "decode_context_parallel_size": ["-dcp"],
-    "prefill_context_parallel_size": ["-pcp"],
-    "data_parallel_backend": ["-dpb"],
-    "data_parallel_rank": ["-dpn"],
-    "data_parallel_start_rank": ["-dpr"],
-    "data_parallel_size_local": ["-dpl"],
-    "data_parallel_address": ["-dpa"],
-    "data_parallel_rpc_port": ["-dpp"],
-    "data_parallel_hybrid_lb": ["-dph"],
-    "data_parallel_external_lb": ["-dpe"],
-    "data_parallel_multi_port_external_lb": ["-dpm"],
+    **{name: [short] for name, short in SHORT_FLAGS.items()},
 }
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
@@ -119,6 +104,8 @@ def _fields(options: type) -> list[Field]:
     return fields
 
 
-ENGINE_FIELDS, SERVER_FIELDS = _fields(Options), _fields(ServerOptions)
-FOREIGN_FIELDS = [Field(name, {"": SWITCH, "=": TEXT, "+": LIST}[option.takes]) for name, option in FOREIGN.items()]
-FIELDS = {field.name: field for field in (*ENGINE_FIELDS, *SERVER_FIELDS, *FOREIGN_FIELDS)}
+_KINDS = {"switches": SWITCH, "values": TEXT, "lists": LIST}
+ENGINE_FIELDS = _fields(Options)
+SERVER_FIELDS = _fields(ServerOptions)
+UNSUPPORTED_FIELDS = [Field(name, _KINDS[option.kind]) for name, option in UNSUPPORTED.items()]
+FIELDS = {field.name: field for field in (*ENGINE_FIELDS, *SERVER_FIELDS, *UNSUPPORTED_FIELDS)}
