@@ -138,13 +138,13 @@ CONFIG = """\
 model: org/name
 max_model_len: 32K
 Tensor-Parallel-Size: "2"
-port:\t9000\t
+port: 9000
 api-key: 0123
 revision: 1e10
 enable-prefix-caching: No
 served-model-name: [a, 7]
 hf-overrides:
-\trope_theta:\xa01e6
+  rope_theta: 1e6
 limit-mm-per-prompt: {image: 0}
 seed:
 """
@@ -169,7 +169,10 @@ def test_a_config_file_equals_its_flags_and_loses_to_them(tmp_path, encoding, ne
         (b"port: [1]", "takes a whole number"),
         (b"api-key:secret", "does not hold options"),
         (b"port: 1\napi-key: 'secret\nseed: 1", "line 2: this is not YAML"),
-        (b"port: 1\n# caf\xe9\n", "not UTF-8, from line 2"),
+        (b"port: 1\n# caf\xe9\n", "not UTF-8 text, from line 2"),
+        (b"seed: 1\nport:\t9000", "line 2: this is not YAML.*no tabs"),
+        ("seed: 1\nport:\xa09000\nhost: a".encode(), "line 2: this is not YAML.*no-break"),
+        (b"seed: 1\nhf-overrides:\n    a: 1\n  b: 2", "line 4, in"),
         (b"api-key:\n", "--api-key is empty"),
         (b"enable-lora: true", "LoRA"),
     ],

@@ -9,24 +9,22 @@ import yaml
 from engine.cli.parsing.fields import FIELDS, JSON, LIST, SWITCH, TEXT, Field
 from engine.config.options import unknown_option
 from engine.config.vllm_flags import UNSUPPORTED
-from engine.model.checkpoint.textfile import read_text
+from engine.model.checkpoint.textfile import read_bytes
 from engine.utils.errors import EngineError
 
-_SHAPE = "Write one `option: value` a line, with a space after the colon."
-# YAML wants plain spaces here, where editors put tabs and web pages put no-break spaces.
-_SPACING = re.compile(r"(?m)(^|(?<=[:-]))[ \t\xa0]+|[ \t\xa0]+(?=$|#)")
+_SHAPE = "Write one `option: value` a line, with a space after the colon and no tabs or no-break spaces."
 
 
 def read_config_file(path: Path) -> dict[str, Any]:
-    """Errors give the line's number but not its text, which may hold a key."""
-    text = _SPACING.sub(lambda found: found[0].expandtabs().replace("\xa0", " "), read_text(path.expanduser()))
+    """The options in a file. Errors give the line's number but not its text, which may hold a key."""
+    data = read_bytes(path.expanduser())
     try:
-        root = yaml.compose(text, yaml.SafeLoader)
+        root = yaml.compose(data, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
-        marks = [mark.line + 1 for mark in (error.context_mark, error.problem_mark) if mark]
-        raise EngineError(f"{path}, line {marks[0]}: this is not YAML ({error.problem}). {_SHAPE}") from None
-    except yaml.YAMLError:
-        raise EngineError(f"{path} holds a control character. Remove it, and save the file as plain text.") from None
+        raise EngineError(f"{path}, {_place(error)}: this is not YAML ({error.problem}). {_SHAPE}") from None
+    except yaml.reader.ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
+        raise EngineError(f"{path} is not UTF-8 text, from line {line} on. Save it as UTF-8.") from None
     if root is not None and not isinstance(root, yaml.MappingNode):
         raise EngineError(f"{path} does not hold options. {_SHAPE}")
     values: dict[str, Any] = {}
@@ -39,6 +37,14 @@ def read_config_file(path: Path) -> dict[str, Any]:
             raise EngineError(f"{path}, line {key.start_mark.line + 1}: {error}") from None
         values[name] = value
     return values
+
+
+def _place(error: yaml.MarkedYAMLError) -> str:
+    """The line at fault: where an unfinished token began, or where the parser met a token that it did not expect."""
+    marks = [mark.line + 1 for mark in (error.context_mark, error.problem_mark) if mark]
+    if isinstance(error, yaml.scanner.ScannerError) or marks[0] == marks[-1]:
+        return f"line {marks[0]}"
+    return f"line {marks[-1]}, in what begins at line {marks[0]}"
 
 
 def _entry(key: str, node: yaml.Node) -> tuple[str, Any]:
@@ -70,7 +76,7 @@ def _value(field: Field, node: yaml.Node) -> Any:
 
 
 class _Loader(yaml.SafeLoader):
-    """PyYAML takes 1e6 for text, and a rope's theta is often written so."""
+    """A loader that reads 1e6 as a number. PyYAML takes it for text, and `rope_theta` is often written so."""
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         if isinstance(node, yaml.ScalarNode) and not node.style and re.fullmatch(r"-?[\d.]+[eE][-+]?\d+", node.value):

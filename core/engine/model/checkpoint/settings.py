@@ -5,20 +5,19 @@ import json
 from pathlib import Path
 from typing import Any
 
-from engine.model.checkpoint.textfile import read_text
+from engine.model.checkpoint.textfile import not_utf8, read_bytes
 from engine.utils.console import log
 from engine.utils.errors import EngineError
 
 
 def read_object(path: Path) -> dict[str, Any]:
-    text = read_text(path)
     try:
-        values = json.loads(text, object_pairs_hook=_without_conflicts, parse_float=_number)
+        values = json.loads(read_bytes(path), object_pairs_hook=_without_conflicts, parse_float=_number)
+    except UnicodeDecodeError as error:
+        raise not_utf8(path, error) from None
     except json.JSONDecodeError as error:
-        if error.pos >= len(text.rstrip()):
-            raise EngineError(f"{path} cannot be read as JSON: it is empty or cut short. Download it again.") from None
         raise EngineError(
-            f"{path} cannot be read as JSON (line {error.lineno}, at {text[error.pos :][:20]!r}). Correct it: "
+            f"{path} cannot be read as JSON (line {error.lineno}: {error.msg}). Correct it, or download it again. "
             "JSON has no comments, no comma before a closing bracket, and only straight double quotes."
         ) from None
     except ValueError as error:
@@ -40,12 +39,12 @@ def _warn_once(message: str) -> None:
 
 
 def _number(text: str) -> int | float:
-    """Some tools write every number with a point."""
+    """A whole number as an int, because some tools write every number with a point."""
     return int(value) if (value := float(text)).is_integer() and abs(value) < 2**31 else value
 
 
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """People paste a setting in, above the line that already has it."""
+    """A JSON object, refused if it sets one key to two values."""
     values = dict(pairs)
     for key, value in pairs if len(values) < len(pairs) else ():
         if value is not values[key] and value != values[key]:

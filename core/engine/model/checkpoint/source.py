@@ -7,7 +7,7 @@ from typing import Any
 
 from engine.model.checkpoint import hub, mistakes
 from engine.model.checkpoint.settings import read_object
-from engine.model.checkpoint.textfile import read_start, read_text
+from engine.model.checkpoint.textfile import check_readable, read_text
 from engine.utils.errors import EngineError
 
 _INDEX = "model.safetensors.index.json"
@@ -37,7 +37,7 @@ class Source:
         if not self._folder:
             return hub.download(self.name, file, self.revision, download_dir)
         if (path := self._folder / file).is_file():
-            read_start(path)
+            check_readable(path)
             return path
         if mistake := mistakes.misplaced(path):
             raise EngineError(mistake)
@@ -66,18 +66,22 @@ class Source:
 
     @functools.cached_property
     def location(self) -> str:
-        """For transformers, which reads only plain UTF-8, and would send a template's byte order mark to the model."""
+        """The folder or hub name to give transformers.
+
+        It reads only plain UTF-8, and would send a template's byte order mark to the model. So a folder with other
+        encodings is mirrored in a temporary one.
+        """
         if not self._folder:
             cached = hub.why_unreachable(self.name, self.revision) and self.find("tokenizer_config.json")
             return str(cached.parent) if isinstance(cached, Path) else self.name
         paths = filter(None, map(self.find, _TOKENIZER_TEXTS))
-        mended = {path.name: text for path in paths if (text := read_text(path).encode()) != path.read_bytes()}
-        if not mended:
+        recoded = {path.name: text for path in paths if (text := read_text(path).encode()) != path.read_bytes()}
+        if not recoded:
             return str(self._folder)
         self._copy = tempfile.TemporaryDirectory(prefix=f"{self._folder.name}-")
         for path in self._folder.iterdir():
-            if path.name in mended:
-                Path(self._copy.name, path.name).write_bytes(mended[path.name])
+            if path.name in recoded:
+                Path(self._copy.name, path.name).write_bytes(recoded[path.name])
             else:
                 Path(self._copy.name, path.name).symlink_to(path.absolute())
         return self._copy.name

@@ -1,4 +1,4 @@
-"""Text files that people edit, however their editors saved them."""
+"""Reads a file that the user named, with errors that say what to do."""
 
 import json
 from pathlib import Path
@@ -8,8 +8,8 @@ from engine.utils.errors import EngineError
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def read_start(path: Path, length: int = len(_LFS_POINTER)) -> bytes:
-    """Of any file. It fails for one that cannot be read, or that only stands in for the real one."""
+def read_bytes(path: Path, length: int = -1) -> bytes:
+    """The file, or its first `length` bytes. Fails if it cannot be read or is only a Git LFS pointer."""
     try:
         with path.open("rb") as file:
             data = file.read(length)
@@ -20,12 +20,19 @@ def read_start(path: Path, length: int = len(_LFS_POINTER)) -> bytes:
     return data
 
 
+def check_readable(path: Path) -> None:
+    read_bytes(path, len(_LFS_POINTER))
+
+
 def read_text(path: Path) -> str:
-    """From UTF-8, 16 or 32, without a byte order mark, and with plain line ends."""
-    data = read_start(path, -1)
+    """The text of a template or a tokenizer file, in any encoding that `json.loads` takes."""
+    data = read_bytes(path)
     try:
-        text = data.decode(json.detect_encoding(data))
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise EngineError(f"{path} is not UTF-8, from line {line} on. Save it as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise not_utf8(path, error) from None
+
+
+def not_utf8(path: Path, error: UnicodeDecodeError) -> EngineError:
+    line = error.object.count(b"\n", 0, error.start) + 1
+    return EngineError(f"{path} is not UTF-8, from line {line} on. Save it as UTF-8.")
