@@ -19,7 +19,7 @@ from engine import EngineError
 from engine.cli.client.endpoint import Endpoint
 from engine.cli.main import parse
 from engine.scheduler.stats import Stats
-from engine.server.metrics import ThroughputLine
+from engine.server.metrics import StatsLogger
 from engine.utils.console import log
 from support import paced
 from support.checkpoints import VOCAB
@@ -84,6 +84,8 @@ def test_metrics_count_what_the_clients_got(server):
         "time_to_first_token_seconds_count": 2,
         "inter_token_latency_seconds_count": 18,
         "request_queue_time_seconds_count": 2,
+        "time_to_first_token_seconds_bucket2560.0": 2,
+        "e2e_request_latency_seconds_bucket7680.0": 2,
         "request_prompt_tokens_bucket20.0": 0,
         "request_prompt_tokens_bucket50.0": 2,
         "request_generation_tokens_bucket10.0": 2,
@@ -111,7 +113,7 @@ def test_gauges_rise_and_return_when_a_client_hangs_up(server):
 
 def test_the_throughput_line(caplog, monkeypatch):
     monkeypatch.setattr(log, "handlers", [caplog.handler])
-    line, now = ThroughputLine(), time.monotonic()
+    line, now = StatsLogger(), time.monotonic()
     busy = Stats(running=2, used_blocks=1, blocks=4, generated_tokens=500, prefix_queries=10, prefix_hits=5)
     for seconds, stats in ((5, busy), (10, busy), (20, Stats(generated_tokens=500))):
         line.tick(stats, now + seconds)

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 
 from engine.frontend.frontend import Frontend
 from engine.frontend.reply import Reply
-from engine.server.request_metrics import Tally
+from engine.server.request_metrics import RequestMetrics
 from engine.utils.errors import EngineError
 
 arrival = ContextVar[float]("arrival")
@@ -25,8 +25,9 @@ class _Mailbox:
 
 
 class Dispatcher:
-    def __init__(self, front: Frontend) -> None:
-        self.front, self.tally = front, Tally()
+    def __init__(self, front: Frontend, model_name: str) -> None:
+        self.front = front
+        self.metrics = RequestMetrics(model_name, front.max_length)
         self.failure: EngineError | None = None
         self._mailboxes: dict[Reply, _Mailbox] = {}
 
@@ -62,7 +63,7 @@ class Dispatcher:
             mailbox = self._mailboxes[reply]
             mailbox.changed[reply] = None
             mailbox.flag.set()
-            self.tally.grown(reply, mailbox.arrived, now)
+            self.metrics.on_tokens(reply, mailbox.arrived, now)
 
     async def run(self, replies: Sequence[Reply]) -> AsyncGenerator[Reply]:
         """Yields each reply when it has grown. Closing or cancelling this aborts those that are left."""
@@ -86,4 +87,4 @@ class Dispatcher:
             self.front.abort(replies)
             for reply in replies:
                 del self._mailboxes[reply]
-                self.tally.closed(reply)
+                self.metrics.on_close(reply)

@@ -1,12 +1,11 @@
 """What an operator watches: Prometheus metrics under vLLM's names, and a line in the log now and then."""
 
-import itertools
 import time
 from collections.abc import Iterator
 
 from fastapi import FastAPI, Response
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client import ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from engine.config.options import Options
@@ -24,7 +23,7 @@ _GAUGES = {
 _COUNTERS = {
     "prompt_tokens": ("prompt_tokens", "Prompt tokens, cached or not."),
     "generation_tokens": ("generated_tokens", "Tokens generated."),
-    "num_preemptions": ("preemptions", "Times that a request gave up its pages to older ones."),
+    "num_preemptions": ("preemptions", "Times that a request gave up its KV cache blocks."),
     "prefix_cache_queries": ("prefix_queries", "Prompt tokens looked up in the prefix cache."),
     "prefix_cache_hits": ("prefix_hits", "Prompt tokens found there."),
 }
@@ -35,31 +34,23 @@ _SPECULATION = {
 }
 
 
-class _Metrics(Collector):
-    """Reads the figures when it is scraped, so that they cost nothing in between."""
+class _SchedulerMetrics(Collector):
+    """The scheduler's gauges and counters. They are read at each scrape, and cost nothing in between."""
 
-    def __init__(self, dispatcher: Dispatcher, options: Options, model_name: str) -> None:
+    def __init__(self, dispatcher: Dispatcher, options: Options) -> None:
         self._dispatcher, self._options = dispatcher, options
-        self._labels = {"model_name": model_name, "engine": "0"}
+        self._labels = dispatcher.metrics.labels
         self._counters = _COUNTERS | (_SPECULATION if options.speculation else {})
 
     def collect(self) -> Iterator[Metric]:
-        stats, tally, options = self._dispatcher.front.stats, self._dispatcher.tally, self._options
+        stats = self._dispatcher.front.stats
+        options = self._options
         names, labels = list(self._labels), list(self._labels.values())
         for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, self._counters)):
             for name, (field, text) in table.items():
                 metric = kind(f"vllm:{name}", text, labels=names)
                 metric.add_metric(labels, getattr(stats, field))
                 yield metric
-        endings = CounterMetricFamily("vllm:request_success", "Replies that ended.", labels=[*names, "finished_reason"])
-        for reason, count in tally.endings.items():
-            endings.add_metric([*labels, reason], count)
-        yield endings
-        for each in tally.histograms:
-            histogram = HistogramMetricFamily(f"vllm:{each.name}", each.text, labels=names)
-            buckets = zip([*map(str, each.bounds), "+Inf"], itertools.accumulate(each.counts), strict=True)
-            histogram.add_metric(labels, list(buckets), each.sum)
-            yield histogram
         settings = self._labels | {
             "block_size": stats.block_size,
             "num_gpu_blocks": stats.blocks,
@@ -72,9 +63,9 @@ class _Metrics(Collector):
         yield cache
 
 
-def add_metrics(app: FastAPI, dispatcher: Dispatcher, guards: Guards, options: Options, model_name: str) -> None:
-    registry = CollectorRegistry()
-    registry.register(_Metrics(dispatcher, options, model_name))
+def add_metrics(app: FastAPI, dispatcher: Dispatcher, guards: Guards, options: Options) -> None:
+    registry = dispatcher.metrics.registry
+    registry.register(_SchedulerMetrics(dispatcher, options))
     ProcessCollector(registry=registry)
 
     @app.get("/metrics")
@@ -86,8 +77,8 @@ def add_metrics(app: FastAPI, dispatcher: Dispatcher, guards: Guards, options: O
         return {"server_load": guards.open_requests}
 
 
-class ThroughputLine:
-    """Silent while the server is idle."""
+class StatsLogger:
+    """Logs throughput, queue and cache use every few seconds, unless the server is idle."""
 
     def __init__(self) -> None:
         self._before, self._since = Stats(), time.monotonic()

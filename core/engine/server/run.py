@@ -52,13 +52,13 @@ def serve(options: Options, settings: ServerOptions) -> None:
 
 
 def _assemble(front: Frontend, options: Options, settings: ServerOptions) -> DrainingServer:
-    dispatcher = Dispatcher(front)
+    dispatcher = Dispatcher(front, settings.served_model_name[0])
     routes = make_app(dispatcher, settings.served_model_name)
     if settings.disable_fastapi_docs:
         pages = (routes.docs_url, routes.redoc_url, routes.openapi_url, routes.swagger_ui_oauth2_redirect_url)
         routes.routes[:] = [route for route in routes.routes if getattr(route, "path", "") not in pages]
     guards = Guards(routes, settings, dispatcher.count_open)
-    add_metrics(routes, dispatcher, guards, options, settings.served_model_name[0])
+    add_metrics(routes, dispatcher, guards, options)
     config = uvicorn.Config(with_cors(guards, settings), ws="none", backlog=BACKLOG, log_level="warning")
     config.load()
     return DrainingServer(config, guards, dispatcher, settings)

@@ -10,7 +10,7 @@ import uvicorn
 
 from engine.config.options import ServerOptions
 from engine.server.dispatch import Dispatcher
-from engine.server.metrics import ThroughputLine
+from engine.server.metrics import StatsLogger
 from engine.server.middleware import Guards
 from engine.utils.console import log
 from engine.utils.errors import EngineError
@@ -23,7 +23,7 @@ class DrainingServer(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, guards: Guards, dispatcher: Dispatcher, options: ServerOptions) -> None:
         super().__init__(config)
         self._guards, self._dispatcher, self._patience = guards, dispatcher, options.shutdown_timeout
-        self._line = None if options.disable_log_stats else ThroughputLine()
+        self._stats_logger = None if options.disable_log_stats else StatsLogger()
         self._signals: list[int] = []
         self._deadline = float("inf")
         self._failure: EngineError | None = None
@@ -34,8 +34,8 @@ class DrainingServer(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         await super().on_tick(counter)
         guards, now = self._guards, time.monotonic()
-        if self._line:
-            self._line.tick(self._dispatcher.front.stats, now)
+        if self._stats_logger:
+            self._stats_logger.tick(self._dispatcher.front.stats, now)
         if self._dispatcher.failure and not self._failure:
             self._failure, self._deadline = self._dispatcher.failure, min(self._deadline, now + _SECONDS_OF_503)
         if self._signals and not guards.draining:
