@@ -15,22 +15,39 @@ from pathlib import Path
 from typing import Any
 
 ENGINE = [sys.executable, "-m", "engine"]
-CONTEXT = ["--max-model-len", "16384"]
-QWEN, R1, NEXT = "Qwen/Qwen3-8B", "deepseek-ai/DeepSeek-R1", "Qwen/Qwen3-Next-80B-A3B-Instruct"
+CONTEXT = ["--max-model-len", "32768"]
+QWEN, R1, KIMI = "Qwen/Qwen3-8B", "deepseek-ai/DeepSeek-R1", "moonshotai/Kimi-K2.7-Code"
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 _AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128}
+_RANKS = 8
+
+
+def _one_rank(heads: int, vocab_size: int) -> dict[str, Any]:
+    """Overrides that leave one tensor-parallel rank's share of 24 layers. R1 and Kimi have the same widths."""
+    sharded = {
+        "num_attention_heads": heads,
+        "num_key_value_heads": heads,
+        "vocab_size": vocab_size,
+        "intermediate_size": 18432,
+        "moe_intermediate_size": 2048,
+    }
+    layers = {"num_hidden_layers": 24, "first_k_dense_replace": 1, "num_nextn_predict_layers": 0}
+    return layers | {key: whole // _RANKS for key, whole in sharded.items()}
+
+
 RUNS: dict[str, tuple[str, dict[str, Any]]] = {
-    "Qwen3-8B": (QWEN, {}),
-    "Qwen3-8B FP8": (QWEN, {"quantization_config": _FP8}),
-    "Qwen3-8B AWQ": (QWEN, {"quantization_config": _AWQ}),
-    "DeepSeek-R1 slice": (R1, {"num_hidden_layers": 4, "first_k_dense_replace": 1}),
-    "Qwen3-Next slice": (NEXT, {"num_hidden_layers": 12}),
+    "qwen3-8b": (QWEN, {}),
+    "qwen3-8b-fp8": (QWEN, {"quantization_config": _FP8}),
+    "qwen3-8b-awq": (QWEN, {"quantization_config": _AWQ}),
+    "r1-rank": (R1, _one_rank(heads=128, vocab_size=129280)),
+    "kimi-rank": (KIMI, _one_rank(heads=64, vocab_size=163840)),
 }
 PARTS = ["start", *RUNS, "HTTP", "device"]
 FILTERS = ["--temperature", "1", "--extra-body", '{"top_k": 20, "top_p": 0.95}']
 
 
-def ask(*command: str, **env: str) -> Any:
+def run_json(*command: str, **env: str) -> Any:
+    """Runs a command with more environment variables, and parses its output."""
     done = subprocess.run(command, stdout=subprocess.PIPE, env=os.environ | env, check=False)
     if done.returncode:
         sys.exit(f"This failed: {' '.join(command)}")
@@ -45,7 +62,7 @@ def model_flags(name: str, folder: Path | None, overrides: dict[str, Any]) -> li
 
 
 def time_start(model: list[str]) -> dict[str, float]:
-    """From a new process to its first token."""
+    """The seconds from a new process to its first token."""
     code = (
         "import json, sys, time; from engine import LLM, SamplingParams; "
         "LLM(sys.argv[1], load_format='dummy', skip_tokenizer_init=True, max_model_len=16384, max_num_seqs=64)"
@@ -55,7 +72,7 @@ def time_start(model: list[str]) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as caches:
         for state in ("cold", "warm"):
             began = time.time()
-            ended = ask(
+            ended = run_json(
                 sys.executable, "-c", code, model[0], TRITON_CACHE_DIR=f"{caches}/triton", XDG_CACHE_HOME=caches
             )
             seconds[state] = round(ended - began, 1)
@@ -77,34 +94,34 @@ def serving(*flags: str) -> Iterator[str]:
 
 
 def time_http(model: list[str]) -> dict[str, dict[str, float]]:
-    """The workloads `single` and `batch`, streamed as text: greedy, and with both filters."""
+    """Tokens a second in the workloads `single` and `batch`, streamed as text: greedy, and with both filters."""
     results: dict[str, dict[str, float]] = {}
     with serving(*model, *CONTEXT, "--max-num-seqs", "64", "--no-enable-prefix-caching") as url:
         for name, streams, prompt in (("single", "1", "128"), ("batch", "64", "1024")):
             load = ["--url", url, "--json", "--num-prompts", streams, "--input-len", prompt, "--max-concurrency"]
             for kind, flags in (("greedy", []), ("filtered", FILTERS)):
-                levels = ask(*ENGINE, "bench", "serve", *load, *[streams] * 3, *flags)["levels"]
+                levels = run_json(*ENGINE, "bench", "serve", *load, *[streams] * 3, *flags)["levels"]
                 speed = statistics.median(level["output_tokens_per_second"] for level in levels)
                 results.setdefault(kind, {})[name] = round(speed, 1)
     return results
 
 
-def measure(part: str, folder: Path | None) -> Any:
+def measure(part: str, folder: Path | None, workloads: list[str]) -> Any:
     if part == "device":
         configs = [model_flags(name, folder, {})[0] for name in (QWEN, R1)]
-        return ask(sys.executable, str(Path(__file__).with_name("measure_device.py")), *configs)
+        return run_json(sys.executable, str(Path(__file__).with_name("measure_device.py")), *configs)
     name, overrides = RUNS.get(part, (QWEN, {}))
     model = model_flags(name, folder, overrides)
     if part not in RUNS:
         return time_start(model) if part == "start" else time_http(model)
-    only = ["--workload", "single"] if "quantization_config" in overrides else []
-    results = ask(*ENGINE, "bench", *model, *CONTEXT, *only, "--json")
-    return {name: each["tokens_per_second"] for name, each in results.items() if isinstance(each, dict)}
+    chosen = [flag for workload in workloads for flag in ("--workload", workload)]
+    return run_json(*ENGINE, "bench", *model, *CONTEXT, *chosen, "--json")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--part", action="append", choices=PARTS, help="Repeatable. Default: all.")
+    parser.add_argument("--workload", action="append", help="Of `engine bench`. Repeatable. Default: all.")
     parser.add_argument(
         "--models",
         type=Path,
@@ -114,7 +131,7 @@ def main() -> None:
     arguments = parser.parse_args()
     results = {}
     for part in arguments.part or PARTS:
-        results[part] = measure(part, arguments.models)
+        results[part] = measure(part, arguments.models, arguments.workload or [])
         print(f"MEASURED {part}: {json.dumps(results[part])}", file=sys.stderr, flush=True)
     print(json.dumps(results, indent=1))
 

@@ -65,7 +65,8 @@ def test_an_unknown_flag_is_refused(tiny):
 
 
 def test_bench(tiny):
-    done = run_engine("bench", tiny, "--device", "cpu", "--repeats", 1, "--json")
+    workloads = [flag for name in ("single", "prefill", "first-token") for flag in ("--workload", name)]
+    done = run_engine("bench", tiny, "--device", "cpu", "--repeats", 1, "--json", *workloads)
     results = json.loads(done.stdout)
     assert results["single"]["tokens_per_second"] == pytest.approx(256 / results["single"]["seconds"][0], rel=0.01)
     assert results["prefill"] is None  # longer than this model's context
