@@ -4,6 +4,7 @@ from engine.spec.attention import PagedAttentionKernel, PagedAttentionSpec, Page
 from engine.spec.batch import Batch, Span
 from engine.spec.cache import CacheSpec, KVLayout
 from engine.spec.cache_group import CacheGroup
+from engine.spec.drafter import Drafter, DrafterSetup, DraftMethod, DraftPass, Observation, Proposer
 from engine.spec.examples import MismatchError, Random, require_close
 from engine.spec.gdn import DeltaRuleKernel, DeltaRuleSpec, DeltaRuleWeights
 from engine.spec.hooks import API_VERSION, Answer, hookimpl
@@ -13,6 +14,7 @@ from engine.spec.mla import LatentAttentionKernel, LatentAttentionSpec, LatentAt
 from engine.spec.moe import MoeKernel, MoeSpec, MoeWeights, Routing
 from engine.spec.op import Case, Op
 from engine.spec.sampling import NO_TOKEN, SamplingBatch, SamplingKernel, SamplingSpec
+from engine.spec.step_inputs import StepInput
 from engine.spec.target import Build, Family, Target, Toolchain
 from engine.spec.weights import Matrix, WeightFormat
 
@@ -28,6 +30,10 @@ __all__ = [
     "DeltaRuleKernel",
     "DeltaRuleSpec",
     "DeltaRuleWeights",
+    "DraftMethod",
+    "DraftPass",
+    "Drafter",
+    "DrafterSetup",
     "Family",
     "KVLayout",
     "Kernel",
@@ -43,11 +49,13 @@ __all__ = [
     "MoeSpec",
     "MoeWeights",
     "Norm",
+    "Observation",
     "Op",
     "PagedAttentionKernel",
     "PagedAttentionSpec",
     "PagedAttentionWeights",
     "Phase",
+    "Proposer",
     "QueryGrowth",
     "Random",
     "Refusal",
@@ -57,6 +65,7 @@ __all__ = [
     "SamplingSpec",
     "Span",
     "Spec",
+    "StepInput",
     "Target",
     "Toolchain",
     "Tunable",
