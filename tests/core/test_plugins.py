@@ -81,6 +81,6 @@ def test_ranking_is_by_priority_and_keeps_refusals():
     ]
     for order in (plugins, plugins[::-1]):
         operation = rank(SamplingSpec(vocab_size=5), cpu(), order)
-        assert [candidate.plugin for candidate in operation.candidates] == ["high", "low"]
+        assert [candidate.plugin for candidate in operation.candidates] == ["high", "low", "reference"]
         assert Refusal("unwilling/draw", "too few tokens") in operation.refusals
         assert len(operation.refusals) == 3

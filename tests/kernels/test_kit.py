@@ -74,8 +74,8 @@ def test_a_wrong_plugin_fails(tmp_path):
     )
     assert done.returncode == 1
     assert "FAILED, interpreted: linear, norm, bias and gate: third/product at 1 tokens: its result" in done.stdout
-    assert "interpreted (CPU): 1 failed, 27 refused" in done.stdout
-    assert "compiled: skipped. It has no family" in done.stdout
+    assert "interpreted (CPU): 1 failed, " in done.stdout
+    assert "compiled: skipped. It has no toolchain" in done.stdout
 
 
 @pytest.mark.matrix

@@ -8,15 +8,15 @@ import torch
 
 from engine import testing
 from engine.config.options import parse_options
+from engine.model.ops import batches
 from engine.planner.ranking import rank
-from engine.planner.selftest import timing
 from engine.planner.selftest.pool import Pool
 from engine.planner.selftest.verdicts import Trial, Verdict
 from engine.planner.tuning import run as tuning
 from engine.planner.tuning import table
 from engine.platform.placement import Placement
 from engine.platform.registry import Registry
-from engine.plugin import LinearSpec
+from engine.plugin import LinearSpec, Random
 from engine.utils.errors import EngineError
 from support.checking import check, model_folder, run
 from support.plugins import DEVICE, FAMILIES, family, target_for
@@ -55,8 +55,12 @@ def ranked(card):
 @pytest.mark.usefixtures("one_core")
 def test_a_table_reaches_the_compiled_kernel_of_its_own_card_alone(stored, tmp_path):
     stored.write_text(FORMAT_1)
-    assert [each.label for each in ranked(MI308X).candidates] == ["cdna3/linear (tuned)", "cdna3/linear"]
-    assert [each.label for each in ranked(MI300X).candidates] == ["cdna3/linear"]
+    assert [each.label for each in ranked(MI308X).candidates] == [
+        "cdna3/linear (tuned)",
+        "cdna3/linear",
+        "reference/linear",
+    ]
+    assert [each.label for each in ranked(MI300X).candidates] == ["cdna3/linear", "reference/linear"]
     folder = model_folder(tmp_path, QWEN3_8B | {"num_hidden_layers": 1})
     findings = check(folder, "mi308x", "--max-num-batched-tokens", 1)
     (tile,) = (each["tile"] for each in findings["kernels"] if "4096 → 4096" in each["operation"])
@@ -86,7 +90,7 @@ def test_the_self_test_finds_a_tuned_kernel_among_those_of_other_families(stored
 def test_an_unusable_table_is_passed_over(stored, old, new, message):
     stored.write_text(FORMAT_1.replace(old, new))
     with pytest.raises(EngineError, match=message):
-        table.read(MI308X)
+        table.Tuned.read(MI308X, Registry.load())
     assert ranked(MI308X).chosen.label == "cdna3/linear"
 
 
@@ -103,7 +107,7 @@ def test_an_unusable_choice_is_refused_with_its_reason(stored, old, new):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_offered_choice_makes_another_kernel(name):
     plugins = [Registry.load().plugins[name]]
-    for case in testing.cases(torch.float16)[:-1]:
+    for case in (case for case in testing.cases(torch.float16) if not case.name.startswith(("sampling", "reduce"))):
         kernel = rank(case.spec, family(name).family.cards[0], plugins).chosen.kernel
         assert kernel.tunables(), case.name
         for setting in kernel.tunables():
@@ -143,12 +147,13 @@ def test_the_search_keeps_the_fastest_right_choice_for_later_starts(stored, tmp_
 
 @pytest.mark.parametrize("name", ["linear, logits", "experts, int4", "attention, head norm", "delta rule"])
 def test_the_calls_that_are_timed_can_be_made(name, monkeypatch):
-    monkeypatch.setattr(timing, "_CONTEXT", 20)
-    monkeypatch.setattr(timing, "_DECODING_ROWS", 2)
-    monkeypatch.setattr(timing, "time_calls", lambda calls: len([call() for call in calls[:2]]))
+    monkeypatch.setattr(batches, "TIMED_CONTEXT", 20)
+    monkeypatch.setattr(batches, "TIMED_DECODES", 2)
     (case,) = (case for case in testing.cases(torch.float16) if case.name == name)
     kernel = rank(case.spec, target_for("cdna3"), [Registry.load().plugins["cdna3"]]).chosen.kernel
-    assert all(timing.time_call(kernel, tokens, DEVICE) for tokens in (1, 5))
+    op = Registry.load().op_for(case.spec)
+    for tokens in (1, 5):
+        assert [call() for call in op.timed_calls(kernel, tokens, Random(DEVICE))[:2]]
 
 
 def test_tuning_needs_a_gpu(tiny):

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -11,16 +11,15 @@ from engine.config.speculative import Speculation
 from engine.model.layers.base import Context, Layer
 from engine.model.layers.config import Config
 from engine.model.layers.embedding import Head
-from engine.model.layers.gdn import GatedDeltaNet
 from engine.model.layers.model import Model
 from engine.model.layers.parallel import Parallel
 from engine.model.quantization.settings import Quantization, check_named_method
-from engine.planner.ranking import Operation, rank
+from engine.planner.operation import Operation
+from engine.planner.ranking import rank
 from engine.planner.tuning import table
 from engine.platform.placement import Placement
-from engine.platform.registry import REFERENCE, Registry
-from engine.spec.cache_group import CacheGroup
-from engine.spec.gdn import DeltaRuleKernel
+from engine.platform.registry import REFERENCE, Plugin, Registry
+from engine.spec.cache_group import STATE, CacheGroup
 from engine.spec.kernel import Kernel, Spec, dtype_name
 from engine.spec.sampling import SamplingSpec
 from engine.utils.console import size
@@ -83,21 +82,45 @@ class Plan:
         return dict(sorted(sizes.items()))
 
     def kernel(self, spec: Spec) -> Kernel[Any]:
-        return self.operations[spec].chosen.kernel
+        """What the layers with this spec call."""
+        return self.operations[spec].kernel
+
+    @property
+    def vocab_size(self) -> int:
+        return self.model.embedding.vocab_size
+
+    @property
+    def sampler(self) -> Any:
+        return self.kernel(self.sampling)
 
     @property
     def why_eager(self) -> str | None:
-        """None if decode steps run as graphs."""
+        """Why decode and verify steps cannot run as graphs. None if they can."""
         if self.placement.device.type == "cpu":
             return "this is a CPU"
         if self.enforce_eager:
             return "--enforce-eager"
         if self.backend == "gloo" and self.parallel.size > 1:
             return "gloo cannot be captured"
-        for operation in self.operations.values():
-            if operation.spec != self.sampling and not operation.chosen.kernel.capturable:
-                return f"{operation.chosen.label} cannot be captured"
+        for operation in self._model_operations:
+            for phase, candidate in operation.assignment.items():
+                if phase != "prefill" and not candidate.kernel.capturable:
+                    return f"{candidate.label} cannot be captured"
         return None
+
+    @property
+    def why_eager_prefill(self) -> str | None:
+        """Why the model and its kernels cannot take a captured prefill, whatever the device. None if they can."""
+        if not self.model.captures_prefill:
+            return f"{self.architecture} is not captured with prompt tokens"
+        for operation in self._model_operations:
+            if not (operation.kernel.capturable and operation.kernel.captures_prefill):
+                return f"{operation.label} is not captured with prompt tokens"
+        return None
+
+    @property
+    def _model_operations(self) -> list[Operation]:
+        return [operation for spec, operation in self.operations.items() if spec != self.sampling]
 
 
 def launched_variants(plan: Plan, spec: Spec) -> list[int]:
@@ -142,16 +165,11 @@ def make_plan(
 
     sampling = SamplingSpec(vocab_size=model.embedding.vocab_size)
     specs = dict.fromkeys([*(layer.spec for layer in context.layers if layer.spec), sampling])
-    plugins = [
-        plugin
-        for plugin in registry.plugins.values()
-        if plugin.name == REFERENCE or plugin is placement.family or (not plugin.family and options.plugin != REFERENCE)
-    ]
-    try:
-        table.read(placement.target)
-    except EngineError as error:
-        notes.append(f"No tuned settings are used. {error}")
-    operations = {spec: rank(spec, placement.target, plugins) for spec in specs}
+    plugins = _kernel_plugins(options, registry, placement, notes)
+    tuned = table.Tuned.load(placement.target, registry)
+    if tuned.problem:
+        notes.append(f"No tuned settings are used. {tuned.problem}")
+    operations = {spec: rank(spec, placement.target, plugins, registry, tuned) for spec in specs}
 
     on_cpu = placement.device.type == "cpu"
     widest = max(layer.spec.token_bytes for layer in context.layers if layer.spec and not isinstance(layer, Head))
@@ -196,6 +214,25 @@ def make_plan(
     )
 
 
+def _kernel_plugins(options: Options, registry: Registry, placement: Placement, notes: list[str]) -> list[Plugin]:
+    """The plugins that are asked for kernels: the chosen family, and those without a family that can run here."""
+    plugins = []
+    for plugin in registry.plugins.values():
+        if plugin.name == REFERENCE or plugin is placement.family:
+            plugins.append(plugin)
+        elif plugin.family or options.plugin == REFERENCE:
+            continue
+        elif not plugin.toolchain:
+            plugins.append(plugin)
+        elif placement.device.type == "cpu" and not plugin.toolchain.interpreted:
+            continue
+        elif problem := plugin.toolchain.problem(placement.target):
+            notes.append(f"The kernels of plugin {plugin.name} are not used. {problem}")
+        else:
+            plugins.append(plugin)
+    return plugins
+
+
 def _require_predictor(model: Model, name: str, architecture: str, tensors: Collection[str]) -> None:
     advice = 'Use a checkpoint that has one, or "method": "ngram" in --speculative-config.'
     if not model.predictor:
@@ -214,9 +251,9 @@ def _drop_other_stages_ends(context: Context, model: Model) -> None:
 
 
 def state_bytes(layers: list[Layer], operations: dict[Spec, Operation]) -> int:
-    """Of one request's recurrent state."""
-    kernels = [operations[layer.spec].chosen.kernel for layer in layers if isinstance(layer, GatedDeltaNet)]
-    return sum(cast(DeltaRuleKernel, kernel).allocate(1, torch.device("meta")).nbytes for kernel in kernels)
+    """The size of one request's recurrent state."""
+    stateful = [layer for layer in layers if layer.cache_group == STATE]
+    return sum(layer.cache_bytes(operations[layer.spec].kernel) for layer in stateful if layer.spec)
 
 
 def _capped(flag: str, wanted: int, bytes_each: int, notes: list[str]) -> int:

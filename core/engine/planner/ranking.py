@@ -1,112 +1,107 @@
-"""Asks the plugins for one operation, and ranks their answers."""
+"""Asks the plugins for one spec's kernels, and ranks their answers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any
 
-from engine.planner.tuning import table
-from engine.platform.registry import Plugin
-from engine.spec.attention import PagedAttentionSpec
+from engine.planner.operation import Candidate, Operation
+from engine.planner.tuning.table import Tuned
+from engine.platform.registry import REFERENCE, Plugin, Registry
 from engine.spec.cache import KVLayout
-from engine.spec.gdn import DeltaRuleSpec
-from engine.spec.kernel import Kernel, Refusal, Spec
-from engine.spec.linear import LinearSpec
-from engine.spec.mla import LatentAttentionSpec
-from engine.spec.moe import MoeSpec
-from engine.spec.sampling import SamplingSpec
+from engine.spec.kernel import Refusal, Spec, features_in_use
 from engine.spec.target import Target
 from engine.utils.errors import EngineError
 
-_HOOKS = {
-    LinearSpec: "quantization",
-    PagedAttentionSpec: "attention",
-    LatentAttentionSpec: "attention",
-    DeltaRuleSpec: "attention",
-    MoeSpec: "moe",
-    SamplingSpec: "sampling",
-}
 
-
-@dataclass(frozen=True)
-class Candidate:
-    plugin: str
-    kernel: Kernel[Any]
-    tuned: bool = False
-
-    @property
-    def label(self) -> str:
-        layout = getattr(self.kernel, "layout", None)
-        return f"{self.plugin}/{self.kernel.name}" + (f" on {layout.name}" if layout else "") + " (tuned)" * self.tuned
-
-
-@dataclass
-class Operation:
-    spec: Spec
-    candidates: list[Candidate] = field(default_factory=list)
-    """The best first."""
-    refusals: list[Refusal] = field(default_factory=list)
-
-    @property
-    def chosen(self) -> Candidate:
-        return self.candidates[0]
-
-    def describe(self) -> str:
-        kind = "linear" if isinstance(self.spec, LinearSpec) else _HOOKS[type(self.spec)]
-        return f"{kind} {self.spec.describe()}"
-
-    def demote(self, reason: str) -> None:
-        self.refusals.append(Refusal(self.candidates.pop(0).label, reason))
-
-
-def rank(spec: Spec, target: Target, plugins: Sequence[Plugin]) -> Operation:
-    operation = Operation(spec)
-
-    def ask(hook: str, wanted: type, **arguments: object) -> list[tuple[str, Any]]:
-        found = []
-        for plugin in plugins:
-            try:
-                answers = plugin.ask(f"engine_{hook}", target=target, **arguments)
-            except Exception as error:  # the next in rank can still serve
-                answers = [Refusal(hook, f"its hook raised {type(error).__name__}: {error}")]
-            for answer in answers:
-                if isinstance(answer, wanted) and hasattr(answer, "name"):
-                    found.append((plugin.name, answer))
-                    continue
-                if not isinstance(answer, Refusal):
-                    answer = Refusal(hook, f"its hook returned {answer!r}, not a {wanted.__name__} with a `name`")
-                refusal = Refusal(f"{plugin.name}/{answer.name}", answer.reason)
-                if refusal not in operation.refusals:
-                    operation.refusals.append(refusal)
-        return found
-
-    if isinstance(spec, DeltaRuleSpec):
-        found = ask("attention", Kernel, spec=spec, layout=None)
-    elif isinstance(spec, PagedAttentionSpec | LatentAttentionSpec):
-        layouts = [layout for _, layout in ask("kv_layout", KVLayout, spec=spec.cache)]
-        found = [answer for layout in layouts for answer in ask("attention", Kernel, spec=spec, layout=layout)]
-    else:
-        found = ask(_HOOKS[type(spec)], Kernel, spec=spec)
-    candidates = [Candidate(plugin, kernel) for plugin, kernel in found]
-    if getattr(spec, "drafts", 0):
-        reason = "it does not verify drafts, which --speculative-config needs"
-        operation.refusals += [Refusal(each.label, reason) for each in candidates if not each.kernel.verifies]
-        candidates = [each for each in candidates if each.kernel.verifies]
-    operation.candidates = sorted(candidates, key=lambda candidate: (-candidate.kernel.priority, candidate.label))
-    _add_tuned(operation, target)
+def rank(
+    spec: Spec, target: Target, plugins: Sequence[Plugin], registry: Registry | None = None, tuned: Tuned | None = None
+) -> Operation:
+    """The kernels that `plugins` offer for a spec, above its operation's reference."""
+    registry = registry or Registry.load()
+    operation = Operation(registry.op_for(spec), spec)
+    op = operation.op
+    layouts: list[tuple[str, KVLayout | None]] = [(REFERENCE, None)]
+    if cache := op.cache(spec):
+        owners = dict.fromkeys([*plugins, registry.plugins[REFERENCE]])
+        layouts = _ask(operation, list(owners), "engine_kv_layout", KVLayout, target=target, spec=cache)
+    for layout_plugin, layout in layouts:
+        arguments = {"target": target, "spec": spec, "layout": layout}
+        for hook in dict.fromkeys([op.hook, "engine_kernel"]):
+            for plugin, kernel in _ask(operation, plugins, hook, op.kernel_type, **arguments):
+                _admit(operation, Candidate(plugin, kernel, layout_plugin=layout_plugin))
+        operation.candidates.append(Candidate(REFERENCE, _reference(operation, layout, registry), False, layout_plugin))
+    operation.candidates.sort(key=lambda candidate: (-candidate.kernel.priority, candidate.label))
+    _add_tuned(operation, tuned or Tuned.load(target, registry))
     return operation
 
 
-def _add_tuned(operation: Operation, target: Target) -> None:
-    """Each kernel as it was shipped stays next in rank."""
+def _ask(
+    operation: Operation, plugins: Sequence[Plugin], hook: str, wanted: type, **arguments: object
+) -> list[tuple[str, Any]]:
+    """The valid answers to a hook, each with its plugin's name. The others become the operation's refusals."""
+    found = []
+    for plugin in plugins:
+        problems = []
+        try:
+            answers = plugin.ask(hook, **arguments)
+        except Exception as error:  # the next in rank can still serve
+            answers = []
+            problems.append(f"its hook raised {type(error).__name__}: {error}")
+        for answer in answers:
+            if isinstance(answer, Refusal):
+                _refuse(operation, f"{plugin.name}/{answer.name}", answer.reason)
+            elif isinstance(answer, wanted) and hasattr(answer, "name"):
+                found.append((plugin.name, answer))
+            else:
+                problems.append(f"its hook returned {answer!r}, not a {wanted.__name__} with a `name`")
+        for problem in problems:
+            operation.mistakes.append(_refuse(operation, f"{plugin.name}/{hook.removeprefix('engine_')}", problem))
+    return found
+
+
+def _refuse(operation: Operation, name: str, reason: str) -> Refusal:
+    refusal = Refusal(name, reason)
+    if refusal not in operation.refusals:
+        operation.refusals.append(refusal)
+    return refusal
+
+
+def _admit(operation: Operation, candidate: Candidate) -> None:
+    kernel = candidate.kernel
+    unknown = [f"{name}={value}" for name, value in features_in_use(operation.spec) if name not in kernel.features]
+    if unknown:
+        _refuse(operation, candidate.label, f"its `features` do not cover {', '.join(unknown)}")
+        return
+    if "verify" in operation.phases and not kernel.verifies:
+        _refuse(operation, candidate.label, "it does not verify drafts, which --speculative-config needs")
+    operation.candidates.append(candidate)
+
+
+def _reference(operation: Operation, layout: KVLayout | None, registry: Registry) -> Any:
+    op = operation.op
     try:
-        stored = table.read(target)
-    except EngineError:
-        return  # the plan has a note on it
+        kernel = op.reference(operation.spec, layout)
+        missing = [phase for phase in op.phases(operation.spec) if not kernel.takes(phase)]
+    except Exception as error:
+        raise EngineError(
+            f"Plugin {registry.owner_of(op)} has no reference for {op.name}: {type(error).__name__}: {error}. "
+            "Correct its Op.reference."
+        ) from error
+    if missing:
+        raise EngineError(f"Plugin {registry.owner_of(op)}: the reference for {op.name} must take {missing[0]} too.")
+    kernel.priority = 0
+    if not hasattr(kernel, "name"):
+        kernel.name = op.name
+    return kernel
+
+
+def _add_tuned(operation: Operation, tuned: Tuned) -> None:
+    """Ranks each kernel's tuned form just above the shipped one."""
     shipped, operation.candidates = operation.candidates, []
     for each in shipped:
         try:
-            if choices := stored.choices(each.label, operation.spec):
-                operation.candidates.append(Candidate(each.plugin, each.kernel.with_tuning(choices), tuned=True))
+            if choices := tuned.choices(each.label, operation.spec):
+                operation.candidates.append(replace(each, kernel=each.kernel.with_tuning(choices), tuned=True))
         except ValueError as error:
-            operation.refusals.append(Refusal(f"{each.label} (tuned)", f"{error}. Run `engine tune` again"))
+            _refuse(operation, f"{each.label} (tuned)", f"{error}. Run `engine tune` again")
         operation.candidates.append(each)

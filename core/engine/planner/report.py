@@ -22,7 +22,7 @@ def describe(plan: Plan) -> str:
         )
     width = max(len(operation.describe()) for operation in plan.operations.values())
     for operation in plan.operations.values():
-        ranking = ", then ".join(candidate.label for candidate in operation.candidates)
+        ranking = ", then ".join([operation.label, *(candidate.label for candidate in operation.runners_up)])
         lines.append(f"  {operation.describe():<{width}}  {ranking}")
         lines += [f"      not {refusal.name}: {refusal.reason}" for refusal in operation.refusals]
     return "\n".join(lines)

@@ -12,7 +12,7 @@ class MismatchError(Exception):
 
 
 def require_close(what: str, got: Tensor, expected: Tensor, dtype: torch.dtype, allowed: float = 0) -> None:
-    """Allows each row four roundings in `dtype`, at the size of its largest value."""
+    """Raises MismatchError if a row is off by over four roundings in `dtype`, or `allowed`, of its largest value."""
     if got.shape != expected.shape or got.dtype != expected.dtype:
         raise MismatchError(f"its {what} is {got.dtype} {list(got.shape)}, not {expected.dtype} {list(expected.shape)}")
     got, expected = got.flatten(1).float(), expected.flatten(1).float()
@@ -31,12 +31,15 @@ class Random:
         self.device, self.generator = device, torch.Generator(device).manual_seed(0)
 
     def __call__(self, *shape: int, dtype: torch.dtype = torch.float32, mean: float = 0, spread: float = 1) -> Tensor:
+        """Normal values, with `spread` as their standard deviation."""
         values = torch.empty(shape, dtype=dtype, device=self.generator.device)
         return values.normal_(mean, spread, generator=self.generator)
 
-    def gains(self, *shape: int) -> Tensor:
+    def norm_weight(self, *shape: int) -> Tensor:
+        """In fp32, around 1."""
         return self(*shape, mean=1, spread=0.3)
 
     def rope(self, positions: int, size: int) -> Tensor:
+        """A RoPE table of random angles: the cosines, then the sines."""
         angles = self(positions, size // 2, spread=3)
         return torch.cat([angles.cos(), angles.sin()], dim=1)

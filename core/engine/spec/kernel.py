@@ -90,6 +90,10 @@ class Kernel(Generic[S]):
         """Its settings, such as tiles. When this changes, the self-test runs again."""
         return ""
 
+    def takes(self, phase: Phase) -> bool:
+        """Whether it takes that phase's rows, by `phases` and `verifies`."""
+        return self.verifies if phase == "verify" else phase in self.phases
+
     def prepare(self, batch: Any) -> Any:
         """Metadata that all its layers share in one step. `__call__` gets it from `batch.prepared(self)`."""
         return None

@@ -1,7 +1,7 @@
 """An operation, described once for planning, the self-test, `engine check`, `engine tune` and the conformance kit."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple
 
 import torch
@@ -46,7 +46,7 @@ class Op(ABC, Generic[S]):
         All inputs must come from `random`, so that the reference gets the same ones.
         """
 
-    def cases(self, dtype: torch.dtype, fp8: torch.dtype) -> Sequence[Case]:
+    def cases(self, dtype: torch.dtype, fp8: torch.dtype) -> Iterable[Case]:
         """The kit's specs, for a model in `dtype` on a chip with that flavour of FP8."""
         return ()
 
@@ -58,8 +58,11 @@ class Op(ABC, Generic[S]):
         """The phases for which kernels are ranked apart, if any. A call's last argument is then the `Batch`."""
         return ()
 
-    def compare(self, kernel: Any, tokens: int, phase: Phase | None, device: torch.device) -> None:
-        """Raises MismatchError unless `kernel` agrees with the reference at about so many tokens."""
+    def compare(self, kernel: Any, tokens: int, phases: Sequence[Phase], device: torch.device) -> None:
+        """Raises MismatchError unless `kernel` agrees with the reference at about so many tokens.
+
+        If the operation has phases, the batch must hold rows of just these.
+        """
         layout: KVLayout | None = getattr(kernel, "layout", None)
         reference = self.reference(kernel.spec, layout)
         expected = self.example(reference, tokens, Random(device))()
@@ -71,8 +74,7 @@ class Op(ABC, Generic[S]):
         return [self.example(kernel, tokens, random)]
 
     def meta_result(self, spec: S, *arguments: Any) -> Tensor | None:
-        """What a call returns for meta tensors, on which `engine check` runs a model. By default, an empty copy of
-        its first argument."""
+        """What a call returns for meta tensors, on which `engine check` runs a model."""
         return torch.empty_like(arguments[0])
 
     def share_read(self, spec: S) -> float:

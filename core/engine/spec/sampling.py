@@ -34,8 +34,10 @@ class SamplingKernel(Kernel[SamplingSpec], ABC):
 
     The noise is a fixed hash of the key and the token (`engine.model.reference.sampling`), so a seed gives the
     same text on every plugin, up to rounding. Tokens with equal logits are kept or dropped together.
-    Sampling runs outside graphs.
     """
+
+    capturable = False
+    """Sampling runs inside graphs only if its kernel sets this."""
 
     @abstractmethod
     def __call__(self, logits: Tensor, batch: SamplingBatch) -> Tensor:

@@ -9,16 +9,12 @@ from torch import Tensor
 
 from engine.cli.checking.builds import Began, Ended, Finished, Job
 from engine.model.checkpoint.readers import DummyReader
-from engine.planner.ranking import Candidate
+from engine.planner.operation import Candidate
 from engine.platform.registry import REFERENCE, Registry
-from engine.spec.attention import PagedAttentionSpec
 from engine.spec.batch import Batch
-from engine.spec.gdn import DeltaRuleSpec
-from engine.spec.kernel import Spec
-from engine.spec.mla import LatentAttentionSpec
-from engine.spec.sampling import SamplingSpec
-from engine.spec.specs import decode_dtype
+from engine.spec.op import Op
 from engine.spec.target import Build
+from engine.spec.wire import encode_spec
 from engine.utils.console import last_line, log
 from engine.utils.process import Channel, connect_to_parent
 from engine.worker.loading import load_weights
@@ -31,40 +27,32 @@ _META = torch.device("meta")
 class _Watched:
     """Stands in for a kernel, and tells the parent what each new kind of call compiles."""
 
-    def __init__(self, chosen: Candidate, builds: list[Build], parent: Channel) -> None:
-        self._chosen, self._builds, self._parent = chosen, builds, parent
+    def __init__(self, op: Op[Any], chosen: Candidate, builds: list[Build], parent: Channel) -> None:
+        self._op, self._chosen, self._builds, self._parent = op, chosen, builds, parent
         self._seen: set[object] = set()
         self._idle = chosen.plugin == REFERENCE
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._chosen.kernel, name)
 
-    def __call__(self, x: Tensor, *rest: object) -> Tensor | None:
+    def __call__(self, x: Tensor, *rest: object, **named: object) -> Tensor | None:
         kernel, known = self._chosen.kernel, len(self._builds)
-        kind = len(x), *((each.num_decodes, each.drafts, each.spans) for each in rest if isinstance(each, Batch))
+        batches = [each for each in rest if isinstance(each, Batch)]
+        given = [name for name, value in named.items() if value is not None]
+        kind = len(x), *given, *((each.num_decodes, each.drafts, each.spans, each.counts is None) for each in batches)
         if not self._idle and kind not in self._seen:
             self._seen.add(kind)
             variant = max((count for count in kernel.variants if count <= len(x)), default=1)
-            self._parent.send(Began(kernel.spec, self._chosen.label, variant))
+            self._parent.send(Began(encode_spec(kernel.spec), self._chosen.label, variant))
             failure = None
             try:
-                kernel(x, *rest)  # type: ignore[operator]
+                kernel(x, *rest, **named)  # type: ignore[operator]
             except Exception as error:
                 self._idle = True
-                if "meta tensor" not in str(error).lower():  # which only says that it reads values on the host
+                if kernel.capturable:  # any other may read values on the host, and meta tensors have none
                     failure = f"it raised {type(error).__name__}: {last_line(error)}"
             self._parent.send(Ended(self._builds[known:], failure))
-        return _result(kernel.spec, x)
-
-
-def _result(spec: Spec, x: Tensor) -> Tensor | None:
-    if isinstance(spec, PagedAttentionSpec):
-        return x.new_empty(len(x), spec.heads * spec.head_size)
-    if isinstance(spec, LatentAttentionSpec):
-        return x.new_empty(len(x), spec.heads * spec.value_size)
-    if isinstance(spec, DeltaRuleSpec):
-        return x.new_empty(len(x), spec.value_heads * spec.value_size)
-    return x.new_empty(len(x), dtype=torch.int32) if isinstance(spec, SamplingSpec) else None
+        return self._op.meta_result(kernel.spec, x, *rest)
 
 
 def _claim(folder: Path, name: str, won: set[str]) -> bool:
@@ -79,7 +67,7 @@ def _claim(folder: Path, name: str, won: set[str]) -> bool:
 @torch.inference_mode()
 def main() -> None:
     log.setLevel("WARNING")
-    parent, registry = connect_to_parent(Job, decode_dtype), Registry.load()
+    parent, registry = connect_to_parent(Job), Registry.load()
     job: Job = parent.receive()
     builds: list[Build] = []
     won: set[str] = set()
@@ -89,8 +77,8 @@ def main() -> None:
             builds = family.toolchain.compile_only(plan.placement.target)
             family.toolchain.share_work(lambda name: _claim(Path(job.claims), name, won))
         for operation in plan.operations.values():
-            watched: Any = _Watched(operation.chosen, builds, parent)
-            operation.candidates[0] = Candidate(operation.chosen.plugin, watched)
+            watched: list[Any] = [_Watched(operation.op, each, builds, parent) for each in operation.candidates]
+            operation.replace_kernels(watched)
         load_weights(plan, DummyReader(_META, plan.max_length))
         warm_up(ModelRunner(plan, _META), variants(plan))
     parent.send(Finished())

@@ -11,8 +11,8 @@ import msgspec
 
 from engine.cli.checking.setup import Demotion, Setup
 from engine.planner.plan import Plan, launched_variants
+from engine.platform.registry import Registry
 from engine.spec.kernel import Spec
-from engine.spec.specs import AnySpec, decode_dtype
 from engine.spec.target import Build, too_large
 from engine.utils.console import progress
 from engine.utils.errors import EngineError
@@ -22,6 +22,8 @@ _MOST_CHILDREN = 8
 
 
 class Job(msgspec.Struct, frozen=True):
+    """What each compiling child is given."""
+
     setup: Setup
     ranks: list[int]
     claims: str
@@ -29,21 +31,25 @@ class Job(msgspec.Struct, frozen=True):
 
 
 class Began(msgspec.Struct, frozen=True, tag=True):
-    spec: AnySpec
+    """A child starts on a call of a kernel."""
+
+    spec: dict[str, Any]
     label: str
     variant: int
 
 
 class Ended(msgspec.Struct, frozen=True, tag=True):
+    """That call is compiled."""
+
     builds: list[Build]
     failure: str | None = None
 
 
 class Finished(msgspec.Struct, frozen=True, tag=True):
-    pass
+    """A child has run all its ranks."""
 
 
-def compile_ranks(setup: Setup, plans: Sequence[Plan]) -> dict[Spec, list[Build]]:
+def compile_ranks(setup: Setup, plans: Sequence[Plan], registry: Registry) -> dict[Spec, list[Build]]:
     """The builds of each operation's kernel. One that cannot be built is demoted, in `setup` and in `plans`."""
     ranks = {frozenset(plan.operations): rank for rank, plan in reversed(list(enumerate(plans)))}
     variants = {(spec, count) for plan in plans for spec in plan.operations for count in launched_variants(plan, spec)}
@@ -52,24 +58,25 @@ def compile_ranks(setup: Setup, plans: Sequence[Plan]) -> dict[Spec, list[Build]
         done, known = set(), len(setup.demotions)
         with progress("Compiling kernels", len(variants)) as advance, tempfile.TemporaryDirectory() as claims:
             for call, ended in _calls(Job(setup, sorted(ranks.values()), claims)):
-                own = builds.setdefault(call.spec, [])
+                spec = cast(Spec, registry.decode_spec(call.spec))
+                own = builds.setdefault(spec, [])
                 own += [build for build in ended.builds if build not in own]
                 if failure := ended.failure or too_large(ended.builds, plans[0].placement.target):
                     setup.demotions.append(Demotion(call.spec, call.label, failure))
-                if (variant := (call.spec, call.variant)) in variants and variant not in done:
+                if (variant := (spec, call.variant)) in variants and variant not in done:
                     done.add(variant)
                     advance(1)
         if len(setup.demotions) == known:
             return builds
         for plan in plans:
-            setup.demote(plan)
+            setup.demote(plan, registry)
 
 
 def _calls(job: Job) -> Iterator[tuple[Began, Ended]]:
     with ExitStack() as stack:
         children: dict[Any, Child] = {}
         for _ in range(min(len(os.sched_getaffinity(0)), _MOST_CHILDREN)):
-            child = stack.enter_context(closing(Child("engine.cli.checking", Began | Ended | Finished, decode_dtype)))
+            child = stack.enter_context(closing(Child("engine.cli.checking", Began | Ended | Finished)))
             children[child.connection] = child
         for child in children.values():
             child.send(job)

@@ -13,8 +13,8 @@ from engine.config.options import Options
 from engine.config.parallel import ranks_per_replica
 from engine.model.checkpoint.readers import FileReader
 from engine.model.checkpoint.source import Source
+from engine.planner.operation import Operation
 from engine.planner.plan import Plan
-from engine.planner.ranking import Operation
 from engine.platform.placement import ready_toolchain
 from engine.platform.registry import Registry
 from engine.spec.kernel import Spec
@@ -62,7 +62,7 @@ def check(options: Options, card: str) -> Findings:
         findings.nearest = fit.nearest_that_fit(setup, registry, findings.fullest.weight_bytes)
     else:
         ready_toolchain(first.placement)
-        findings.builds = compile_ranks(setup, findings.plans)
+        findings.builds = compile_ranks(setup, findings.plans, registry)
     return findings
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from engine.cli.checking import fit
 from engine.cli.checking.findings import Findings
-from engine.planner.ranking import Operation
+from engine.planner.operation import Operation
 from engine.platform.registry import REFERENCE
 from engine.spec.kernel import dtype_name
 from engine.spec.target import Build
@@ -17,13 +17,17 @@ from engine.utils.errors import EngineError
 
 def _why(operation: Operation) -> str:
     others = [f"not {refusal.name}: {refusal.reason}" for refusal in operation.refusals]
-    if len(operation.candidates) > 1:
-        others.insert(0, f"it ranks above {', '.join(each.label for each in operation.candidates[1:])}")
+    if operation.runners_up:
+        others.insert(0, f"it ranks above {', '.join(each.label for each in operation.runners_up)}")
     return "; ".join(others) or "no other plugin offers a kernel"
 
 
+def _falls_back(operation: Operation) -> bool:
+    return any(candidate.plugin == REFERENCE for candidate in operation.in_use)
+
+
 def _kernels(findings: Findings) -> Iterator[tuple[Operation, Build, str]]:
-    """Each with the name of its file."""
+    """Each build, with its operation and the name of its file."""
     built = [(each, build) for each in findings.operations for build in findings.builds.get(each.spec, ())]
     for index, (operation, build) in enumerate(built):
         yield operation, build, f"{index:03}-{re.sub(r'[^A-Za-z0-9_]', '_', build.name)}.s"
@@ -48,9 +52,7 @@ def as_json(findings: Findings) -> dict[str, Any]:
         "plugin": plan.placement.family.name if plan.placement.family else REFERENCE,
         "dtype": dtype_name(plan.dtype),
         "notes": plan.notes,
-        "fallbacks": [
-            f"{each.describe()}: {_why(each)}" for each in findings.operations if each.chosen.plugin == REFERENCE
-        ],
+        "fallbacks": [f"{each.describe()}: {_why(each)}" for each in findings.operations if _falls_back(each)],
         "weight_bytes_per_gpu": plan.weight_bytes,
         "kv_tokens": findings.kv_tokens,
         "max_model_len": findings.context,
@@ -107,7 +109,7 @@ def as_text(findings: Findings) -> str:
 
 def _describe(operation: Operation, findings: Findings) -> Iterator[str]:
     yield operation.describe()
-    yield f"  {operation.chosen.label}: {_why(operation)}"
+    yield f"  {operation.label}: {_why(operation)}"
     for build in findings.builds.get(operation.spec, ()):
         name = build.name + "".join(f" × {count}" for constant, count in build.tile if constant == "TOKENS")
         figures = f"{build.registers or '':>10}{size(build.lds_bytes):>9}{size(build.scratch_bytes):>9}"

@@ -10,16 +10,19 @@ from engine.model.layers.config import Config
 from engine.planner.plan import Plan, make_plan, parallel_for
 from engine.platform.placement import Placement, find_card
 from engine.platform.registry import Registry
-from engine.spec.specs import AnySpec
 
 
 class Demotion(msgspec.Struct, frozen=True):
-    spec: AnySpec
+    """A kernel that cannot be built for the card."""
+
+    spec: dict[str, Any]
     label: str
     reason: str
 
 
 class Setup(msgspec.Struct, frozen=True):
+    """The inputs of every rank's plan."""
+
     options: Options
     card: str
     config: dict[str, Any]
@@ -31,13 +34,14 @@ class Setup(msgspec.Struct, frozen=True):
         family, card = find_card(registry, self.card, self.options.plugin)
         placement, parallel = Placement(card, torch.device("meta"), family), parallel_for(self.options, rank)
         plan = make_plan(self.options, Config(self.config), registry, placement, frozenset(self.tensors), parallel)
-        self.demote(plan)
+        self.demote(plan, registry)
         return plan
 
-    def demote(self, plan: Plan) -> None:
-        for spec, label, reason in map(msgspec.structs.astuple, self.demotions):
-            if spec in plan.operations and plan.operations[spec].chosen.label == label:
-                plan.operations[spec].demote(reason)
+    def demote(self, plan: Plan, registry: Registry) -> None:
+        for demotion in self.demotions:
+            spec = registry.decode_spec(demotion.spec)
+            if spec in plan.operations and any(each.label == demotion.label for each in plan.operations[spec].in_use):
+                plan.operations[spec].demote(demotion.label, None, demotion.reason)
 
     def with_options(self, **changes: Any) -> "Setup":
         return msgspec.structs.replace(self, options=msgspec.structs.replace(self.options, **changes))

@@ -21,6 +21,7 @@ def gate(product: Tensor) -> Tensor:
 class Linear(LinearKernel):
     name = "linear"
     priority = 0
+    captures_prefill = True
 
     def __call__(self, x: Tensor, packed: LinearWeights, out: Tensor) -> None:
         spec, bias = self.spec, packed.bias

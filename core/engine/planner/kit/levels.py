@@ -1,16 +1,17 @@
 """Takes a plugin through the cases, in child processes: a process can interpret, compile or run, but only one."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from engine.planner.kit.catalogue import Case, cases
 from engine.planner.ranking import rank
+from engine.planner.selftest.checks import checks_for
 from engine.planner.selftest.pool import Pool, count_children
 from engine.planner.selftest.verdicts import Trial, Verdict
 from engine.platform.machine import cpu, detect
 from engine.platform.registry import Plugin, Registry
+from engine.spec.op import Case
 from engine.spec.target import Target, too_large
 from engine.utils.console import progress
 from engine.utils.errors import EngineError
@@ -19,6 +20,8 @@ LEVELS = ("interpreted", "compiled", "run")
 
 
 class Outcome(NamedTuple):
+    """How one case went at one level."""
+
     case: str
     level: str
     target: str
@@ -27,8 +30,13 @@ class Outcome(NamedTuple):
     detail: str = ""
 
 
+def cases(dtype: torch.dtype, fp8: torch.dtype = torch.float8_e4m3fn) -> list[Case]:
+    """The cases of every installed operation, for a model in `dtype` on a chip with that flavour of FP8."""
+    return [case for op in Registry.load().ops for case in op.cases(dtype, fp8)]
+
+
 def examine(plugin: str, levels: Sequence[str] = LEVELS, only: Sequence[Case] | None = None) -> list[Outcome]:
-    """`plugin` is the name of an entry point. The cases are for its default dtype, unless `only` gives others."""
+    """Takes the plugin of that entry point through the cases for its default dtype, or through `only`."""
     registry = Registry.load()
     if plugin in registry.skipped:
         raise EngineError(f"Plugin {plugin} is installed, but was skipped: {registry.skipped[plugin]}.")
@@ -41,19 +49,24 @@ def examine(plugin: str, levels: Sequence[str] = LEVELS, only: Sequence[Case] | 
         only = cases(own.family.dtypes[0], own.family.fp8) if own.family else cases(torch.bfloat16)
     outcomes = []
     for level in levels:
-        places, why_none = _places(own, level)
+        places, why_none = _places(own, registry, level)
         outcomes += [Outcome(case.name, level, "", "skipped", why_none) for case in only if not places]
         for target, device in places:
             outcomes += _examine_on(own, registry, only, level, target, device)
     return outcomes
 
 
-def _places(plugin: Plugin, level: str) -> tuple[list[tuple[Target, str]], str]:
-    cards = list({card.arch: card for card in reversed(plugin.family.cards)}.values()) if plugin.family else []
+def _places(plugin: Plugin, registry: Registry, level: str) -> tuple[list[tuple[Target, str]], str]:
+    """The targets and devices for a level, and the reason to give if there are none."""
+    owners = [plugin] if plugin.family else registry.plugins.values()
+    listed = [card for each in owners if each.family for card in reversed(each.family.cards)]
+    cards = list({card.arch: card for card in listed}.values())
     if level == "interpreted":
-        return [(card, "cpu") for card in cards or [cpu()]], ""
+        return [(card, "cpu") for card in (cards if plugin.family and cards else [cpu()])], ""
     if level == "compiled":
-        return [(card, "cpu") for card in cards if plugin.toolchain], "It has no family with a toolchain."
+        return [
+            (card, "cpu") for card in cards if plugin.toolchain
+        ], "It has no toolchain, or no installed family lists a card."
     gpus = [(gpu, f"cuda:{index}") for index, gpu in enumerate(detect().gpus)]
     served = [place for place in gpus if plugin.family and place[0].arch in plugin.family.archs]
     return (served or gpus)[:1], "There is no GPU."
@@ -62,22 +75,23 @@ def _places(plugin: Plugin, level: str) -> tuple[list[tuple[Target, str]], str]:
 def _examine_on(
     plugin: Plugin, registry: Registry, chosen: Sequence[Case], level: str, target: Target, device: str
 ) -> list[Outcome]:
-    askable = [each for each in registry.plugins.values() if each is plugin or not each.family]
+    # A plugin without a family may serve the families' cache layouts.
+    askable = [each for each in registry.plugins.values() if each is plugin or not (each.family and plugin.family)]
     task: Any = "compile" if level == "compiled" else "compare"
     trials: list[tuple[Case, Trial]] = []
     outcomes = {}
     for case in chosen:
-        operation = rank(case.spec, target, askable)
-        own = [each for each in operation.candidates if each.plugin == plugin.name]
+        operation = rank(case.spec, target, askable, registry)
+        own = {each.label: each for each in operation.candidates if each.plugin == plugin.name}.values()
         reasons = [each.reason for each in operation.refusals if each.name.startswith(f"{plugin.name}/")]
         outcomes[case] = Outcome(case.name, level, target.name, "passed")
-        if broken := [reason for reason in reasons if reason.startswith("its hook ")]:
+        if broken := [each.reason for each in operation.mistakes if each.name.startswith(f"{plugin.name}/")]:
             outcomes[case] = outcomes[case]._replace(result="failed", detail=broken[0])
         elif not own:
             outcomes[case] = outcomes[case]._replace(result="refused", detail="; ".join(reasons))
         for candidate in own:
-            for tokens in candidate.kernel.variants:
-                trials.append((case, Trial(target, device, cast(Any, case.spec), candidate.label, tokens, task)))
+            for tokens, phases in checks_for(operation.op, candidate.kernel, candidate.kernel.variants):
+                trials.append((case, Trial(target, device, case.spec, candidate.label, tokens, task, phases=phases)))
     environment = {"TRITON_INTERPRET": str(int(level == "interpreted")), "OMP_NUM_THREADS": "1"}
     with (
         Pool(count_children(torch.device(device)), environment) as pool,

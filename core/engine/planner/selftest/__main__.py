@@ -2,21 +2,23 @@
 
 import contextlib
 import functools
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from engine.planner.ranking import rank
-from engine.planner.selftest.cases import compare
-from engine.planner.selftest.inputs import MismatchError
-from engine.planner.selftest.timing import time_call
+from engine.planner.selftest.checks import checks_for
+from engine.planner.selftest.timing import time_calls
 from engine.planner.selftest.verdicts import Trial, Verdict
 from engine.platform.registry import Plugin, Registry
-from engine.spec.kernel import Kernel
-from engine.spec.specs import decode_dtype
+from engine.spec.examples import MismatchError, Random
+from engine.spec.kernel import Kernel, Spec
+from engine.spec.op import Op
 from engine.spec.target import Build, Target
 from engine.utils.console import last_line
 from engine.utils.process import connect_to_parent
+
+_LITTLE_MEMORY = 2**30
 
 
 @functools.cache
@@ -24,19 +26,36 @@ def _compile_only(plugin: Plugin, target: Target) -> list[Build]:
     return plugin.toolchain.compile_only(target) if plugin.toolchain else []
 
 
-def _try(trial: Trial, plugin: Plugin, kernel: Kernel[Any], device: torch.device) -> Verdict:
+def _compare(trial: Trial, op: Op[Any], kernel: Kernel[Any], device: torch.device) -> None:
+    if trial.phases is not None:
+        op.compare(kernel, trial.tokens, trial.phases, device)
+        return
+    for check in checks_for(op, kernel, [trial.tokens]):
+        if check.tokens == trial.tokens:
+            op.compare(kernel, check.tokens, check.phases, device)
+
+
+def _try(trial: Trial, plugin: Plugin, op: Op[Any], kernel: Kernel[Any], device: torch.device) -> Verdict:
     if plugin.toolchain and (problem := plugin.toolchain.problem(trial.target)):
         return Verdict(problem, lasting=False, harmless=True, untried=True)
     if trial.task == "time":
-        return Verdict(seconds=time_call(kernel, trial.tokens, device))
+        return Verdict(seconds=time_calls(op.timed_calls(kernel, trial.tokens, Random(device))))
     if trial.task == "compare":
-        compare(kernel, trial.tokens, device)
+        _compare(trial, op, kernel, device)
         return Verdict()
     builds = _compile_only(plugin, trial.target)
     known = len(builds)
     with contextlib.suppress(MismatchError):  # nothing ran
-        compare(kernel, trial.tokens, device)
+        _compare(trial, op, kernel, device)
     return Verdict(builds=builds[known:])
+
+
+def _is_short_of_memory(device: torch.device) -> bool:
+    """Whether the GPU is so full that a library may have failed for that reason alone."""
+    try:
+        return device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < _LITTLE_MEMORY
+    except RuntimeError:  # the kernel has faulted the context
+        return False
 
 
 def _judge(trial: Trial, registry: Registry) -> Verdict:
@@ -44,14 +63,15 @@ def _judge(trial: Trial, registry: Registry) -> Verdict:
     try:
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        candidates = rank(trial.spec, trial.target, list(registry.plugins.values())).candidates
-        chosen = next(each for each in candidates if each.label == trial.label)
-        kernel = chosen.kernel.with_tuning(dict(trial.choices)) if trial.choices else chosen.kernel
-        return _try(trial, registry.plugins[chosen.plugin], kernel, device)
+        spec = cast(Spec, registry.decode_spec(trial.spec))
+        operation = rank(spec, trial.target, list(registry.plugins.values()), registry)
+        named = [each for each in operation.candidates if each.label == trial.label]
+        kernel = named[0].kernel.with_tuning(dict(trial.choices)) if trial.choices else named[0].kernel
+        return _try(trial, registry.plugins[named[0].plugin], operation.op, kernel, device)
     except MismatchError as error:
         return Verdict(str(error))
     except Exception as error:
-        passing = isinstance(error, OSError | MemoryError) or "out of memory" in str(error)
+        passing = isinstance(error, OSError | MemoryError | torch.OutOfMemoryError) or _is_short_of_memory(device)
         unlaunched = type(error).__name__ == "OutOfResources"
         return Verdict(f"it raised {type(error).__name__}: {last_line(error)}", not passing, harmless=unlaunched)
     finally:
@@ -59,7 +79,7 @@ def _judge(trial: Trial, registry: Registry) -> Verdict:
 
 
 def main() -> None:
-    channel, registry = connect_to_parent(Trial, decode_dtype), Registry.load()
+    channel, registry = connect_to_parent(Trial), Registry.load()
     with contextlib.suppress(EOFError, BrokenPipeError), torch.inference_mode():
         while True:
             channel.send(_judge(channel.receive(), registry))

@@ -1,41 +1,58 @@
 """Tries each chosen kernel on the device, in child processes, and demotes those that fail."""
 
-from collections.abc import Sequence
-from typing import Any, cast
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
+from engine.planner.operation import Operation
 from engine.planner.plan import Plan, launched_variants
-from engine.planner.ranking import Operation
 from engine.planner.selftest import verdicts
+from engine.planner.selftest.checks import checks_for
 from engine.planner.selftest.pool import Pool, count_children
 from engine.planner.selftest.verdicts import Trial
-from engine.platform.registry import REFERENCE
 from engine.utils.console import log, progress
 
 
 def self_test(plan: Plan) -> None:
-    """The trials also fill the compiler's cache, in parallel."""
+    """Demotes kernels until all that are in use agree with the reference. This also fills the compiler's cache."""
     untried = list(plan.operations.values())
-    while untried := [operation for operation in untried if operation.chosen.plugin != REFERENCE]:
-        failures = _failures(plan, untried)
-        untried = [operation for operation in untried if operation.spec in failures]
-        for operation in untried:
-            label, (tokens, failure) = operation.chosen.label, failures[operation.spec]
-            operation.demote(f"failed its self-test at {tokens} tokens: {failure}")
-            log.warning(
-                "SELF-TEST FAILED: %s, for %s: %s. Demoted it; using %s. To test again, delete %s",
-                *(label, operation.describe(), failure, operation.chosen.label, verdicts.folder()),
-            )
+    while untried:
+        failures = _failures(plan, dict(_trials(plan, untried)))
+        untried = [operation for operation in untried if _demote(operation, failures)]
 
 
-def _failures(plan: Plan, operations: Sequence[Operation]) -> dict[Any, tuple[int, str]]:
+def _trials(plan: Plan, operations: Sequence[Operation]) -> Iterator[tuple[Trial, Path]]:
+    """Each trial, with the file that remembers its verdict."""
     placement = plan.placement
     toolchain = placement.family.toolchain if placement.family else None
-    paths = {}
     for operation in operations:
-        chosen = operation.chosen
-        for tokens in launched_variants(plan, operation.spec):
-            trial = Trial(placement.target, str(placement.device), cast(Any, operation.spec), chosen.label, tokens)
-            paths[trial] = verdicts.path_for(trial, chosen.kernel, toolchain.version if toolchain else "")
+        for candidate, phases in operation.in_use.items():
+            if candidate.is_oracle:
+                continue
+            variants = set(launched_variants(plan, operation.spec)).intersection(candidate.kernel.variants)
+            for tokens, rows in checks_for(operation.op, candidate.kernel, sorted(variants), phases):
+                trial = Trial(
+                    placement.target, str(placement.device), operation.spec, candidate.label, tokens, phases=rows
+                )
+                yield trial, verdicts.path_for(trial, candidate.kernel, toolchain.version if toolchain else "")
+
+
+def _demote(operation: Operation, failures: dict[Trial, str]) -> bool:
+    """Demotes each kernel in the phases that it failed in. Returns whether there was any."""
+    own = {(trial.label, trial.phases or (None,)): trial for trial in failures if trial.spec == operation.spec}
+    for (label, (phase, *others)), trial in own.items():
+        if any((label, (other,)) in own for other in others):
+            continue  # the other rows in its batch may be at fault, so it is tried again without them
+        operation.demote(label, phase, f"failed its self-test at {trial.tokens} tokens: {failures[trial]}")
+        log.warning(
+            "SELF-TEST FAILED: %s, for %s%s: %s. Demoted it; using %s. To test again, delete %s",
+            *(label, f"{phase} of " if phase else "", operation.describe(), failures[trial]),
+            *(operation.assignment[phase].label, verdicts.folder()),
+        )
+    return bool(own)
+
+
+def _failures(plan: Plan, paths: dict[Trial, Path]) -> dict[Trial, str]:
+    placement = plan.placement
     known = {trial: verdicts.recall(path) for trial, path in paths.items()}
     if new := [trial for trial, verdict in known.items() if verdict is None]:
         # Ranks start at different places, so that each finds most kernels in the cache that the others fill.
@@ -48,4 +65,4 @@ def _failures(plan: Plan, operations: Sequence[Operation]) -> dict[Any, tuple[in
                 verdicts.remember(paths[trial], verdict)
                 known[trial] = verdict
                 advance(1)
-    return {trial.spec: (trial.tokens, said.failure) for trial, said in known.items() if said and said.failure}
+    return {trial: verdict.failure for trial, verdict in known.items() if verdict and verdict.failure}

@@ -10,24 +10,30 @@ from typing import Any, Literal
 import msgspec
 import torch
 
-from engine.spec.kernel import Kernel
-from engine.spec.specs import AnySpec
+from engine.spec.kernel import Kernel, Phase
 from engine.spec.target import Build, Target
 from engine.utils.folders import cache_folder
 
 
 class Trial(msgspec.Struct, frozen=True):
+    """One task with one kernel, for a child process."""
+
     target: Target
     device: str
-    spec: AnySpec
+    spec: Any
+    """A `Spec`. It arrives as plain data, for `Registry.decode_spec`."""
     label: str
     tokens: int
     task: Literal["compare", "compile", "time"] = "compare"
     choices: tuple[tuple[str, str], ...] = ()
     """For the kernel's tunable settings."""
+    phases: tuple[Phase, ...] | None = None
+    """The kinds of row to compare on. None: all that the kernel takes at this number of tokens."""
 
 
 class Verdict(msgspec.Struct, frozen=True):
+    """The outcome of a trial."""
+
     failure: str | None = None
     lasting: bool = True
     """False if the cause may pass, as a lack of memory does. Such a verdict is not remembered."""
@@ -44,8 +50,9 @@ def folder() -> Path:
 
 
 def path_for(trial: Trial, kernel: Kernel[Any], toolchain_version: str) -> Path:
-    """Named after everything that could change the outcome."""
-    packages = sorted({kind.__module__.partition(".")[0] for kind in type(kernel).__mro__})
+    """The file for a trial's verdict. Its name is a hash of everything that could change the outcome."""
+    kinds = [*type(kernel).__mro__, type(getattr(kernel, "layout", kernel))]
+    packages = sorted({kind.__module__.partition(".")[0] for kind in kinds})
     facts = [trial, kernel.describe(), toolchain_version, str(torch.__version__), *map(_fingerprint, packages)]
     return folder() / hashlib.sha256(msgspec.json.encode(facts, enc_hook=str)).hexdigest()
 

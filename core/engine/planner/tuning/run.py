@@ -1,7 +1,5 @@
 """Tunes every operation of a model. It needs one GPU and config.json, whatever the parallel size."""
 
-from typing import Any, cast
-
 from engine.config.options import Options
 from engine.config.parallel import ranks_per_replica
 from engine.model.checkpoint.source import Source
@@ -30,18 +28,18 @@ def tune_model(options: Options, rounds: int, only: str) -> None:
     if not wanted:
         known = "\n".join(f"  {each.describe()}" for each in plans[0].operations.values())
         raise EngineError(f"No operation has {only!r} in its line. Give --only a part of one of these:\n{known}")
-    stored = table.read(placement.target)
-    table.write(placement.target, stored)  # so that a folder that cannot be written shows now
+    stored = table.Tuned.read(placement.target, registry)
+    table.write(placement.target, stored.table)  # so that a folder that cannot be written shows now
     with Pool(count_children(placement.device, 3 * max(layer.nbytes for layer in plans[0].layers))) as pool:
         for spec, plan in wanted.items():
             operation = plan.operations[spec]
-            if not (gains := search.tune(plan, operation, pool, rounds)):
-                continue
-            label = search.shipped(operation).label
-            print(operation.describe(), *map(_line, gains), sep="\n", flush=True)
-            choices = stored.choices(label, spec) | {gain.setting: gain.choice or "" for gain in gains}
-            stored.put(table.Entry(label, cast(Any, spec), {name: each for name, each in choices.items() if each}))
-            table.write(placement.target, stored)
+            for candidate in search.shipped(operation):
+                if not (gains := search.tune(plan, operation, candidate, pool, rounds)):
+                    continue
+                print(operation.describe(), *map(_line, gains), sep="\n", flush=True)
+                choices = stored.choices(candidate.label, spec) | {gain.setting: gain.choice or "" for gain in gains}
+                stored.put(candidate.label, spec, {name: each for name, each in choices.items() if each})
+                table.write(placement.target, stored.table)
     print(f"Later starts on such a card use {table.path_for(placement.target)}")
 
 

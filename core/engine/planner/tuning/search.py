@@ -1,22 +1,24 @@
-"""Climbs from each kernel's shipped settings to better ones. A choice is timed only once its results are right."""
+"""Hill-climbs from each kernel's shipped settings to faster ones. A choice is timed only once its results are right."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, cast
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import msgspec
 
+from engine.planner.operation import Candidate, Operation
 from engine.planner.plan import Plan
-from engine.planner.ranking import Candidate, Operation
 from engine.planner.selftest.pool import Pool
 from engine.planner.selftest.verdicts import Trial
-from engine.spec.kernel import Tunable
+from engine.spec.kernel import Kernel, Tunable
 from engine.utils.console import progress
 
 _WORTHWHILE = 0.97  # of the time so far; less of a gain could be noise
 
 
 class Gain(NamedTuple):
+    """The outcome of the search for one setting. The times are in seconds."""
+
     setting: str
     tokens: int
     before: float
@@ -29,6 +31,8 @@ class Gain(NamedTuple):
 
 @dataclass
 class _Climb:
+    """The state of the search for one setting."""
+
     base: Trial
     name: str
     seconds: dict[str | None, float] = field(default_factory=dict)
@@ -44,23 +48,25 @@ class _Climb:
         return [choice for choice in (None, *near) if choice not in self.seconds and choice not in self.rejected]
 
 
-def shipped(operation: Operation) -> Candidate:
-    return next(candidate for candidate in operation.candidates if not candidate.tuned)
+def shipped(operation: Operation) -> list[Candidate]:
+    """The kernels in use, without the tuning that they already have."""
+    labels = {replace(each, tuned=False).label for each in operation.in_use}
+    return [each for each in operation.candidates if each.label in labels]
 
 
-def _tunables(plan: Plan, operation: Operation) -> Iterator[Tunable]:
+def _tunables(plan: Plan, operation: Operation, kernel: Kernel[Any]) -> Iterator[Tunable]:
     most = plan.max_num_seqs if operation.spec == plan.model.head.spec else plan.token_budget
-    kernel = shipped(operation).kernel
     for tunable in kernel.tunables():
         if max(count for count in kernel.variants if count <= tunable.tokens) <= most:  # or it is never launched
             yield msgspec.structs.replace(tunable, tokens=min(tunable.tokens, most))
 
 
-def tune(plan: Plan, operation: Operation, pool: Pool, rounds: int) -> list[Gain]:
-    candidate, placement, spec = shipped(operation), plan.placement, cast(Any, operation.spec)
+def tune(plan: Plan, operation: Operation, candidate: Candidate, pool: Pool, rounds: int) -> list[Gain]:
+    """Searches each of one kernel's settings, for so many rounds."""
+    placement, spec = plan.placement, operation.spec
     climbs = [
         _Climb(Trial(placement.target, str(placement.device), spec, candidate.label, each.tokens), each.name)
-        for each in _tunables(plan, operation)
+        for each in _tunables(plan, operation, candidate.kernel)
     ]
     for _ in range(rounds):
         if steps := [(climb, choice) for climb in climbs for choice in climb.untried(candidate)]:
@@ -77,7 +83,7 @@ def tune(plan: Plan, operation: Operation, pool: Pool, rounds: int) -> list[Gain
 
 
 def _measure(steps: Sequence[tuple[_Climb, str | None]], pool: Pool, title: str) -> None:
-    """Compiling and comparing go on in parallel. Timing has the GPU to itself."""
+    """Compares these choices with the reference, in parallel, and then times the right ones, one at a time."""
     with progress(title, 2 * len(steps)) as advance:
         for task in ("compare", "time"):
             steps = [(climb, choice) for climb, choice in steps if choice not in climb.rejected]

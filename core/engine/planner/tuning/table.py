@@ -1,13 +1,16 @@
 """The stored table of tuned settings: one JSON file for each arch and number of compute units."""
 
+import json
 import os
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
+from engine.platform.registry import Registry
 from engine.spec.kernel import Spec
-from engine.spec.specs import AnySpec, decode_dtype
 from engine.spec.target import Target
+from engine.spec.wire import encode_spec
 from engine.utils.errors import EngineError
 from engine.utils.folders import cache_folder
 
@@ -15,9 +18,12 @@ VERSION = 1
 
 
 class Entry(msgspec.Struct, frozen=True):
+    """One kernel's tuned settings for one spec."""
+
     kernel: str
     """Its label in the plan."""
-    spec: AnySpec
+    spec: dict[str, Any]
+    """As plain data, so that the entry outlives the absence of its operation's plugin."""
     choices: dict[str, str]
 
 
@@ -26,16 +32,52 @@ class _Versioned(msgspec.Struct):
 
 
 class Table(_Versioned):
+    """The file's contents."""
+
     arch: str
     compute_units: int
     entries: list[Entry] = []
 
-    def choices(self, label: str, spec: Spec) -> dict[str, str]:
-        return next((each.choices for each in self.entries if (each.kernel, each.spec) == (label, spec)), {})
 
-    def put(self, entry: Entry) -> None:
-        self.entries = [each for each in self.entries if (each.kernel, each.spec) != (entry.kernel, entry.spec)]
-        self.entries += [entry] if entry.choices else []
+class Tuned:
+    """A card's table, indexed by kernel and spec."""
+
+    def __init__(self, table: Table, registry: Registry, problem: str | None = None) -> None:
+        self.table = table
+        self.problem = problem
+        """Why the stored table is not in use."""
+        self._entries = {(entry.kernel, registry.decode_spec(entry.spec)): entry for entry in table.entries}
+
+    @classmethod
+    def read(cls, target: Target, registry: Registry) -> "Tuned":
+        """Raises EngineError if the stored table is unusable."""
+        try:
+            return cls(read(target), registry)
+        except msgspec.ValidationError as error:
+            raise _unreadable(path_for(target), error) from None
+
+    @classmethod
+    def load(cls, target: Target, registry: Registry) -> "Tuned":
+        """An unusable table counts as empty."""
+        try:
+            return cls.read(target, registry)
+        except EngineError as error:
+            return cls(Table(VERSION, target.arch, target.compute_units), registry, str(error))
+
+    def choices(self, label: str, spec: Spec) -> dict[str, str]:
+        entry = self._entries.get((label, spec))
+        return entry.choices if entry else {}
+
+    def put(self, label: str, spec: Spec, choices: dict[str, str]) -> None:
+        if old := self._entries.pop((label, spec), None):
+            self.table.entries.remove(old)
+        if choices:
+            entry = self._entries[label, spec] = Entry(label, encode_spec(spec), choices)
+            self.table.entries.append(entry)
+
+
+def _unreadable(path: Path, error: Exception) -> EngineError:
+    return EngineError(f"{path} cannot be read ({error}). Delete it, and run `engine tune` again.")
 
 
 def path_for(target: Target) -> Path:
@@ -43,17 +85,17 @@ def path_for(target: Target) -> Path:
 
 
 def read(target: Target) -> Table:
-    """An empty one if the card was never tuned."""
+    """The stored table, or an empty one if the card was never tuned."""
     path = path_for(target)
     try:
-        content = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
-        if (version := msgspec.json.decode(content, type=_Versioned).version) != VERSION:
+        content = json.loads(path.read_bytes())
+        if (version := msgspec.convert(content, _Versioned).version) != VERSION:
             raise EngineError(f"{path} has format {version}, and this engine reads {VERSION}. Upgrade the engine.")
-        table = msgspec.json.decode(content, type=Table, dec_hook=decode_dtype)
+        table = msgspec.convert(content, Table)
     except (FileNotFoundError, NotADirectoryError):
         return Table(VERSION, target.arch, target.compute_units)
-    except (OSError, msgspec.DecodeError) as error:
-        raise EngineError(f"{path} cannot be read ({error}). Delete it, and run `engine tune` again.") from None
+    except (OSError, ValueError, msgspec.ValidationError) as error:
+        raise _unreadable(path, error) from None
     if (table.arch, table.compute_units) != (target.arch, target.compute_units):
         raise EngineError(f"{path} was made on {table.arch} with {table.compute_units} compute units. Delete it.")
     return table
@@ -64,7 +106,7 @@ def write(target: Target, table: Table) -> None:
     draft = path.with_suffix(f".{os.getpid()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(msgspec.json.format(msgspec.json.encode(table, enc_hook=str)) + b"\n")
+        draft.write_bytes(msgspec.json.format(msgspec.json.encode(table)) + b"\n")
         draft.replace(path)
     except OSError as error:
         raise EngineError(f"Cannot write {path}: {error.strerror}. Set XDG_CACHE_HOME to a writable folder.") from None

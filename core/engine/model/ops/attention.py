@@ -1,0 +1,53 @@
+"""The operation of grouped-query attention."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.model.ops.common import NORM
+from engine.model.ops.paged import Call, PagedOp
+from engine.model.reference.attention import Attention
+from engine.spec.attention import PagedAttentionKernel, PagedAttentionSpec, PagedAttentionWeights
+from engine.spec.cache import CacheSpec, KVLayout
+from engine.spec.examples import Random
+from engine.spec.op import Case
+
+
+class PagedAttentionOp(PagedOp[PagedAttentionSpec]):
+    name = "attention"
+    spec_type = PagedAttentionSpec
+    kernel_type = PagedAttentionKernel
+
+    def reference(self, spec: PagedAttentionSpec, layout: KVLayout) -> Attention:
+        return Attention(spec, layout)
+
+    def bind(self, kernel: PagedAttentionKernel, tokens: int, positions: int, random: Random) -> Call:
+        spec = kernel.spec
+        qkv = random(tokens, spec.width, dtype=spec.dtype)
+        weights = PagedAttentionWeights(
+            random.rope(positions, spec.rotary_size),
+            random.norm_weight(2, spec.head_size) if spec.head_norm else None,
+            torch.tensor([0.6, 1.7], device=qkv.device) if spec.cache.quantized else None,
+        )
+        return lambda cache, batch: kernel(qkv[: len(batch.positions)], weights, cache, batch)
+
+    def meta_result(self, spec: PagedAttentionSpec, *arguments: Tensor) -> Tensor:
+        return arguments[0].new_empty(len(arguments[0]), spec.heads * spec.head_size)
+
+    def cases(self, dtype: torch.dtype, fp8: torch.dtype) -> Iterator[Case]:
+        def case(
+            name: str, heads: int, kv_heads: int, size: int, page: int, stored: torch.dtype, **features: Any
+        ) -> Case:
+            cache = CacheSpec(vectors=2 * kv_heads, size=size, page_size=page, dtype=stored)
+            features = {"rotary_size": size, "scale": size**-0.5, "dtype": dtype, "cache": cache} | features
+            return Case(
+                f"attention, {name}", PagedAttentionSpec(heads=heads, kv_heads=kv_heads, head_size=size, **features)
+            )
+
+        yield case("head norm", 4, 2, 128, 16, dtype, head_norm=NORM)
+        yield case("7 heads of 80, pages of 24", 7, 1, 80, 24, dtype, rotary_size=32)
+        yield case("FP8 cache, output gate, pages of 272", 2, 1, 256, 272, fp8, rotary_size=64, output_gate=True)
+        yield case("drafts", 5, 1, 128, 16, dtype, head_norm=NORM, drafts=3)
+        yield case("window of 40, no RoPE, drafts", 4, 2, 64, 16, dtype, rotary_size=0, window=40, drafts=2)

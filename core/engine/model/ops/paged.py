@@ -1,0 +1,117 @@
+"""What the operations on a paged KV cache share: their phases, and a comparison on caches that hold NaN."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.model.ops import batches
+from engine.model.ops.common import count_copies, run_all
+from engine.model.reference.attention import TokenMajor
+from engine.spec.batch import Batch, Span
+from engine.spec.cache import CacheSpec, slots_of
+from engine.spec.examples import FP8_ERROR, MismatchError, Random, require_close
+from engine.spec.kernel import Phase, S
+from engine.spec.op import Op
+
+Call = Callable[[Tensor, Batch], Tensor]
+Rows = Sequence[tuple[int, int]]
+
+_NAN_BYTES = {torch.float8_e4m3fn: 0x7F, torch.float8_e4m3fnuz: 0x80}
+_FP8_STEP = 0.13
+_DECODES = [(0, 1), (16, 1), (290, 1)]
+
+
+class PagedOp(Op[S]):
+    """An attention whose spec has `cache`, `dtype` and `drafts`. A subclass only binds its weights and inputs."""
+
+    hook = "engine_attention"
+
+    @abstractmethod
+    def bind(self, kernel: Any, tokens: int, positions: int, random: Random) -> Call:
+        """Makes weights and so many tokens of input. Returns a function that runs `kernel` on a cache and a batch."""
+
+    def cache(self, spec: Any) -> CacheSpec:
+        cache: CacheSpec = spec.cache
+        return cache
+
+    def phases(self, spec: Any) -> tuple[Phase, ...]:
+        return ("decode", "prefill", "verify") if spec.drafts else ("decode", "prefill")
+
+    def example(self, kernel: Any, tokens: int, random: Random) -> Callable[[], Tensor]:
+        batch = batches.make_timed(tokens, kernel.spec.cache.page_size, random.device)
+        call = self.bind(kernel, len(batch.positions), batches.TIMED_CONTEXT + tokens, random)
+        return partial(call, kernel.layout.allocate(batch.block_table.numel(), random.device).fill_(1), batch)
+
+    def timed_calls(self, kernel: Any, tokens: int, random: Random) -> list[Callable[[], object]]:
+        blocks = batches.make_timed(tokens, kernel.spec.cache.page_size, random.device).block_table.numel()
+        return [self.example(kernel, tokens, random) for _ in range(count_copies(blocks * kernel.layout.page_bytes))]
+
+    def compare(self, kernel: Any, tokens: int, phases: Sequence[Phase], device: torch.device) -> None:
+        window = getattr(kernel.spec, "window", None)
+        # With a window, one row of each kind starts some blocks past it.
+        far = [window + 3 * kernel.spec.cache.page_size + 5] if window else []
+        on = partial(self.compare_rows, kernel, device=device)
+        if "verify" in phases:
+            whole = 1 + kernel.spec.drafts
+            on([(290, whole), *((cached, whole) for cached in far), (15, 2), (1, 1)], verifying=True)
+        elif "prefill" in phases:
+            decodes = _DECODES[:2] if "decode" in phases else []
+            rows = [*decodes, (0, tokens), (141, 37), *((cached, 19) for cached in far)]
+            captured = [partial(on, rows, captured=True)] if decodes and kernel.captures_prefill else []
+            run_all([partial(on, rows), *captured])
+        else:
+            on([*_DECODES, *((cached, 1) for cached in far)], padding=1)
+
+    def compare_rows(
+        self,
+        kernel: Any,
+        rows: Rows,
+        device: torch.device,
+        padding: int = 0,
+        *,
+        verifying: bool = False,
+        captured: bool = False,
+    ) -> None:
+        """Compares the result and the cache with the reference's. `rows` gives each one's cached and new tokens."""
+        spec, cache_spec = kernel.spec, kernel.spec.cache
+        page_size = cache_spec.page_size
+        spans = [Span(len(rows) - 1 - row, cached, new) for row, (cached, new) in enumerate(rows)]
+        if verifying:
+            batch = batches.make_verifying(spans, spec.drafts, [0] * len(spans), page_size, device)
+        else:
+            batch = batches.make_batch(spans, page_size, device, padding)
+        given = batches.make_captured(spans, page_size, device) if captured else batch
+        old = torch.cat([_cached_slots(batch, span, page_size, getattr(spec, "window", None)) for span in spans])
+        written = torch.cat([old, batch.slot_mapping[batch.slot_mapping >= 0].long()])
+        every = torch.arange(batch.block_table.numel() * page_size, device=device)
+        others = every[~torch.isin(every, written)]
+
+        def run(attention: Any, own: Batch) -> tuple[Tensor, Tensor, bool]:
+            random, layout = Random(device), attention.layout
+            cache = layout.allocate(batch.block_table.numel(), device)
+            cache.fill_(torch.nan if cache.is_floating_point() else _NAN_BYTES.get(cache_spec.dtype, -1))
+            layout.write(cache, old, random(len(old), cache_spec.vectors, cache_spec.size).to(cache_spec.dtype))
+            before = layout.read(cache, others).float()
+            call = self.bind(attention, len(given.positions), max(map(sum, rows)), random)
+            result = batches.without_padding(call(cache, own), own)
+            kept = torch.allclose(layout.read(cache, others).float(), before, rtol=0, atol=0, equal_nan=True)
+            return result, layout.read(cache, written).float(), kept
+
+        expected, expected_cache, _ = run(self.reference(spec, TokenMajor(cache_spec)), batch)
+        got, got_cache, kept = run(kernel, given)
+        lossy = kernel.layout.tolerance
+        allowed = max(FP8_ERROR * cache_spec.quantized, kernel.tolerance, lossy)
+        require_close("result", got, expected, spec.dtype, allowed)
+        require_close("cache", got_cache, expected_cache, spec.dtype, max(_FP8_STEP * cache_spec.quantized, lossy))
+        if not kept:
+            raise MismatchError("it wrote to cache slots that are not the batch's")
+
+
+def _cached_slots(batch: Batch, span: Span, page_size: int, window: int | None) -> Tensor:
+    """The slots of the tokens that a row already has. Blocks behind its window are left out, as they are freed."""
+    first = max(span.position + 1 - window, 0) // page_size * page_size if window else 0
+    return slots_of(batch.block_table[span.req_index], span.position, page_size)[first:]
