@@ -1,4 +1,4 @@
-"""DeepSeek-V3 and R1, and the models of the same build: Kimi K2 and Mistral Small 4. Text only."""
+"""DeepSeek-V3 and R1, and the models with their architecture: Kimi K2 and Mistral Small 4. Text only."""
 
 import math
 from typing import Literal
@@ -9,21 +9,26 @@ from engine import EngineError
 from engine.layers import (
     Config,
     Context,
+    Count,
+    Decoder,
+    DecoderConfig,
     LatentAttention,
     Model,
     Moe,
+    PredictorNames,
     QueryGrowth,
     RmsNorm,
     Rope,
     Routing,
     SharedExpert,
+    Size,
+    Sublayer,
 )
-from engine_models.decoder import Count, Decoder, FeedForward, Mixer, PredictorNames, Shape, Size
 
 _TEXT = "language_model."
 
 
-class DeepseekShape(Shape, kw_only=True):
+class DeepseekConfig(DecoderConfig, kw_only=True):
     kv_lora_rank: Size
     qk_nope_head_dim: Size
     qk_rope_head_dim: Size
@@ -41,9 +46,8 @@ class DeepseekShape(Shape, kw_only=True):
     rope_interleave: bool = True
     num_nextn_predict_layers: Count = 1
     yarn_softmax_scale: bool | None = None
-    """Ours: whether YaRN sharpens the softmax. See `build_mistral4`."""
-    # Other values exist, and would give wrong results without a word.
-    attention_bias: bool = False
+    """A key of our own: whether the softmax scale is multiplied by YaRN's mscale². See `build_mistral4`."""
+    # Other values exist, and would silently give wrong results.
     moe_layer_freq: Literal[1] = 1
     scoring_func: Literal["sigmoid"] = "sigmoid"
     topk_method: Literal["noaux_tc"] = "noaux_tc"
@@ -58,69 +62,72 @@ class _Yarn(msgspec.Struct):
 
 
 def _build(config: Config, context: Context, *, mistral: bool, prefix: str = "", vision: tuple[str, ...] = ()) -> Model:
-    shape = config.read(DeepseekShape)
-    rope = Rope(config, shape.qk_rope_head_dim, whole=True)
-    if shape.attention_bias:
+    deepseek = config.read(DeepseekConfig)
+    rope = Rope(config, deepseek.qk_rope_head_dim, whole=True)
+    if deepseek.attention_bias:
         raise EngineError("config.json: attention_bias is not supported with latent attention. Use another model.")
     yarn = rope.config.read(_Yarn)
-    scale = (shape.qk_nope_head_dim + shape.qk_rope_head_dim) ** -0.5
-    if yarn.rope_type != "default" and (not mistral if shape.yarn_softmax_scale is None else shape.yarn_softmax_scale):
+    scale = (deepseek.qk_nope_head_dim + deepseek.qk_rope_head_dim) ** -0.5
+    if yarn.rope_type != "default" and (
+        not mistral if deepseek.yarn_softmax_scale is None else deepseek.yarn_softmax_scale
+    ):
         scale *= (1 + 0.1 * yarn.mscale_all_dim * math.log(max(yarn.factor, 1))) ** 2
     growth = QueryGrowth(yarn.llama_4_scaling_beta, yarn.original_max_position_embeddings)
     routing = Routing(
-        top_k=shape.num_experts_per_tok,
+        top_k=deepseek.num_experts_per_tok,
         scoring="softmax" if mistral else "sigmoid",
         bias=not mistral,
-        groups=shape.n_group,
-        top_groups=shape.topk_group,
-        renormalize=shape.norm_topk_prob,
-        scale=shape.routed_scaling_factor,
+        groups=deepseek.n_group,
+        top_groups=deepseek.topk_group,
+        renormalize=deepseek.norm_topk_prob,
+        scale=deepseek.routed_scaling_factor,
     )
 
-    def mixer(index: int, block: str, norm: RmsNorm) -> Mixer:
+    def attention(index: int, block: str, norm: RmsNorm) -> Sublayer:
         return LatentAttention(
             context,
             f"{block}.self_attn",
             norm=norm,
-            hidden_size=shape.hidden_size,
-            heads=shape.num_attention_heads,
-            query_rank=shape.q_lora_rank,
-            latent_size=shape.kv_lora_rank,
-            plain_size=shape.qk_nope_head_dim,
-            value_size=shape.v_head_dim,
+            hidden_size=deepseek.hidden_size,
+            heads=deepseek.num_attention_heads,
+            query_rank=deepseek.q_lora_rank,
+            latent_size=deepseek.kv_lora_rank,
+            plain_size=deepseek.qk_nope_head_dim,
+            value_size=deepseek.v_head_dim,
             rope=rope,
-            interleaved=shape.rope_interleave,
+            interleaved=deepseek.rope_interleave,
             scale=scale,
             query_growth=growth if mistral and growth.rate else None,
         )
 
-    def feed_forward(index: int, block: str, norm: RmsNorm) -> FeedForward:
-        if index < shape.first_k_dense_replace:
-            return shape.dense_mlp(context, block, norm)
-        shared_size = shape.n_shared_experts * shape.moe_intermediate_size
+    def feed_forward(index: int, block: str, norm: RmsNorm) -> Sublayer:
+        if index < deepseek.first_k_dense_replace:
+            return deepseek.mlp(context, f"{block}.mlp", norm, bias=False)
+        shared_size = deepseek.n_shared_experts * deepseek.moe_intermediate_size
         return Moe(
             context,
             f"{block}.mlp",
             norm=norm,
-            hidden_size=shape.hidden_size,
-            expert_size=shape.moe_intermediate_size,
-            experts=shape.n_routed_experts,
+            hidden_size=deepseek.hidden_size,
+            expert_size=deepseek.moe_intermediate_size,
+            experts=deepseek.n_routed_experts,
             routing=routing,
             shared=SharedExpert(f"{block}.mlp.shared_experts", shared_size) if shared_size else None,
             stacked=mistral,
         )
 
-    first = shape.num_hidden_layers
-    extra = [f"{prefix}model.layers.{first + index}" for index in range(shape.num_nextn_predict_layers)]
-    unused, predictor = [f"{block}.*" for block in extra], None
+    first = deepseek.num_hidden_layers
+    extra = [f"{prefix}model.layers.{first + index}" for index in range(deepseek.num_nextn_predict_layers)]
+    unused = [f"{block}.*" for block in extra]
+    predictor = None
     if extra and context.wants_predictor and not mistral:
         parts = ("eh_proj", "enorm", "hnorm", "shared_head.norm")
         predictor = PredictorNames(extra[0], *(f"{extra[0]}.{part}" for part in parts))
         unused[:1] = [f"{extra[0]}.embed_tokens.*", f"{extra[0]}.shared_head.head.*"]  # copies of the model's
     return Decoder(
         context,
-        shape,
-        mixer,
+        deepseek,
+        attention,
         feed_forward,
         max_length=rope.max_length,
         prefix=prefix,
@@ -138,7 +145,7 @@ def build_kimi_k25(config: Config, context: Context) -> Model:
 
 
 def build_mistral4(config: Config, context: Context) -> Model:
-    """The softmax scale is the plain one, as in Mistral's own params.json. transformers sharpens it."""
+    """Mistral Small 4. Its softmax scale has no mscale², as in Mistral's params.json and unlike in transformers."""
     return _build(config, context, mistral=True)
 
 

@@ -3,7 +3,7 @@
 from engine.formats import ReasoningFormat, TokenizerFormat, ToolFormat
 from engine.layers import Architecture
 from engine.plugin import hookimpl
-from engine_models import deepseek, formats, kimi_tokenizer, llama, qwen_moe
+from engine_models import deepseek, formats, granite, kimi_tokenizer, llama, mistral, qwen, qwen_moe, smollm3
 
 api_version = 1
 
@@ -12,8 +12,11 @@ api_version = 1
 def engine_models() -> list[Architecture]:
     return [
         Architecture("LlamaForCausalLM", llama.build_llama),
-        Architecture("Qwen2ForCausalLM", llama.build_qwen2),
-        Architecture("Qwen3ForCausalLM", llama.build_qwen3),
+        Architecture("MistralForCausalLM", mistral.build_mistral),
+        Architecture("SmolLM3ForCausalLM", smollm3.build_smollm3),
+        Architecture("GraniteMoeHybridForCausalLM", granite.build_granite),
+        Architecture("Qwen2ForCausalLM", qwen.build_qwen2),
+        Architecture("Qwen3ForCausalLM", qwen.build_qwen3),
         Architecture("Qwen3MoeForCausalLM", qwen_moe.build_qwen3_moe),
         Architecture("Qwen3NextForCausalLM", qwen_moe.build_qwen3_next),
         Architecture("DeepseekV3ForCausalLM", deepseek.build_deepseek_v3),

@@ -1,17 +1,30 @@
-"""Qwen3 MoE, and Qwen3-Next, in which most blocks have a gated delta rule in place of attention."""
+"""Qwen3 MoE, and Qwen3-Next, in which most blocks have a Gated DeltaNet in place of attention."""
 
 from functools import partial
 from typing import Literal
 
-from engine import EngineError
-from engine.layers import Config, Context, GatedDeltaNet, Model, Moe, RmsNorm, Rope, Routing, SharedExpert
-from engine_models.decoder import Count, Decoder, FeedForward, Mixer, PredictorNames, Size
-from engine_models.llama import LlamaShape
+from engine.layers import (
+    Config,
+    Context,
+    Count,
+    Decoder,
+    DecoderConfig,
+    GatedDeltaNet,
+    Model,
+    Moe,
+    PredictorNames,
+    RmsNorm,
+    Rope,
+    Routing,
+    SharedExpert,
+    Size,
+    Sublayer,
+)
 
 _PREDICTOR = PredictorNames("mtp.layers.0", "mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm")
 
 
-class MoeShape(LlamaShape, kw_only=True):
+class QwenMoeConfig(DecoderConfig, kw_only=True):
     num_experts: Count
     num_experts_per_tok: Size
     moe_intermediate_size: Size
@@ -19,11 +32,16 @@ class MoeShape(LlamaShape, kw_only=True):
     norm_topk_prob: bool = False
     decoder_sparse_step: Size = 1
     mlp_only_layers: tuple[int, ...] = ()
+    use_sliding_window: bool = False
+    sliding_window: Count | None = None
 
-    def feed_forward(self, context: Context, index: int, block: str, norm: RmsNorm) -> FeedForward:
+    def feed_forward(self, context: Context, index: int, block: str, norm: RmsNorm) -> Sublayer:
+        name = f"{block}.mlp"
         if index in self.mlp_only_layers or not self.num_experts or (index + 1) % self.decoder_sparse_step:
-            return self.dense_mlp(context, block, norm)
-        name, shared_size = f"{block}.mlp", self.shared_expert_intermediate_size
+            return self.mlp(context, name, norm, bias=False)
+        shared = None
+        if size := self.shared_expert_intermediate_size:
+            shared = SharedExpert(f"{name}.shared_expert", size, f"{name}.shared_expert_gate")
         return Moe(
             context,
             name,
@@ -32,13 +50,11 @@ class MoeShape(LlamaShape, kw_only=True):
             expert_size=self.moe_intermediate_size,
             experts=self.num_experts,
             routing=Routing(top_k=self.num_experts_per_tok, renormalize=self.norm_topk_prob),
-            shared=SharedExpert(f"{name}.shared_expert", shared_size, f"{name}.shared_expert_gate")
-            if shared_size
-            else None,
+            shared=shared,
         )
 
 
-class NextShape(MoeShape, kw_only=True):
+class QwenNextConfig(QwenMoeConfig, kw_only=True):
     linear_num_key_heads: Size
     linear_num_value_heads: Size
     linear_key_head_dim: Size
@@ -47,56 +63,54 @@ class NextShape(MoeShape, kw_only=True):
     full_attention_interval: Size = 4
     layer_types: tuple[Literal["linear_attention", "full_attention"], ...] = ()
 
+    def has_full_attention(self, index: int) -> bool:
+        if self.layer_types:
+            return self.layer_types[index] == "full_attention"
+        return (index + 1) % self.full_attention_interval == 0
+
 
 def _with_defaults(config: Config, **defaults: object) -> Config:
     # transformers saves the number of experts under another name than the publisher.
-    return Config({"num_experts": config.values.get("num_local_experts"), **defaults} | config.values)
+    return config.with_defaults(num_experts=config.values.get("num_local_experts"), **defaults)
 
 
 def build_qwen3_moe(config: Config, context: Context) -> Model:
-    shape = _with_defaults(config).read(MoeShape)
-    rope = Rope(config, shape.head_size)
-    return Decoder(
-        context,
-        shape,
-        lambda _, block, norm: shape.attention(context, block, norm, rope, head_norm=True),
-        partial(shape.feed_forward, context),
-        max_length=rope.max_length,
-    )
+    qwen = _with_defaults(config, sliding_window=4096).read(QwenMoeConfig)
+    rope = Rope(config, qwen.head_size)
+    window = qwen.sliding_window if qwen.use_sliding_window else None
+
+    def attention(index: int, block: str, norm: RmsNorm) -> Sublayer:
+        return qwen.attention(context, f"{block}.self_attn", norm, rope=rope, window=window, head_norm=True)
+
+    return Decoder(context, qwen, attention, partial(qwen.feed_forward, context), max_length=rope.max_length)
 
 
 def build_qwen3_next(config: Config, context: Context) -> Model:
     config = _with_defaults(config, partial_rotary_factor=0.25, head_dim=256, norm_topk_prob=True)
-    shape = config.read(NextShape)
-    rope = Rope(config, shape.head_size)
-    if 0 < len(shape.layer_types) < shape.num_hidden_layers:
-        raise EngineError(f"config.json: layer_types must have {shape.num_hidden_layers} entries. Correct it.")
+    qwen = config.read(QwenNextConfig)
+    qwen.check_per_layer("layer_types")
+    rope = Rope(config, qwen.head_size)
 
-    def attends(index: int) -> bool:
-        if shape.layer_types:
-            return shape.layer_types[index] == "full_attention"
-        return (index + 1) % shape.full_attention_interval == 0
-
-    def mixer(index: int, block: str, norm: RmsNorm) -> Mixer:
-        if block == _PREDICTOR.block or attends(index):
-            return shape.attention(context, block, norm, rope, head_norm=True, output_gate=True)
+    def attention(index: int, block: str, norm: RmsNorm) -> Sublayer:
+        if block == _PREDICTOR.block or qwen.has_full_attention(index):
+            return qwen.attention(context, f"{block}.self_attn", norm, rope=rope, head_norm=True, output_gate=True)
         return GatedDeltaNet(
             context,
             f"{block}.linear_attn",
             norm=norm,
-            hidden_size=shape.hidden_size,
-            key_heads=shape.linear_num_key_heads,
-            value_heads=shape.linear_num_value_heads,
-            key_size=shape.linear_key_head_dim,
-            value_size=shape.linear_value_head_dim,
-            taps=shape.linear_conv_kernel_dim,
+            hidden_size=qwen.hidden_size,
+            key_heads=qwen.linear_num_key_heads,
+            value_heads=qwen.linear_num_value_heads,
+            key_size=qwen.linear_key_head_dim,
+            value_size=qwen.linear_value_head_dim,
+            taps=qwen.linear_conv_kernel_dim,
         )
 
     return Decoder(
         context,
-        shape,
-        mixer,
-        partial(shape.feed_forward, context),
+        qwen,
+        attention,
+        partial(qwen.feed_forward, context),
         max_length=rope.max_length,
         norm_offset=1,
         skipped=() if context.wants_predictor else ("mtp.*",),

@@ -6,8 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine import LLM, SamplingParams
-from engine.layers import GatedMlp
-from engine_models.decoder import Decoder
+from engine.layers import Decoder, GatedMlp
 from support import inprocess, oracle
 from support.checkpoints import edit_json, random_prompts, write_checkpoint
 
@@ -60,8 +59,8 @@ def test_chunks_prefix_hits_and_preemption_change_nothing(tiny, capfd):
 
 
 def test_the_last_feed_forward_takes_only_the_tokens_that_are_sampled_from(tiny, monkeypatch):
-    sizes, whole = [], GatedMlp.__call__
-    monkeypatch.setattr(GatedMlp, "__call__", lambda mlp, stream: (sizes.append(len(stream)), whole(mlp, stream)))
+    sizes, whole = [], GatedMlp.add_update
+    monkeypatch.setattr(GatedMlp, "add_update", lambda mlp, x, *rest: (sizes.append(len(x)), whole(mlp, x, *rest)))
     _, runs = inprocess.greedy(tiny, random_prompts(50, 7), 1, device="cpu", max_num_batched_tokens=32)
     assert sizes == [32, 25, 2]
     oracle.assert_exact(oracle.load(tiny), runs)

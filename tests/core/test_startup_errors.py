@@ -64,7 +64,6 @@ def test_pickled_weights_are_not_read(folder):
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "needs a `factor`"),
         ({"rope_scaling": "yarn"}, "rope_scaling"),
-        ({"use_sliding_window": True}, "sliding-window"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantiz"),
         (QWEN3_8B | {"num_hidden_layers": 5000}, "The weights take"),
     ],

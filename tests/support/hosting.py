@@ -16,7 +16,7 @@ from engine.config.options import parse_options
 from engine.frontend.chat.parser import Parser
 from engine.frontend.reply import Reply
 from engine.frontend.tokenizer.tokenizer import Tokenizer
-from engine.layers import Model
+from engine.layers import Decoder, Model
 from engine.model.checkpoint.source import Source
 from engine.scheduler.request import Request, Update
 from engine.server.openai.chat import Chat
@@ -25,7 +25,6 @@ from engine.server.protocol.choice import Choice
 from engine.worker import memory, startup
 from engine.worker.messages import Submit, Updates
 from engine.worker.model_runner import ModelRunner
-from engine_models.decoder import Decoder
 from engine_models.formats import TOOLS
 
 

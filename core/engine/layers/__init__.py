@@ -1,39 +1,76 @@
-"""What a model is built from. A layer states its spec and its tensors when made, and holds no weights until
-the plan is settled, so a model can be planned for a card that is not there."""
+"""The layers that a model is built from.
 
-from engine.model.layers.attention import Attention
-from engine.model.layers.base import Context, RmsNorm
+A layer declares its spec and its tensors when it is made, and holds no weights until the plan is settled.
+So a model can be planned for a GPU that is not there.
+"""
+
+from engine.model.checkpoint.stored import Reader, Stored
+from engine.model.layers.attention import Attention, AttentionNames
+from engine.model.layers.base import Context, Layer, RmsNorm
+from engine.model.layers.cached import CachedLayer, StatefulLayer
 from engine.model.layers.config import Config
+from engine.model.layers.decoder import Count, Decoder, DecoderConfig, DecoderNames, PredictorNames, Size
 from engine.model.layers.embedding import Embedding, Head
-from engine.model.layers.gdn import GatedDeltaNet
-from engine.model.layers.mla import LatentAttention
-from engine.model.layers.mlp import GatedMlp
+from engine.model.layers.gdn import GatedDeltaNet, GatedDeltaNetNames
+from engine.model.layers.linear import Linear, head_rows
+from engine.model.layers.mla import LatentAttention, LatentAttentionNames
+from engine.model.layers.mlp import GatedMlp, MlpNames
 from engine.model.layers.model import Model
-from engine.model.layers.moe import Moe, SharedExpert
+from engine.model.layers.moe import Moe, MoeNames, SharedExpert
 from engine.model.layers.mtp import Predictor
+from engine.model.layers.parallel import Parallel
+from engine.model.layers.reduce import Reduce
 from engine.model.layers.rope import Rope
+from engine.model.layers.sublayer import Sublayer
+from engine.model.quantization.source import MatrixSource
 from engine.spec.architecture import Architecture
 from engine.spec.batch import Batch
+from engine.spec.cache_group import CacheGroup
 from engine.spec.mla import QueryGrowth
 from engine.spec.moe import Routing
+from engine.spec.step_inputs import StepInput
 
 __all__ = [
     "Architecture",
     "Attention",
+    "AttentionNames",
     "Batch",
+    "CacheGroup",
+    "CachedLayer",
     "Config",
     "Context",
+    "Count",
+    "Decoder",
+    "DecoderConfig",
+    "DecoderNames",
     "Embedding",
     "GatedDeltaNet",
+    "GatedDeltaNetNames",
     "GatedMlp",
     "Head",
     "LatentAttention",
+    "LatentAttentionNames",
+    "Layer",
+    "Linear",
+    "MatrixSource",
+    "MlpNames",
     "Model",
     "Moe",
+    "MoeNames",
+    "Parallel",
     "Predictor",
+    "PredictorNames",
     "QueryGrowth",
+    "Reader",
+    "Reduce",
     "RmsNorm",
     "Rope",
     "Routing",
     "SharedExpert",
+    "Size",
+    "StatefulLayer",
+    "StepInput",
+    "Stored",
+    "Sublayer",
+    "head_rows",
 ]

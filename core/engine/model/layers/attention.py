@@ -1,4 +1,7 @@
-"""The attention half of a decoder block, with grouped queries."""
+"""Grouped-query attention (GQA) over a paged KV cache."""
+
+from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -6,18 +9,38 @@ from torch import Tensor
 from engine.model.checkpoint.stored import Reader, Stored
 from engine.model.layers.base import Context, RmsNorm
 from engine.model.layers.cached import CachedLayer, CacheScales
-from engine.model.layers.linear import Linear, projection, scaled
+from engine.model.layers.linear import Linear, Projection, head_rows
 from engine.model.layers.rope import Rope
+from engine.model.layers.sublayer import Sublayer
 from engine.spec.attention import PagedAttentionKernel, PagedAttentionSpec, PagedAttentionWeights
 from engine.spec.batch import Batch
 from engine.spec.cache import CacheSpec
+from engine.spec.cache_group import CacheGroup
 from engine.utils.errors import EngineError
 
 
-class Attention(CachedLayer):
-    """stream += o(attention(qkv(x))), where x is the normalised stream."""
+@dataclass(frozen=True)
+class AttentionNames:
+    """What a checkpoint calls the parts of an attention layer, under the layer's name."""
+
+    q_proj: str = "q_proj"
+    k_proj: str = "k_proj"
+    v_proj: str = "v_proj"
+    o_proj: str = "o_proj"
+    q_norm: str = "q_norm"
+    k_norm: str = "k_norm"
+
+
+class Attention(CachedLayer, Sublayer):
+    """residual += o_proj(attention(qkv_proj(norm(residual)))).
+
+    `rope` is None for a layer without position embedding. `scale` multiplies the scores, and is 1/√head_size by
+    default. With a sliding `window`, a token attends to that many tokens, its own included. `head_norm` adds a
+    QK norm of the same kind as `norm`. With `output_gate`, q_proj has a gate after each head's query.
+    """
 
     spec: PagedAttentionSpec
+    captures_prefill = True
 
     def __init__(
         self,
@@ -29,27 +52,39 @@ class Attention(CachedLayer):
         heads: int,
         kv_heads: int,
         head_size: int,
-        rope: Rope,
+        rope: Rope | None = None,
+        scale: float | None = None,
+        window: int | None = None,
         qkv_bias: bool = False,
         output_bias: bool = False,
         head_norm: bool = False,
         output_gate: bool = False,
+        names: AttentionNames = AttentionNames(),
     ) -> None:
-        """`head_norm` is of the same kind as `norm`. With `output_gate`, q_proj has a gate after each query."""
         if heads % kv_heads:
             raise EngineError(f"config.json: {kv_heads} KV heads do not divide {heads} heads. Correct either.")
+        if window is not None:
+            if window < 1:
+                raise EngineError(f"config.json: the sliding window of {name} is {window}. Make it 1 or more.")
+            self.cache_group = CacheGroup("window", window)
         own, own_kv, spare = context.parallel.share_heads(heads, kv_heads)
 
-        def rows(part: str, count: int, span: range) -> Stored:
-            return Stored(f"{name}.{part}_proj.weight", (count * head_size, hidden_size), scaled(span, head_size))
+        def shard(module: str, count: int, span: range) -> Stored:
+            return Stored(f"{name}.{module}.weight", (count * head_size, hidden_size), head_rows(span, head_size))
 
-        queries, gates = [rows("q", heads, own)], []
         if output_gate:
-            queries, gates = ([rows("q", 2 * heads, range(2 * h + i, 2 * h + i + 1)) for h in own] for i in (0, 1))
-        weights = [*queries, rows("k", kv_heads, own_kv), rows("v", kv_heads, own_kv), *gates]
-        self._qkv = projection(context, weights, norm, bias=qkv_bias)
-        self._rope, self._scales = rope, CacheScales(name, "kv")
-        self._norms = [RmsNorm(f"{name}.{part}_norm", norm.epsilon, norm.offset) for part in "qk" if head_norm]
+            queries = [shard(names.q_proj, 2 * heads, range(2 * head, 2 * head + 1)) for head in own]
+            gates = [shard(names.q_proj, 2 * heads, range(2 * head + 1, 2 * head + 2)) for head in own]
+        else:
+            queries = [shard(names.q_proj, heads, own)]
+            gates = []
+        keys = shard(names.k_proj, kv_heads, own_kv)
+        values = shard(names.v_proj, kv_heads, own_kv)
+        self._qkv_proj = Projection(context, [*queries, keys, values, *gates], norm, bias=qkv_bias)
+        self._rope = rope
+        self._scales = CacheScales(name, "kv", names.k_proj, names.v_proj)
+        modules = (names.q_norm, names.k_norm) if head_norm else ()
+        self._norms = [RmsNorm(f"{name}.{module}", norm.epsilon, norm.offset) for module in modules]
         cache = CacheSpec(
             vectors=2 * len(own_kv), size=head_size, page_size=context.page_size, dtype=context.cache_dtype
         )
@@ -57,25 +92,37 @@ class Attention(CachedLayer):
             heads=len(own),
             kv_heads=len(own_kv),
             head_size=head_size,
-            rotary_size=rope.size,
-            scale=head_size**-0.5,
+            rotary_size=rope.size if rope else 0,
+            scale=head_size**-0.5 if scale is None else scale,
             dtype=context.dtype,
             cache=cache,
             head_norm=norm.spec if head_norm else None,
             output_gate=output_gate,
             drafts=context.drafts,
+            window=window,
         )
         super().__init__(context, spec, [*(each.stored(head_size) for each in self._norms), *self._scales.stored])
-        output = Stored(f"{name}.o_proj.weight", (hidden_size, heads * head_size), columns=scaled(own, head_size))
-        self._output = Linear(context, [output], bias=output_bias, residual=True, spare=spare)
+        output = Stored(
+            f"{name}.{names.o_proj}.weight", (hidden_size, heads * head_size), columns=head_rows(own, head_size)
+        )
+        self._o_proj = Linear(context, [output], bias=output_bias, residual=True, spare=spare)
+        self.reduce = self._o_proj.reduce
 
     def load(self, reader: Reader, kernel: PagedAttentionKernel) -> None:
+        if self._rope:
+            cos_sin = self._rope.table(reader.positions, reader.device)
+        else:
+            cos_sin = torch.empty(reader.positions, 0, dtype=torch.float32, device=reader.device)
+        norms = [norm.read(reader, self.spec.head_size) for norm in self._norms]
         self.kernel = kernel
         self._weights = PagedAttentionWeights(
-            self._rope.table(reader.positions, reader.device),
-            torch.stack([norm.read(reader, self.spec.head_size) for norm in self._norms]) if self._norms else None,
-            self._scales.read(reader, self.spec.cache),
+            cos_sin, torch.stack(norms) if norms else None, self._scales.read(reader, self.spec.cache)
         )
 
-    def __call__(self, stream: Tensor, batch: Batch) -> None:
-        self._output.add_to(stream, self.kernel(self._qkv(stream), self._weights, self.cache, batch))
+    def release_norm(self) -> RmsNorm | None:
+        return self._qkv_proj.release_norm()
+
+    def add_update(self, hidden_states: Tensor, batch: Batch | None, out: Tensor) -> None:
+        qkv = self._qkv_proj(hidden_states)
+        attended = self.kernel(qkv, self._weights, self.cache, cast(Batch, batch).for_group(self.cache_group))
+        self._o_proj.accumulate(attended, out)

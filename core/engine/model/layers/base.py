@@ -14,11 +14,12 @@ from engine.model.quantization.settings import Quantization
 from engine.model.quantization.source import MatrixSource
 from engine.spec.cache_group import CacheGroup
 from engine.spec.kernel import Norm, Spec
+from engine.spec.step_inputs import StepInput
 
 
 @dataclass
 class Context:
-    """Handed to a model's constructor, which hands it to each layer."""
+    """The dtypes, quantization and rank that a model is built for. Each layer adds itself to `layers`."""
 
     dtype: torch.dtype
     cache_dtype: torch.dtype
@@ -27,24 +28,26 @@ class Context:
     parallel: Parallel = field(default_factory=Parallel)
     layers: list["Layer"] = field(default_factory=list)
     drafts: int = 0
-    """The most that a step verifies for a request."""
+    """The most draft tokens that a step verifies for a request."""
     wants_predictor: bool = False
     """Whether to build `Model.predictor`, if the architecture has one."""
 
     @property
     def residual_dtype(self) -> torch.dtype:
-        # Models trained in bf16 grow their residual stream past fp16's 65504.
+        """fp32 for an fp16 model: one that was trained in bf16 grows its residual past fp16's 65,504."""
         return torch.float32 if self.dtype == torch.float16 else self.dtype
 
 
 @dataclass(frozen=True)
 class RmsNorm:
-    """A norm's module in the checkpoint. The layer that it feeds runs it."""
+    """An RMS norm, by its module's name in the checkpoint. The layer that it is given to loads and runs it."""
 
     name: str
     epsilon: float
     offset: float = 0
     """Added to the stored weight."""
+    scale: float = 1
+    """Multiplies the weight, after the offset."""
 
     @property
     def spec(self) -> Norm:
@@ -54,28 +57,41 @@ class RmsNorm:
         return Stored(f"{self.name}.weight", (size,))
 
     def read(self, reader: Reader, size: int) -> Tensor:
-        return reader.fetch(self.stored(size), torch.float32) + self.offset
+        return (reader.fetch(self.stored(size), torch.float32) + self.offset) * self.scale
 
 
 class Layer(ABC):
-    """Holds weights, and runs at most one operation."""
+    """Weights, and at most one operation on them. It declares both when it is made, and reads nothing until `load`."""
 
     cache_group: CacheGroup | None = None
     """The policy of its cache, if it has one."""
+    step_inputs: Sequence[StepInput] = ()
+    """Buffers that the host fills in every step. It reads them from `Batch.inputs`."""
 
     def __init__(
         self, context: Context, spec: Spec | None, plain: Sequence[Stored], matrices: Sequence[MatrixSource] = ()
     ) -> None:
-        self.spec, self._plain, self._matrices = spec, plain, matrices
+        """`plain` are the tensors that are never quantized, and `matrices` those that may be."""
+        self.spec = spec
+        self._plain = plain
+        self._matrices = matrices
         counted = sum(part.count for part in plain if not part.optional)
         needed = [matrix for matrix in matrices if not matrix.parts[0].optional]
         self.parameters = counted + sum(part.count for matrix in needed for part in matrix.parts)
         self.nbytes = counted * context.dtype.itemsize + sum(matrix.nbytes for matrix in needed)
+        self._itemsize = context.dtype.itemsize
         context.layers.append(self)
+
+    def _redeclare(self, plain: Sequence[Stored]) -> None:
+        """Replaces its unquantized tensors, when a norm moves from one layer to another."""
+        gained = sum(part.count for part in plain) - sum(part.count for part in self._plain)
+        self.parameters += gained
+        self.nbytes += gained * self._itemsize
+        self._plain = plain
 
     @property
     def stored(self) -> list[Stored]:
-        """What the checkpoint must hold."""
+        """The tensors that the checkpoint must hold for it."""
         return [*self._plain, *(tensor for matrix in self._matrices for tensor in matrix.stored)]
 
     def cache_bytes(self, kernel: Any) -> int:
@@ -87,4 +103,4 @@ class Layer(ABC):
 
     @abstractmethod
     def load(self, reader: Reader, kernel: Any) -> None:
-        """`kernel` is the plan's choice for `spec`."""
+        """Reads its weights. `kernel` is the plan's choice for `spec`, or None without one."""

@@ -51,12 +51,14 @@ class StatefulLayer(Layer):
 class CacheScales:
     """The scales that a checkpoint may have calibrated for an FP8 cache. Without them, the scale is 1."""
 
-    def __init__(self, name: str, parts: str) -> None:
-        spellings = ("{0}.{1}_scale", "{0}.{1}_proj.{1}_scale", "{0}.{1}_proj.output_scale", "{0}.kv_scale")
-        self._choices = {
-            part: [Stored(each.format(name, part), (), optional=True, other_shapes=((1,),)) for each in spellings]
-            for part in "kv"
-        }
+    def __init__(self, name: str, parts: str, k_proj: str = "k_proj", v_proj: str = "v_proj") -> None:
+        """`parts` is "kv", or "k" for a cache with one scale."""
+        self._choices: dict[str, list[Stored]] = {}
+        for part, module in (("k", k_proj), ("v", v_proj)):
+            spellings = (f"{part}_scale", f"{module}.{part}_scale", f"{module}.output_scale", "kv_scale")
+            self._choices[part] = [
+                Stored(f"{name}.{spelling}", (), optional=True, other_shapes=((1,),)) for spelling in spellings
+            ]
         self._parts = parts
         self.stored = [each for choices in self._choices.values() for each in choices]
 

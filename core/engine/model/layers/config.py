@@ -13,13 +13,18 @@ _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torc
 
 
 class Config:
-    """`values` holds the text model's keys: `text_config` laid over the top level, without nulls."""
+    """A parsed config.json. `values` holds the text model's keys: `text_config` over the top level, without nulls."""
 
     def __init__(self, values: dict[str, Any]) -> None:
         levels = (values, values.get("text_config") or {})
         self.values = {key: value for level in levels for key, value in level.items() if value is not None}
         self.values.pop("text_config", None)
+        self._nulls = {key: None for level in levels for key in level if key not in self.values}
         self.architectures: list[str] = values.get("architectures") or []
+
+    def with_defaults(self, **defaults: object) -> "Config":
+        """A copy with these values for the keys that are absent. A null stays: `sliding_window: null` means none."""
+        return Config(defaults | self._nulls | self.values)
 
     def read(self, schema: type[T]) -> T:
         """The keys that a `msgspec.Struct` declares, checked against its types."""

@@ -1,4 +1,6 @@
-"""From tokens to the residual stream, and from there to logits. Each rank holds a part of the vocabulary."""
+"""The token embedding and the LM head. Each tensor-parallel rank holds a shard of the vocabulary."""
+
+import dataclasses
 
 import torch
 from torch import Tensor
@@ -11,9 +13,15 @@ from engine.spec.weights import DENSE, Matrix
 
 
 class Embedding(Layer):
-    def __init__(self, context: Context, name: str, *, vocab_size: int, hidden_size: int) -> None:
-        self.vocab_size, self.hidden_size, self.dtype = vocab_size, hidden_size, context.residual_dtype
-        self._parallel, self._table_dtype = context.parallel, context.dtype
+    """Token ids to hidden states in the residual's dtype, multiplied by `scale`."""
+
+    def __init__(self, context: Context, name: str, *, vocab_size: int, hidden_size: int, scale: float = 1) -> None:
+        self.vocab_size = vocab_size
+        self.hidden_size = hidden_size
+        self.dtype = context.residual_dtype
+        self._parallel = context.parallel
+        self._table_dtype = context.dtype
+        self._scale = scale
         self.rows = context.parallel.shares(vocab_size)[context.parallel.rank]
         super().__init__(context, None, [Stored(f"{name}.weight", (vocab_size, hidden_size), self.rows)])
 
@@ -22,29 +30,39 @@ class Embedding(Layer):
 
     def __call__(self, tokens: Tensor) -> Tensor:
         if self._parallel.size == 1:
-            return self.table.index_select(0, tokens).to(self.dtype)
-        wanted = tokens - self.rows.start
-        held = wanted.clamp(0, len(self.rows) - 1)
-        stream = torch.where((held == wanted)[:, None], self.table.index_select(0, held), 0).to(self.dtype)
-        self._parallel.all_reduce(stream)
-        return stream
+            embeddings = self.table.index_select(0, tokens)
+        else:
+            wanted = tokens - self.rows.start
+            held = wanted.clamp(0, len(self.rows) - 1)
+            embeddings = torch.where((held == wanted)[:, None], self.table.index_select(0, held), 0)
+            self._parallel.all_reduce(embeddings)  # exact in 16 bits: all ranks but one add zeros
+        hidden_states = embeddings.to(self.dtype)
+        if self._scale != 1:
+            hidden_states.mul_(self._scale)
+        return hidden_states
 
 
 class Head(Linear):
-    """The final norm and the fp32 logits. A `tied` head shares the embedding's table."""
+    """The final norm and the LM head: fp32 logits, multiplied by `scale`. A `tied` one shares the embedding's table."""
 
-    def __init__(self, context: Context, name: str, embedding: Embedding, *, norm: RmsNorm, tied: bool) -> None:
+    def __init__(
+        self, context: Context, name: str, embedding: Embedding, *, norm: RmsNorm, tied: bool, scale: float = 1
+    ) -> None:
+        scaled_norm = dataclasses.replace(norm, scale=norm.scale * scale)
         weight = Stored(f"{name}.weight", embedding.stored[0].shape, embedding.rows, optional=tied)
-        super().__init__(context, [weight], norm=norm, output_dtype=torch.float32, usually_dense=True)
+        super().__init__(context, [weight], norm=scaled_norm, output_dtype=torch.float32, usually_dense=True)
         self.tied_to = embedding if tied and self.spec.weight_format == DENSE else None
         self._widths = [len(share) for share in context.parallel.shares(embedding.vocab_size)]
-        self.final_norm, self._name, self._embedding = norm, name, embedding
+        self.final_norm = norm
+        self._name = name
+        self._embedding = embedding
+        self._scale = scale
         self._shared: list[Matrix] | None = None
 
     def after(self, context: Context, norm: RmsNorm) -> "Head":
         """The same head after another norm. A dense weight is not read again; packing may overwrite any other."""
         dense = self.spec.weight_format == DENSE
-        other = Head(context, self._name, self._embedding, norm=norm, tied=dense)
+        other = Head(context, self._name, self._embedding, norm=norm, tied=dense, scale=self._scale)
         if dense:
             self._shared = other._shared = []
             other._matrices = ()  # or the checkpoint could do without it
@@ -69,7 +87,7 @@ class Head(Linear):
         return shared if torch.equal(own.values, shared.values) else own
 
     def logits(self, stream: Tensor, out: Tensor) -> Tensor:
-        """Over the whole vocabulary, on every rank."""
+        """Fills `out` with the logits of the hidden states `stream`: over the whole vocabulary, on every rank."""
         if len(self._widths) == 1:
             return self(stream, out)
         parts = self._parallel.all_gather(functional.pad(self(stream), (0, max(self._widths) - self.spec.out_features)))

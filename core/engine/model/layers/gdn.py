@@ -1,6 +1,8 @@
-"""The attention half of a decoder block, as a gated delta rule."""
+"""Gated DeltaNet: linear attention with a recurrent state."""
 
+from dataclasses import dataclass
 from itertools import accumulate
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -8,17 +10,31 @@ from torch import Tensor
 from engine.model.checkpoint.stored import Reader, Stored
 from engine.model.layers.base import Context, RmsNorm
 from engine.model.layers.cached import StatefulLayer
-from engine.model.layers.linear import Linear, projection, scaled
+from engine.model.layers.linear import Linear, Projection, head_rows
+from engine.model.layers.sublayer import Sublayer
 from engine.spec.batch import Batch
 from engine.spec.gdn import DeltaRuleKernel, DeltaRuleSpec, DeltaRuleWeights
 from engine.utils.errors import EngineError
 
 
-class GatedDeltaNet(StatefulLayer):
-    """stream += out(delta rule(in(x))), where x is the normalised stream. The runner allocates `states`."""
+@dataclass(frozen=True)
+class GatedDeltaNetNames:
+    """What a checkpoint calls the parts of a Gated DeltaNet, under the layer's name."""
+
+    in_proj_qkvz: str = "in_proj_qkvz"
+    in_proj_ba: str = "in_proj_ba"
+    conv1d: str = "conv1d"
+    a_log: str = "A_log"
+    dt_bias: str = "dt_bias"
+    norm: str = "norm"
+    out_proj: str = "out_proj"
+
+
+class GatedDeltaNet(StatefulLayer, Sublayer):
+    """residual += out_proj(delta_rule(in_proj(norm(residual)))). `taps` is the convolution's kernel size."""
 
     spec: DeltaRuleSpec
-    states: Tensor
+    captures_prefill = True
 
     def __init__(
         self,
@@ -32,6 +48,7 @@ class GatedDeltaNet(StatefulLayer):
         key_size: int,
         value_size: int,
         taps: int,
+        names: GatedDeltaNetNames = GatedDeltaNetNames(),
     ) -> None:
         if value_heads % key_heads:
             raise EngineError(f"config.json: {key_heads} linear key heads do not divide {value_heads}. Correct either.")
@@ -39,24 +56,30 @@ class GatedDeltaNet(StatefulLayer):
         group = value_heads // key_heads
 
         def regrouped(part: str, *fields: tuple[range, int, int]) -> list[Stored]:
-            """The checkpoint has all fields of one key head together. A field is (heads, how many a key head, size)."""
+            """Rows by field, from a weight that is stored by key head. A field is (heads, heads per key head, size)."""
             *starts, stride = accumulate((count * size for _, count, size in fields), initial=0)
             return [
-                Stored(f"{name}.in_proj_{part}.weight", (key_heads * stride, hidden_size), range(first, first + size))
+                Stored(f"{name}.{part}.weight", (key_heads * stride, hidden_size), range(first, first + size))
                 for start, (heads, count, size) in zip(starts, fields, strict=True)
                 for first in (head // count * stride + start + head % count * size for head in heads)
             ]
 
         keys, values, gates = (own_keys, 1, key_size), (own, group, value_size), (own, group, 1)
-        self._input = projection(
-            context, regrouped("qkvz", keys, keys, values, values) + regrouped("ba", gates, gates), norm
+        self._input = Projection(
+            context,
+            regrouped(names.in_proj_qkvz, keys, keys, values, values) + regrouped(names.in_proj_ba, gates, gates),
+            norm,
         )
         all_keys = key_heads * key_size
-        spans = scaled(own_keys, key_size), scaled(own_keys, key_size, all_keys), scaled(own, value_size, 2 * all_keys)
+        spans = (
+            head_rows(own_keys, key_size),
+            head_rows(own_keys, key_size, all_keys),
+            head_rows(own, value_size, 2 * all_keys),
+        )
         shape = (2 * all_keys + value_heads * value_size, 1, taps)
-        self._convolution = [Stored(f"{name}.conv1d.weight", shape, span) for span in spans]
-        self._decay = [Stored(f"{name}.{part}", (value_heads,), own) for part in ("A_log", "dt_bias")]
-        self._norm = RmsNorm(f"{name}.norm", norm.epsilon)
+        self._convolution = [Stored(f"{name}.{names.conv1d}.weight", shape, span) for span in spans]
+        self._decay = [Stored(f"{name}.{part}", (value_heads,), own) for part in (names.a_log, names.dt_bias)]
+        self._norm = RmsNorm(f"{name}.{names.norm}", norm.epsilon)
         spec = DeltaRuleSpec(
             key_heads=len(own_keys),
             value_heads=len(own),
@@ -69,9 +92,12 @@ class GatedDeltaNet(StatefulLayer):
         )
         super().__init__(context, spec, [*self._convolution, *self._decay, self._norm.stored(value_size)])
         output = Stored(
-            f"{name}.out_proj.weight", (hidden_size, value_heads * value_size), columns=scaled(own, value_size)
+            f"{name}.{names.out_proj}.weight",
+            (hidden_size, value_heads * value_size),
+            columns=head_rows(own, value_size),
         )
         self._output = Linear(context, [output], residual=True, spare=spare)
+        self.reduce = self._output.reduce
 
     def load(self, reader: Reader, kernel: DeltaRuleKernel) -> None:
         convolution = reader.read(self._convolution, torch.float32)[:, 0].T.contiguous()
@@ -80,9 +106,13 @@ class GatedDeltaNet(StatefulLayer):
         self._weights = DeltaRuleWeights(convolution, log_rate, bias, self._norm.read(reader, self.spec.value_size))
 
     def settle(self, batch: Batch) -> None:
-        """For a batch that verifies, and is all padding: the states take in their accepted drafts."""
+        """Advances the states by their accepted draft tokens. `batch` is a verify batch that is all padding."""
         unread = batch.positions.new_empty(len(batch.positions), self.spec.width, dtype=self.spec.dtype)
         self.kernel(unread, self._weights, self.states, batch)
 
-    def __call__(self, stream: Tensor, batch: Batch) -> None:
-        self._output.add_to(stream, self.kernel(self._input(stream), self._weights, self.states, batch))
+    def release_norm(self) -> RmsNorm | None:
+        return self._input.release_norm()
+
+    def add_update(self, hidden_states: Tensor, batch: Batch | None, out: Tensor) -> None:
+        batch = cast(Batch, batch).for_group(self.cache_group)
+        self._output.accumulate(self.kernel(self._input(hidden_states), self._weights, self.states, batch), out)

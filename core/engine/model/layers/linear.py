@@ -1,19 +1,29 @@
-"""A matrix product whose weight may join several of the checkpoint's."""
+"""A linear layer, whose weight may be several of the checkpoint's, concatenated."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 
+import msgspec
 import torch
 from torch import Tensor
 
 from engine.model.checkpoint.stored import Reader, Stored
 from engine.model.layers.base import Context, Layer, RmsNorm
+from engine.model.layers.reduce import Reduce
 from engine.model.quantization.source import MatrixSource
 from engine.spec.linear import LinearKernel, LinearSpec, LinearWeights
 from engine.spec.weights import Matrix
 
 
 class Linear(Layer):
+    """A GEMM on this rank's shard of `weights`, which are concatenated along their rows and may be quantized.
+
+    With `norm`, the input is normalised first. It is then the residual, unless `reads_residual` is false.
+    With `gated`, the first half of the rows are gates: out = silu(gate) × up.
+    With `residual`, it is row-parallel, and is called through `add_to`. A `spare` rank adds nothing.
+    A `usually_dense` weight is quantized only if the checkpoint's tensors show it, whatever config.json says.
+    """
+
     spec: LinearSpec
 
     def __init__(
@@ -23,19 +33,19 @@ class Linear(Layer):
         *,
         bias: bool = False,
         norm: RmsNorm | None = None,
-        reads_stream: bool = True,
+        reads_residual: bool = True,
         gated: bool = False,
         residual: bool = False,
         output_dtype: torch.dtype | None = None,
         usually_dense: bool = False,
         spare: bool = False,
     ) -> None:
-        """With a `norm`, its input is the residual stream, unless `reads_stream` says otherwise."""
         self._source = source = MatrixSource(
             context.quantization, weights, context.dtype, usually_dense=usually_dense, biased=bias
         )
         rows, in_features = source.shape
-        self._parallel, self._norm, self._spare = context.parallel, norm, spare
+        self._norm = norm
+        self._spare = spare
         biases = [Stored(w.name.removesuffix("weight") + "bias", w.shape[:1], w.rows) for w in weights if bias]
         # Partial results are summed over the ranks, so only one of them may add the bias.
         self._biases = [] if residual and context.parallel.rank else biases
@@ -43,7 +53,7 @@ class Linear(Layer):
             in_features=in_features,
             out_features=rows // 2 if gated else rows,
             dtype=context.dtype,
-            input_dtype=context.residual_dtype if norm and reads_stream else context.dtype,
+            input_dtype=context.residual_dtype if norm and reads_residual else context.dtype,
             output_dtype=output_dtype or (context.residual_dtype if residual else context.dtype),
             weight_format=source.form,
             bias=bool(self._biases),
@@ -52,6 +62,17 @@ class Linear(Layer):
             residual=residual,
         )
         super().__init__(context, spec, [*biases, *([norm.stored(in_features)] if norm else [])], [source])
+        if residual:
+            self.reduce = Reduce(context, spec.out_features)
+
+    def release_norm(self) -> RmsNorm | None:
+        """Gives up its norm, and takes normalised input from now on. Only called before planning."""
+        norm = self._norm
+        if norm:
+            self._norm = None
+            self._redeclare(self._plain[:-1])
+            self.spec = msgspec.structs.replace(self.spec, norm=None, input_dtype=self.spec.dtype)
+        return norm
 
     def _read_matrix(self, reader: Reader) -> Matrix:
         return self._source.read(reader)
@@ -68,26 +89,38 @@ class Linear(Layer):
         self._kernel(x, self._packed, out)
         return out
 
-    def add_to(self, stream: Tensor, x: Tensor) -> None:
-        """For a `residual` layer: adds the product, summed over the ranks, to the residual stream."""
-        if self._parallel.rank:
-            stream.zero_()
+    def accumulate(self, x: Tensor, out: Tensor) -> None:
+        """For a `residual` layer: adds this rank's partial result to `out`."""
         if not self._spare:
-            self._kernel(x, self._packed, stream)
-        self._parallel.all_reduce(stream)
+            self._kernel(x, self._packed, out)
+
+    def add_to(self, stream: Tensor, x: Tensor) -> None:
+        """For a `residual` layer: adds the result, all-reduced, to the residual `stream`."""
+        if self.reduce.folded:
+            self.accumulate(x, stream)
+            return
+        update = torch.zeros_like(stream)
+        self.accumulate(x, update)
+        self.reduce(update, stream)
 
 
-def projection(
-    context: Context, weights: Sequence[Stored], norm: RmsNorm, *, bias: bool = False
-) -> Callable[[Tensor], Tensor]:
-    """Projects the residual stream: in one product, unless the weights are not all quantized alike."""
-    runs = groupby(weights, context.quantization.encoding)
-    products = [Linear(context, list(run), bias=bias, norm=norm) for _, run in runs]
-    if len(products) == 1:
-        return products[0]
-    return lambda stream: torch.cat([product(stream) for product in products], dim=1)
+class Projection:
+    """Several weights on the normalised residual: one GEMM, or one for each run that is quantized alike."""
+
+    def __init__(self, context: Context, weights: Sequence[Stored], norm: RmsNorm, *, bias: bool = False) -> None:
+        runs = groupby(weights, context.quantization.encoding)
+        self._linears = [Linear(context, list(run), bias=bias, norm=norm) for _, run in runs]
+
+    def release_norm(self) -> RmsNorm | None:
+        norms = [linear.release_norm() for linear in self._linears]
+        return norms[0]
+
+    def __call__(self, hidden_states: Tensor) -> Tensor:
+        if len(self._linears) == 1:
+            return self._linears[0](hidden_states)
+        return torch.cat([linear(hidden_states) for linear in self._linears], dim=1)
 
 
-def scaled(span: range, size: int, start: int = 0) -> range:
-    """The rows or columns of a span of heads."""
-    return range(start + span.start * size, start + span.stop * size)
+def head_rows(heads: range, head_size: int, start: int = 0) -> range:
+    """The rows, or columns, that a range of heads takes up in a weight."""
+    return range(start + heads.start * head_size, start + heads.stop * head_size)

@@ -1,12 +1,16 @@
-"""The attention half of a decoder block, with a latent cache (MLA)."""
+"""Multi-head latent attention (MLA), as in DeepSeek-V3."""
+
+from dataclasses import dataclass
+from typing import cast
 
 from torch import Tensor
 
 from engine.model.checkpoint.stored import Reader, Stored
 from engine.model.layers.base import Context, RmsNorm
 from engine.model.layers.cached import CachedLayer, CacheScales
-from engine.model.layers.linear import Linear, projection, scaled
+from engine.model.layers.linear import Linear, Projection, head_rows
 from engine.model.layers.rope import Rope
+from engine.model.layers.sublayer import Sublayer
 from engine.model.quantization.source import MatrixSource
 from engine.model.reference.weights import dequantize
 from engine.spec.batch import Batch
@@ -16,10 +20,29 @@ from engine.spec.mla import LatentAttentionKernel, LatentAttentionSpec, LatentAt
 _INNER_EPSILON = 1e-6  # the publishers' code fixes it, whatever rms_norm_eps says
 
 
-class LatentAttention(CachedLayer):
-    """stream += o(attention(q(x), latent(x))), where x is the normalised stream."""
+@dataclass(frozen=True)
+class LatentAttentionNames:
+    """What a checkpoint calls the parts of an MLA layer, under the layer's name."""
+
+    q_proj: str = "q_proj"
+    q_a_proj: str = "q_a_proj"
+    q_a_norm: str = "q_a_layernorm"
+    q_b_proj: str = "q_b_proj"
+    kv_a_proj: str = "kv_a_proj_with_mqa"
+    kv_a_norm: str = "kv_a_layernorm"
+    kv_b_proj: str = "kv_b_proj"
+    o_proj: str = "o_proj"
+
+
+class LatentAttention(CachedLayer, Sublayer):
+    """residual += o_proj(mla(norm(residual))). The cache holds each token's latent vector and its RoPE key.
+
+    In config.json's terms, `query_rank` is q_lora_rank, `latent_size` is kv_lora_rank, `plain_size` is
+    qk_nope_head_dim and `value_size` is v_head_dim. Without a `query_rank`, q_proj makes the queries directly.
+    """
 
     spec: LatentAttentionSpec
+    captures_prefill = True
 
     def __init__(
         self,
@@ -37,57 +60,76 @@ class LatentAttention(CachedLayer):
         interleaved: bool,
         scale: float,
         query_growth: QueryGrowth | None = None,
+        names: LatentAttentionNames = LatentAttentionNames(),
     ) -> None:
-        """Without a `query_rank`, the queries come from the stream in one product."""
+        q_lora_rank = query_rank or 0
+        kv_lora_rank = latent_size
+        qk_nope_head_dim = plain_size
+        v_head_dim = value_size
         own, _, spare = context.parallel.share_heads(heads, heads)
-        query_size, expanded_size = plain_size + rope.size, plain_size + value_size
-        down = [Stored(f"{name}.kv_a_proj_with_mqa.weight", (latent_size + rope.size, hidden_size))]
-        if query_rank:
-            down.insert(0, Stored(f"{name}.q_a_proj.weight", (query_rank, hidden_size)))
-            queries = Stored(f"{name}.q_b_proj.weight", (heads * query_size, query_rank), scaled(own, query_size))
-            query_norm = RmsNorm(f"{name}.q_a_layernorm", _INNER_EPSILON)
+
+        def by_head(module: str, head_size: int, in_features: int) -> Stored:
+            return Stored(f"{name}.{module}.weight", (heads * head_size, in_features), head_rows(own, head_size))
+
+        a_weights = [Stored(f"{name}.{names.kv_a_proj}.weight", (kv_lora_rank + rope.size, hidden_size))]
+        if q_lora_rank:
+            a_weights.insert(0, Stored(f"{name}.{names.q_a_proj}.weight", (q_lora_rank, hidden_size)))
+            queries = by_head(names.q_b_proj, qk_nope_head_dim + rope.size, q_lora_rank)
+            query_norm = RmsNorm(f"{name}.{names.q_a_norm}", _INNER_EPSILON)
         else:
-            queries = Stored(f"{name}.q_proj.weight", (heads * query_size, hidden_size), scaled(own, query_size))
+            queries = by_head(names.q_proj, qk_nope_head_dim + rope.size, hidden_size)
             query_norm = norm
-        self._down = projection(context, down, norm)
-        self._queries = Linear(context, [queries], norm=query_norm, reads_stream=not query_rank)
-        expansion = Stored(f"{name}.kv_b_proj.weight", (heads * expanded_size, latent_size), scaled(own, expanded_size))
-        self._expansion = MatrixSource(context.quantization, [expansion], context.dtype)
-        self._norm = RmsNorm(f"{name}.kv_a_layernorm", _INNER_EPSILON)
-        self._rope, self._scales = rope, CacheScales(name, "k")
+        self._a_proj = Projection(context, a_weights, norm)
+        self._q_proj = Linear(context, [queries], norm=query_norm, reads_residual=not q_lora_rank)
+        kv_b_proj = by_head(names.kv_b_proj, qk_nope_head_dim + v_head_dim, kv_lora_rank)
+        self._kv_b_proj = MatrixSource(context.quantization, [kv_b_proj], context.dtype)
+        self._kv_a_norm = RmsNorm(f"{name}.{names.kv_a_norm}", _INNER_EPSILON)
+        self._rope = rope
+        self._scales = CacheScales(name, "k")
         spec = LatentAttentionSpec(
             heads=len(own),
-            latent_size=latent_size,
-            plain_size=plain_size,
+            latent_size=kv_lora_rank,
+            plain_size=qk_nope_head_dim,
             rotary_size=rope.size,
-            value_size=value_size,
+            value_size=v_head_dim,
             interleaved=interleaved,
             scale=scale,
-            norm=self._norm.spec,
-            offset=query_rank or 0,
+            norm=self._kv_a_norm.spec,
+            offset=q_lora_rank,
             dtype=context.dtype,
             cache=CacheSpec(
-                vectors=1, size=latent_size + rope.size, page_size=context.page_size, dtype=context.cache_dtype
+                vectors=1, size=kv_lora_rank + rope.size, page_size=context.page_size, dtype=context.cache_dtype
             ),
             query_growth=query_growth,
             drafts=context.drafts,
         )
-        super().__init__(context, spec, [self._norm.stored(latent_size), *self._scales.stored], [self._expansion])
-        self.nbytes += expansion.count * context.dtype.itemsize - self._expansion.nbytes
-        output = Stored(f"{name}.o_proj.weight", (hidden_size, heads * value_size), columns=scaled(own, value_size))
-        self._output = Linear(context, [output], residual=True, spare=spare)
+        super().__init__(context, spec, [self._kv_a_norm.stored(kv_lora_rank), *self._scales.stored], [self._kv_b_proj])
+        self.nbytes += kv_b_proj.count * context.dtype.itemsize - self._kv_b_proj.nbytes  # it is kept dequantized
+        output = Stored(
+            f"{name}.{names.o_proj}.weight", (hidden_size, heads * v_head_dim), columns=head_rows(own, v_head_dim)
+        )
+        self._o_proj = Linear(context, [output], residual=True, spare=spare)
+        self.reduce = self._o_proj.reduce
 
     def load(self, reader: Reader, kernel: LatentAttentionKernel) -> None:
         weights = LatentAttentionWeights(
             self._rope.table(reader.positions, reader.device),
-            self._norm.read(reader, self.spec.latent_size),
-            # Decoding multiplies by its transpose, across the groups that share a scale. It is small.
-            dequantize(self._expansion.read(reader), self._expansion.form, self.spec.dtype),
+            self._kv_a_norm.read(reader, self.spec.latent_size),
+            # Decode multiplies by its transpose, across the groups that share a scale. It is small.
+            dequantize(self._kv_b_proj.read(reader), self._kv_b_proj.form, self.spec.dtype),
             self._scales.read(reader, self.spec.cache),
         )
-        self.kernel, self._packed = kernel, kernel.pack(weights)
+        self.kernel = kernel
+        self._packed = kernel.pack(weights)
 
-    def __call__(self, stream: Tensor, batch: Batch) -> None:
-        projected, rank = self._down(stream), self.spec.offset
-        queries = self._queries(projected[:, :rank].contiguous() if rank else stream)
-        self._output.add_to(stream, self.kernel(queries, projected, self._packed, self.cache, batch))
+    def release_norm(self) -> RmsNorm | None:
+        if not self.spec.offset:
+            self._q_proj.release_norm()
+        return self._a_proj.release_norm()
+
+    def add_update(self, hidden_states: Tensor, batch: Batch | None, out: Tensor) -> None:
+        latents = self._a_proj(hidden_states)
+        q_lora_rank = self.spec.offset
+        queries = self._q_proj(latents[:, :q_lora_rank].contiguous() if q_lora_rank else hidden_states)
+        batch = cast(Batch, batch).for_group(self.cache_group)
+        self._o_proj.accumulate(self.kernel(queries, latents, self._packed, self.cache, batch), out)

@@ -10,7 +10,10 @@ from engine.spec.batch import Batch
 
 
 class Model(ABC):
-    """Builds the blocks that `context.parallel.blocks` gives it, and both ends, whichever its stage."""
+    """One rank's part of a model: the blocks that `context.parallel.blocks` gives it, the embedding and the head.
+
+    It builds both ends on every pipeline stage, and the planner drops those that the stage does not need.
+    """
 
     embedding: Embedding
     head: Head
@@ -24,11 +27,11 @@ class Model(ABC):
     """Its multi-token-prediction layer, if it has one and the context wants it."""
 
     @abstractmethod
-    def __call__(self, stream: Tensor, batch: Batch) -> None:
-        """Runs its blocks on the residual stream, [tokens, hidden_size], in place."""
+    def __call__(self, residual: Tensor, batch: Batch, /) -> None:
+        """Runs its blocks on the residual, [tokens, hidden_size], in place."""
 
     def run_for_tokens(self, stream: Tensor, batch: Batch, wanted: Tensor) -> Tensor:
-        """Likewise, but returns just the rows at the indices `wanted`, which may be none.
+        """Runs its blocks on the residual `stream`, and returns the rows at the indices `wanted`, which may be none.
 
         The caches must get every token. Whatever comes after the last cache can be left out for the other rows.
         """

@@ -1,6 +1,7 @@
-"""The feed-forward half of a decoder block, as a mixture of experts."""
+"""The sparse feed-forward network: a mixture of experts (MoE)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,26 +9,47 @@ from torch import Tensor
 from engine.model.checkpoint.stored import Reader, Stored
 from engine.model.layers.base import Context, Layer, RmsNorm
 from engine.model.layers.linear import Linear
-from engine.model.layers.mlp import mlp_weights
+from engine.model.layers.mlp import MlpNames, mlp_weights
 from engine.model.layers.parallel import Parallel
+from engine.model.layers.reduce import Reduce
+from engine.model.layers.sublayer import Sublayer
 from engine.model.quantization.source import MatrixSource
+from engine.spec.batch import Batch
 from engine.spec.moe import MoeKernel, MoeSpec, MoeWeights, Routing
 from engine.utils.errors import EngineError
 
 
 @dataclass(frozen=True)
+class MoeNames:
+    """What a checkpoint calls the parts of a mixture of experts, under the layer's name."""
+
+    router: str = "gate"
+    router_bias: str = "gate.e_score_correction_bias"
+    """A tensor's name, not a module's."""
+    experts: str = "experts"
+    expert: MlpNames = field(default_factory=MlpNames)
+    """The parts of each expert. Stacked experts use `gate_up_proj`, by default under that name, and `down_proj`."""
+
+
+@dataclass(frozen=True)
 class SharedExpert:
-    """Runs on every token. With a `gate`, its result is multiplied by the sigmoid of that projection."""
+    """An expert that every token uses. With a `gate`, its result is multiplied by the sigmoid of that projection."""
 
     name: str
     size: int
     gate: str | None = None
+    names: MlpNames = field(default_factory=MlpNames)
 
 
-class Moe(Layer):
-    """stream += the weighted results of each token's experts, on the normalised stream."""
+class Moe(Layer, Sublayer):
+    """residual += the weighted sum of each token's experts, which are gated MLPs on norm(residual).
+
+    `expert_size` is config.json's moe_intermediate_size. `stacked` experts are two tensors of
+    [experts, rows, columns] in the checkpoint, and not a module each.
+    """
 
     spec: MoeSpec
+    captures_prefill = True
 
     def __init__(
         self,
@@ -41,34 +63,37 @@ class Moe(Layer):
         routing: Routing,
         shared: SharedExpert | None = None,
         stacked: bool = False,
+        names: MoeNames = MoeNames(),
     ) -> None:
-        """`stacked` experts are two tensors in the checkpoint, not three for each."""
         _check(routing, experts)
-        parallel, sizes = context.parallel, (hidden_size, expert_size)
-        dealt = parallel.whole_experts and parallel.size > 1
-        held, slicing = (parallel.shares(experts)[parallel.rank], Parallel()) if dealt else (range(experts), parallel)
+        parallel = context.parallel
+        expert_parallel = parallel.whole_experts and parallel.size > 1
+        held = parallel.shares(experts)[parallel.rank] if expert_parallel else range(experts)
+        slicing = Parallel() if expert_parallel else parallel
+        prefix = f"{name}.{names.experts}"
+        sizes = (hidden_size, expert_size)
         if stacked:
-            weights = [_stacked(slicing, f"{name}.experts", expert, experts, *sizes) for expert in held]
+            weights = [_stacked_weights(slicing, prefix, names.expert, expert, experts, *sizes) for expert in held]
         else:
-            weights = [mlp_weights(slicing, f"{name}.experts.{expert}", *sizes) for expert in held]
-        self._parallel, self._norm = context.parallel, norm
-        self._router = [Stored(f"{name}.gate.weight", (experts, hidden_size))]
-        self._bias = [Stored(f"{name}.gate.e_score_correction_bias", (experts,))] if routing.bias else []
-        self._apart: _SeparateExpert | None = None
+            weights = [mlp_weights(slicing, f"{prefix}.{expert}", names.expert, *sizes) for expert in held]
+        self._norm = norm
+        self._router = [Stored(f"{name}.{names.router}.weight", (experts, hidden_size))]
+        self._bias = [Stored(f"{name}.{names.router_bias}", (experts,))] if routing.bias else []
+        self._unfused: _UnfusedExpert | None = None
         if shared:
-            own = mlp_weights(parallel, shared.name, hidden_size, shared.size)
+            own = mlp_weights(parallel, shared.name, shared.names, hidden_size, shared.size)
             gate = [Stored(f"{shared.gate}.weight", (1, hidden_size))] if shared.gate else []
             encodings = [list(map(context.quantization.encoding, each)) for each in (own, weights[0])]
             # As one more expert it needs no launches of its own.
-            if shared.size == expert_size and encodings[0] == encodings[1] and not dealt:
+            if shared.size == expert_size and encodings[0] == encodings[1] and not expert_parallel:
                 weights.append(own)
                 self._router += gate
             else:
-                self._apart = _SeparateExpert(context, own, gate, norm)
-        self._gate_up, self._down = (
-            MatrixSource(context.quantization, parts, context.dtype, experts=len(weights))
-            for parts in ([part for each in weights for part in each[:2]], [each[2] for each in weights])
-        )
+                self._unfused = _UnfusedExpert(context, own, gate, norm)
+        gates_and_ups = [part for expert in weights for part in expert[:2]]
+        downs = [expert[2] for expert in weights]
+        self._gate_up = MatrixSource(context.quantization, gates_and_ups, context.dtype, experts=len(weights))
+        self._down = MatrixSource(context.quantization, downs, context.dtype, experts=len(weights))
         spec = MoeSpec(
             hidden_size=hidden_size,
             expert_size=self._down.shape[2],
@@ -80,12 +105,14 @@ class Moe(Layer):
             gate_up_format=self._gate_up.form,
             down_format=self._down.form,
             shared=len(weights) > len(held),
-            held=(held.start, len(held)) if dealt else None,
+            held=(held.start, len(held)) if expert_parallel else None,
             shared_gate=len(self._router) > 1,
         )
-        # An expert that runs apart accounts for the norm.
-        plain = [*self._router, *self._bias, *([] if self._apart else [norm.stored(hidden_size)])]
+        plain = [*self._router, *self._bias]
+        if not self._unfused:  # which would declare the norm itself
+            plain.append(norm.stored(hidden_size))
         super().__init__(context, spec, plain, [self._gate_up, self._down])
+        self.reduce = self._unfused.down_proj.reduce if self._unfused else Reduce(context, hidden_size)
 
     def load(self, reader: Reader, kernel: MoeKernel) -> None:
         weights = MoeWeights(
@@ -95,48 +122,49 @@ class Moe(Layer):
             self._down.read(reader),
             reader.read(self._bias, torch.float32) if self._bias else None,
         )
-        self._kernel, self._packed = kernel, kernel.pack(weights)
+        self._kernel: Any = kernel
+        self._packed = kernel.pack(weights)
 
-    def __call__(self, stream: Tensor) -> None:
-        inner = self._apart.inner(stream) if self._apart else None
-        x = stream
-        if self._parallel.rank:  # the stream is summed over the ranks, so only the first keeps what it held
-            x = stream.clone()
-            stream.zero_()
-        self._kernel(x, self._packed, stream)
-        if self._apart and inner is not None:
-            self._apart.down(inner, stream)
-        self._parallel.all_reduce(stream)
+    def add_update(self, hidden_states: Tensor, batch: Batch | None, out: Tensor) -> None:
+        # Before the routed experts, which overwrite `hidden_states` when it is `out`.
+        shared = self._unfused.activations(hidden_states) if self._unfused else None
+        if self._kernel.skips_padding:
+            self._kernel(hidden_states, self._packed, out, positions=batch.positions if batch else None)
+        else:
+            self._kernel(hidden_states, self._packed, out)
+        if self._unfused and shared is not None:
+            self._unfused.down_proj.accumulate(shared, out)
 
 
-class _SeparateExpert:
+class _UnfusedExpert:
+    """A shared expert that runs as GEMMs of its own, because its size or format is not the routed experts'."""
+
     def __init__(
         self, context: Context, weights: tuple[Stored, Stored, Stored], gate: list[Stored], norm: RmsNorm
     ) -> None:
-        self._gate_up = Linear(context, weights[:2], norm=norm, gated=True)
+        self._gate_up_proj = Linear(context, weights[:2], norm=norm, gated=True)
         self._gate = Linear(context, gate, norm=norm, usually_dense=True) if gate else None
-        self.down = Linear(context, weights[2:], residual=True)
+        self.down_proj = Linear(context, weights[2:], residual=True)
 
-    def inner(self, stream: Tensor) -> Tensor:
-        inner = self._gate_up(stream)
-        return inner.mul_(self._gate(stream).sigmoid_()) if self._gate else inner
+    def activations(self, hidden_states: Tensor) -> Tensor:
+        """The input of `down_proj`."""
+        activations = self._gate_up_proj(hidden_states)
+        if self._gate:
+            activations.mul_(self._gate(hidden_states).sigmoid_())
+        return activations
 
 
-def _stacked(
-    parallel: Parallel, name: str, expert: int, experts: int, hidden_size: int, size: int
+def _stacked_weights(
+    parallel: Parallel, name: str, names: MlpNames, expert: int, experts: int, hidden_size: int, size: int
 ) -> tuple[Stored, Stored, Stored]:
+    """This rank's shards of one expert's gate, up and down weights."""
     own = parallel.share_columns(size)
-    gate, up = (
-        Stored(
-            f"{name}.gate_up_proj",
-            (experts, 2 * size, hidden_size),
-            range(first + own.start, first + own.stop),
-            None,
-            expert,
-        )
-        for first in (0, size)
-    )
-    return gate, up, Stored(f"{name}.down_proj", (experts, hidden_size, size), None, own, expert)
+    fused = f"{name}.{names.gate_up_proj or 'gate_up_proj'}"
+    shape = (experts, 2 * size, hidden_size)
+    gate = Stored(fused, shape, own, expert=expert)
+    up = Stored(fused, shape, range(size + own.start, size + own.stop), expert=expert)
+    down = Stored(f"{name}.{names.down_proj}", (experts, hidden_size, size), columns=own, expert=expert)
+    return gate, up, down
 
 
 def _check(routing: Routing, experts: int) -> None:

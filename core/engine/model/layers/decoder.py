@@ -1,0 +1,200 @@
+"""The frame of a decoder-only transformer: an embedding, blocks of two sublayers, and an LM head."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
+import torch
+from torch import Tensor
+
+from engine.model.layers.attention import Attention
+from engine.model.layers.base import Context, RmsNorm
+from engine.model.layers.embedding import Embedding, Head
+from engine.model.layers.mlp import GatedMlp
+from engine.model.layers.model import Model
+from engine.model.layers.mtp import Predictor
+from engine.model.layers.sublayer import Sublayer
+from engine.spec.batch import Batch
+from engine.utils.errors import EngineError
+
+Size = Annotated[int, msgspec.Meta(gt=0)]
+Count = Annotated[int, msgspec.Meta(ge=0)]
+MakeSublayer = Callable[[int, str, RmsNorm], Sublayer]
+
+_NO_MARKER = nullcontext()
+
+
+class DecoderConfig(msgspec.Struct, kw_only=True):
+    """The keys of config.json that most decoders have. Subclass it to add a model's own, and use `Config.read`."""
+
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Size
+    num_attention_heads: Size
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    hidden_act: Literal["silu", "swish"] = "silu"
+    rms_norm_eps: Annotated[float, msgspec.Meta(ge=0)] = 1e-6
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    tie_word_embeddings: bool = False
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    def attention(self, context: Context, name: str, norm: RmsNorm, **options: Any) -> Attention:
+        """An `Attention` of these sizes. `options` are its other arguments."""
+        settings: dict[str, Any] = {
+            "hidden_size": self.hidden_size,
+            "heads": self.num_attention_heads,
+            "kv_heads": self.num_key_value_heads or self.num_attention_heads,
+            "head_size": self.head_size,
+            "qkv_bias": self.attention_bias,
+            "output_bias": self.attention_bias,
+        }
+        return Attention(context, name, norm=norm, **settings | options)
+
+    def mlp(self, context: Context, name: str, norm: RmsNorm, **options: Any) -> GatedMlp:
+        """A `GatedMlp` of these sizes. `options` are its other arguments."""
+        settings: dict[str, Any] = {
+            "hidden_size": self.hidden_size,
+            "inner_size": self.intermediate_size,
+            "bias": self.mlp_bias,
+        }
+        return GatedMlp(context, name, norm=norm, **settings | options)
+
+    def check_per_layer(self, key: str) -> None:
+        """Refuses a list with an entry for each layer, such as layer_types, if it is given and too short."""
+        if 0 < len(getattr(self, key)) < self.num_hidden_layers:
+            raise EngineError(f"config.json: {key} must have {self.num_hidden_layers} entries. Correct it.")
+
+
+@dataclass(frozen=True)
+class DecoderNames:
+    """What a checkpoint calls the parts of the frame. The norms of a block are under the block's name."""
+
+    embedding: str = "model.embed_tokens"
+    blocks: str = "model.layers"
+    attention_norm: str = "input_layernorm"
+    feed_forward_norm: str = "post_attention_layernorm"
+    final_norm: str = "model.norm"
+    head: str = "lm_head"
+
+
+class PredictorNames(NamedTuple):
+    """The full names of the parts of a checkpoint's multi-token-prediction layer."""
+
+    block: str
+    projection: str
+    token_norm: str
+    state_norm: str
+    final_norm: str
+
+
+class Decoder(Model):
+    """A pre-norm decoder, with pipeline stages, profiler markers and an optional multi-token-prediction layer.
+
+    `attention` and `feed_forward` make a block's sublayers from its index, its name in the checkpoint and the norm
+    before each. The predictor's block has the index after the last. `prefix` goes before all of `names`.
+    `norm_offset` is added to every norm's weight.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        config: DecoderConfig,
+        attention: MakeSublayer,
+        feed_forward: MakeSublayer,
+        *,
+        max_length: int,
+        names: DecoderNames = DecoderNames(),
+        prefix: str = "",
+        norm_offset: float = 0,
+        embedding_scale: float = 1,
+        logits_scale: float = 1,
+        skipped: tuple[str, ...] = (),
+        predictor: PredictorNames | None = None,
+    ) -> None:
+        def norm(name: str) -> RmsNorm:
+            return RmsNorm(name, config.rms_norm_eps, norm_offset)
+
+        def make_block(index: int, block: str) -> tuple[Sublayer, Sublayer]:
+            first = attention(index, block, norm(f"{block}.{names.attention_norm}"))
+            second = feed_forward(index, block, norm(f"{block}.{names.feed_forward_norm}"))
+            for sublayer in (first, second):
+                if not isinstance(sublayer, Sublayer) or not hasattr(sublayer, "reduce"):
+                    raise TypeError(f"{block} was given {sublayer!r}, which is not a Sublayer with a `reduce`")
+                self.captures_prefill &= sublayer.captures_prefill
+            return first, second
+
+        self.max_length = max_length
+        self.skipped = ("*.rotary_emb.inv_freq", *skipped)
+        self.captures_prefill = True
+        self.embedding = Embedding(
+            context,
+            prefix + names.embedding,
+            vocab_size=config.vocab_size,
+            hidden_size=config.hidden_size,
+            scale=embedding_scale,
+        )
+        self._sublayers: list[tuple[str, Sublayer]] = []
+        """Each with its name in profiles."""
+        for index in context.parallel.blocks(config.num_hidden_layers):
+            first, second = make_block(index, f"{prefix}{names.blocks}.{index}")
+            self._sublayers += [(f"layers.{index}.attention", first), (f"layers.{index}.feed_forward", second)]
+        self.head = Head(
+            context,
+            prefix + names.head,
+            self.embedding,
+            norm=norm(prefix + names.final_norm),
+            tied=config.tie_word_embeddings,
+            scale=logits_scale,
+        )
+        if predictor and context.wants_predictor:
+            first, second = make_block(config.num_hidden_layers, predictor.block)
+            self.predictor = Predictor(
+                context,
+                predictor.projection,
+                self.embedding,
+                self.head,
+                token_norm=norm(predictor.token_norm),
+                state_norm=norm(predictor.state_norm),
+                final_norm=norm(predictor.final_norm),
+                mixer=first,
+                feed_forward=second,
+            )
+
+    def __call__(self, residual: Tensor, batch: Batch) -> None:
+        _run(self._sublayers, residual, residual, batch)
+
+    def run_for_tokens(self, stream: Tensor, batch: Batch, wanted: Tensor) -> Tensor:
+        """Runs the last feed-forward network only on the rows that are wanted."""
+        hidden_states = _run(self._sublayers[:-1], stream, stream, batch)
+        residual = stream.index_select(0, wanted)
+        if len(residual):
+            hidden_states = residual if hidden_states is stream else hidden_states.index_select(0, wanted)
+            _run(self._sublayers[-1:], hidden_states, residual, None)
+        return residual
+
+
+def _run(
+    sublayers: Sequence[tuple[str, Sublayer]], hidden_states: Tensor, residual: Tensor, batch: Batch | None
+) -> Tensor:
+    """Updates `residual` in place, and returns the input of the sublayer that comes next."""
+    profiling = torch.autograd._profiler_enabled()
+    update = None
+    for name, sublayer in sublayers:
+        with torch.profiler.record_function(name) if profiling else _NO_MARKER:
+            if sublayer.reduce.folded:
+                sublayer.add_update(hidden_states, batch, residual)
+                hidden_states = residual
+                continue
+            if update is None:
+                update = torch.zeros_like(residual)  # once: each reduce leaves it zeroed
+            sublayer.add_update(hidden_states, batch, update)
+            hidden_states = sublayer.reduce(update, residual)
+    return hidden_states
