@@ -1,4 +1,4 @@
-"""Everything that a kernel plugin may import. The hooks are documented in `engine.spec.hooks`."""
+"""Everything that a kernel plugin may import. The hooks are documented in docs/plugins.md."""
 
 from engine.spec.attention import PagedAttentionKernel, PagedAttentionSpec, PagedAttentionWeights
 from engine.spec.batch import Batch, Span

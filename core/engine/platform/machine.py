@@ -15,6 +15,8 @@ _XGMI = 11
 
 @dataclass(frozen=True)
 class DriverGpu:
+    """A GPU as the amdgpu driver lists it."""
+
     arch: str
     denied: tuple[str, ...] = ()
     """Device files that this user needs and cannot open."""
@@ -24,6 +26,8 @@ class DriverGpu:
 
 @dataclass(frozen=True)
 class Machine:
+    """The PyTorch build and the GPUs of this host."""
+
     torch_build: Literal["ROCm", "CUDA", "CPU"]
     gpus: tuple[Target, ...] = ()
     """In PyTorch's order."""

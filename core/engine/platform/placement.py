@@ -22,6 +22,8 @@ _OR_CPU = "To run on the CPU instead, pass --device cpu."
 
 @dataclass(frozen=True)
 class Placement:
+    """One rank's device, and the family plugin that serves it."""
+
     target: Target
     device: torch.device
     family: Plugin | None = None
@@ -35,7 +37,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class Demand:
-    """One of this host's ranks."""
+    """What a rank asks of its host: which of how many local ranks it is, and its tensor-parallel size."""
 
     rank: int = 0
     ranks: int = 1
@@ -108,7 +110,7 @@ def _plain(card: str) -> str:
 
 
 def ready_toolchain(placement: Placement) -> None:
-    """Before the first compile, in this process or a child."""
+    """Prepares the family's compiler. Call it before the first compile, in this process or a child."""
     family = _checked(placement).family
     if family and family.toolchain and (note := family.toolchain.prepare()):
         log.warning("%s", note)
@@ -170,7 +172,7 @@ def _checked(placement: Placement) -> Placement:
 
 
 def _explain_unseen_cards(machine: Machine, registry: Registry) -> None:
-    """A card that PyTorch cannot see must not turn into a silent CPU run."""
+    """Raises if the driver lists a card that PyTorch cannot see, which must not turn into a silent CPU run."""
     cards = [gpu for gpu in machine.driver_gpus if _is_served(registry, gpu.arch)]
     if not cards:
         return

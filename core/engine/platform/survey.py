@@ -22,12 +22,14 @@ _SERIALIZING = ("AMD_SERIALIZE_KERNEL", "HIP_LAUNCH_BLOCKING", "CUDA_LAUNCH_BLOC
 
 @dataclass(frozen=True, kw_only=True)
 class Survey:
+    """What `engine doctor` reports of a machine."""
+
     machine: Machine
     system: str = ""
     driver: str = ""
     torch: str = ""
     torch_archs: tuple[str, ...] = ()
-    """That this build has code for."""
+    """The archs that this build has code for."""
     torch_wants: str | None = None
     """The version of Triton that it was built with."""
     tritons: Mapping[str, str]
@@ -61,7 +63,7 @@ def _triton_for_torch() -> str | None:
 
 
 def take_survey() -> Survey:
-    """Reports are pasted in public, so nothing that looks like a secret is kept."""
+    """Surveys this machine. Reports are pasted in public, so nothing that looks like a secret is kept."""
     machine = detect()
     runtime = torch.version.hip or torch.version.cuda
     return Survey(
@@ -83,7 +85,7 @@ def take_survey() -> Survey:
 
 
 def bad_combinations(survey: Survey) -> Iterator[str]:
-    """Those that start-up lets pass. `place` finds the ones that stop it."""
+    """Describes the known problems that do not stop start-up. `place` finds those that do."""
     machine, variables = survey.machine, survey.variables
     again = f"Run `pip uninstall {' '.join(survey.tritons)}`, and install PyTorch again, which brings its own."
     if len(survey.tritons) > 1:

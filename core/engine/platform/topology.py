@@ -29,7 +29,7 @@ def visible_cards(cards: Sequence[DriverGpu], environment: Mapping[str, str]) ->
 
 
 def order_by_hive(gpus: Sequence[int], hives: Mapping[int, int], group_size: int) -> list[int]:
-    """Whole groups out of one hive come first, so that as few groups as possible cross PCIe."""
+    """Orders GPUs so that as few tensor-parallel groups as possible cross PCIe: whole groups of one hive first."""
     members: dict[int, list[int]] = {}
     for gpu in gpus:
         members.setdefault(hives.get(gpu, 0), []).append(gpu)

@@ -1,1 +1,1 @@
-"""What can be asked of a plugin: one spec and one kernel interface per operation."""
+"""The minimal core: the hooks, and the types that plugins and the engine exchange."""

@@ -1,4 +1,4 @@
-"""Causal attention over a paged cache, with the norm, rope and cache write that precede it."""
+"""Causal attention over a paged cache, with the QK norm, RoPE and cache write that precede it."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -25,17 +25,17 @@ class PagedAttentionSpec(Spec, frozen=True, kw_only=True):
     dtype: torch.dtype
     cache: CacheSpec
     head_norm: Norm | None = None
-    """Applied to each query and key head, before rope."""
+    """The QK norm, applied to each query and key head before RoPE."""
     output_gate: bool = False
     """The projection ends with a gate for each query element; the result is multiplied by its sigmoid."""
     drafts: int = 0
-    """With speculative decoding, the most that a row can have. See `Batch.drafts`."""
+    """The most draft tokens that a row can have: `num_speculative_tokens`, or 0. See `Batch.drafts`."""
     window: int | None = None
     """A feature: the sliding window. A token attends to this many tokens, its own included."""
 
     @property
     def width(self) -> int:
-        """Of the projection that feeds it."""
+        """The output size of the QKV projection that feeds it."""
         return (self.heads * (1 + self.output_gate) + 2 * self.kv_heads) * self.head_size
 
     @property
@@ -49,6 +49,8 @@ class PagedAttentionSpec(Spec, frozen=True, kw_only=True):
 
 @dataclass(frozen=True, slots=True)
 class PagedAttentionWeights:
+    """One layer's constants."""
+
     rope: Tensor
     """[positions, rotary_size], fp32: the cosines, then the sines."""
     head_norm: Tensor | None = None
@@ -58,6 +60,8 @@ class PagedAttentionWeights:
 
 
 class PagedAttentionKernel(Kernel[PagedAttentionSpec], ABC):
+    """Grouped-query attention on one cache layout."""
+
     def __init__(self, spec: PagedAttentionSpec, layout: KVLayout) -> None:
         super().__init__(spec)
         self.layout = layout

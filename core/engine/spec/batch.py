@@ -1,5 +1,6 @@
 """A step's attention metadata: which request each token belongs to, and where its cache entry goes."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
@@ -30,21 +31,15 @@ class Span(_Span):
 
     __slots__ = ()
 
-    def __new__(cls, *values: int, **named: int) -> Self:
-        return super().__new__(cls, *values, **_with_req_index(named))
+    def __new__(cls, req_index: int = 0, position: int = 0, tokens: int = 1, *, seat: int | None = None) -> Self:
+        return tuple.__new__(cls, (req_index if seat is None else seat, position, tokens))
 
     def _replace(self, **changes: int) -> Self:
-        return super()._replace(**_with_req_index(changes))
+        return type(self)(**self._asdict() | changes)
 
     @property
     def seat(self) -> int:
         return self.req_index
-
-
-def _with_req_index(named: dict[str, int]) -> dict[str, int]:
-    if "seat" in named:
-        named["req_index"] = named.pop("seat")
-    return named
 
 
 class GroupTables(NamedTuple):
@@ -55,10 +50,18 @@ class GroupTables(NamedTuple):
 
 
 class _TakesAliases(type):
+    """Lets the constructor of `Batch`, and `dataclasses.replace`, take its fields by their aliases."""
+
     def __call__(cls, *values: Any, **named: Any) -> Any:
         for alias in _ALIASES.keys() & named.keys():
             named[_ALIASES[alias]] = named.pop(alias)
         return super().__call__(*values, **named)
+
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        _, *fields = inspect.signature(cls.__init__).parameters.values()  # type: ignore[misc]
+        aliases = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in _ALIASES]
+        return inspect.Signature([*fields, *aliases])
 
 
 def _alias(name: str) -> Any:

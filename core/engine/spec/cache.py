@@ -16,6 +16,7 @@ class CacheSpec(Spec, frozen=True, kw_only=True):
     vectors: int
     size: int
     page_size: int
+    """Tokens in a block of the cache: vLLM's `block_size`. A page is a block."""
     dtype: torch.dtype
 
     @property
@@ -24,12 +25,12 @@ class CacheSpec(Spec, frozen=True, kw_only=True):
 
     @property
     def storage_dtype(self) -> torch.dtype:
-        """FP8 is kept as bytes, since neither PyTorch nor Triton can index every flavour."""
+        """The dtype to allocate. FP8 is kept as bytes, since neither PyTorch nor Triton can index every flavour."""
         return torch.uint8 if self.quantized else self.dtype
 
     @property
     def summary(self) -> str:
-        return f"{dtype_name(self.dtype) + ' ' if self.quantized else ''}pages of {self.page_size}"
+        return f"{dtype_name(self.dtype) + ' ' if self.quantized else ''}blocks of {self.page_size}"
 
     def describe(self) -> str:
         return f"{self.vectors} × {self.size}, {self.summary}"
@@ -47,11 +48,12 @@ class KVLayout(ABC):
 
     @property
     def page_bytes(self) -> int:
+        """The size of one block."""
         return self.allocate(1, torch.device("meta")).nbytes
 
     @abstractmethod
     def allocate(self, pages: int, device: torch.device) -> Tensor:
-        """The contents are arbitrary: a reader must never let an unwritten slot reach its result."""
+        """A cache of so many blocks, with arbitrary contents. No reader may let an unwritten slot reach a result."""
 
     @abstractmethod
     def write(self, cache: Tensor, slots: Tensor, entries: Tensor) -> None:
@@ -62,7 +64,7 @@ class KVLayout(ABC):
         """The entries at the int64 `slots`, as [tokens, vectors, size] of the spec's dtype."""
 
 
-def slots_of(pages: Tensor, length: int, page_size: int) -> Tensor:
-    """The slots of a request's first `length` tokens, given its line of the page table."""
-    positions = torch.arange(length, device=pages.device)
-    return pages[positions // page_size].long() * page_size + positions % page_size
+def slots_of(block_ids: Tensor, length: int, page_size: int) -> Tensor:
+    """The slots of a request's first `length` tokens, given its row of the block table."""
+    positions = torch.arange(length, device=block_ids.device)
+    return block_ids[positions // page_size].long() * page_size + positions % page_size

@@ -12,7 +12,9 @@ from engine.spec.kernel import Kernel, Norm, Spec
 
 
 class DeltaRuleSpec(Spec, frozen=True, kw_only=True):
-    """A token's input is [q, k, v, z, b, a], each with all its heads. b and a have one number a value head.
+    """Gated DeltaNet's linear attention.
+
+    A token's input is [q, k, v, z, b, a], each with all its heads. b and a have one number a value head.
 
     q, k and v pass a causal convolution and SiLU. q and k are scaled to unit length, and q by key_size ** -0.5.
     Value head h uses key head h // (value_heads // key_heads), and an fp32 state S of [key_size, value_size]:
@@ -28,19 +30,20 @@ class DeltaRuleSpec(Spec, frozen=True, kw_only=True):
     key_size: int
     value_size: int
     taps: int
-    """Of the convolution."""
+    """The convolution's kernel size."""
     norm: Norm
     dtype: torch.dtype
     drafts: int = 0
-    """With speculative decoding, the most that a row can have. See `Batch.drafts`."""
+    """The most draft tokens that a row can have: `num_speculative_tokens`, or 0. See `Batch.drafts`."""
 
     @property
     def channels(self) -> int:
-        """q, k and v."""
+        """The convolution's channels: q, k and v."""
         return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
 
     @property
     def width(self) -> int:
+        """The output size of the projection that feeds it."""
         return self.channels + self.value_heads * (self.value_size + 2)
 
     @property
@@ -53,29 +56,32 @@ class DeltaRuleSpec(Spec, frozen=True, kw_only=True):
 
 @dataclass(frozen=True, slots=True)
 class DeltaRuleWeights:
-    """All fp32."""
+    """One layer's constants, all in fp32."""
 
     convolution: Tensor
     """[taps, channels], the oldest tap first."""
     log_rate: Tensor
-    """[value_heads]"""
+    """[value_heads]: the checkpoint's A_log."""
     bias: Tensor
-    """[value_heads]"""
+    """[value_heads]: the checkpoint's dt_bias."""
     norm: Tensor
     """[value_size]"""
 
 
 class DeltaRuleKernel(Kernel[DeltaRuleSpec], ABC):
-    """Owns the form of its states. A row's slot is its seat; the engine copies whole slots to save prefixes.
+    """The gated delta rule, with a state layout of its own.
 
-    In a batch that verifies, a state first takes in the `accepted` drafts of its seat's previous row, and then the
-    row's first token. What the other tokens would do to it is only noted, in the slot. A row that is all padding
-    still takes in its accepted drafts; the engine sends one before a seat with any goes into another kind of batch.
+    A row's state slot is its `req_index`. The engine copies whole slots to cache prefixes.
+
+    In a verify batch, a state first advances by the `accepted` draft tokens of its request's previous row, and then by
+    the row's first token. The row's draft tokens are only recorded in the slot, since they may be rejected. A row that
+    is all padding still advances by its accepted tokens; the engine sends one before such a request joins another kind
+    of batch.
     """
 
     @abstractmethod
     def allocate(self, slots: int, device: torch.device) -> Tensor:
-        """[slots, ...]. The contents are arbitrary: a row at position 0 must ignore its slot's."""
+        """The states, as [slots, ...], with arbitrary contents. A row at position 0 must ignore its slot's."""
 
     @abstractmethod
     def __call__(self, x: Tensor, weights: DeltaRuleWeights, states: Tensor, batch: Batch) -> Tensor:

@@ -92,12 +92,12 @@ def engine_attention(
 
 @_hookspec
 def engine_quantization(target: Target, spec: LinearSpec) -> Answer[LinearKernel]:
-    """The packing and the matrix product for `spec.weight_format`. Dense weights are a format too."""
+    """The packing and the GEMM for `spec.weight_format`. Dense weights are a format too."""
 
 
 @_hookspec
 def engine_moe(target: Target, spec: MoeSpec) -> Answer[MoeKernel]:
-    """Routing and expert products."""
+    """Routing and the experts' GEMMs."""
 
 
 @_hookspec

@@ -50,9 +50,9 @@ class Tunable(msgspec.Struct, frozen=True):
 
     name: str
     tokens: int
-    """A number of tokens at which the setting counts."""
+    """A number of tokens at which the setting is used, and so can be timed."""
     choices: tuple[str, ...]
-    """Those near the present one. The search asks again from the best."""
+    """The choices next to the present one. The search then asks the best one's kernel for its neighbours."""
 
 
 S = TypeVar("S", bound=Spec)

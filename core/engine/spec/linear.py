@@ -1,4 +1,4 @@
-"""Matrix products, with the steps before and after them that a kernel may fuse."""
+"""GEMMs, with the steps before and after them that a kernel may fuse."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -18,9 +18,9 @@ class LinearSpec(Spec, frozen=True, kw_only=True):
     in_features: int
     out_features: int
     dtype: torch.dtype
-    """Of the arithmetic, and of dense weights."""
+    """The dtype of the arithmetic, and of dense weights."""
     input_dtype: torch.dtype
-    """Differs from `dtype` only with `norm`."""
+    """The dtype of x. It differs from `dtype` only with `norm`."""
     output_dtype: torch.dtype
     weight_format: WeightFormat = DENSE
     bias: bool = False
@@ -47,6 +47,8 @@ class LinearSpec(Spec, frozen=True, kw_only=True):
 
 @dataclass(frozen=True, slots=True)
 class LinearWeights:
+    """One layer's weights, before packing."""
+
     matrix: Matrix
     """[weight_rows, in_features]"""
     bias: Tensor | None = None
@@ -56,7 +58,7 @@ class LinearWeights:
 
 
 class LinearKernel(Kernel[LinearSpec], ABC):
-    """A weight packing and the product that reads it."""
+    """A weight packing and the GEMM that reads it."""
 
     def pack(self, weights: LinearWeights) -> Any:
         """Rearranges one layer's weights, once, into whatever `__call__` wants. Quantized ones may be overwritten."""

@@ -14,33 +14,36 @@ from engine.spec.kernel import Kernel, Norm, Spec
 
 
 class QueryGrowth(msgspec.Struct, frozen=True):
-    """Queries are multiplied by 1 + rate × ln(1 + position // period)."""
+    """Llama 4's attention temperature: queries are multiplied by 1 + rate × ln(1 + position // period)."""
 
     rate: float
     period: int
 
 
 class LatentAttentionSpec(Spec, frozen=True, kw_only=True):
-    """A cache entry is one vector: the normalised latent, then the turned key that all heads share."""
+    """MLA. A cache entry is one vector: the normalised latent, then the RoPE key that all heads share."""
 
     last_base_field: ClassVar[str | None] = "drafts"
     heads: int
     latent_size: int
+    """kv_lora_rank"""
     plain_size: int
-    """The part of a query or key that rope leaves alone. It comes first."""
+    """qk_nope_head_dim: the part of a query or key without RoPE. It comes first."""
     rotary_size: int
+    """qk_rope_head_dim"""
     value_size: int
+    """v_head_dim"""
     interleaved: bool
-    """Rope pairs neighbours; otherwise i with i + rotary_size / 2."""
+    """Whether RoPE pairs neighbours; otherwise it pairs i with i + rotary_size / 2."""
     scale: float
     norm: Norm
     offset: int
-    """Where the latent starts in its projection, which it may share with the queries' own."""
+    """Where the latent starts in `projected`: q_lora_rank if the two down projections are fused, or 0."""
     dtype: torch.dtype
     cache: CacheSpec
     query_growth: QueryGrowth | None = None
     drafts: int = 0
-    """With speculative decoding, the most that a row can have. See `Batch.drafts`."""
+    """The most draft tokens that a row can have: `num_speculative_tokens`, or 0. See `Batch.drafts`."""
 
     @property
     def token_bytes(self) -> int:
@@ -53,17 +56,21 @@ class LatentAttentionSpec(Spec, frozen=True, kw_only=True):
 
 @dataclass(frozen=True, slots=True)
 class LatentAttentionWeights:
+    """One layer's constants."""
+
     rope: Tensor
     """[positions, rotary_size], fp32: the cosines, then the sines."""
     norm: Tensor
     """[latent_size], fp32."""
     expansion: Tensor
-    """[heads × (plain_size + value_size), latent_size], in `dtype`: each head's key, then its value."""
+    """kv_b_proj: [heads × (plain_size + value_size), latent_size], in `dtype`. Each head's key, then its value."""
     cache_scales: Tensor | None = None
     """[1], fp32, for an FP8 cache: it holds an entry divided by this."""
 
 
 class LatentAttentionKernel(Kernel[LatentAttentionSpec], ABC):
+    """MLA on one cache layout."""
+
     def __init__(self, spec: LatentAttentionSpec, layout: KVLayout) -> None:
         super().__init__(spec)
         self.layout = layout

@@ -38,7 +38,7 @@ class MoeSpec(Spec, frozen=True, kw_only=True):
     norm: Norm
     dtype: torch.dtype
     residual_dtype: torch.dtype
-    """Of x and out."""
+    """The dtype of x and of out."""
     gate_up_format: WeightFormat = DENSE
     down_format: WeightFormat = DENSE
     shared: bool = False
@@ -68,6 +68,8 @@ class MoeSpec(Spec, frozen=True, kw_only=True):
 
 @dataclass(frozen=True, slots=True)
 class MoeWeights:
+    """One layer's weights, before packing."""
+
     norm: Tensor
     """[hidden_size], fp32."""
     router: Tensor
@@ -95,4 +97,4 @@ class MoeKernel(Kernel[MoeSpec], ABC):
 
     @abstractmethod
     def __call__(self, x: Tensor, packed: Any, out: Tensor) -> None:
-        """Both are [tokens, hidden_size], and may be the same tensor."""
+        """Adds the experts' result for x to out. Both are [tokens, hidden_size], and may be the same tensor."""

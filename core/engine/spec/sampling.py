@@ -1,4 +1,4 @@
-"""From logits to tokens."""
+"""Sampling: from logits to token ids."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ NO_TOKEN = -1
 
 
 class SamplingSpec(Spec, frozen=True, kw_only=True):
+    """Sampling with temperature, min-p, top-k and top-p."""
+
     last_base_field: ClassVar[str | None] = "vocab_size"
     vocab_size: int
 
@@ -21,7 +23,7 @@ class SamplingSpec(Spec, frozen=True, kw_only=True):
 
 @dataclass(frozen=True, slots=True)
 class SamplingBatch:
-    """One line for each row of logits."""
+    """The sampling parameters of each row of logits."""
 
     filters: Tensor
     """[rows, 4], fp32: temperature (0 is greedy), min_p, top_k (vocab_size keeps all), top_p."""

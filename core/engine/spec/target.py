@@ -16,9 +16,9 @@ class Target(msgspec.Struct, frozen=True, kw_only=True):
     compute_units: int
     memory_bytes: int
     lds_bytes: int
-    """The most that one program may use."""
+    """The most shared memory (LDS) that one program may use."""
     bandwidth: int = 0
-    """Of its memory at best, in bytes a second. 0: unknown."""
+    """The peak memory bandwidth, in bytes a second. 0: unknown."""
 
 
 class Family(msgspec.Struct, frozen=True, kw_only=True):
@@ -27,9 +27,9 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
     archs: tuple[str, ...]
     cards: tuple[Target, ...]
     dtypes: tuple[torch.dtype, ...]
-    """Those that the chip is fast at, the default first."""
+    """The dtypes that the chip is fast at, the default first."""
     fp8: torch.dtype = torch.float8_e4m3fn
-    """The chip's own flavour, which an FP8 cache takes."""
+    """The chip's own flavour of FP8, which an FP8 cache uses."""
     priority: int = 100
     """Decides between families that serve the same arch."""
 

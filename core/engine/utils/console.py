@@ -47,6 +47,6 @@ def size(count: float) -> str:
 
 
 def last_line(error: BaseException) -> str:
-    """Compilers quote the source first and give the reason last. At a call that failed, Triton only points."""
+    """An error's reason. Compilers quote the source first; at a failed call, Triton's last line is only a caret."""
     line = (str(error).strip().splitlines() or [""])[-1].strip()
     return last_line(error.__cause__) if line == "^" and error.__cause__ else line

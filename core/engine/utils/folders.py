@@ -1,4 +1,4 @@
-"""Where the engine keeps what it has learnt about a machine."""
+"""Where the engine keeps its self-test verdicts and tuned tables."""
 
 import os
 from pathlib import Path

@@ -25,6 +25,8 @@ from engine.worker.memory import fit_context
 
 @dataclass
 class Findings:
+    """The outcome of `engine check`."""
+
     options: Options
     plans: list[Plan]
     """By rank, within one replica."""

@@ -15,7 +15,7 @@ _QUERIES_AT_ONCE = 512  # bounds the memory of the scores
 
 
 class TokenMajor(KVLayout):
-    """[slots, vectors, size]"""
+    """The reference's cache layout: [slots, vectors, size]."""
 
     name = "token-major"
 
@@ -30,7 +30,7 @@ class TokenMajor(KVLayout):
         return cache.index_select(0, slots).view(self.spec.dtype)
 
 
-def store_and_recall(
+def write_and_read(
     layout: KVLayout, cache: Tensor, batch: Batch, entries: Tensor, scales: Tensor | None, window: int | None = None
 ) -> Iterator[tuple[slice, Tensor]]:
     """Writes the batch's entries. Yields runs of its tokens, each with the entries that the run attends to."""
@@ -54,7 +54,7 @@ def store_and_recall(
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None = None) -> Tensor:
-    """All are [tokens, heads, size]. The queries are the last of the tokens that the keys belong to."""
+    """Causal attention on [tokens, heads, size]. The queries belong to the last of the keys' tokens."""
     count, length = len(queries), len(keys)
     visible = None
     if count > 1:
@@ -67,6 +67,8 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: 
 
 
 class Attention(PagedAttentionKernel):
+    """Grouped-query attention on any layout, through its `read` and `write`."""
+
     name = "attention"
     priority = 0
     features = ("window",)
@@ -76,8 +78,8 @@ class Attention(PagedAttentionKernel):
     def __call__(self, qkv: Tensor, weights: PagedAttentionWeights, cache: Tensor, batch: Batch) -> Tensor:
         spec = self.spec
         heads = qkv.view(len(qkv), -1, spec.head_size)
-        queries, turned = heads[:, : spec.heads], heads[:, : spec.heads + spec.kv_heads]
-        exact = turned.float()
+        queries, rotated = heads[:, : spec.heads], heads[:, : spec.heads + spec.kv_heads]
+        exact = rotated.float()
         if spec.head_norm and weights.head_norm is not None:
             exact = rms_norm(exact, spec.head_norm, None)
             exact[:, : spec.heads] *= weights.head_norm[0]
@@ -85,11 +87,11 @@ class Attention(PagedAttentionKernel):
         cos, sin = weights.rope[batch.positions][:, None].tensor_split(2, dim=-1)
         low, high = exact[..., : spec.rotary_size].tensor_split(2, dim=-1)
         rest = exact[..., spec.rotary_size :]
-        turned.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1))
+        rotated.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1))
 
         out = queries.new_zeros(queries.shape)
         entries = heads[:, spec.heads : spec.heads + 2 * spec.kv_heads]
-        for run, history in store_and_recall(self.layout, cache, batch, entries, weights.cache_scales, spec.window):
+        for run, history in write_and_read(self.layout, cache, batch, entries, weights.cache_scales, spec.window):
             keys, values = history.chunk(2, dim=1)
             out[run] = attend(queries[run], keys, values, spec.scale, spec.window)
         if spec.output_gate:

@@ -10,7 +10,7 @@ from engine.spec.gdn import DeltaRuleKernel, DeltaRuleWeights
 
 
 class DeltaRule(DeltaRuleKernel):
-    """A slot holds the convolution's last inputs, then S, then the inputs of the drafts that S has not taken in."""
+    """The gated delta rule. A slot holds the convolution's state, S, and the inputs of the pending draft tokens."""
 
     name = "delta rule"
     priority = 0

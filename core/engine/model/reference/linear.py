@@ -1,4 +1,4 @@
-"""Matrix products, and the norm and activation around them."""
+"""The GEMM, and the norm and activation around them."""
 
 from torch import Tensor
 from torch.nn import functional
@@ -9,12 +9,12 @@ from engine.spec.linear import LinearKernel, LinearWeights
 
 
 def rms_norm(x: Tensor, norm: Norm, weight: Tensor | None) -> Tensor:
-    """The result is fp32."""
+    """RMSNorm, with an fp32 result."""
     return functional.rms_norm(x.float(), x.shape[-1:], weight, norm.epsilon)
 
 
-def gate(product: Tensor) -> Tensor:
-    gates, ups = product.chunk(2, dim=-1)
+def gate(result: Tensor) -> Tensor:
+    gates, ups = result.chunk(2, dim=-1)
     return functional.silu(gates) * ups
 
 
@@ -29,12 +29,12 @@ class Linear(LinearKernel):
         if spec.norm:
             x = rms_norm(x, spec.norm, packed.norm).to(spec.dtype)
         if spec.residual and spec.output_dtype != spec.dtype:
-            # The residual is wider because this product can overflow `dtype`.
+            # The residual is wider because this GEMM can overflow `dtype`.
             x, weight, bias = x.float(), weight.float(), None if bias is None else bias.float()
-        product = functional.linear(x, weight, bias)
+        result = functional.linear(x, weight, bias)
         if spec.gated:
-            product = gate(product)
+            result = gate(result)
         if spec.residual:
-            out.add_(product)
+            out.add_(result)
         else:
-            out.copy_(product)
+            out.copy_(result)

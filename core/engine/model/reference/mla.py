@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.model.reference.attention import attend, store_and_recall
+from engine.model.reference.attention import attend, write_and_read
 from engine.model.reference.linear import rms_norm
 from engine.spec.batch import Batch
 from engine.spec.mla import LatentAttentionKernel, LatentAttentionWeights
@@ -13,6 +13,8 @@ _EXPANDED_AT_ONCE = 2**26  # elements; heads take turns to stay below it
 
 
 class LatentAttention(LatentAttentionKernel):
+    """MLA on any layout, through its `read` and `write`."""
+
     name = "latent attention"
     priority = 0
     capturable = False
@@ -24,31 +26,29 @@ class LatentAttention(LatentAttentionKernel):
         spec = self.spec
         cos, sin = packed.rope[batch.positions][:, None].chunk(2, dim=-1)
 
-        def turn(x: Tensor) -> Tensor:
+        def apply_rope(x: Tensor) -> Tensor:
             if spec.interleaved:
                 low, high = x[..., 0::2], x[..., 1::2]
                 return torch.stack([low * cos - high * sin, high * cos + low * sin], dim=-1).flatten(-2)
             low, high = x.chunk(2, dim=-1)
             return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
-        plain, rotary = (
-            queries.view(len(queries), spec.heads, -1).float().split([spec.plain_size, spec.rotary_size], -1)
-        )
-        queries = torch.cat([plain, turn(rotary)], dim=-1)
+        q_nope, q_pe = queries.view(len(queries), spec.heads, -1).float().split([spec.plain_size, spec.rotary_size], -1)
+        queries = torch.cat([q_nope, apply_rope(q_pe)], dim=-1)
         if growth := spec.query_growth:
             queries *= 1 + growth.rate * (batch.positions.clamp(min=0) // growth.period).log1p()[:, None, None]
         latent, key = projected[:, None, spec.offset :].float().split([spec.latent_size, spec.rotary_size], -1)
-        entries = torch.cat([rms_norm(latent, spec.norm, packed.norm), turn(key)], dim=-1).to(spec.dtype)
+        entries = torch.cat([rms_norm(latent, spec.norm, packed.norm), apply_rope(key)], dim=-1).to(spec.dtype)
 
-        expansion = packed.expansion.view(spec.heads, -1, spec.latent_size)
+        kv_b_proj = packed.expansion.view(spec.heads, -1, spec.latent_size)
         out = projected.new_zeros(len(queries), spec.heads, spec.value_size)
-        for run, history in store_and_recall(self.layout, cache, batch, entries, packed.cache_scales):
+        for run, history in write_and_read(self.layout, cache, batch, entries, packed.cache_scales):
             latent, key = history.float().split([spec.latent_size, spec.rotary_size], -1)
-            at_once = max(_EXPANDED_AT_ONCE // (len(history) * expansion.shape[1]), 1)
+            at_once = max(_EXPANDED_AT_ONCE // (len(history) * kv_b_proj.shape[1]), 1)
             for first in range(0, spec.heads, at_once):
                 heads = slice(first, first + at_once)
-                expanded = functional.linear(latent[:, 0], expansion[heads].flatten(0, 1).float())
-                keys, values = expanded.unflatten(1, (-1, expansion.shape[1])).split(
+                expanded = functional.linear(latent[:, 0], kv_b_proj[heads].flatten(0, 1).float())
+                keys, values = expanded.unflatten(1, (-1, kv_b_proj.shape[1])).split(
                     [spec.plain_size, spec.value_size], -1
                 )
                 keys = torch.cat([keys, key.expand(-1, keys.shape[1], -1)], dim=-1)
