@@ -16,13 +16,15 @@ from typing import Any
 import msgspec
 
 _SECONDS_BETWEEN_CHECKS = 0.5
-_LONGEST_GREETING = 2**20
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 _encode = msgspec.msgpack.Encoder(enc_hook=str).encode
 
 
 class Channel:
-    """`receive` raises EOFError, and `send` OSError, once the other side is gone."""
+    """One end of a socket that carries typed messages.
+
+    `receive` raises EOFError, and `send` OSError, once the other side is gone.
+    """
 
     def __init__(self, descriptor: int, incoming: Any, decode: Callable[[type, Any], Any] | None = None) -> None:
         self.connection = Connection(descriptor)
@@ -40,29 +42,23 @@ class Channel:
         for channel in channels:
             channel.connection.send_bytes(encoded)
 
-    def receive(self, longest: int | None = None) -> Any:
+    def receive(self) -> Any:
         try:
-            return self._decoder.decode(self.connection.recv_bytes(longest))
+            return self._decoder.decode(self.connection.recv_bytes())
         except OSError:
             raise EOFError from None
-
-    def receive_within(self, seconds: float) -> Any:
-        """The first message from a stranger."""
-        if not self.connection.poll(seconds):
-            raise EOFError
-        return self.receive(_LONGEST_GREETING)
 
     def poll(self) -> bool:
         return self.connection.poll()
 
     def close(self) -> None:
-        """Also wakes a thread that is blocked in `send`."""
+        """Shuts the socket down, which also wakes a thread that is blocked in `send`."""
         with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self.connection.fileno())) as duplicate:
             duplicate.shutdown(socket.SHUT_RDWR)
 
 
 def quieten_collector() -> None:
-    """Before the large imports, a fifth of whose time is collections; and again once the process has started up.
+    """Makes garbage collection rare and short. Call it before the large imports, and again after start-up.
 
     A full collection walks through PyTorch, and through every request's tokens. Python begins one after so many objects
     have been made and not yet freed, which a large batch does in each step.
@@ -95,6 +91,8 @@ def spawn(module: str, descriptor: int, environment: Mapping[str, str] | None = 
 
 
 class Child(Channel):
+    """A child process, and the channel to it."""
+
     def __init__(
         self,
         module: str,
@@ -119,6 +117,7 @@ class Child(Channel):
 
 
 def connect_to_parent(incoming: Any, decode: Callable[[type, Any], Any] | None = None) -> Channel:
+    """In a child: the channel to its parent. The child exits if the parent does."""
     descriptor, parent = map(int, sys.argv[1:3])
     for number in (signal.SIGINT, signal.SIGTERM):  # Ctrl-C and systemd reach the whole group; the parent decides
         signal.signal(number, signal.SIG_IGN)
