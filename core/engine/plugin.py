@@ -1,5 +1,9 @@
 """Everything that a kernel plugin may import. The hooks are documented in docs/plugins.md."""
 
+from engine.model.checkpoint.stored import Reader, Stored
+from engine.model.quantization.encodings import Encoding, RowMajor
+from engine.model.quantization.rules import every_module, ignore_rules, require_setting
+from engine.model.reference.weights import dequantize
 from engine.spec.attention import PagedAttentionKernel, PagedAttentionSpec, PagedAttentionWeights
 from engine.spec.batch import Batch, Span
 from engine.spec.cache import CacheSpec, KVLayout
@@ -13,10 +17,11 @@ from engine.spec.linear import LinearKernel, LinearSpec, LinearWeights
 from engine.spec.mla import LatentAttentionKernel, LatentAttentionSpec, LatentAttentionWeights, QueryGrowth
 from engine.spec.moe import MoeKernel, MoeSpec, MoeWeights, Routing
 from engine.spec.op import Case, Op
+from engine.spec.quantization import QuantizationMethod
 from engine.spec.sampling import NO_TOKEN, SamplingBatch, SamplingKernel, SamplingSpec
 from engine.spec.step_inputs import StepInput
 from engine.spec.target import Build, Family, Target, Toolchain
-from engine.spec.weights import Matrix, WeightFormat
+from engine.spec.weights import Matrix, WeightFormat, WeightKind
 
 __all__ = [
     "API_VERSION",
@@ -34,6 +39,7 @@ __all__ = [
     "DraftPass",
     "Drafter",
     "DrafterSetup",
+    "Encoding",
     "Family",
     "KVLayout",
     "Kernel",
@@ -56,20 +62,29 @@ __all__ = [
     "PagedAttentionWeights",
     "Phase",
     "Proposer",
+    "QuantizationMethod",
     "QueryGrowth",
     "Random",
+    "Reader",
     "Refusal",
     "Routing",
+    "RowMajor",
     "SamplingBatch",
     "SamplingKernel",
     "SamplingSpec",
     "Span",
     "Spec",
     "StepInput",
+    "Stored",
     "Target",
     "Toolchain",
     "Tunable",
     "WeightFormat",
+    "WeightKind",
+    "dequantize",
+    "every_module",
     "hookimpl",
+    "ignore_rules",
     "require_close",
+    "require_setting",
 ]

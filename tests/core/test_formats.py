@@ -169,7 +169,7 @@ def test_parts_that_cannot_be_one_matrix(load):
     mixed = load("quark-mixed")
     with pytest.raises(EngineError, match="not quantized alike"):
         mixed.source(mixed.part(f"{ATTENTION}.q_proj"), mixed.part(f"{MLP}.up_proj"))
-    with pytest.raises(EngineError, match="odd number of columns"):
+    with pytest.raises(EngineError, match="in runs of 2"):
         mixed.source(mixed.part(f"{MLP}.down_proj", None, range(3, 35)))
 
 

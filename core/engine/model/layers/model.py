@@ -7,6 +7,7 @@ from torch import Tensor
 from engine.model.layers.embedding import Embedding, Head
 from engine.model.layers.mtp import Predictor
 from engine.spec.batch import Batch
+from engine.spec.sampling import SamplingSpec
 
 
 class Model(ABC):
@@ -25,6 +26,11 @@ class Model(ABC):
     """Whether a graph can replay it in a step with prompt tokens: its own code reads no count of a `Batch`."""
     predictor: Predictor | None = None
     """Its multi-token-prediction layer, if it has one and the context wants it."""
+
+    @property
+    def sampling(self) -> SamplingSpec:
+        """The spec of the sampling that follows its head."""
+        return SamplingSpec(vocab_size=self.embedding.vocab_size)
 
     @abstractmethod
     def __call__(self, residual: Tensor, batch: Batch, /) -> None:

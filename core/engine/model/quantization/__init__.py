@@ -1,1 +1,1 @@
-"""The one place that knows how checkpoints store quantized weights. Plugins see only `WeightFormat`."""
+"""How checkpoints store quantized weights. Kernels see only `WeightFormat` and `Matrix`."""

@@ -1,61 +1,68 @@
-"""Each way of storing a weight [N, K]: its tensors' names and shapes, and how they become a `Matrix`."""
+"""Encodings: how a checkpoint stores one weight [N, K], and how its tensors become a `Matrix`."""
 
-import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from engine.model.checkpoint.stored import FLOATS, Reader, Stored
-from engine.spec.weights import DENSE, Matrix, WeightFormat
-from engine.utils.errors import EngineError
+from engine.spec.weights import DENSE, Matrix, WeightFormat, weight_kind
 
-_WORDS = ("I32",)
-_PLAIN_ORDER, _AWQ_ORDER = (0, 4, 8, 12, 16, 20, 24, 28), (0, 16, 4, 20, 8, 24, 12, 28)  # each code's bit offset
+_SAFETENSORS_DTYPES = {
+    torch.uint8: ("U8",),
+    torch.int8: ("I8",),
+    torch.int16: ("I16",),
+    torch.int32: ("I32",),
+    torch.float8_e4m3fn: ("F8_E4M3",),
+    torch.float8_e5m2: ("F8_E5M2",),
+}
 
 
-def _beside(weight: Stored, suffix: str) -> str:
+def sibling(weight: Stored, suffix: str) -> str:
     """The name of another tensor of the same module. Stacked experts have no `.weight`."""
+    if suffix == "weight":
+        return weight.name
     if weight.expert is not None:
         return f"{weight.name}_{suffix.removeprefix('weight_')}"
     return weight.name.removesuffix("weight") + suffix
 
 
-def _units(span: range, size: int) -> range:
+def covering(span: range, size: int) -> range:
     """The units of `size` that cover a span."""
     return range(span.start // size, -(-span.stop // size))
 
 
-def _codes(words: Tensor, span: range, order: tuple[int, ...] = _PLAIN_ORDER) -> Tensor:
-    """Unpacks the last dimension of the words that cover `span`."""
-    codes = (words[..., None] >> torch.tensor(order, dtype=torch.int32, device=words.device)) & 15
-    return codes.to(torch.uint8).flatten(-2)[..., span.start % 8 :][..., : len(span)]
-
-
-def _paired(codes: Tensor) -> Tensor:
-    return codes[:, 0::2] | codes[:, 1::2] << 4
-
-
 @dataclass(frozen=True)
 class Encoding(ABC):
+    """The tensors that a checkpoint stores for one weight. Weights that are fused must have equal encodings."""
+
     form: WeightFormat
+    stores_zero_bias: ClassVar[bool] = False
+    """Whether its tools may write a bias of zeros for a layer that has none."""
 
     @abstractmethod
     def tensors(self, weight: Stored, held: Collection[str]) -> dict[str, Stored]:
-        """By role. `held` names the checkpoint's tensors, if they are known."""
+        """The tensors that stand for `weight`, by role. The weight counts as quantized if "scales" is stored.
+
+        `held` names the checkpoint's tensors, if they are known.
+        """
 
     @abstractmethod
     def read(self, reader: Reader, weight: Stored, parts: dict[str, Stored], dtype: torch.dtype) -> Matrix:
-        """The wanted rows, with a row of scales for each. Only `values` is cut down to the wanted columns."""
+        """The wanted rows of `weight`, with a row of scales for each. Only `values` is cut to the wanted columns."""
 
-    def _count_groups(self, weight: Stored) -> int:
+    def count_groups(self, weight: Stored) -> int:
+        """The number of groups in a whole row."""
         return -(-weight.shape[-1] // (self.form.group or weight.shape[-1]))
 
 
 @dataclass(frozen=True)
 class Dense(Encoding):
+    """An unquantized weight."""
+
     form: WeightFormat = DENSE
 
     def tensors(self, weight: Stored, held: Collection[str]) -> dict[str, Stored]:
@@ -65,124 +72,69 @@ class Dense(Encoding):
         return Matrix(reader.fetch(weight, dtype))
 
 
-class Fp8(Encoding):
-    """Scales by block, by row or by tensor. They multiply, even under the name `weight_scale_inv`."""
-
-    def tensors(self, weight: Stored, held: Collection[str]) -> dict[str, Stored]:
-        *experts, rows, _ = weight.shape
-        name = _beside(weight, "weight_scale")
-        grids: list[tuple[int, ...]] = [(rows, 1), (rows,), (1, 1), (1,), ()]
-        if self.form.group:
-            grids = [(-(-rows // self.form.block_rows), self._count_groups(weight))]
-        shapes = tuple((*experts, *grid) for grid in grids)
-        return {
-            "values": dataclasses.replace(weight, kinds=("F8_E4M3",)),
-            "scales": Stored(name if name in held else f"{name}_inv", shapes[0], other_shapes=shapes),
-        }
-
-    def read(self, reader: Reader, weight: Stored, parts: dict[str, Stored], dtype: torch.dtype) -> Matrix:
-        scales = reader.fetch(parts["scales"], torch.float32)
-        scales = (scales if weight.expert is None else scales[weight.expert]).reshape(-1, self._count_groups(weight))
-        rows = torch.arange(weight.ranges[0].start, weight.ranges[0].stop, device=scales.device)
-        return Matrix(reader.fetch(parts["values"]), scales[(rows // self.form.block_rows).clamp(max=len(scales) - 1)])
+UNQUANTIZED = Dense()
 
 
 @dataclass(frozen=True)
-class Mxfp4(Encoding):
-    values_name: str = "weight"
+class RowMajor(Encoding):
+    """A weight that is stored as its `Matrix` lies in memory. The fields are its tensors' names in the module.
+
+    Each of its kind's `extras` is stored under its own name, once for the weight or once for each row.
+    """
+
+    values: str = "weight"
+    scales: str = "weight_scale"
+    zero_points: str = "weight_zero_point"
 
     def tensors(self, weight: Stored, held: Collection[str]) -> dict[str, Stored]:
-        (rows, columns), (*outer, inputs) = weight.ranges, weight.shape
-        name = weight.name if self.values_name == "weight" else _beside(weight, self.values_name)
-        scales, groups = _beside(weight, "weight_scale"), self._count_groups(weight)
-        return {
-            "values": Stored(name, (*outer, inputs // 2), rows, _units(columns, 2), weight.expert, kinds=("U8",)),
-            "scales": Stored(scales, (*outer, groups), rows, None, weight.expert, kinds=("U8", "F8_E8M0")),
-        }
+        form = self.form
+        kind = weight_kind(form.kind)
+        rows, columns = weight.ranges
+        *experts, outputs, inputs = weight.shape
 
-    def read(self, reader: Reader, weight: Stored, parts: dict[str, Stored], dtype: torch.dtype) -> Matrix:
-        return Matrix(reader.fetch(parts["values"]), reader.fetch(parts["scales"]).view(torch.uint8))
+        def grid(suffix: str, dtypes: tuple[str, ...]) -> Stored:
+            shape = (*experts, -(-outputs // form.block_rows), self.count_groups(weight))
+            return Stored(
+                sibling(weight, suffix), shape, covering(rows, form.block_rows), None, weight.expert, kinds=dtypes
+            )
 
-
-class PackedInt4(Encoding):
-    """compressed-tensors: eight columns a word. Zero points are packed along the rows."""
-
-    def tensors(self, weight: Stored, held: Collection[str]) -> dict[str, Stored]:
-        (rows, columns), (outputs, inputs), groups = weight.ranges, weight.shape[-2:], self._count_groups(weight)
-        packed = (outputs, -(-inputs // 8))
         parts = {
-            "values": Stored(_beside(weight, "weight_packed"), packed, rows, _units(columns, 8), kinds=_WORDS),
-            "scales": Stored(_beside(weight, "weight_scale"), (outputs, groups), rows),
-            "shape": Stored(_beside(weight, "weight_shape"), (2,), optional=True, kinds=("I32", "I64")),
+            "values": Stored(
+                sibling(weight, self.values),
+                (*experts, outputs, inputs // kind.columns_per_value),
+                rows,
+                covering(columns, kind.columns_per_value),
+                weight.expert,
+                kinds=_SAFETENSORS_DTYPES.get(kind.values_dtype, FLOATS),
+            )
         }
-        if self.form.zero_points:
-            shape = (-(-outputs // 8), groups)
-            parts["zeros"] = Stored(_beside(weight, "weight_zero_point"), shape, _units(rows, 8), kinds=_WORDS)
-        if self.form.scattered:
-            parts["groups"] = Stored(_beside(weight, "weight_g_idx"), (inputs,), kinds=("I32", "I64"))
+        if kind.scales_dtype == torch.uint8:
+            parts["scales"] = grid(self.scales, ("U8", "F8_E8M0"))
+        else:
+            parts["scales"] = grid(self.scales, _SAFETENSORS_DTYPES.get(kind.scales_dtype or torch.float32, FLOATS))
+        if form.zero_points:
+            parts["zeros"] = grid(self.zero_points, ("U8",))
+        for name, width in kind.extras.items():
+            shapes = [(*experts, width), (*experts, outputs, width)]
+            if width == 1:
+                shapes.append(tuple(experts))
+            parts[name] = Stored(sibling(weight, name), shapes[0], other_shapes=tuple(shapes))
         return parts
 
     def read(self, reader: Reader, weight: Stored, parts: dict[str, Stored], dtype: torch.dtype) -> Matrix:
-        rows, columns = weight.ranges
-        return Matrix(
-            reader.fetch(parts["values"]).view(torch.uint8)[:, columns.start % 8 // 2 :][:, : len(columns) // 2],
-            reader.fetch(parts["scales"], dtype),
-            _codes(reader.fetch(parts["zeros"]).T, rows).T if "zeros" in parts else None,
-            reader.fetch(parts["groups"], torch.int32) if "groups" in parts else None,
-        )
+        kind = weight_kind(self.form.kind)
+        rows = weight.ranges[0]
 
+        def by_row(grid: Tensor) -> Tensor:
+            return grid.repeat_interleave(self.form.block_rows, dim=0)[rows.start % self.form.block_rows :][: len(rows)]
 
-class Awq(Encoding):
-    """Transposed, with eight rows a word in the order 0, 2, 4, 6, 1, 3, 5, 7."""
-
-    def tensors(self, weight: Stored, held: Collection[str]) -> dict[str, Stored]:
-        (rows, columns), (outputs, inputs), groups = weight.ranges, weight.shape[-2:], self._count_groups(weight)
-        words = -(-outputs // 8)
-        return {
-            "values": Stored(_beside(weight, "qweight"), (inputs, words), columns, _units(rows, 8), kinds=_WORDS),
-            "scales": Stored(_beside(weight, "scales"), (groups, outputs), None, rows),
-            "zeros": Stored(_beside(weight, "qzeros"), (groups, words), None, _units(rows, 8), kinds=_WORDS),
-        }
-
-    def read(self, reader: Reader, weight: Stored, parts: dict[str, Stored], dtype: torch.dtype) -> Matrix:
-        values, zeros = (
-            _codes(reader.fetch(parts[role]), weight.ranges[0], _AWQ_ORDER).T for role in ("values", "zeros")
-        )
-        return Matrix(_paired(values), reader.fetch(parts["scales"], dtype).T, zeros)
-
-
-@dataclass(frozen=True)
-class Gptq(Awq):
-    """Transposed, with eight columns a word."""
-
-    zero_offset: int = 1
-    """The first version of the format stores each zero point less one, by subtracting from the whole word."""
-
-    def tensors(self, weight: Stored, held: Collection[str]) -> dict[str, Stored]:
-        (rows, columns), (outputs, inputs) = weight.ranges, weight.shape[-2:]
-        name, order = _beside(weight, "qweight"), _beside(weight, "g_idx")
-        return super().tensors(weight, held) | {
-            "values": Stored(name, (-(-inputs // 8), outputs), _units(columns, 8), rows, kinds=_WORDS),
-            "groups": Stored(order, (inputs,), optional=not self.form.scattered, kinds=("I32", "I64")),
-        }
-
-    def read(self, reader: Reader, weight: Stored, parts: dict[str, Stored], dtype: torch.dtype) -> Matrix:
-        rows, columns = weight.ranges
-        groups = reader.fetch(parts["groups"], torch.int32) if reader.holds(parts["groups"].name) else None
-        if groups is not None and not self.form.scattered:
-            plain = torch.arange(len(groups), device=groups.device) // (self.form.group or len(groups))
-            if (groups != plain).any():
-                raise EngineError(f"{parts['groups'].name} reorders columns. Set desc_act in config.json to true.")
-        # A zero point of 0 has borrowed from its neighbour, and the carry pays that back.
-        zeros = reader.fetch(parts["zeros"], torch.int64) + self.zero_offset * 0x11111111
-        return Matrix(
-            _paired(_codes(reader.fetch(parts["values"]).T, columns)),
-            reader.fetch(parts["scales"], dtype).T,
-            _codes(zeros, rows).T,
-            groups if self.form.scattered else None,
-        )
-
-
-def padding_bias(weight: Stored) -> Stored:
-    """GPTQ's tools write a bias of zeros for layers that have none."""
-    return Stored(_beside(weight, "bias"), weight.shape[-2:-1], optional=True, kinds=FLOATS)
+        scales = reader.fetch(parts["scales"])
+        scales = scales.view(torch.uint8) if kind.scales_dtype == torch.uint8 else scales.float()
+        zero_points = by_row(reader.fetch(parts["zeros"])) if self.form.zero_points else None
+        extras = {}
+        for name, width in kind.extras.items():
+            whole = reader.fetch(parts[name], torch.float32)
+            if weight.expert is not None:
+                whole = whole[weight.expert]
+            extras[name] = whole.reshape(-1, width).expand(weight.shape[-2], width)[rows.start : rows.stop]
+        return Matrix(reader.fetch(parts["values"]), by_row(scales), zero_points, extras=extras)
