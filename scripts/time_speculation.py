@@ -9,7 +9,6 @@ import gc
 import random
 import statistics
 import time
-from collections import deque
 
 import msgspec
 import torch
@@ -19,7 +18,7 @@ from engine.scheduler.request import Request
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.speculation import Proposer, SpeculationPolicy
 from engine.worker import startup
-from engine.worker.model_runner import InFlight, ModelRunner
+from engine.worker.overlap import OverlapLoop
 
 _DEFAULTS = {
     **{"load_format": "dummy", "enable_prefix_caching": False, "max_num_seqs": 4, "skip_tokenizer_init": True},
@@ -58,22 +57,9 @@ def _milliseconds(rank: startup.Rank, policy: SpeculationPolicy | None, context:
         scheduler = Scheduler(rank.scheduler.blocks, **sizes, prefix_caching=False, speculation=policy)
         prompt = random.choices(range(plan.sampling.vocab_size), k=context)
         scheduler.add(Request(id=0, prompt=prompt, max_tokens=_TOKENS))
-        ends = _serve(scheduler, rank.runner)
+        ends = [time.perf_counter() for _ in OverlapLoop(scheduler, rank.runner).run_until_idle()]
         runs.append(1000 * (ends[-1] - ends[0]) / (len(ends) - 1))
     return statistics.median(runs), scheduler.stats.drafts / (len(ends) - 1)
-
-
-def _serve(scheduler: Scheduler, runner: ModelRunner) -> list[float]:
-    """When each step that gave tokens was done."""
-    ends: list[float] = []
-    in_flight: deque[InFlight] = deque()
-    while not scheduler.idle:
-        if step := scheduler.schedule():
-            in_flight.append(runner.launch(step))
-        if not step or len(in_flight) == 2:
-            oldest = in_flight.popleft()
-            ends += [time.perf_counter()] if scheduler.retire(oldest.step, oldest.wait()) else []
-    return ends
 
 
 @torch.inference_mode()

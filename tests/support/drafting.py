@@ -8,6 +8,7 @@ import torch
 from engine.scheduler.request import Request
 from engine.scheduler.step import Sampling
 from engine.worker import graphs, startup
+from engine.worker.overlap import OverlapLoop
 from engine.worker.sampler import Sampler
 from support import inprocess
 
@@ -63,21 +64,16 @@ class Bench:
     @torch.inference_mode()
     def run(self, prompts, tokens, samplings=None, stop_tokens=frozenset()):
         """Returns runs as `oracle.greedy` does, and notes the share of drafts that were `accepted`."""
-        scheduler, runs, before, in_flight = self.scheduler, {}, self.scheduler.stats, []
+        scheduler, runs, before = self.scheduler, {}, self.scheduler.stats
         for prompt, sampling in zip(prompts, samplings or itertools.repeat(Sampling(logprobs=5)), strict=False):
             runs[id_ := next(self._ids)] = (prompt, [], [])
             scheduler.add(Request(id=id_, prompt=prompt, max_tokens=tokens, sampling=sampling, stop_tokens=stop_tokens))
         with mock.patch.object(Sampler, "pick_draft", lambda *arguments: self._pick(*arguments)):
-            while not scheduler.idle:
-                if step := scheduler.schedule():
-                    in_flight.append(self.runner.launch(step))
-                if not step or len(in_flight) == 2:
-                    oldest = in_flight.pop(0)
-                    for update in scheduler.retire(oldest.step, oldest.wait()):
-                        _, reply, steps = runs[update.id]
-                        reply.append(update.token)
-                        if logprobs := update.logprobs:
-                            steps.append(dict(zip(logprobs.top_tokens, logprobs.top_values, strict=True)))
+            for update in itertools.chain(*OverlapLoop(scheduler, self.runner).run_until_idle()):
+                _, reply, steps = runs[update.id]
+                reply.append(update.token)
+                if logprobs := update.logprobs:
+                    steps.append(dict(zip(logprobs.top_tokens, logprobs.top_values, strict=True)))
         after = scheduler.stats
         assert after.used_blocks == 0
         drafted = after.draft_tokens - before.draft_tokens

@@ -10,6 +10,7 @@ from unittest import mock
 
 import msgspec
 import torch
+from engine_models.decoder import Decoder
 
 from engine import SamplingParams
 from engine.config.options import parse_options
@@ -25,6 +26,7 @@ from engine.server.protocol.choice import Choice
 from engine.worker import memory, startup
 from engine.worker.messages import Submit, Updates
 from engine.worker.model_runner import ModelRunner
+from engine.worker.overlap import OverlapLoop
 from engine_models.formats import TOOLS
 
 
@@ -40,8 +42,8 @@ class Host:
     """A worker's scheduler and runner, and the front's replies. Every token is the letter a."""
 
     def __init__(self, rank, tokenizer):
-        self.scheduler, self._runner, self._tokenizer = rank.scheduler, rank.runner, tokenizer
-        self._writers, self._in_flight = {}, None
+        self.scheduler, self._tokenizer = rank.scheduler, tokenizer
+        self._writers, self._loop = {}, OverlapLoop(rank.scheduler, rank.runner)
 
     def submit(self, prompt, max_tokens, n=1):
         first, params = len(self._writers), SamplingParams(stop="END")
@@ -53,9 +55,7 @@ class Host:
 
     def work(self):
         """One turn of the worker's loop. Returns what it tells the front."""
-        step, before = self.scheduler.schedule(), self._in_flight
-        self._in_flight = step and self._runner.launch(step)
-        updates = self.scheduler.retire(before.step, before.wait()) if before else []
+        updates = self._loop.step() or []
         return msgspec.msgpack.encode(Updates(updates, self.scheduler.stats))
 
     def stream(self, message):

@@ -1,8 +1,7 @@
-"""The step loops. The host plans and launches step n + 1 while the device runs step n."""
+"""The serving loops of a replica's leader and of its followers."""
 
 import math
 import time
-from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import NoReturn
@@ -14,7 +13,8 @@ from engine.utils.console import log
 from engine.utils.process import Channel
 from engine.worker.channel import WorkerChannel
 from engine.worker.messages import Abort, Submit, Updates
-from engine.worker.model_runner import InFlight, ModelRunner
+from engine.worker.model_runner import ModelRunner
+from engine.worker.overlap import OverlapLoop
 from engine.worker.structured.guides import Guides
 from engine.worker.structured.vocabulary import Vocabulary
 
@@ -27,30 +27,38 @@ def _stepping(link: WorkerChannel, runner: ModelRunner) -> AbstractContextManage
     return link.limited("a step", _SECONDS_FOR_A_STEP if runner.device.type == "cuda" else math.inf)
 
 
-class Leader:
+class Leader(OverlapLoop):
+    """The first rank of a replica. It takes requests from the frontend, schedules, and sends each step to the rest."""
+
     def __init__(
-        self, front: Channel, link: WorkerChannel, followers: list[Channel], scheduler: Scheduler, runner: ModelRunner
+        self,
+        frontend: Channel,
+        link: WorkerChannel,
+        followers: list[Channel],
+        scheduler: Scheduler,
+        runner: ModelRunner,
     ) -> None:
-        self._front, self._link, self._followers = front, link, followers
-        self._scheduler, self._runner, self._guides = scheduler, runner, Guides(scheduler)
         parallel = runner.plan.parallel
-        # In a pipeline, tokens come from the first rank of the last stage, and each stage has a step of its own.
+        super().__init__(scheduler, runner, depth=max(parallel.stages, 2))  # a step for each pipeline stage
+        self._frontend = frontend
+        self._link = link
+        self._followers = followers
+        self._guides = Guides(scheduler)
+        # In a pipeline, tokens come from the first rank of the last stage.
         self._sampler = followers[-parallel.size] if parallel.stages > 1 else None
-        self._depth = max(parallel.stages, 2)
-        self._in_flight: deque[InFlight] = deque()
-        self._reported, self._warned_of, self._quiet_until = scheduler.stats, 0, 0.0
+        self._reported = scheduler.stats
+        self._warned_of = 0
+        self._quiet_until = 0.0
 
     def run(self) -> NoReturn:
-        """Ends with EOFError when the front goes."""
-        scheduler, in_flight = self._scheduler, self._in_flight
+        """Serves until the frontend closes its channel, which raises EOFError."""
+        scheduler = self._scheduler
         while True:
-            while self._front.poll() or (scheduler.idle and scheduler.stats == self._reported):
-                self._obey(self._front.receive())
-            if step := scheduler.schedule():
-                self._launch(step)
-            stalled = not step and not in_flight
-            updates = self._retire() if in_flight and (not step or len(in_flight) == self._depth) else []
-            self._report(updates + self._guides.collect(_SECONDS_BETWEEN_LOOKS if stalled else 0))
+            while self._frontend.poll() or (scheduler.idle and scheduler.stats == self._reported):
+                self._obey(self._frontend.receive())
+            updates = self.step()
+            failures = self._guides.collect(_SECONDS_BETWEEN_LOOKS if updates is None else 0)
+            self._report((updates or []) + failures)
 
     def _obey(self, message: Submit | Abort | Vocabulary) -> None:
         if isinstance(message, Submit):
@@ -103,7 +111,11 @@ class Leader:
 
 
 def follow(leader: Channel, link: WorkerChannel, runner: ModelRunner) -> NoReturn:
-    """Only the first rank of the last stage needs masks: the others of its group take its tokens."""
+    """Runs each step that the leader sends.
+
+    In a pipeline, the first rank of the last stage also takes the grammar masks and sends the tokens back. The others
+    of its stage get their tokens from it.
+    """
     parallel = runner.plan.parallel
     reports = parallel.stages > 1 and parallel.last_stage and parallel.rank == 0
     sender = ThreadPoolExecutor(1)
