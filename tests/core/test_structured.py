@@ -159,9 +159,9 @@ def lead(tiny):
                 inbox.extend(filter(None, [watch(update)]))
 
         front = SimpleNamespace(poll=lambda: bool(inbox), receive=lambda: inbox.pop(0))
-        link = SimpleNamespace(send=send, limited=lambda *_: nullcontext())
+        channel = SimpleNamespace(send=send, time_limit=lambda *_: nullcontext())
         with pytest.raises(IndexError, match="pop from empty list"):
-            Leader(front, link, [], rank.scheduler, rank.runner).run()
+            Leader(front, channel, [], rank.scheduler, rank.runner).run()
         stats = rank.scheduler.stats
         assert (stats.running, stats.waiting, stats.used_blocks) == (0, 0, 0)
         return tokens

@@ -61,3 +61,11 @@ def test_hosts_that_disagree_both_say_so(tiny):
 def test_a_host_that_never_comes(tiny):
     flags = ["-tp", 2, "--port", 0, "--nnodes", 2, "--master-port", free_port(), "--distributed-timeout-seconds", 1]
     assert "No host with --node-rank 1 came" in run_engine("serve", tiny, *FLAGS, *flags).stderr
+
+
+def test_two_hosts_with_one_number(tiny):
+    command = ["serve", tiny, *FLAGS, "-dp", 3, "--port", 0, "--nnodes", 3, "--master-port", free_port()]
+    other = [*ENGINE, *command, "--node-rank", 1]
+    with launched(other) as second, launched(other) as third:
+        logs = [run_engine(*command).stderr, second.stderr.read(), third.stderr.read()]
+    assert all("Two hosts have --node-rank 1" in log for log in logs)

@@ -79,19 +79,19 @@ def test_a_paused_rank_fails_requests_and_health(tiny):
 def test_a_rank_that_misses_the_first_all_reduce_is_named(tiny, tmp_path):
     source = """
         import time
-        from engine.worker.channel import Link
+        from engine.worker.channel import WorkerChannel
 
         api_version = 1
-        original = Link.limited
+        original = WorkerChannel.time_limit
 
-        def limited(self, activity, seconds):
+        def time_limit(self, activity, seconds):
             import torch.distributed as dist
 
             if activity == "the first all-reduce" and dist.get_rank() == 1:
                 time.sleep(999)
             return original(self, activity, seconds)
 
-        Link.limited = limited
+        WorkerChannel.time_limit = time_limit
     """
     flags = [*FLAGS, "--port", 0, "--distributed-timeout-seconds", 8]
     done = run_engine("serve", tiny, *flags, env=install(tmp_path, "late", source))

@@ -32,7 +32,7 @@ def under_torchrun(options: Options) -> bool:
     return count_ranks(options) > 1 and "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ["WORLD_SIZE"]) > 1
 
 
-def settle_hosts(options: Options) -> Options:
+def resolve_hosts(options: Options) -> Options:
     """Each of torchrun's processes counts as a host, which starts its share of the ranks."""
     if under_torchrun(options):
         if options.nnodes > 1:

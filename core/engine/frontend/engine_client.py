@@ -1,16 +1,16 @@
 """The front's end of the worker processes."""
 
 import contextlib
+import itertools
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
 from engine.config.options import Options
-from engine.config.parallel import count_ranks, local_ranks, ranks_per_replica
+from engine.config.parallel import local_ranks, ranks_per_replica
 from engine.frontend.hosts import OtherHosts
 from engine.frontend.routing import Router
 from engine.frontend.supervisor import Supervisor
@@ -18,12 +18,15 @@ from engine.scheduler.request import Request, Update
 from engine.scheduler.stats import Stats
 from engine.utils.console import log
 from engine.utils.errors import EngineError
-from engine.utils.process import Channel, Child
-from engine.worker.messages import Abort, Capturing, FromWorker, Offer, Offers, Ready, Start, Submit, ToWorker, Updates
+from engine.utils.process import Channel, Child, listen
+from engine.worker.distributed.store import StoreAddress, serve_store
+from engine.worker.messages import Abort, Capturing, FromWorker, Ready, Start, Submit, ToWorker, Updates
 from engine.worker.structured.vocabulary import Vocabulary
 
-# Of silence. A compiler or a cold disk can hold the interpreter lock for long, and so hold up a rank's pulse.
-_SECONDS_WHILE_STARTING, _SECONDS_WHILE_SERVING = 180, 20
+# How long a rank may send no heartbeat. At start-up, a compiler or a cold disk can hold the GIL for long.
+_SECONDS_WHILE_STARTING = 180
+_SECONDS_WHILE_SERVING = 20
+_LOOPBACK = "127.0.0.1"
 
 
 def _end(channels: list[Channel]) -> None:
@@ -35,10 +38,11 @@ def _end(channels: list[Channel]) -> None:
 
 
 class EngineClient:
-    """Starts the ranks at once; `wait_until_ready` can come later."""
+    """Starts the ranks, sends them requests and receives their tokens. Loading runs on until `wait_until_ready`."""
 
     def __init__(self, options: Options) -> None:
-        self._options, self._size = options, ranks_per_replica(options)
+        self._options = options
+        self._size = ranks_per_replica(options)
         self._router = Router(options.data_parallel_size, by_prefix=options.enable_prefix_caching)
         # If sending blocked the caller, it and a rank that is sending too could wait for each other.
         self._senders = [ThreadPoolExecutor(1) for _ in range(options.data_parallel_size)]
@@ -46,22 +50,31 @@ class EngineClient:
         self.stats: dict[int, Stats] = {}
         """By replica, as of the last `receive`."""
         self._failure: str | None = None
+        self._launches = itertools.count()
         self._hosts = OtherHosts(options) if options.nnodes > 1 else None
+        self._store_address = self._hosts.store_address if self._hosts else None
+        listener = None
+        if self._size > 1 and not self._hosts:
+            listener = listen(_LOOPBACK)
+            self._store_address = StoreAddress(*listener.getsockname())
         weakref.finalize(self, _end, self._channels)
-        self._dismiss_hosts = weakref.finalize(self, self._hosts.stop, None) if self._hosts else None
+        self._stop_hosts = weakref.finalize(self, self._hosts.stop, None) if self._hosts else None
         with self._fatal():
             self._launch(enforce_eager=options.enforce_eager)
+        self._store = serve_store(listener) if listener else None  # last: the ranks start while torch is imported
 
     def _launch(self, *, enforce_eager: bool) -> None:
         _end(self._channels)
         options, hosts = self._options, self._hosts
-        rank_infos = local_ranks(options, hosts.address if hosts else "127.0.0.1")
-        ranks = hosts.launch(count_ranks(options) - len(rank_infos)) if hosts else []
-        ranks += [(Child("engine.worker", FromWorker), options, rank_info) for rank_info in rank_infos]
+        launch = next(self._launches)
+        ranks = hosts.launch() if hosts else []
+        for rank_info in local_ranks(options, hosts.address if hosts else _LOOPBACK):
+            ranks.append((Child("engine.worker", FromWorker), options, rank_info))
         for channel, own, rank_info in sorted(ranks, key=lambda rank: rank[2].rank):
-            channel.expect(FromWorker)
             self._channels.append(channel)
-            self._send(rank_info.rank, Start(msgspec.structs.replace(own, enforce_eager=enforce_eager), rank_info))
+            replica = rank_info.rank // self._size
+            store = self._store_address and self._store_address.under(f"launch{launch}/replica{replica}")
+            self._send(rank_info.rank, Start(replace(own, enforce_eager=enforce_eager), rank_info, store))
         self._supervisor = Supervisor(
             self._channels, self._size, options.distributed_timeout_seconds or _SECONDS_WHILE_STARTING
         )
@@ -74,15 +87,15 @@ class EngineClient:
             yield
         except EngineError as error:
             self._failure = str(error)
-            if self._hosts:
+            if self._hosts and self._stop_hosts and self._stop_hosts.detach():
                 self._hosts.stop(self._failure)
             self.close()
             raise
 
     def close(self) -> None:
         self._failure = self._failure or "The engine was closed."
-        if self._dismiss_hosts:
-            self._dismiss_hosts()
+        if self._stop_hosts:
+            self._stop_hosts()
         _end(self._channels)
 
     def fileno(self) -> int:
@@ -104,7 +117,6 @@ class EngineClient:
     def _start_up(self) -> Ready | None:
         """None if graph capture failed."""
         ready: list[Ready] = []
-        offers: defaultdict[int, dict[int, Any]] = defaultdict(dict)
         capturing = False
         try:
             while len(ready) < len(self._channels):
@@ -113,13 +125,6 @@ class EngineClient:
                     if isinstance(message, Ready):
                         ready.append(message)
                         self.stats[rank // self._size] = message.stats
-                    elif isinstance(message, Offer):
-                        own = offers[rank // self._size]
-                        own[rank] = message.value
-                        if len(own) == self._size:
-                            for member in own:
-                                self._send(member, Offers([own[each] for each in sorted(own)]))
-                            own.clear()
         except EngineError as error:
             if not capturing:
                 raise

@@ -13,7 +13,7 @@ from engine.config.sampling_params import SamplingParams, StructuredOutputsParam
 from engine.frontend.chat.catalog import pick_formats
 from engine.frontend.chat.template import ChatTemplate
 from engine.frontend.engine_client import EngineClient
-from engine.frontend.hosts import stay_if_first_host
+from engine.frontend.hosts import run_if_other_host
 from engine.frontend.reply import Reply
 from engine.frontend.structured.checker import Checker
 from engine.frontend.tokenizer.tokenizer import Tokenizer
@@ -31,7 +31,7 @@ class Frontend:
     """Not thread-safe, except for `prepare` and the parts and checks that it uses."""
 
     def __init__(self, options: Options) -> None:
-        options = stay_if_first_host(options)
+        options = run_if_other_host(options)
         self._options, self._ids, self._seeds = options, itertools.count(), random.Random(options.seed)
         self._open: dict[int, Reply] = {}
         source = Source(options.model, options.revision)

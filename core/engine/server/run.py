@@ -12,7 +12,7 @@ from starlette.types import ASGIApp
 
 from engine.config.options import Options, ServerOptions
 from engine.frontend.frontend import Frontend
-from engine.frontend.hosts import stay_if_first_host
+from engine.frontend.hosts import run_if_other_host
 from engine.server.app import make_app
 from engine.server.dispatch import Dispatcher
 from engine.server.listener import BACKLOG, bind, listen, tls_context
@@ -35,7 +35,7 @@ def serve(options: Options, settings: ServerOptions) -> None:
         api_key=settings.api_key or [key] * bool(key),
         served_model_name=settings.served_model_name or [options.model],
     )
-    stay_if_first_host(options)  # the others take no port
+    run_if_other_host(options)  # the others take no port
     tls = tls_context(settings)
     with bind(settings) as listener:
         front = Frontend(options)

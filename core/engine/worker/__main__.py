@@ -13,38 +13,38 @@ from engine.worker.channel import WorkerChannel
 from engine.worker.messages import Failed, Start, ToWorker
 
 
-def _work(front: Channel, link: WorkerChannel, start: Start) -> None:
-    # Imported once the pulse has begun: this takes seconds.
+def _work(frontend: Channel, channel: WorkerChannel, start: Start) -> None:
+    # Imported once the heartbeats have begun: this takes seconds.
     import torch
 
     from engine.worker import loop, startup
 
     try:
         with torch.inference_mode():
-            rank = startup.start(start.options, start.rank_info, link)
+            rank = startup.start(start.options, start.rank_info, channel)
             quieten_collector()
-            link.send(rank.ready)
+            channel.send(rank.ready)
             if rank.process_group.leader:
-                loop.follow(rank.process_group.leader, link, rank.runner)
-            loop.Leader(front, link, rank.process_group.followers, rank.scheduler, rank.runner).run()
+                loop.follow(rank.process_group.leader, channel, rank.runner)
+            loop.Leader(frontend, channel, rank.process_group.followers, rank.scheduler, rank.runner).run()
     except torch.OutOfMemoryError:
         fixes = "Lower --gpu-memory-utilization or --max-num-batched-tokens, or stop other programs on it."
         raise EngineError(f"The GPU ran out of memory. {fixes}") from None
 
 
 def main() -> None:
-    front = connect_to_parent(ToWorker)
+    frontend = connect_to_parent(ToWorker)
     with contextlib.suppress(EOFError, OSError):
-        start: Start = front.receive()
+        start: Start = frontend.receive()
         if start.rank_info.rank:
             log.setLevel(logging.WARNING)
-        link = WorkerChannel(front, start.options.distributed_timeout_seconds)
+        channel = WorkerChannel(frontend, start)
         try:
-            _work(front, link, start)
+            _work(frontend, channel, start)
         except EngineError as error:
-            link.send(Failed(str(error)))
+            channel.send(Failed(str(error)))
         except Exception:
-            link.send(Failed(traceback.format_exc().strip(), expected=False))
+            channel.send(Failed(traceback.format_exc().strip(), expected=False))
         # Leaving now would break the other ranks' collectives, and bury this error under theirs.
         time.sleep(60)
     sys.exit(1)

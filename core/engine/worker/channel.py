@@ -1,57 +1,82 @@
-"""A rank's line to the front, which supervises it and carries what the ranks must agree on."""
+"""A rank's channel to the frontend, which supervises it, and its all-gather with the other ranks at start-up."""
 
+import functools
+import itertools
 import os
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import msgspec
+
+from engine.config.parallel import ranks_per_replica
+from engine.utils.errors import EngineError
 from engine.utils.process import Channel
-from engine.worker.messages import FromWorker, Heartbeat, Offer
+from engine.worker.messages import FromWorker, Heartbeat, Start
 
-_SECONDS_BETWEEN_PULSES = 1
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+_HEARTBEAT_SECONDS = 1
 
 
 class WorkerChannel:
-    """Without a channel, the rank is alone and unsupervised."""
+    """Sends a rank's messages and heartbeats. Without arguments, the rank is alone and unsupervised."""
 
-    def __init__(self, channel: Channel | None = None, patience: float | None = None) -> None:
-        self._channel, self._patience, self._lock = channel, patience, threading.Lock()
+    def __init__(self, frontend: Channel | None = None, start: Start | None = None) -> None:
+        self._frontend = frontend
+        self._timeout = start.options.distributed_timeout_seconds if start else None
+        self._store_address = start.store if start else None
+        self._world_size = ranks_per_replica(start.options) if start else 1
+        self._rank = start.rank_info.rank % self._world_size if start else 0
+        self._rounds = itertools.count()
+        self._lock = threading.Lock()
         self._activity: tuple[str, float] | None = None
-        if channel:
-            threading.Thread(target=self._pulse, daemon=True).start()
+        if frontend:
+            threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
-    def _pulse(self) -> None:
+    def _send_heartbeats(self) -> None:
         previous, seconds = None, 0
         while True:
-            # Counted in pulses, so that time spent suspended does not count.
+            # Counted in heartbeats, so that time spent suspended does not count.
             activity = self._activity
-            previous, seconds = activity, seconds + _SECONDS_BETWEEN_PULSES if activity is previous else 0
+            seconds = seconds + _HEARTBEAT_SECONDS if activity is previous else 0
+            previous = activity
             try:
                 self.send(Heartbeat(activity[0], seconds > activity[1]) if activity else Heartbeat())
             except OSError:
-                os._exit(1)  # the front is gone, and the main thread may be stuck in a collective
-            time.sleep(_SECONDS_BETWEEN_PULSES)
+                os._exit(1)  # the frontend is gone, and the main thread may be stuck in a collective
+            time.sleep(_HEARTBEAT_SECONDS)
 
     def send(self, message: FromWorker) -> None:
-        if self._channel:
+        if self._frontend:
             with self._lock:
-                self._channel.send(message)
+                self._frontend.send(message)
 
-    def agree(self, value: Any) -> list[Any]:
-        """Sleeps until every rank of the replica is here, and returns all their values."""
-        if not self._channel:
+    @functools.cached_property
+    def store(self) -> "Store":
+        """The replica's part of the frontend's TCPStore."""
+        if not self._store_address:
+            raise EngineError("Several ranks need a frontend. Start them with `engine serve` or `LLM`.")
+        return self._store_address.connect()
+
+    def all_gather_object(self, value: Any) -> list[Any]:
+        """Waits for every rank of the replica, and returns their values by rank. Values travel as msgpack."""
+        if self._world_size == 1:
             return [value]
-        self.send(Offer(value))
-        values: list[Any] = self._channel.receive().values
-        return values
+        prefix = f"all_gather/{next(self._rounds)}"
+        self.store.set(f"{prefix}/{self._rank}", msgspec.msgpack.encode(value, enc_hook=str))  # type: ignore[arg-type]
+        return [msgspec.msgpack.decode(self.store.get(f"{prefix}/{rank}")) for rank in range(self._world_size)]
 
     @contextmanager
-    def limited(self, activity: str, seconds: float) -> Iterator[None]:
-        """For work that can hang without the process going silent: whatever waits for a GPU or another rank."""
-        self._activity = activity, self._patience or seconds
+    def time_limit(self, activity: str, seconds: float) -> Iterator[None]:
+        """Has the supervisor end the run if the block takes longer. A GPU or a collective can hang a live process."""
+        self._activity = activity, self._timeout or seconds
         try:
             yield
         finally:
             self._activity = None
+
+    agree, limited = all_gather_object, time_limit

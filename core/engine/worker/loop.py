@@ -20,11 +20,11 @@ from engine.worker.structured.vocabulary import Vocabulary
 
 _SECONDS_BETWEEN_WARNINGS = 30
 _SECONDS_FOR_A_STEP = 300  # on a GPU; a CPU may need any time
-_SECONDS_BETWEEN_LOOKS = 0.002  # for new requests, while all that are open wait for their grammars
+_POLL_SECONDS = 0.002  # for new requests, while all that are open wait for their grammars
 
 
-def _stepping(link: WorkerChannel, runner: ModelRunner) -> AbstractContextManager[None]:
-    return link.limited("a step", _SECONDS_FOR_A_STEP if runner.device.type == "cuda" else math.inf)
+def _step_limit(channel: WorkerChannel, runner: ModelRunner) -> AbstractContextManager[None]:
+    return channel.time_limit("a step", _SECONDS_FOR_A_STEP if runner.device.type == "cuda" else math.inf)
 
 
 class Leader(OverlapLoop):
@@ -33,7 +33,7 @@ class Leader(OverlapLoop):
     def __init__(
         self,
         frontend: Channel,
-        link: WorkerChannel,
+        channel: WorkerChannel,
         followers: list[Channel],
         scheduler: Scheduler,
         runner: ModelRunner,
@@ -41,7 +41,7 @@ class Leader(OverlapLoop):
         parallel = runner.plan.parallel
         super().__init__(scheduler, runner, depth=max(parallel.stages, 2))  # a step for each pipeline stage
         self._frontend = frontend
-        self._link = link
+        self._channel = channel
         self._followers = followers
         self._guides = Guides(scheduler)
         # In a pipeline, tokens come from the first rank of the last stage.
@@ -55,12 +55,12 @@ class Leader(OverlapLoop):
         scheduler = self._scheduler
         while True:
             while self._frontend.poll() or (scheduler.idle and scheduler.stats == self._reported):
-                self._obey(self._frontend.receive())
+                self._handle(self._frontend.receive())
             updates = self.step()
-            failures = self._guides.collect(_SECONDS_BETWEEN_LOOKS if updates is None else 0)
+            failures = self._guides.collect(_POLL_SECONDS if updates is None else 0)
             self._report((updates or []) + failures)
 
-    def _obey(self, message: Submit | Abort | Vocabulary) -> None:
+    def _handle(self, message: Submit | Abort | Vocabulary) -> None:
         if isinstance(message, Submit):
             for request in message.unpack():
                 self._scheduler.add(request)
@@ -74,7 +74,7 @@ class Leader(OverlapLoop):
 
     def _launch(self, step: Step) -> None:
         runner = self._runner
-        with _stepping(self._link, runner):
+        with _step_limit(self._channel, runner):
             Channel.send_to_all(self._followers, step)
             forward = runner.forward(step)
             if not step.guided:
@@ -85,7 +85,7 @@ class Leader(OverlapLoop):
         if self._in_flight and not self._sampler:
             self._report(self._retire())
         masks, failures = self._guides.masks(step, forward.drafts(), 1 + forward.inputs.batch.drafts)
-        with _stepping(self._link, runner):
+        with _step_limit(self._channel, runner):
             if self._sampler:
                 self._sampler.send(masks)
             self._in_flight.append(runner.sample(forward, masks))
@@ -93,7 +93,7 @@ class Leader(OverlapLoop):
 
     def _retire(self) -> list[Update]:
         oldest = self._in_flight.popleft()
-        with _stepping(self._link, self._runner):
+        with _step_limit(self._channel, self._runner):
             sampled = self._sampler.receive() if self._sampler else oldest.wait()
         updates = self._scheduler.retire(oldest.step, sampled)
         self._guides.advance(updates)
@@ -102,7 +102,7 @@ class Leader(OverlapLoop):
     def _report(self, updates: list[Update]) -> None:
         stats = self._scheduler.stats
         if updates or stats != self._reported:
-            self._link.send(Updates(updates, stats))
+            self._channel.send(Updates(updates, stats))
             self._reported = stats
         if stats.preemptions > self._warned_of and time.monotonic() > self._quiet_until:
             self._warned_of, self._quiet_until = stats.preemptions, time.monotonic() + _SECONDS_BETWEEN_WARNINGS
@@ -110,7 +110,7 @@ class Leader(OverlapLoop):
             log.warning("The KV cache is full; %d preempted so far. %s", stats.preemptions, advice)
 
 
-def follow(leader: Channel, link: WorkerChannel, runner: ModelRunner) -> NoReturn:
+def follow(leader: Channel, channel: WorkerChannel, runner: ModelRunner) -> NoReturn:
     """Runs each step that the leader sends.
 
     In a pipeline, the first rank of the last stage also takes the grammar masks and sends the tokens back. The others
@@ -122,7 +122,7 @@ def follow(leader: Channel, link: WorkerChannel, runner: ModelRunner) -> NoRetur
     sending: Future[None] | None = None
     while True:
         step: Step = leader.receive()
-        with _stepping(link, runner):
+        with _step_limit(channel, runner):
             forward = runner.forward(step)
             launched = runner.sample(forward, leader.receive() if reports and step.guided else None)
             if not reports:

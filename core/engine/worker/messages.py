@@ -1,8 +1,7 @@
-"""What the front and the ranks say to each other."""
+"""The messages between the frontend and the ranks."""
 
 from collections.abc import Iterable
 from itertools import accumulate, pairwise
-from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -11,12 +10,15 @@ from engine.config.options import Options
 from engine.config.parallel import RankInfo
 from engine.scheduler.request import Request, Update
 from engine.scheduler.stats import Stats
+from engine.worker.distributed.store import StoreAddress
 from engine.worker.structured.vocabulary import Vocabulary
 
 
 class Start(msgspec.Struct, tag=True):
     options: Options
     rank_info: RankInfo
+    store: StoreAddress | None
+    """None if the rank is its replica's only one."""
 
 
 class Submit(msgspec.Struct, tag=True):
@@ -36,18 +38,8 @@ class Abort(msgspec.Struct, tag=True):
     ids: list[int]
 
 
-class Offer(msgspec.Struct, tag=True):
-    """The front answers once every rank of the replica has made one."""
-
-    value: Any
-
-
-class Offers(msgspec.Struct, tag=True):
-    values: list[Any]
-
-
 class Heartbeat(msgspec.Struct, tag=True):
-    """A sign of life, however slow the work."""
+    """Sent every second by a thread of each rank, however slow its work."""
 
     activity: str | None = None
     """Set while the rank does something that has a time limit."""
@@ -55,7 +47,7 @@ class Heartbeat(msgspec.Struct, tag=True):
 
 
 class Capturing(msgspec.Struct, tag=True):
-    """If a rank fails between this and `Ready`, it is worth starting again without graphs."""
+    """Graph capture begins. If a rank fails between this and `Ready`, it is worth starting again without graphs."""
 
 
 class Ready(msgspec.Struct, tag=True):
@@ -75,5 +67,5 @@ class Updates(msgspec.Struct, tag=True):
     stats: Stats
 
 
-ToWorker = Start | Submit | Abort | Offers | Vocabulary
-FromWorker = Offer | Heartbeat | Capturing | Ready | Failed | Updates
+ToWorker = Start | Submit | Abort | Vocabulary
+FromWorker = Heartbeat | Capturing | Ready | Failed | Updates

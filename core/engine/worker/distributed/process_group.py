@@ -1,8 +1,10 @@
-"""Brings the ranks of one replica together. The first leads: it schedules, and sends each step to the others."""
+"""Connects the ranks of one replica. Rank 0 is the leader: it schedules, and sends each step to its followers."""
 
 import ipaddress
 import socket
 from dataclasses import dataclass, field
+
+from torch.distributed import PrefixStore
 
 from engine.config.parallel import RankInfo
 from engine.planner.plan import Plan
@@ -12,42 +14,48 @@ from engine.utils.process import Channel, listen, over_tcp
 from engine.worker.channel import WorkerChannel
 from engine.worker.distributed import collectives
 
-_SECONDS_TO_MEET = 90
+_RENDEZVOUS_SECONDS = 90
 
 
 @dataclass
 class ProcessGroup:
+    """A rank's channels for steps. Tensors go through `plan.parallel.collectives`."""
+
     followers: list[Channel] = field(default_factory=list)
-    """The leader's channels, by rank from 1 on."""
+    """On the leader, by rank from 1 on."""
     leader: Channel | None = None
+    """On a follower."""
 
 
-def assemble(plan: Plan, rank_info: RankInfo, link: WorkerChannel) -> ProcessGroup:
+def init_process_group(plan: Plan, rank_info: RankInfo, channel: WorkerChannel) -> ProcessGroup:
+    """Opens the channels and the collectives, and checks those with an all-reduce."""
     parallel = plan.parallel
-    rank, ranks = parallel.stage * parallel.size + parallel.rank, parallel.stages * parallel.size
-    if ranks == 1:
-        return ProcessGroup()
-    # One port for the store, and one for each follower's steps.
-    listeners = [] if rank else [listen(rank_info.address) for _ in range(ranks)]
+    rank = parallel.stage * parallel.size + parallel.rank
+    world_size = parallel.stages * parallel.size
+    group = ProcessGroup()
+    if world_size == 1:
+        return group
+    listeners = [] if rank else [listen(rank_info.address) for _ in range(world_size - 1)]  # one for each follower
     ports = [listener.getsockname()[1] for listener in listeners]
-    store = None if rank else collectives.host_store(listeners[0], ranks)
-    host, ports = link.agree((rank_info.address, ports))[0]
+    host, ports = channel.all_gather_object((rank_info.address, ports))[0]
     if ipaddress.ip_address(host).is_loopback:
         collectives.stay_on_loopback()
 
-    process_group = ProcessGroup()
-    with link.limited("meeting the other ranks", _SECONDS_TO_MEET):
+    with channel.time_limit("the rendezvous", _RENDEZVOUS_SECONDS):
         if rank:
-            process_group.leader = Channel(over_tcp(socket.create_connection((host, ports[rank]))), Step | Masks)
-            store = collectives.reach_store(host, ports[0], ranks)
-        for listener in listeners[1:]:
+            group.leader = Channel(over_tcp(socket.create_connection((host, ports[rank - 1]))), Step | Masks)
+        for listener in listeners:
             with listener:
-                process_group.followers.append(Channel(over_tcp(listener.accept()[0]), Sampled))
+                group.followers.append(Channel(over_tcp(listener.accept()[0]), Sampled))
+        store = PrefixStore("collectives", channel.store)
         sizes = {"rank": rank, "tensor_size": parallel.size, "stages": parallel.stages}
         parallel.collectives = collectives.Collectives(plan.backend, store, **sizes)
-    link.agree(None)
-    with link.limited("the first all-reduce", _SECONDS_TO_MEET):
+    channel.all_gather_object(None)  # a barrier, so that the next time limit starts together
+    with channel.time_limit("the first all-reduce", _RENDEZVOUS_SECONDS):
         counted = parallel.collectives.count_ranks(plan.placement.device)
-    if counted != ranks:
-        raise EngineError(f"An all-reduce of {ranks} ones gave {counted}. Try NCCL_P2P_DISABLE=1.")
-    return process_group
+    if counted != world_size:
+        raise EngineError(f"An all-reduce of {world_size} ones gave {counted}. Try NCCL_P2P_DISABLE=1.")
+    return group
+
+
+assemble = init_process_group
