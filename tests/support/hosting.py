@@ -10,7 +10,6 @@ from unittest import mock
 
 import msgspec
 import torch
-from engine_models.decoder import Decoder
 
 from engine import SamplingParams
 from engine.config.options import parse_options
