@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from huggingface_hub import constants
+from safetensors.torch import load_file
 
 from engine import EngineError
 from engine.frontend.tokenizer.tokenizer import Tokenizer
@@ -148,3 +149,10 @@ def test_without_the_hub_a_cached_model_loads_and_another_fails_within_seconds(t
         with pytest.raises(EngineError, match=r"refused.*Check the network"):
             read("org/other")
     assert time.monotonic() - began < 15  # the client's own retries take 23 s a file
+
+
+def test_tensor_names_come_from_the_headers(folder):
+    assert Source(str(folder)).tensor_names() == set(load_file(folder / WEIGHTS))
+    (folder / WEIGHTS).write_bytes(b"cut")
+    with pytest.raises(EngineError, match="damaged or cut short"):
+        Source(str(folder)).tensor_names()

@@ -45,6 +45,18 @@ def download(name: str, file: str, revision: str | None, cache: str | None = Non
         raise EngineError(_explain(name, file, revision, error)) from None
 
 
+def tensor_names(name: str, file: str, revision: str | None, cache: str | None) -> list[str]:
+    """The names in a remote safetensors file's header. Empty if the file is cached, or the hub will not say."""
+    if isinstance(huggingface_hub.try_to_load_from_cache(name, file, cache, revision), str):
+        return []
+    if why_unreachable(name, revision):
+        return []
+    try:
+        return list(huggingface_hub.parse_safetensors_file_metadata(name, file, revision=revision).tensors)
+    except Exception:  # a mirror may not serve ranges, and `download` explains any other failure
+        return []
+
+
 def _explain(name: str, file: str, revision: str | None, error: BaseException) -> str:
     if isinstance(error, errors.GatedRepoError):
         return f"{name} is gated. Accept its terms on its page on the hub, then run `hf auth login` or set HF_TOKEN."

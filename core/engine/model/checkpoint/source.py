@@ -5,6 +5,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from engine.model.checkpoint import hub, mistakes
 from engine.model.checkpoint.settings import read_object
 from engine.model.checkpoint.textfile import check_readable, read_text
@@ -86,12 +88,24 @@ class Source:
                 Path(self._copy.name, path.name).symlink_to(path.absolute())
         return self._copy.name
 
-    def weight_files(self, download_dir: str | None = None) -> list[Path]:
-        """Follows the index, because repositories often hold a second copy of the weights beside it."""
+    def tensor_names(self, download_dir: str | None = None) -> frozenset[str]:
+        """The names of the checkpoint's tensors, found without downloading its weights."""
+        if not self._folder:
+            names = self._weight_map() or hub.tensor_names(self.name, _SINGLE, self.revision, download_dir)
+            if names:
+                return frozenset(names)
+        return frozenset(name for path in self.weight_files(download_dir) for name in _names_in(path))
+
+    def _weight_map(self) -> dict[str, str]:
+        """From each tensor's name to its file. Empty without an index."""
         index = self.read_json(_INDEX).get("weight_map", {})
         if not isinstance(index, dict) or not all(isinstance(name, str) for name in index.values()):
             raise EngineError(f"The weight_map in {_INDEX} does not name files. Download it again.")
-        names = sorted(set(index.values()))
+        return index
+
+    def weight_files(self, download_dir: str | None = None) -> list[Path]:
+        """The safetensors files, by the index if there is one: repositories often hold a second copy beside it."""
+        names = sorted(set(self._weight_map().values()))
         if not names and self._folder and not self.find(_SINGLE):
             own = [path.name for path in self._folder.glob("*.safetensors")]
             names = mistakes.whole_set(sorted(name for name in own if not name.startswith((".", "consolidated"))))
@@ -103,3 +117,10 @@ class Source:
                 raise EngineError(other or f"{self.name} has no {name}. {fix} --load-format dummy needs no weights.")
             paths.append(path)
         return paths
+
+
+def _names_in(path: Path) -> list[str]:
+    try:
+        return list(safe_open(path, framework="numpy").keys())
+    except (SafetensorError, OSError) as error:
+        raise EngineError(f"{path} is damaged or cut short ({error}). Download it again.") from None
