@@ -18,6 +18,7 @@ from engine.spec.mla import LatentAttentionKernel, LatentAttentionSpec, LatentAt
 from engine.spec.moe import MoeKernel, MoeSpec, MoeWeights, Routing
 from engine.spec.op import Case, Op
 from engine.spec.quantization import QuantizationMethod
+from engine.spec.reduce import ReduceKernel, ReduceSpec, ReduceWeights, TensorParallelGroup
 from engine.spec.sampling import NO_TOKEN, SamplingBatch, SamplingKernel, SamplingSpec
 from engine.spec.step_inputs import StepInput
 from engine.spec.target import Build, Family, Target, Toolchain
@@ -66,6 +67,9 @@ __all__ = [
     "QueryGrowth",
     "Random",
     "Reader",
+    "ReduceKernel",
+    "ReduceSpec",
+    "ReduceWeights",
     "Refusal",
     "Routing",
     "RowMajor",
@@ -77,6 +81,7 @@ __all__ = [
     "StepInput",
     "Stored",
     "Target",
+    "TensorParallelGroup",
     "Toolchain",
     "Tunable",
     "WeightFormat",

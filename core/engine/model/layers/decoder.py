@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -83,6 +84,9 @@ class DecoderNames:
     feed_forward_norm: str = "post_attention_layernorm"
     final_norm: str = "model.norm"
     head: str = "lm_head"
+    attention_post_norm: str | None = None
+    feed_forward_post_norm: str | None = None
+    """Set these two if a sublayer's update is normalised before it is added to the residual, as in Gemma."""
 
 
 class PredictorNames(NamedTuple):
@@ -125,10 +129,12 @@ class Decoder(Model):
         def make_block(index: int, block: str) -> tuple[Sublayer, Sublayer]:
             first = attention(index, block, norm(f"{block}.{names.attention_norm}"))
             second = feed_forward(index, block, norm(f"{block}.{names.feed_forward_norm}"))
-            for sublayer in (first, second):
+            for sublayer, post_norm in ((first, names.attention_post_norm), (second, names.feed_forward_post_norm)):
                 if not isinstance(sublayer, Sublayer) or not hasattr(sublayer, "reduce"):
                     raise TypeError(f"{block} was given {sublayer!r}, which is not a Sublayer with a `reduce`")
                 self.captures_prefill &= sublayer.captures_prefill
+                if post_norm:
+                    sublayer.reduce.set_post_norm(norm(f"{block}.{post_norm}"))
             return first, second
 
         self.max_length = max_length
@@ -146,6 +152,9 @@ class Decoder(Model):
         for index in context.parallel.blocks(config.num_hidden_layers):
             first, second = make_block(index, f"{prefix}{names.blocks}.{index}")
             self._sublayers += [(f"layers.{index}.attention", first), (f"layers.{index}.feed_forward", second)]
+        for (_, earlier), (_, later) in pairwise(self._sublayers):
+            if not earlier.reduce.folded and (released := later.release_norm()):
+                earlier.reduce.set_next_norm(released)
         self.head = Head(
             context,
             prefix + names.head,

@@ -54,6 +54,7 @@ class Head(Linear):
         self.tied_to = embedding if tied and self.spec.weight_format == DENSE else None
         self._widths = [len(share) for share in context.parallel.shares(embedding.vocab_size)]
         self.final_norm = norm
+        self._parallel = context.parallel
         self._name = name
         self._embedding = embedding
         self._scale = scale

@@ -1,24 +1,59 @@
-"""The step between two sublayers: all-reduce the update, and add it to the residual."""
+"""The step between two sublayers: all-reduce the update, add it to the residual, and apply the next norm."""
 
 from torch import Tensor
 
-from engine.model.layers.base import Context
+from engine.model.checkpoint.stored import Reader
+from engine.model.layers.base import Context, Layer, RmsNorm
+from engine.spec.reduce import ReduceKernel, ReduceSpec, ReduceWeights
 
 
-class Reduce:
-    """residual += all_reduce(update). On one rank it is folded into the GEMM before it, and does nothing."""
+class Reduce(Layer):
+    """residual += post_norm(all_reduce(update)), and then the next sublayer's norm. The frame sets both norms.
+
+    On one rank and without a post-norm it is folded into the GEMMs before and after it, and is not in the plan.
+    """
 
     def __init__(self, context: Context, hidden_size: int) -> None:
-        self._parallel = context.parallel
+        super().__init__(context, None, [])
+        self._context = context
+        self._hidden_size = hidden_size
+        self._post_norm: RmsNorm | None = None
+        self._norm: RmsNorm | None = None
+        self._declare()
 
-    @property
-    def folded(self) -> bool:
-        """Whether the update is added straight to the residual."""
-        return self._parallel.size == 1
+    def set_post_norm(self, norm: RmsNorm) -> None:
+        """Normalises the update before it is added. Only called before planning."""
+        self._post_norm = norm
+        self._declare()
+
+    def set_next_norm(self, norm: RmsNorm) -> None:
+        """Takes over the norm that the next sublayer released. Only called before planning, and not if folded."""
+        self._norm = norm
+        self._declare()
+
+    def _declare(self) -> None:
+        context = self._context
+        self.folded = context.parallel.size == 1 and self._post_norm is None
+        """Whether the sublayer adds its update straight to the residual, and this is never called."""
+        if self.folded:
+            return
+        self.spec = ReduceSpec(
+            hidden_size=self._hidden_size,
+            ranks=context.parallel.size,
+            dtype=context.dtype,
+            residual_dtype=context.residual_dtype,
+            post_norm=self._post_norm.spec if self._post_norm else None,
+            norm=self._norm.spec if self._norm else None,
+        )
+        self._redeclare([norm.stored(self._hidden_size) for norm in (self._post_norm, self._norm) if norm])
+
+    def load(self, reader: Reader, kernel: ReduceKernel) -> None:
+        self._kernel = kernel
+        self._weights = ReduceWeights(
+            self._post_norm.read(reader, self._hidden_size) if self._post_norm else None,
+            self._norm.read(reader, self._hidden_size) if self._norm else None,
+        )
 
     def __call__(self, update: Tensor, residual: Tensor) -> Tensor:
         """Returns the next sublayer's input, and leaves `update` zeroed."""
-        self._parallel.all_reduce(update)
-        residual.add_(update)
-        update.zero_()
-        return residual
+        return self._kernel(update, residual, self._weights, self._context.parallel)

@@ -30,11 +30,11 @@ class Sublayer(ABC):
         """Gives up its input norm, if it can, for the `Reduce` before it to apply. Only called before planning."""
         return None
 
-    def __call__(self, residual: Tensor, batch: Batch | None = None) -> None:
-        """Updates `residual`, [tokens, hidden_size], in place."""
+    def __call__(self, stream: Tensor, batch: Batch | None = None) -> None:
+        """Updates the residual `stream`, [tokens, hidden_size], in place."""
         if self.reduce.folded:
-            self.add_update(residual, batch, residual)
+            self.add_update(stream, batch, stream)
             return
-        update = torch.zeros_like(residual)
-        self.add_update(residual, batch, update)
-        self.reduce(update, residual)
+        update = torch.zeros_like(stream)
+        self.add_update(stream, batch, update)
+        self.reduce(update, stream)

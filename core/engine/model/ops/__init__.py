@@ -7,7 +7,16 @@ from engine.model.ops.gdn import DeltaRuleOp
 from engine.model.ops.linear import LinearOp
 from engine.model.ops.mla import LatentAttentionOp
 from engine.model.ops.moe import MoeOp
+from engine.model.ops.reduce import ReduceOp
 from engine.model.ops.sampling import SamplingOp
 from engine.spec.op import Op
 
-OPS: list[Op[Any]] = [LinearOp(), MoeOp(), PagedAttentionOp(), LatentAttentionOp(), DeltaRuleOp(), SamplingOp()]
+OPS: list[Op[Any]] = [
+    LinearOp(),
+    MoeOp(),
+    PagedAttentionOp(),
+    LatentAttentionOp(),
+    DeltaRuleOp(),
+    ReduceOp(),
+    SamplingOp(),
+]

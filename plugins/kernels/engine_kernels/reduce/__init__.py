@@ -1,0 +1,1 @@
+"""The residual add and the norms that follow an all-reduce."""
