@@ -18,9 +18,9 @@ from engine.frontend.chat.parser import Parser
 from engine.frontend.chat.template import ChatTemplate, Conversation
 from engine.frontend.reply import Reply
 from engine.scheduler.request import Request
-from engine.server.openai.chat import Chat
+from engine.server.openai.chat import ChatRequest
 from engine.server.openai.chat_writer import ChatWriter
-from engine.server.protocol.choice import Choice, Reading
+from engine.server.protocol.choice import Choice, ParseOptions
 from engine.utils.console import log
 from engine.worker.structured.guide import Compiler, Guide
 from engine.worker.structured.vocabulary import read_vocabulary
@@ -80,8 +80,8 @@ def message_from(name, chunks, *, thinking=False, stream=True):
     """Through the chat route's writer, with the deltas added up as a client would."""
     reply = Reply(Request(id=0, prompt=[0], max_tokens=1), 0, SamplingParams(), None)
     parser = Parser(REASONING[PAIRS[name]], TOOLS[name], NAMES, thinking=thinking)
-    choice = Choice(0, reply, parser, Reading(TOOLS[name].call_id or Reading.call_id))
-    writer = ChatWriter("model", Chat(messages=[ASK], stream=stream), [choice])
+    choice = Choice(0, reply, parser, ParseOptions(TOOLS[name].call_id or ParseOptions.call_id))
+    writer = ChatWriter("model", ChatRequest(messages=[ASK], stream=stream), [choice])
     message = {"role": "assistant", "content": "", "reasoning": "", "tool_calls": []}
     for left, chunk in zip(range(len(chunks) - 1, -1, -1), chunks, strict=True):
         reply.output.text += chunk

@@ -19,7 +19,7 @@ from engine.frontend.tokenizer.tokenizer import Tokenizer
 from engine.layers import Decoder, Model
 from engine.model.checkpoint.source import Source
 from engine.scheduler.request import Request, Update
-from engine.server.openai.chat import Chat
+from engine.server.openai.chat import ChatRequest
 from engine.server.openai.chat_writer import ChatWriter
 from engine.server.protocol.choice import Choice
 from engine.worker import memory, startup
@@ -34,7 +34,7 @@ def over_the_wire(message):
 
 
 def writer_for(reply, parser=None, *, stream=True):
-    return ChatWriter("model", Chat(messages=[], stream=stream), [Choice(0, reply, parser)])
+    return ChatWriter("model", ChatRequest(messages=[], stream=stream), [Choice(0, reply, parser)])
 
 
 class Host:

@@ -132,8 +132,8 @@ class EngineClient:
             return None
         return min(ready, key=lambda each: each.max_length)
 
-    def teach(self, vocabulary: Vocabulary) -> None:
-        """Must come before any request with a grammar."""
+    def send_vocabulary(self, vocabulary: Vocabulary) -> None:
+        """Gives each leader the tokens' bytes, which it needs before any request with a grammar."""
         for leader in range(0, len(self._channels), self._size):
             self._send(leader, vocabulary)
 

@@ -1,10 +1,12 @@
-"""What `LLM` and the server share: a tokenizer, a worker, and the checks between them."""
+"""What `LLM` and the server share: the tokenizer, the engine client, and the checks between them."""
 
 import itertools
 import numbers
 import random
+import threading
 import time
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -26,9 +28,14 @@ from engine.scheduler.step import Sampling
 from engine.utils.errors import RequestError
 from engine.worker.structured.vocabulary import read_vocabulary
 
+_MIN_TOKENIZED = 2**18
+
 
 class Frontend:
-    """Not thread-safe, except for `prepare` and the parts and checks that it uses."""
+    """Turns prompts into the engine's requests, and its tokens into replies.
+
+    `encode`, `grammar` and `prepare` may run in any thread. `submit`, `abort` and `receive` must share one.
+    """
 
     def __init__(self, options: Options) -> None:
         options = run_if_other_host(options)
@@ -39,7 +46,7 @@ class Frontend:
         self._suggested = read_suggested(options, generation)
         self.defaults = self._suggested.sampling
         """The sampling settings that the checkpoint suggests."""
-        self.worker = EngineClient(options)
+        self.engine = EngineClient(options)
         try:
             apart = options.tokenizer or options.tokenizer_revision
             tokenizer_source = (
@@ -51,11 +58,14 @@ class Frontend:
             else:
                 pick_formats(options, "")  # a wrong name is still an error
             vocabulary = self._tokenizer and read_vocabulary(self._tokenizer.original.backend_tokenizer)
-            ready = self.worker.wait_until_ready()
+            ready = self.engine.wait_until_ready()
         except BaseException:
-            self.worker.close()
+            self.engine.close()
             raise
-        self.max_length, self.vocab_size = ready.max_length, ready.vocab_size
+        self.max_length = ready.max_length
+        self.vocab_size = ready.vocab_size
+        self.max_tokenized = max(2 * ready.max_length, _MIN_TOKENIZED)
+        """The limit on text that need not fit the context."""
         # Checkpoints disagree with themselves about which tokens end a reply, so each of them does.
         ends = [values.get("eos_token_id") for values in (config, config.get("text_config") or {}, generation)]
         ends.append(self._tokenizer and self._tokenizer.original.eos_token_id)
@@ -65,10 +75,10 @@ class Frontend:
         if vocabulary and self._ends:
             vocabulary = vocabulary.for_model(self.vocab_size, self._ends)
             self._checker = Checker(vocabulary)
-            self.worker.teach(vocabulary)
+            self.engine.send_vocabulary(vocabulary)
 
     def close(self) -> None:
-        self.worker.close()
+        self.engine.close()
         if self._checker:
             self._checker.close()
 
@@ -88,30 +98,42 @@ class Frontend:
     @property
     def stats(self) -> Stats:
         """Summed over the replicas, as of the last `receive`."""
-        return add_up(list(self.worker.stats.values()))
+        return add_up(list(self.engine.stats.values()))
 
-    def encode(self, prompt: str, params: SamplingParams, *, add_special_tokens: bool) -> list[int]:
-        """Refuses a prompt that is far too long without tokenizing all of it, which could take gigabytes."""
-        if not params.truncate_prompt_tokens and self.tokenizer.far_exceeds(prompt, self.max_length):
-            limit = f"This model's maximum context length is {self.max_length} tokens."
-            raise RequestError(f"{limit} The prompt has far more. Shorten the prompt.", "prompt")
+    def encode(self, prompt: str, params: SamplingParams | None, *, add_special_tokens: bool) -> list[int]:
+        """A prompt's token ids. One that is far too long is refused early: tokenizing it could take gigabytes.
+
+        The limit is the context, or `max_tokenized` for a prompt that is truncated or, without `params`, only counted.
+        """
+        if params and not params.truncate_prompt_tokens:
+            if self.tokenizer.far_exceeds(prompt, self.max_length):
+                limit = f"This model's maximum context length is {self.max_length} tokens."
+                raise RequestError(f"{limit} The prompt has far more. Shorten the prompt.", "prompt")
+        elif self.tokenizer.far_exceeds(prompt, self.max_tokenized):
+            raise RequestError(f"The prompt has far more than {self.max_tokenized} tokens. Shorten it.", "prompt")
         return self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
 
-    def prepare(
+    def prepare(self, prompt: Sequence[int], params: SamplingParams, **settings: Any) -> list[Reply]:
+        """`prepare_many` for one prompt."""
+        return self.prepare_many([prompt], params, **settings)
+
+    def prepare_many(
         self,
-        prompt: Sequence[int],
+        prompts: Sequence[Sequence[int]],
         params: SamplingParams,
         *,
         cut_to_fit: bool,
         cache_salt: str | None = None,
         priority: int = 0,
+        grammar: str | None = None,
         reasoning_ends: Sequence[int] = (),
     ) -> list[Reply]:
-        """Checks a request, and returns its `n` replies for `submit`. A grammar can take a second: use a thread.
+        """Checks a request, and returns `n` replies to each prompt, for `submit`. What they share is made once.
 
-        With `reasoning_ends`, the grammar begins after the first of those tokens is sampled.
+        `grammar` is a result of `self.grammar`, in place of `params.structured_outputs`. With `reasoning_ends`, the
+        grammar begins after the first of those tokens is sampled.
         """
-        tokens, max_tokens = self._fit(prompt, params, cut_to_fit)
+        fitted = [self._fit(prompt, params, cut_to_fit) for prompt in prompts]
         for name in ("logprobs", "prompt_logprobs"):
             if (getattr(params, name) or 0) > (most := self._options.max_logprobs):
                 raise RequestError(f"At most {most} {name} are allowed. Ask for fewer, or raise --max-logprobs.", name)
@@ -122,12 +144,13 @@ class Frontend:
         if params.stop:
             _ = self.tokenizer
         stop_tokens = frozenset(self.checked(params.stop_token_ids or [], "stop_token_ids"))
-        sampling = self._sampling(params, len(tokens), stop_tokens | self._ends)
-        grammar = self.grammar(params.structured_outputs) if params.structured_outputs else None
+        sampling = self._sampling(params, stop_tokens | self._ends)
+        if params.structured_outputs:
+            grammar = self.grammar(params.structured_outputs)
         shared = Request(
             id=-1,
-            prompt=tokens,
-            max_tokens=max_tokens,
+            prompt=[],
+            max_tokens=0,
             # Nothing can follow the end of a grammar.
             stop_tokens=stop_tokens if params.ignore_eos and not grammar else stop_tokens | self._ends,
             prompt_logprobs=params.prompt_logprobs,
@@ -137,10 +160,12 @@ class Frontend:
             reasoning_ends=frozenset(reasoning_ends),
         )
         replies = []
-        for index in range(params.n):
-            seed = self._seeds.getrandbits(64) if params.seed is None else (params.seed + index) % 2**64
-            request = replace(shared, id=next(self._ids), sampling=replace(sampling, seed=seed))
-            replies.append(Reply(request, index, params, self._tokenizer))
+        for tokens, max_tokens in fitted:
+            for index in range(params.n):
+                seed = self._seeds.getrandbits(64) if params.seed is None else (params.seed + index) % 2**64
+                own = replace(sampling, seed=seed, banned_before=len(tokens) + params.min_tokens)
+                request = replace(shared, id=next(self._ids), prompt=tokens, max_tokens=max_tokens, sampling=own)
+                replies.append(Reply(request, index, params, self._tokenizer))
         return replies
 
     def _fit(self, prompt: Sequence[int], params: SamplingParams, cut_to_fit: bool) -> tuple[list[int], int]:
@@ -162,16 +187,16 @@ class Frontend:
             raise RequestError("The prompt is empty. Send at least one token.", "prompt")
         return self.checked(prompt, "prompt"), min(params.max_tokens or room, self._suggested.longest or room, room)
 
-    def _sampling(self, params: SamplingParams, prompt_length: int, stop_tokens: frozenset[int]) -> Sampling:
+    def _sampling(self, params: SamplingParams, stop_tokens: frozenset[int]) -> Sampling:
         self.checked(list(params.logit_bias or ()), "logit_bias")
         banned = sorted(stop_tokens) if params.min_tokens else []
         if len(banned) == self.vocab_size:
             raise RequestError("Every token is a stop token, so min_tokens cannot be met.", "min_tokens")
         settings = {name: getattr(params, name) for name in Sampling.__struct_fields__ if hasattr(params, name)}
-        return Sampling(**settings, banned=banned, banned_before=prompt_length + params.min_tokens)
+        return Sampling(**settings, banned=banned)
 
-    def grammar(self, form: StructuredOutputsParams) -> str:
-        """In Lark, and known to compile."""
+    def grammar(self, form: StructuredOutputsParams, cancelled: threading.Event | None = None) -> str:
+        """The form as a Lark grammar that is known to compile. It can take seconds, until `cancelled` is set."""
         _ = self.tokenizer
         if not self._checker:
             raise RequestError(
@@ -179,7 +204,7 @@ class Frontend:
                 "--hf-overrides.",
                 "structured_outputs",
             )
-        return self._checker.check(form)
+        return self._checker.check(form, cancelled)
 
     def checked(self, tokens: Sequence[int], field: str) -> list[int]:
         try:
@@ -197,17 +222,17 @@ class Frontend:
         now = time.monotonic()
         for reply in replies:
             self._open[reply.request.id], reply.submitted_at = reply, now
-        self.worker.submit([reply.request for reply in replies])
+        self.engine.submit([reply.request for reply in replies])
 
     def abort(self, replies: Iterable[Reply]) -> None:
         """Does nothing to replies that have finished."""
         if ids := [reply.request.id for reply in replies if self._open.pop(reply.request.id, None)]:
-            self.worker.abort(ids)
+            self.engine.abort(ids)
 
     def receive(self, *, wait: bool = True) -> list[Reply]:
         """The replies that a step has changed, each once. It waits at most a second, so there may be none."""
         changed: dict[Reply, None] = {}
-        for update in self.worker.receive(wait=wait):
+        for update in self.engine.receive(wait=wait):
             if reply := self._open.get(update.id):
                 reply.add(update)
                 changed[reply] = None

@@ -1,8 +1,8 @@
-"""The routes."""
+"""The FastAPI application: the table of routes, and the small ones that need no model."""
 
-import asyncio
+import functools
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -12,20 +12,31 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
-from engine.server.anthropic.messages import CountTokens, Messages
+from engine.config.options import ServerOptions
+from engine.server.anthropic.messages import count_tokens, create_message
 from engine.server.dispatch import Dispatcher
-from engine.server.openai.chat import Chat
-from engine.server.openai.completions import Completion
-from engine.server.openai.responses import Responses
-from engine.server.openai.tokenize import Detokenize, Tokenize
-from engine.server.protocol.errors import Json, explain, json_response
-from engine.server.response import GenerationResponse
+from engine.server.openai.chat import create_chat_completion
+from engine.server.openai.completions import create_completion
+from engine.server.openai.responses import create_response
+from engine.server.openai.tokenize import detokenize, tokenize
+from engine.server.protocol.errors import Json, handle_error, json_response
+from engine.server.serving import Serving
 from engine.utils.errors import RequestError
 from engine.utils.version import __version__
 
+POST_ROUTES: dict[str, Callable[[Serving, Any], Coroutine[Any, Any, Response]]] = {
+    "/v1/completions": create_completion,
+    "/v1/chat/completions": create_chat_completion,
+    "/v1/responses": create_response,
+    "/v1/messages": create_message,
+    "/v1/messages/count_tokens": count_tokens,
+    "/tokenize": tokenize,
+    "/detokenize": detokenize,
+}
 
-class _QuickRequest(Request):
-    """Parsing holds up every stream, and msgspec reads a million token ids in an eighth of Python's time."""
+
+class _MsgspecRequest(Request):
+    """A request whose JSON msgspec parses, eight times as fast as `json`. Parsing holds up every stream."""
 
     async def json(self) -> Any:
         try:
@@ -34,18 +45,20 @@ class _QuickRequest(Request):
             return await super().json()
 
 
-class _QuickRoute(APIRoute):
+class _MsgspecRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         usual = super().get_route_handler()
 
         async def handle(request: Request) -> Response:
-            return await usual(_QuickRequest(request.scope, request.receive))
+            return await usual(_MsgspecRequest(request.scope, request.receive))
 
         return handle
 
 
-def make_app(dispatcher: Dispatcher, names: Sequence[str]) -> FastAPI:
-    front, started = dispatcher.front, int(time.time())
+def make_app(dispatcher: Dispatcher, settings: ServerOptions) -> FastAPI:
+    serving = Serving(dispatcher, settings)
+    names = serving.model_names
+    started = int(time.time())
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -53,36 +66,27 @@ def make_app(dispatcher: Dispatcher, names: Sequence[str]) -> FastAPI:
         yield
 
     app = FastAPI(title="engine", version=__version__, lifespan=lifespan)
-    app.router.route_class = _QuickRoute
+    app.router.route_class = _MsgspecRoute
     for kind in (RequestError, RequestValidationError, HTTPException):
-        app.add_exception_handler(kind, explain)
+        app.add_exception_handler(kind, handle_error)
 
-    def check(model: str | None = None) -> None:
-        if dispatcher.failure:
-            raise HTTPException(503, str(dispatcher.failure))
-        if model and model not in names:
-            raise HTTPException(404, f"The model `{model}` does not exist. This server has: {', '.join(names)}.")
+    for path, route in POST_ROUTES.items():
+        app.post(path, name=route.__name__, description=route.__doc__)(functools.partial(route, serving))
 
     def card(name: str) -> Json:
-        about = {"object": "model", "created": started, "owned_by": "engine", "max_model_len": front.max_length}
+        about = {
+            "object": "model",
+            "created": started,
+            "owned_by": "engine",
+            "max_model_len": serving.frontend.max_length,
+        }
         return {"id": name, **about}
-
-    # Templates, tokens and grammars take long enough to hold up every stream, so they get a thread.
-    async def generate(body: Completion | Chat | Responses | Messages) -> Response:
-        check(body.model)
-        return GenerationResponse(
-            dispatcher, await asyncio.to_thread(body.prepare, front, names[0]), stream=body.stream
-        )
-
-    async def look_up(body: Tokenize | Detokenize | CountTokens) -> Response:
-        check(body.model)
-        return json_response(await asyncio.to_thread(body.answer, front))
 
     @app.get("/health")
     @app.get("/ping")
     @app.post("/ping")
     async def health() -> Response:
-        check()
+        serving.check_model()
         return Response()
 
     @app.get("/version")
@@ -95,35 +99,7 @@ def make_app(dispatcher: Dispatcher, names: Sequence[str]) -> FastAPI:
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        check(name)
+        serving.check_model(name)
         return json_response(card(name or names[0]))
-
-    @app.post("/v1/completions")
-    async def completions(body: Completion) -> Response:
-        return await generate(body)
-
-    @app.post("/v1/chat/completions")
-    async def chat(body: Chat) -> Response:
-        return await generate(body)
-
-    @app.post("/v1/responses")
-    async def responses(body: Responses) -> Response:
-        return await generate(body)
-
-    @app.post("/v1/messages")
-    async def messages(body: Messages) -> Response:
-        return await generate(body)
-
-    @app.post("/v1/messages/count_tokens")
-    async def count_tokens(body: CountTokens) -> Response:
-        return await look_up(body)
-
-    @app.post("/tokenize")
-    async def tokenize(body: Tokenize) -> Response:
-        return await look_up(body)
-
-    @app.post("/detokenize")
-    async def detokenize(body: Detokenize) -> Response:
-        return await look_up(body)
 
     return app

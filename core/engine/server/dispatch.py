@@ -1,90 +1,113 @@
-"""Hands the worker's updates to the requests that wait for them, on the event loop."""
+"""Hands the engine's new tokens to the HTTP requests that wait for them, on the event loop."""
 
 import asyncio
 import time
 from collections import OrderedDict
-from collections.abc import AsyncGenerator, Sequence
-from contextvars import ContextVar
+from collections.abc import AsyncIterator, Sequence
 
 from engine.frontend.frontend import Frontend
 from engine.frontend.reply import Reply
+from engine.server.context import current_request
 from engine.server.request_metrics import RequestMetrics
 from engine.utils.errors import EngineError
 
-arrival = ContextVar[float]("arrival")
-"""When the request's headers came, so that its latency includes reading and tokenizing it."""
 
+class Generation:
+    """The replies of one HTTP request. It notes which have grown, so a slow client has no queue of tokens."""
 
-class _Mailbox:
-    """A slow client costs no memory: its news is a set of replies, not a queue of tokens."""
+    def __init__(self, replies: Sequence[Reply]) -> None:
+        self.replies = replies
+        self.arrival = current_request.get().arrival
+        self._changed: OrderedDict[Reply, None] = OrderedDict()
+        self._wake = asyncio.Event()
+        self._failure: EngineError | None = None
 
-    def __init__(self) -> None:
-        self.changed: OrderedDict[Reply, None] = OrderedDict()
-        self.flag = asyncio.Event()
-        self.arrived = arrival.get(time.monotonic())
+    def notify(self, reply: Reply) -> None:
+        self._changed[reply] = None
+        self._wake.set()
+
+    def fail(self, error: EngineError) -> None:
+        self._failure = error
+        self._wake.set()
+
+    async def __aiter__(self) -> AsyncIterator[Reply]:
+        """Yields each reply when it has grown, until all have finished. Raises EngineError if one fails."""
+        unfinished = len(self.replies)
+        while unfinished:
+            if self._failure:
+                raise self._failure
+            if not self._changed:
+                self._wake.clear()
+                await self._wake.wait()
+                continue
+            reply, _ = self._changed.popitem(last=False)
+            if reply.output.finish_reason == "error":
+                raise EngineError(reply.output.stop_reason)
+            unfinished -= reply.output.finished()
+            yield reply
 
 
 class Dispatcher:
-    def __init__(self, front: Frontend, model_name: str) -> None:
-        self.front = front
-        self.metrics = RequestMetrics(model_name, front.max_length)
+    """Submits replies to the frontend, and routes its updates to their `Generation`."""
+
+    def __init__(self, frontend: Frontend, model_name: str) -> None:
+        self.frontend = frontend
+        self.metrics = RequestMetrics(model_name, frontend.max_length)
         self.failure: EngineError | None = None
-        self._mailboxes: dict[Reply, _Mailbox] = {}
+        self.waiters: set[asyncio.Future[None]] = set()
+        """Futures to resolve if the engine fails, for requests that are not submitted yet."""
+        self._generations: dict[Reply, Generation] = {}
 
     def start(self) -> None:
-        asyncio.get_running_loop().add_reader(self.front.worker, self._deliver)
+        asyncio.get_running_loop().add_reader(self.frontend.engine, self._deliver)
         self._tick()
 
     def count_open(self) -> int:
         """Replies that wait or run."""
-        return len(self._mailboxes)
+        return len(self._generations)
+
+    def submit(self, replies: Sequence[Reply]) -> Generation:
+        """Starts the replies. Those that are left when the current task ends, or is cancelled, are aborted."""
+        generation = Generation(replies)
+        self._generations.update(dict.fromkeys(replies, generation))
+        if task := asyncio.current_task():
+            task.add_done_callback(lambda _: self._close(generation))
+        if self.failure:
+            generation.fail(self.failure)
+        self.frontend.submit(replies)
+        return generation
 
     def fail(self, error: EngineError) -> None:
         """Ends every request, open or to come, with this error."""
-        if not self.failure:
-            self.failure = error
-            asyncio.get_running_loop().remove_reader(self.front.worker)
-            for mailbox in self._mailboxes.values():
-                mailbox.flag.set()
+        if self.failure:
+            return
+        self.failure = error
+        asyncio.get_running_loop().remove_reader(self.frontend.engine)
+        for generation in self._generations.values():
+            generation.fail(error)
+        for waiter in self.waiters:
+            waiter.set_result(None)
+
+    def _close(self, generation: Generation) -> None:
+        self.frontend.abort(generation.replies)
+        for reply in generation.replies:
+            del self._generations[reply]
+            self.metrics.on_close(reply)
 
     def _tick(self) -> None:
-        """A rank's silence shows only if somebody looks."""
+        """Polls every second, because a rank that has gone silent wakes no reader."""
         if not self.failure:
             self._deliver()
             asyncio.get_running_loop().call_later(1, self._tick)
 
     def _deliver(self) -> None:
         try:
-            changed, now = self.front.receive(wait=False), time.monotonic()
+            changed = self.frontend.receive(wait=False)
         except EngineError as error:
             self.fail(error)
             return
+        now = time.monotonic()
         for reply in changed:
-            mailbox = self._mailboxes[reply]
-            mailbox.changed[reply] = None
-            mailbox.flag.set()
-            self.metrics.on_tokens(reply, mailbox.arrived, now)
-
-    async def run(self, replies: Sequence[Reply]) -> AsyncGenerator[Reply]:
-        """Yields each reply when it has grown. Closing or cancelling this aborts those that are left."""
-        mailbox, left = _Mailbox(), len(replies)
-        self._mailboxes.update(dict.fromkeys(replies, mailbox))
-        self.front.submit(replies)
-        try:
-            while left:
-                if self.failure:
-                    raise self.failure
-                if not mailbox.changed:
-                    mailbox.flag.clear()
-                    await mailbox.flag.wait()
-                    continue
-                reply, _ = mailbox.changed.popitem(last=False)
-                if reply.output.finish_reason == "error":
-                    raise EngineError(reply.output.stop_reason)
-                left -= reply.output.finished()
-                yield reply
-        finally:
-            self.front.abort(replies)
-            for reply in replies:
-                del self._mailboxes[reply]
-                self.metrics.on_close(reply)
+            generation = self._generations[reply]
+            generation.notify(reply)
+            self.metrics.on_tokens(reply, generation.arrival, now)

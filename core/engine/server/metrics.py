@@ -43,7 +43,7 @@ class _SchedulerMetrics(Collector):
         self._counters = _COUNTERS | (_SPECULATION if options.speculation else {})
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._dispatcher.front.stats
+        stats = self._dispatcher.frontend.stats
         options = self._options
         names, labels = list(self._labels), list(self._labels.values())
         for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, self._counters)):

@@ -1,4 +1,4 @@
-"""What a request must pass before any route sees it. Replies go out untouched, so a stream pays nothing."""
+"""ASGI middleware: API keys, the queue's limit, the body's size and depth, and cancellation at a hang-up."""
 
 import asyncio
 import hashlib
@@ -13,13 +13,13 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from engine.config.options import ServerOptions
-from engine.server.dispatch import arrival
+from engine.server.context import RequestContext, current_request
 from engine.server.nesting import Nesting
-from engine.server.protocol.errors import error_body
+from engine.server.protocol.errors import error_body, queue_full
 
 DEEPEST_JSON = 100
-_SECONDS_FOR_A_PIECE = 60  # of a body; an upload that has stalled holds a place in the queue
-_SLOWEST_UPLOAD = 1024  # bytes a second, and so does one that trickles
+_SECONDS_FOR_A_PIECE = 60  # of a body; a stalled or trickling upload holds a place in the queue
+_SLOWEST_UPLOAD = 1024  # bytes a second
 _PUBLIC = ("/health", "/ping", "/metrics")
 _RETRY = {"retry-after": "1"}
 
@@ -42,19 +42,18 @@ class Guards:
         route = path.removeprefix(self._root) if path.startswith(f"{self._root}/") else path
         scope = {**scope, "root_path": self._root, "path": self._root + route}
         headers, posted = Headers(scope=scope), scope["method"] == "POST"
-        arrival.set(time.monotonic())
+        current_request.set(RequestContext())
         self.open_requests += posted
         try:
             self._admit(route, headers, posted)
-            if posted:
-                receive = await self._read_body(headers, receive)
+            body = await self._read_body(headers, receive) if posted else b""
         except HTTPException as refusal:
-            body = error_body(route, refusal.detail, refusal.status_code)
-            await JSONResponse(body, refusal.status_code, refusal.headers)(scope, receive, send)
+            error = error_body(route, refusal.detail, refusal.status_code)
+            await JSONResponse(error, refusal.status_code, refusal.headers)(scope, receive, send)
         except ClientDisconnect:
             pass
         else:
-            await self._app(scope, receive, send)
+            await self._serve_until_hang_up(scope, body, receive, send)
         finally:
             self.open_requests -= posted
 
@@ -65,23 +64,21 @@ class Guards:
         if self.draining and route not in ("/metrics", "/load"):
             raise HTTPException(503, "The server is shutting down. Try again.", _RETRY | {"connection": "close"})
         most = self._options.max_num_queued_reqs
-        if posted and (self.open_requests > most or self._count_replies() >= most):
-            message = f"The queue is full, with {most} requests. Try again shortly, or raise --max-num-queued-reqs."
-            raise HTTPException(429, message, _RETRY)
+        if posted and route not in _PUBLIC and (self.open_requests > most or self._count_replies() >= most):
+            raise queue_full(most)
 
     def _has_key(self, headers: Headers) -> bool:
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        offers = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-        digests = [_digest(offer.encode("latin-1").strip()) for offer in offers]
+        given = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        digests = [_digest(key.encode("latin-1").strip()) for key in given]
         return sum(hmac.compare_digest(digest, key) for digest in digests for key in self._keys) > 0
 
-    async def _read_body(self, headers: Headers, receive: Receive) -> Receive:
-        """Returns a `receive` that starts with the checked body."""
+    async def _read_body(self, headers: Headers, receive: Receive) -> bytes:
         declared = headers.get("content-length", "")
         self._check_size(int(declared) if declared.isdecimal() else 0)
         body, nesting, more = bytearray(), Nesting(), True
         while more:
-            behind = time.monotonic() - arrival.get() - len(body) / _SLOWEST_UPLOAD
+            behind = time.monotonic() - current_request.get().arrival - len(body) / _SLOWEST_UPLOAD
             try:
                 async with asyncio.timeout(_SECONDS_FOR_A_PIECE - max(behind, 0)):
                     message = await receive()
@@ -98,12 +95,28 @@ class Guards:
             nesting.add(piece)
             if nesting.deepest > DEEPEST_JSON:
                 raise HTTPException(400, f"The body's JSON nests more than {DEEPEST_JSON} levels deep. Flatten it.")
-        unread = [bytes(body)]
+        current_request.get().body_bytes = len(body)
+        return bytes(body)
+
+    async def _serve_until_hang_up(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        """Runs the route in a task of its own, which a hang-up cancels at whatever step it has reached."""
+        unread = [body]
 
         async def replay() -> Message:
             return {"type": "http.request", "body": unread.pop()} if unread else await receive()
 
-        return replay
+        async def serve() -> None:
+            await self._app(scope, replay, send)
+
+        async def watch_client() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            route.cancel()
+
+        async with asyncio.TaskGroup() as tasks:
+            route = tasks.create_task(serve())
+            watcher = tasks.create_task(watch_client())
+            route.add_done_callback(lambda _: watcher.cancel())
 
     def _check_size(self, size: int) -> None:
         if size > (most := self._options.max_body_bytes):

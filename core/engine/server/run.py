@@ -38,9 +38,9 @@ def serve(options: Options, settings: ServerOptions) -> None:
     run_if_other_host(options)  # the others take no port
     tls = tls_context(settings)
     with bind(settings) as listener:
-        front = Frontend(options)
+        frontend = Frontend(options)
         try:
-            server = _assemble(front, options, settings)
+            server = _assemble(frontend, options, settings)
             server.config.ssl = tls
             quieten_collector()
             sys.setswitchinterval(_SECONDS_A_TURN)
@@ -48,12 +48,12 @@ def serve(options: Options, settings: ServerOptions) -> None:
             server.run([listener])
             server.raise_cause()
         finally:
-            front.close()
+            frontend.close()
 
 
-def _assemble(front: Frontend, options: Options, settings: ServerOptions) -> DrainingServer:
-    dispatcher = Dispatcher(front, settings.served_model_name[0])
-    routes = make_app(dispatcher, settings.served_model_name)
+def _assemble(frontend: Frontend, options: Options, settings: ServerOptions) -> DrainingServer:
+    dispatcher = Dispatcher(frontend, settings.served_model_name[0])
+    routes = make_app(dispatcher, settings)
     if settings.disable_fastapi_docs:
         pages = (routes.docs_url, routes.redoc_url, routes.openapi_url, routes.swagger_ui_oauth2_redirect_url)
         routes.routes[:] = [route for route in routes.routes if getattr(route, "path", "") not in pages]

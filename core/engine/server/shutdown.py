@@ -35,7 +35,7 @@ class DrainingServer(uvicorn.Server):
         await super().on_tick(counter)
         guards, now = self._guards, time.monotonic()
         if self._stats_logger:
-            self._stats_logger.tick(self._dispatcher.front.stats, now)
+            self._stats_logger.tick(self._dispatcher.frontend.stats, now)
         if self._dispatcher.failure and not self._failure:
             self._failure, self._deadline = self._dispatcher.failure, min(self._deadline, now + _SECONDS_OF_503)
         if self._signals and not guards.draining:

@@ -1,6 +1,7 @@
 """The process in which `Checker` tries grammars."""
 
 import contextlib
+import os
 import re
 import resource
 import threading
@@ -39,6 +40,7 @@ def _answer(front: Channel) -> NoReturn:
 
 def main() -> None:
     front = connect_to_parent(Vocabulary | Form)
+    os.nice(10)  # replies under way come first
     for kind, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, _MEMORY_BYTES)):
         with contextlib.suppress(ValueError):  # it is lower already
             resource.setrlimit(kind, (most, most))

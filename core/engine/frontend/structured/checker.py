@@ -6,10 +6,11 @@ front or in a worker, that would cost everyone their requests.
 
 import contextlib
 import dataclasses
-import functools
 import json
 import threading
+import time
 import weakref
+from collections import OrderedDict
 
 import msgspec
 
@@ -21,7 +22,8 @@ from engine.worker.structured.vocabulary import Vocabulary
 
 _MOST_CHARACTERS = 2**20
 _SECONDS_TO_COMPILE = 10
-_MOST_CHILDREN, _GRAMMARS_KEPT = 4, 64
+_POLL_SECONDS = 0.05
+_GRAMMARS_KEPT = 64
 
 
 class Verdict(msgspec.Struct, frozen=True):
@@ -40,18 +42,19 @@ def _end(children: list[Child]) -> None:
 
 
 class Checker:
-    """Thread-safe. Children start when they are first needed."""
+    """A pool of child processes that compile grammars. Thread-safe; children start when they are first needed."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary, self._turns = vocabulary, threading.Semaphore(_MOST_CHILDREN)
+        self._vocabulary = vocabulary
         self._idle: list[Child] = []
-        self._verdict = functools.lru_cache(_GRAMMARS_KEPT)(self._ask)
+        self._verdicts: OrderedDict[Form, Verdict] = OrderedDict()
+        self._lock = threading.Lock()
         weakref.finalize(self, _end, self._idle)
 
     def close(self) -> None:
         _end(self._idle)
 
-    def check(self, params: StructuredOutputsParams) -> str:
+    def check(self, params: StructuredOutputsParams, cancelled: threading.Event | None = None) -> str:
         """The grammar in Lark, which is known to compile. Or a RequestError."""
         fields = vars(dataclasses.replace(params))  # which checks again, in case a field was assigned to since
         name, value = next((name, value) for name, value in fields.items() if value is not None and value is not False)
@@ -62,19 +65,36 @@ class Checker:
             raise _refusal(name, f"{error}.") from None
         if len(text) > _MOST_CHARACTERS:
             raise _refusal(name, f"it has {len(text)} characters, and the limit is {_MOST_CHARACTERS}. Shorten it.")
-        verdict = self._verdict(Form(name, text))
+        verdict = self._verdict(Form(name, text), cancelled or threading.Event())
         if verdict.error:
             raise _refusal(name, verdict.error)
         return verdict.lark
 
-    def _ask(self, form: Form) -> Verdict:
-        with self._turns, contextlib.ExitStack() as unless_answered:
+    def _verdict(self, form: Form, cancelled: threading.Event) -> Verdict:
+        with self._lock:
+            verdict = self._verdicts.pop(form, None)
+            if verdict:
+                self._verdicts[form] = verdict
+                return verdict
+        verdict = self._ask(form, cancelled)
+        with self._lock:
+            self._verdicts[form] = verdict
+            if len(self._verdicts) > _GRAMMARS_KEPT:
+                self._verdicts.popitem(last=False)
+        return verdict
+
+    def _ask(self, form: Form, cancelled: threading.Event) -> Verdict:
+        with contextlib.ExitStack() as unless_answered:
             child = self._take()
             unless_answered.callback(child.close)
             try:
                 child.send(form)
-                if not child.connection.poll(_SECONDS_TO_COMPILE):
-                    raise _refusal(form.name, f"it takes over {_SECONDS_TO_COMPILE} s to compile. Simplify it.")
+                deadline = time.monotonic() + _SECONDS_TO_COMPILE
+                while not child.connection.poll(min(_POLL_SECONDS, _SECONDS_TO_COMPILE)):
+                    if cancelled.is_set():
+                        raise _refusal(form.name, "the request was cancelled.")
+                    if time.monotonic() > deadline:
+                        raise _refusal(form.name, f"it takes over {_SECONDS_TO_COMPILE} s to compile. Simplify it.")
                 verdict: Verdict = child.receive()
             except (EOFError, OSError):
                 raise _refusal(form.name, "it is too deep or too large to compile. Simplify it.") from None

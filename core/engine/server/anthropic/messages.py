@@ -4,15 +4,17 @@ import json
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
+from fastapi import Response
 from pydantic import BaseModel, BeforeValidator, Field
 
+from engine.config.sampling_params import SamplingParams
 from engine.frontend.chat.history import Message, only_text
 from engine.frontend.chat.template import Conversation
-from engine.frontend.frontend import Frontend
 from engine.server.anthropic.messages_writer import MessageWriter
-from engine.server.protocol.bodies import Body, Effort, Generation, Listed, Strict
-from engine.server.protocol.errors import Json
-from engine.server.protocol.turn import Turn, tool
+from engine.server.protocol.bodies import Effort, Fields, GenerationRequest, Listed, RequestBody
+from engine.server.protocol.errors import Json, json_response
+from engine.server.protocol.turn import ChatTurn, tool
+from engine.server.serving import Serving
 from engine.utils.errors import RequestError
 
 
@@ -63,7 +65,7 @@ def _joined(texts: str | list[Text] | None) -> str:
     return "\n".join(part.text for part in texts) if isinstance(texts, list) else texts or ""
 
 
-class Said(BaseModel):
+class InputMessage(BaseModel):
     role: Literal["user", "assistant", "system"]
     content: str | Listed[Part]
 
@@ -86,7 +88,7 @@ class Said(BaseModel):
             }
 
 
-class AnthropicTool(Strict):
+class AnthropicTool(Fields):
     labels = ("cache_control", "eager_input_streaming", "defer_loading")
 
     type: Literal["custom"] | None = None
@@ -102,33 +104,33 @@ class AnthropicTool(Strict):
         return tool(self.name, description, self.input_schema, self.strict)
 
 
-class ToolChoice(Strict):
+class ToolChoice(Fields):
     type: Literal["auto", "none", "any", "tool"]
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
-class ThinkingConfig(Strict):
+class ThinkingConfig(Fields):
     labels = ("budget_tokens",)
 
     type: Literal["enabled", "adaptive", "disabled"]
     display: Literal["summarized", "omitted"] | None = None
 
 
-class OutputFormat(Strict):
+class OutputFormat(Fields):
     type: Literal["json_schema"]
     schema_: dict[str, Any] = Field(alias="schema")
 
 
-class OutputConfig(Strict):
+class OutputConfig(Fields):
     effort: Effort | None = None
     format: OutputFormat | None = None
 
 
-class CountTokens(Body):
-    labels = (*Body.labels, "cache_control", "context_management")
+class CountTokensRequest(RequestBody):
+    labels = (*RequestBody.labels, "cache_control", "context_management")
 
-    messages: Listed[Said]
+    messages: Listed[InputMessage]
     system: Texts | None = None
     tools: Listed[AnthropicTool] | None = None
     tool_choice: ToolChoice | None = None
@@ -136,7 +138,7 @@ class CountTokens(Body):
     output_config: OutputConfig | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
-    def turn(self) -> Turn:
+    def turn(self) -> ChatTurn:
         if not self.messages:
             raise RequestError("messages is empty. Send at least one.", "messages")
         choice = self.tool_choice or ToolChoice(type="auto")
@@ -155,7 +157,7 @@ class CountTokens(Body):
             reasoning_effort=self.output_config.effort if self.output_config else None,
             wants_reasoning=self.thinking.type != "disabled" if self.thinking else None,
         )
-        return Turn(
+        return ChatTurn(
             conversation=conversation,
             tool_choice="required" if choice.type == "any" or choice.type == "tool" else choice.type,
             allowed_tools=None if choice.name is None else [choice.name],
@@ -163,20 +165,35 @@ class CountTokens(Body):
             hide_reasoning=bool(self.thinking and self.thinking.display == "omitted"),
         )
 
-    def answer(self, front: Frontend) -> Json:
-        return {"input_tokens": len(self.turn().tokenize(front))}
 
-
-class Messages(CountTokens, Generation):
+class MessagesRequest(CountTokensRequest, GenerationRequest):
     max_tokens: int
     stop_sequences: Listed[str] | None = None
 
-    def prepare(self, front: Frontend, model: str) -> MessageWriter:
+    def sampling_params(self, defaults: dict[str, Any]) -> SamplingParams:
         stops = [*([self.stop] if isinstance(self.stop, str) else self.stop or ()), *(self.stop_sequences or ())]
         form = self.output_config.format if self.output_config else None
         structure = {"json": form.schema_} if form else None
-        params = self.sampling(front.defaults, structure, max_tokens=self.max_tokens, stop=stops)
-        # The field is required, so agents send a huge one. Anthropic's own service also stops at the context's end.
-        (choice,) = self.turn().prepare(front, self, params, cut_to_fit=True)
-        room = front.max_length - len(choice.reply.request.prompt)
-        return MessageWriter(model, choice, fills_context=choice.reply.request.max_tokens == room < self.max_tokens)
+        return self.sampling(defaults, structure, max_tokens=self.max_tokens, stop=stops)
+
+
+async def create_message(serving: Serving, body: MessagesRequest) -> Response:
+    """Anthropic's messages."""
+    serving.check_model(body.model)
+    params = await serving.in_thread(body.sampling_params, serving.frontend.defaults)
+    prompt = await serving.render(body.turn())
+    tokens = await serving.tokenize([prompt.text], params, add_special_tokens=False)
+    # max_tokens is required, so agents send a huge one. Anthropic's own service also stops at the context's end.
+    generation = await serving.submit(tokens, params, body, cut_to_fit=True, chat=prompt)
+    (choice,) = prompt.choices(generation.replies)
+    room = serving.frontend.max_length - len(choice.reply.request.prompt)
+    fills_context = choice.reply.request.max_tokens == room < body.max_tokens
+    return serving.stream(generation, MessageWriter(serving.model_name, choice, fills_context=fills_context), body)
+
+
+async def count_tokens(serving: Serving, body: CountTokensRequest) -> Response:
+    """The number of tokens in a messages request's prompt."""
+    serving.check_model(body.model)
+    prompt = await serving.render(body.turn())
+    (tokens,) = await serving.tokenize([prompt.text], None, add_special_tokens=False)
+    return json_response({"input_tokens": len(tokens)})

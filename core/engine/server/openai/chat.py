@@ -3,43 +3,45 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
+from fastapi import Response
 from pydantic import Field
 
+from engine.config.sampling_params import SamplingParams
 from engine.frontend.chat import history
 from engine.frontend.chat.template import Conversation
-from engine.frontend.frontend import Frontend
 from engine.server.openai.chat_writer import ChatWriter
-from engine.server.protocol.bodies import Body, Choices, Effort, Listed, Strict
-from engine.server.protocol.turn import Turn, tool
+from engine.server.protocol.bodies import ChoicesRequest, Effort, Fields, Listed, RequestBody
+from engine.server.protocol.turn import ChatTurn, tool
+from engine.server.serving import Serving
 from engine.utils.errors import RequestError
 
 
-class Function(Strict):
+class Function(Fields):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
 
-class Tool(Strict):
+class Tool(Fields):
     labels = ("cache_control",)
 
     type: Literal["function"] = "function"
     function: Function
 
 
-class Allowed(Strict):
+class Allowed(Fields):
     mode: Literal["auto", "required"]
     tools: Listed[Tool]
 
 
-class AllowedTools(Strict):
+class AllowedTools(Fields):
     type: Literal["allowed_tools"]
     allowed_tools: Allowed
 
 
-class Templated(Body):
-    """What decides a chat prompt."""
+class TemplatedRequest(RequestBody):
+    """The fields that the chat template uses."""
 
     tools: Listed[Tool] | None = None
     add_generation_prompt: bool | None = None
@@ -64,7 +66,7 @@ class Templated(Body):
         )
 
 
-class Chat(Choices, Templated):
+class ChatRequest(ChoicesRequest, TemplatedRequest):
     messages: Annotated[Listed[dict[str, Any]], Field(examples=[[{"role": "user", "content": "Hello"}]])]
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
@@ -73,28 +75,47 @@ class Chat(Choices, Templated):
     parallel_tool_calls: bool | None = None
     include_reasoning: bool | None = None
 
-    def prepare(self, front: Frontend, model: str) -> ChatWriter:
+    def sampling_params(self, defaults: dict[str, Any]) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs `logprobs: true`.", "top_logprobs")
-        params = self.choice_sampling(
-            front.defaults,
+        return self.choice_sampling(
+            defaults,
             max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
         )
+
+    def turn(self) -> ChatTurn:
         choice, names = self.tool_choice or "auto", None
         if isinstance(choice, Tool):
             names, choice = [choice.function.name], "required"
         elif isinstance(choice, AllowedTools):
             names, choice = [one.function.name for one in choice.allowed_tools.tools], choice.allowed_tools.mode
-        turn = Turn(
+        return ChatTurn(
             conversation=self.conversation(self.messages),
             tool_choice=choice,
             allowed_tools=names,
             one_call=self.parallel_tool_calls is False or isinstance(self.tool_choice, Tool),
             hide_reasoning=self.include_reasoning is False,
-            add_special_tokens=bool(self.add_special_tokens),
         )
-        choices, last = turn.prepare(front, self, params, cut_to_fit=False), self.messages[-1]
-        echo = history.checked([last])[0]["content"] if self.echo and last["role"] == "assistant" else ""
-        named = isinstance(self.tool_choice, Tool)
-        return ChatWriter(model, self, choices, top=self.top_logprobs or 0, echo=echo, named=named)
+
+    def echoed_text(self) -> str:
+        last = self.messages[-1]
+        return history.checked([last])[0]["content"] if self.echo and last["role"] == "assistant" else ""
+
+
+async def create_chat_completion(serving: Serving, body: ChatRequest) -> Response:
+    """OpenAI's chat completions."""
+    serving.check_model(body.model)
+    params = await serving.in_thread(body.sampling_params, serving.frontend.defaults)
+    prompt = await serving.render(body.turn())
+    tokens = await serving.tokenize([prompt.text], params, add_special_tokens=bool(body.add_special_tokens))
+    generation = await serving.submit(tokens, params, body, cut_to_fit=False, chat=prompt)
+    writer = ChatWriter(
+        serving.model_name,
+        body,
+        prompt.choices(generation.replies),
+        top=body.top_logprobs or 0,
+        echo=body.echoed_text(),
+        named=isinstance(body.tool_choice, Tool),
+    )
+    return serving.stream(generation, writer, body)

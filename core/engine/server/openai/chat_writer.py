@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from engine.frontend.outputs import Logprob
 from engine.server.openai.choices_writer import ChoicesWriter, encoded
-from engine.server.protocol.bodies import Choices
+from engine.server.protocol.bodies import ChoicesRequest
 from engine.server.protocol.choice import Choice
 from engine.server.protocol.errors import Json
 
@@ -13,7 +13,14 @@ class ChatWriter(ChoicesWriter):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(
-        self, model: str, body: Choices, choices: Sequence[Choice], *, top: int = 0, echo: str = "", named: bool = False
+        self,
+        model: str,
+        body: ChoicesRequest,
+        choices: Sequence[Choice],
+        *,
+        top: int = 0,
+        echo: str = "",
+        named: bool = False,
     ) -> None:
         """`top` is the number of alternatives in logprobs. `named` is whether the request named the tool to call."""
         super().__init__(model, body, choices)

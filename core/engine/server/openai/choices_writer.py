@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import msgspec
 
 from engine.frontend.outputs import Logprob
-from engine.server.protocol.bodies import Choices
+from engine.server.protocol.bodies import ChoicesRequest
 from engine.server.protocol.choice import Choice, count_tokens, new_id
 from engine.server.protocol.errors import Json
 from engine.server.protocol.writer import Writer
@@ -20,7 +20,7 @@ class ChoicesWriter(Writer):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, model: str, body: Choices, choices: Sequence[Choice]) -> None:
+    def __init__(self, model: str, body: ChoicesRequest, choices: Sequence[Choice]) -> None:
         self.choices, options = choices, body.stream_options
         self._with_ids, self._ids_as_names = body.return_token_ids, body.return_tokens_as_token_ids
         self._with_prompt_logprobs = body.prompt_logprobs is not None

@@ -1,17 +1,22 @@
 """/v1/completions."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from fastapi import Response
 from pydantic import StrictInt
 
-from engine.frontend.frontend import Frontend
+from engine.config.sampling_params import SamplingParams
+from engine.frontend.reply import Reply
+from engine.frontend.tokenizer.tokenizer import Tokenizer
 from engine.server.openai.completions_writer import CompletionWriter
 from engine.server.protocol import limits
-from engine.server.protocol.bodies import Choices, Listed
+from engine.server.protocol.bodies import ChoicesRequest, Listed
 from engine.server.protocol.choice import Choice
+from engine.server.serving import Serving
 
 
-class Completion(Choices):
+class CompletionRequest(ChoicesRequest):
     prompt: str | Listed[StrictInt] | Listed[str] | Listed[Listed[StrictInt]]
     logprobs: StrictInt | None = None
 
@@ -24,30 +29,36 @@ class Completion(Choices):
     def prompt_only(self) -> bool:
         return self.max_tokens == 0 and bool(self.echo)
 
-    def prepare(self, front: Frontend, model: str) -> CompletionWriter:
+    def sampling_params(self, defaults: dict[str, Any]) -> SamplingParams:
         own: dict[str, Any] = {"logprobs": self.logprobs}
         if self.max_tokens is not None:
             own["max_tokens"] = 1 if self.prompt_only else self.max_tokens  # a step always samples
         if self.echo and self.logprobs is not None:
             own["prompt_logprobs"] = max(self.logprobs, self.prompt_logprobs or 0)
-        params, prompts = self.choice_sampling(front.defaults, **own), self.prompts
-        limits.check_replies(len(prompts), params.n)
-        choices: list[Choice] = []
-        echoes: list[tuple[str, str]] = []
-        for prompt in prompts:
-            is_text = isinstance(prompt, str)
-            replies = front.prepare(
-                front.encode(prompt, params, add_special_tokens=self.add_special_tokens is not False)
-                if is_text
-                else prompt,
-                params,
-                cut_to_fit=self.max_tokens is None,
-                cache_salt=self.cache_salt,
-                priority=self.priority or 0,
-            )
-            choices += [Choice(index, reply) for index, reply in enumerate(replies, len(choices))]
-            if self.echo:
-                tokens, decode = replies[0].request.prompt, front.tokenizer.decode
-                as_sent = is_text and not self.truncate_prompt_tokens
-                echoes += [(prompt if as_sent else decode(tokens), decode(tokens[:1]))] * params.n
-        return CompletionWriter(model, self, choices, echoes, top=self.logprobs or 0, prompt_only=self.prompt_only)
+        params = self.choice_sampling(defaults, **own)
+        limits.check_replies(len(self.prompts), params.n)
+        return params
+
+    def echoes(self, tokenizer: Tokenizer, replies: Sequence[Reply], n: int) -> list[tuple[str, str]]:
+        """For each choice, the text of its prompt and of that prompt's first token."""
+        echoes = []
+        for prompt, reply in zip(self.prompts, replies[::n], strict=True):
+            tokens = reply.request.prompt
+            text = prompt if isinstance(prompt, str) and not self.truncate_prompt_tokens else tokenizer.decode(tokens)
+            echoes += [(text, tokenizer.decode(tokens[:1]))] * n
+        return echoes
+
+
+async def create_completion(serving: Serving, body: CompletionRequest) -> Response:
+    """OpenAI's completions."""
+    serving.check_model(body.model)
+    params = await serving.in_thread(body.sampling_params, serving.frontend.defaults)
+    tokens = await serving.tokenize(body.prompts, params, add_special_tokens=body.add_special_tokens is not False)
+    generation = await serving.submit(tokens, params, body, cut_to_fit=body.max_tokens is None)
+    echoes = []
+    if body.echo:
+        echoes = await serving.in_thread(body.echoes, serving.frontend.tokenizer, generation.replies, params.n)
+    choices = [Choice(index, reply) for index, reply in enumerate(generation.replies)]
+    top = body.logprobs or 0
+    writer = CompletionWriter(serving.model_name, body, choices, echoes, top=top, prompt_only=body.prompt_only)
+    return serving.stream(generation, writer, body)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from engine.frontend.outputs import Logprob
 from engine.server.openai.choices_writer import ChoicesWriter, encoded
-from engine.server.protocol.bodies import Choices
+from engine.server.protocol.bodies import ChoicesRequest
 from engine.server.protocol.choice import Choice
 from engine.server.protocol.errors import Json
 
@@ -15,7 +15,7 @@ class CompletionWriter(ChoicesWriter):
     def __init__(
         self,
         model: str,
-        body: Choices,
+        body: ChoicesRequest,
         choices: Sequence[Choice],
         echoes: list[tuple[str, str]],
         *,

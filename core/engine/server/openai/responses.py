@@ -2,15 +2,17 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
+from fastapi import Response
 from pydantic import BaseModel, BeforeValidator, Field
 
+from engine.config.sampling_params import SamplingParams
 from engine.frontend.chat.history import Message, as_text
 from engine.frontend.chat.template import Conversation
-from engine.frontend.frontend import Frontend
 from engine.server.openai.responses_writer import ResponseWriter
-from engine.server.protocol.bodies import Body, Effort, Generation, Listed, Strict
+from engine.server.protocol.bodies import Effort, Fields, GenerationRequest, Listed, RequestBody
 from engine.server.protocol.errors import Json
-from engine.server.protocol.turn import Turn, tool
+from engine.server.protocol.turn import ChatTurn, tool
+from engine.server.serving import Serving
 from engine.utils.errors import RequestError
 
 Content = Annotated[str, BeforeValidator(lambda content: as_text(content, "input"))]
@@ -52,7 +54,7 @@ Item = Annotated[
 ]
 
 
-class FunctionTool(Strict):
+class FunctionTool(Fields):
     labels = ("defer_loading",)
 
     type: Literal["function"]
@@ -62,13 +64,13 @@ class FunctionTool(Strict):
     strict: bool | None = None
 
 
-class AllowedFunctions(Strict):
+class AllowedFunctions(Fields):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
     tools: Listed[FunctionTool]
 
 
-class TextFormat(Strict):
+class TextFormat(Fields):
     labels = ("name", "description", "strict")
 
     type: Literal["text", "json_object", "json_schema"]
@@ -82,20 +84,20 @@ class TextFormat(Strict):
         return {"json_object": True} if self.type == "json_object" else None
 
 
-class TextConfig(Strict):
+class TextConfig(Fields):
     neutral: ClassVar = {"verbosity": ("medium",)}
 
     format: TextFormat | None = None
 
 
-class ReasoningConfig(Strict):
+class ReasoningConfig(Fields):
     labels = ("summary",)  # the reasoning itself is returned
 
     effort: Effort | None = None
 
 
-class Responses(Generation):
-    labels = (*Body.labels, "store", "client_metadata")
+class ResponsesRequest(GenerationRequest):
+    labels = (*RequestBody.labels, "store", "client_metadata")
     neutral: ClassVar = {
         "background": (False,),
         "include": ([], ["reasoning.encrypted_content"]),
@@ -114,9 +116,11 @@ class Responses(Generation):
     reasoning: ReasoningConfig | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
-    def prepare(self, front: Frontend, model: str) -> ResponseWriter:
+    def sampling_params(self, defaults: dict[str, Any]) -> SamplingParams:
         structure = self.text.format.structure() if self.text and self.text.format else None
-        params = self.sampling(front.defaults, structure, max_tokens=self.max_output_tokens)
+        return self.sampling(defaults, structure, max_tokens=self.max_output_tokens)
+
+    def turn(self) -> ChatTurn:
         choice, names = self.tool_choice or "auto", None
         if isinstance(choice, FunctionTool):
             names, choice = [choice.name], "required"
@@ -129,12 +133,13 @@ class Responses(Generation):
             reasoning_effort=self.reasoning.effort if self.reasoning else None,
         )
         one_call = self.parallel_tool_calls is False or isinstance(self.tool_choice, FunctionTool)
-        turn = Turn(conversation=conversation, tool_choice=choice, allowed_tools=names, one_call=one_call)
-        (only,) = turn.prepare(front, self, params, cut_to_fit=False)
+        return ChatTurn(conversation=conversation, tool_choice=choice, allowed_tools=names, one_call=one_call)
+
+    def repeated_fields(self, model: str, params: SamplingParams) -> Json:
+        """The request's settings, as a response object repeats them."""
         settings = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "metadata": {}}
         settings |= self.model_dump(include=_REPEATED, by_alias=True, exclude_none=True)
-        settings |= {"model": model, "temperature": params.temperature, "top_p": params.top_p, "store": False}
-        return ResponseWriter(only, settings, front)
+        return settings | {"model": model, "temperature": params.temperature, "top_p": params.top_p, "store": False}
 
     def _messages(self) -> list[Message]:
         messages: list[Message] = [{"role": "system", "content": self.instructions}] if self.instructions else []
@@ -148,6 +153,18 @@ class Responses(Generation):
                     messages.append({"role": "assistant", "content": [], "tool_calls": []})
                 _extend(messages[-1], item)
         return messages
+
+
+async def create_response(serving: Serving, body: ResponsesRequest) -> Response:
+    """OpenAI's responses, without stored state."""
+    serving.check_model(body.model)
+    params = await serving.in_thread(body.sampling_params, serving.frontend.defaults)
+    prompt = await serving.render(body.turn())
+    tokens = await serving.tokenize([prompt.text], params, add_special_tokens=False)
+    generation = await serving.submit(tokens, params, body, cut_to_fit=False, chat=prompt)
+    (choice,) = prompt.choices(generation.replies)
+    writer = ResponseWriter(choice, body.repeated_fields(serving.model_name, params), serving.frontend)
+    return serving.stream(generation, writer, body)
 
 
 _REPEATED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning", "text"}

@@ -14,11 +14,11 @@ _PREFIXES = {"content": "msg", "reasoning": "rs", "call": "fc"}
 
 
 class ResponseWriter(BlockWriter):
-    def __init__(self, choice: Choice, settings: Json, front: Frontend) -> None:
+    def __init__(self, choice: Choice, settings: Json, frontend: Frontend) -> None:
         super().__init__(choice)
         self._head = {"id": f"resp_{new_id()}", "object": "response", "created_at": int(time.time()), **settings}
         self._head |= {"status": "in_progress", "output": [], "error": None, "incomplete_details": None, "usage": None}
-        self._numbers, self._front = itertools.count(), front
+        self._numbers, self._frontend = itertools.count(), frontend
 
     def failure(self, error: Json) -> bytes:
         details = {"code": "server_error", "message": error["error"]["message"]}
@@ -34,7 +34,7 @@ class ResponseWriter(BlockWriter):
         prompt, cached, completion = count_tokens(self.choices)
         cut = self._choice.output.finish_reason == "length"
         thought = "".join(block.text for block in self._blocks if block.kind == "reasoning")
-        reasoning = min(len(self._front.tokenizer.encode(thought, add_special_tokens=False)), completion)
+        reasoning = min(len(self._frontend.tokenizer.encode(thought, add_special_tokens=False)), completion)
         return self._head | {
             "status": "incomplete" if cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,

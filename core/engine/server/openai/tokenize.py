@@ -2,39 +2,54 @@
 
 from typing import Any
 
+from fastapi import Response
 from pydantic import StrictInt
 
-from engine.frontend.frontend import Frontend
-from engine.server.openai.chat import Templated
-from engine.server.protocol.bodies import Body, Listed
-from engine.server.protocol.errors import Json
-from engine.server.protocol.turn import Turn
+from engine.server.openai.chat import TemplatedRequest
+from engine.server.protocol import limits
+from engine.server.protocol.bodies import Listed, RequestBody
+from engine.server.protocol.errors import json_response
+from engine.server.protocol.turn import ChatTurn
+from engine.server.serving import Serving
 from engine.utils.errors import RequestError
 
 
-class Tokenize(Templated):
+class TokenizeRequest(TemplatedRequest):
     prompt: str | None = None
     messages: Listed[dict[str, Any]] | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
 
-    def answer(self, front: Frontend) -> Json:
-        if self.messages is not None and self.prompt is None:
-            turn = Turn(conversation=self.conversation(self.messages), add_special_tokens=bool(self.add_special_tokens))
-            tokens = turn.tokenize(front)
-        elif self.prompt is not None and self.messages is None:
-            for name in Templated.model_fields.keys() - Body.model_fields.keys():
-                if getattr(self, name):
-                    raise RequestError(f"`{name}` needs `messages` in place of `prompt`.", name)
-            tokens = front.tokenizer.encode(self.prompt, add_special_tokens=self.add_special_tokens is not False)
-        else:
-            raise RequestError("Give either `prompt` or `messages`.", "prompt")
-        names = front.tokenizer.original.convert_ids_to_tokens(tokens) if self.return_token_strs else None
-        return {"count": len(tokens), "max_model_len": front.max_length, "tokens": tokens, "token_strs": names}
 
-
-class Detokenize(Body):
+class DetokenizeRequest(RequestBody):
     tokens: Listed[StrictInt]
 
-    def answer(self, front: Frontend) -> Json:
-        return {"prompt": front.tokenizer.decode(front.checked(self.tokens, "tokens"))}
+
+async def tokenize(serving: Serving, body: TokenizeRequest) -> Response:
+    """The token ids of a prompt, or of a conversation as the chat template renders it."""
+    serving.check_model(body.model)
+    if body.messages is not None and body.prompt is None:
+        text = (await serving.render(ChatTurn(conversation=body.conversation(body.messages)))).text
+        add_special_tokens = bool(body.add_special_tokens)
+    elif body.prompt is not None and body.messages is None:
+        for name in TemplatedRequest.model_fields.keys() - RequestBody.model_fields.keys():
+            if getattr(body, name):
+                raise RequestError(f"`{name}` needs `messages` in place of `prompt`.", name)
+        text = body.prompt
+        add_special_tokens = body.add_special_tokens is not False
+    else:
+        raise RequestError("Give either `prompt` or `messages`.", "prompt")
+    (tokens,) = await serving.tokenize([text], None, add_special_tokens=add_special_tokens)
+    names = None
+    if body.return_token_strs:
+        names = await serving.in_thread(serving.frontend.tokenizer.original.convert_ids_to_tokens, tokens)
+    limit = serving.frontend.max_length
+    return json_response({"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": names})
+
+
+async def detokenize(serving: Serving, body: DetokenizeRequest) -> Response:
+    """The text of token ids."""
+    serving.check_model(body.model)
+    limits.check_token_count(len(body.tokens), serving.frontend.max_tokenized)
+    tokens = await serving.in_thread(serving.frontend.checked, body.tokens, "tokens")
+    return json_response({"prompt": await serving.in_thread(serving.frontend.tokenizer.decode, tokens)})

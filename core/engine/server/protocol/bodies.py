@@ -18,7 +18,7 @@ _LABELS = ("user", "metadata", "request_id", "safety_identifier", "service_tier"
 _GUIDED = ("json", "regex", "choice", "grammar")
 
 
-class Strict(BaseModel):
+class Fields(BaseModel):
     """Refuses every field that it would have to ignore."""
 
     model_config = ConfigDict(extra="allow")
@@ -37,7 +37,7 @@ class Strict(BaseModel):
         return self
 
 
-class Body(Strict):
+class RequestBody(Fields):
     labels: ClassVar[tuple[str, ...]] = _LABELS
     advice: ClassVar = {
         "chat_template": "No template comes from a request: start the server with --chat-template.",
@@ -61,13 +61,13 @@ class Body(Strict):
         return values
 
 
-class JsonSchema(Strict):
+class JsonSchema(Fields):
     labels = ("name", "description", "strict")
 
     schema_: dict[str, Any] = Field(alias="schema")
 
 
-class ResponseFormat(Strict):
+class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -79,7 +79,7 @@ class ResponseFormat(Strict):
         return {"json_object": True} if self.type == "json_object" else None
 
 
-class StructuredOutputs(Strict):
+class StructuredOutputs(Fields):
     neutral: ClassVar = dict.fromkeys(
         ("disable_fallback", "disable_any_whitespace", "disable_additional_properties"), (False,)
     )
@@ -91,7 +91,7 @@ class StructuredOutputs(Strict):
     json_object: bool | None = None
 
 
-class Generation(Body):
+class GenerationRequest(RequestBody):
     """Sampling, with vLLM's extras. Every generating route takes these."""
 
     stream: bool | None = None
@@ -139,17 +139,19 @@ class Generation(Body):
         return SamplingParams(**values, structured_outputs=StructuredOutputsParams(**forms[0]) if forms else None)
 
 
-_SAMPLING = (Generation.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()) - {"structured_outputs"}
+_SAMPLING = (GenerationRequest.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()) - {
+    "structured_outputs"
+}
 
 
-class StreamOptions(Strict):
+class StreamOptions(Fields):
     neutral: ClassVar = {"include_obfuscation": (False,)}
 
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
-class Choices(Generation):
+class ChoicesRequest(GenerationRequest):
     """What chat and completions share."""
 
     neutral: ClassVar = {

@@ -16,7 +16,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParseOptions:
     """What a request wants of its replies' text."""
 
     call_id: str = "call_{random:.24}"
@@ -25,15 +25,17 @@ class Reading:
     hide_reasoning: bool = False
 
 
-_AS_IT_IS = Reading()
+_DEFAULT_OPTIONS = ParseOptions()
 
 
 class Choice:
     """Remembers how much of a reply has been read, so a whole answer is just one long chunk."""
 
-    def __init__(self, index: int, reply: Reply, parser: Parser | None = None, reading: Reading = _AS_IT_IS) -> None:
+    def __init__(
+        self, index: int, reply: Reply, parser: Parser | None = None, options: ParseOptions = _DEFAULT_OPTIONS
+    ) -> None:
         self.index, self.reply, self.output = index, reply, reply.output
-        self._parser, self._reading = parser, reading
+        self._parser, self._options = parser, options
         self.tokens = self.characters = 0
         self.calls: list[Call] = []
         self._past_the_call = False
@@ -46,16 +48,16 @@ class Choice:
         if not self._parser:
             return [("content", text)] if text else []
         pieces: list[Piece] = []
-        reading = self._reading
+        options = self._options
         for piece in self._parser.feed(text, last=output.finish_reason is not None):
             kind = piece[0]
             if kind == "call":
-                self._past_the_call = reading.one_call and bool(self.calls)
+                self._past_the_call = options.one_call and bool(self.calls)
                 if self._past_the_call:
                     continue
-                index = reading.earlier_calls + len(self.calls)
-                self.calls.append(Call(reading.call_id.format(name=piece[1], index=index, random=new_id()), piece[1]))
-            elif (kind == "arguments" and self._past_the_call) or (kind == "reasoning" and reading.hide_reasoning):
+                index = options.earlier_calls + len(self.calls)
+                self.calls.append(Call(options.call_id.format(name=piece[1], index=index, random=new_id()), piece[1]))
+            elif (kind == "arguments" and self._past_the_call) or (kind == "reasoning" and options.hide_reasoning):
                 continue
             pieces.append(piece)
         return pieces

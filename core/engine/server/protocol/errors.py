@@ -29,6 +29,11 @@ _ANTHROPIC = {
 }
 
 
+def queue_full(most: int) -> HTTPException:
+    message = f"The queue is full, with {most} requests. Try again shortly, or raise --max-num-queued-reqs."
+    return HTTPException(429, message, {"retry-after": "1"})
+
+
 def json_response(body: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(msgspec.json.encode(body), status, headers, media_type="application/json")
 
@@ -43,7 +48,7 @@ def error_body(path: str, message: str, status: int, field: str | None = None) -
     }
 
 
-async def explain(request: Request, error: Exception) -> Response:
+async def handle_error(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
     if isinstance(error, HTTPException):
         return json_response(error_body(path, error.detail, error.status_code), error.status_code, error.headers)

@@ -35,3 +35,8 @@ def check_schema(schema: object, field: str) -> None:
             f"A schema or grammar may have {_LARGEST_SCHEMA} bytes, and this request's has {size}. Make it smaller.",
             field,
         )
+
+
+def check_token_count(count: int, most: int) -> None:
+    if count > most:
+        raise RequestError(f"At most {most} tokens can be decoded at once. Split them up.", "tokens")

@@ -1,0 +1,148 @@
+"""The steps that every route is made of: render, tokenize, submit and stream."""
+
+import asyncio
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from fastapi import Response
+from starlette.exceptions import HTTPException
+
+from engine.config.options import ServerOptions
+from engine.config.sampling_params import SamplingParams
+from engine.frontend.chat.constraints import constrain
+from engine.frontend.reply import Reply
+from engine.server.context import current_request
+from engine.server.dispatch import Dispatcher, Generation
+from engine.server.protocol.bodies import GenerationRequest
+from engine.server.protocol.errors import queue_full
+from engine.server.protocol.turn import ChatPrompt, ChatTurn
+from engine.server.protocol.writer import Writer
+from engine.server.response import GenerationResponse
+
+_Result = TypeVar("_Result")
+
+
+class _Pools:
+    """Threads for one kind of work. Large requests have their own, so that small ones never queue behind them."""
+
+    def __init__(self, large_from_bytes: int) -> None:
+        self._large_from_bytes = large_from_bytes
+        self._small = ThreadPoolExecutor(4)
+        self._large = ThreadPoolExecutor(2)
+
+    def pick(self) -> ThreadPoolExecutor:
+        return self._large if current_request.get().body_bytes >= self._large_from_bytes else self._small
+
+
+class Serving:
+    """The engine as the routes use it. Templates, tokenizers and grammars run in threads, off the event loop."""
+
+    def __init__(self, dispatcher: Dispatcher, settings: ServerOptions) -> None:
+        self.frontend = dispatcher.frontend
+        self.model_names = settings.served_model_name
+        self.model_name = settings.served_model_name[0]
+        self._dispatcher = dispatcher
+        self._settings = settings
+        self._text_threads = _Pools(2**20)
+        self._grammar_threads = _Pools(2**15)
+
+    def check_model(self, model: str | None = None) -> None:
+        """Raises 503 if the engine has failed, and 404 for another model's name."""
+        if self._dispatcher.failure:
+            raise HTTPException(503, str(self._dispatcher.failure))
+        if model and model not in self.model_names:
+            served = ", ".join(self.model_names)
+            raise HTTPException(404, f"The model `{model}` does not exist. This server has: {served}.")
+
+    async def render(self, turn: ChatTurn) -> ChatPrompt:
+        return await self.in_thread(turn.render, self.frontend.chat)
+
+    async def tokenize(
+        self, prompts: Sequence[str | list[int]], params: SamplingParams | None, *, add_special_tokens: bool
+    ) -> list[list[int]]:
+        """The token ids of each prompt. Without `params` they are only counted, and may exceed the context."""
+
+        def encode_all() -> list[list[int]]:
+            encode = functools.partial(self.frontend.encode, params=params, add_special_tokens=add_special_tokens)
+            return [encode(prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
+
+        return await self.in_thread(encode_all)
+
+    async def submit(
+        self,
+        prompts: Sequence[list[int]],
+        params: SamplingParams,
+        body: GenerationRequest,
+        *,
+        cut_to_fit: bool,
+        chat: ChatPrompt | None = None,
+    ) -> Generation:
+        """Checks the request, and starts `n` replies to each prompt. `cut_to_fit` lowers `max_tokens` to what fits."""
+        grammar, reasoning_ends = await self._compile_grammar(params, chat)
+
+        def prepare() -> list[Reply]:
+            return self.frontend.prepare_many(
+                prompts,
+                dataclasses.replace(params, structured_outputs=None),
+                cut_to_fit=cut_to_fit,
+                cache_salt=body.cache_salt,
+                priority=body.priority or 0,
+                grammar=grammar,
+                reasoning_ends=reasoning_ends,
+            )
+
+        replies = await self.in_thread(prepare)
+        if chat:
+            for reply in replies:
+                reply.show_markers(chat.markers)
+        # One request that is larger than the whole queue may still run alone.
+        queued, most = self._dispatcher.count_open(), self._settings.max_num_queued_reqs
+        if queued and queued + len(replies) > most:
+            raise queue_full(most)
+        return self._dispatcher.submit(replies)
+
+    def stream(self, generation: Generation, writer: Writer, body: GenerationRequest) -> Response:
+        """The response: events if the request asked for a stream, or else one body at the end."""
+        return GenerationResponse(self._dispatcher, generation, writer, stream=bool(body.stream))
+
+    async def in_thread(self, work: Callable[..., _Result], *arguments: Any) -> _Result:
+        return await self._run(self._text_threads, functools.partial(work, *arguments))
+
+    async def _compile_grammar(self, params: SamplingParams, chat: ChatPrompt | None) -> tuple[str | None, list[int]]:
+        """The reply's grammar in Lark, and the tokens after which it begins."""
+        if not (params.structured_outputs or (chat and chat.calls(beside_a_form=False))):
+            return None, []
+        cancelled = threading.Event()
+        to_lark = functools.partial(self.frontend.grammar, cancelled=cancelled)
+
+        def compile_grammar() -> tuple[str | None, list[int]]:
+            form, ends = params.structured_outputs, list[int]()
+            if chat:
+                calls = chat.calls(beside_a_form=bool(form))
+                form, ends = constrain(self.frontend.chat, to_lark, form, calls, thinking=chat.thinking)
+            return to_lark(form) if form else None, ends
+
+        try:
+            return await self._run(self._grammar_threads, compile_grammar)
+        finally:
+            cancelled.set()  # after a hang-up or at shutdown, this ends the compiler's process
+
+    async def _run(self, pools: _Pools, work: Callable[[], _Result]) -> _Result:
+        """Runs `work` in a thread. A shutdown or an engine failure meanwhile ends the request with 503."""
+        self.check_model()
+        loop = asyncio.get_running_loop()
+        job = loop.run_in_executor(pools.pick(), work)
+        failed: asyncio.Future[None] = loop.create_future()
+        self._dispatcher.waiters.add(failed)
+        try:
+            await asyncio.wait([job, failed], return_when=asyncio.FIRST_COMPLETED)
+            if not job.done():
+                self.check_model()
+            return job.result()
+        finally:
+            self._dispatcher.waiters.remove(failed)
+            job.cancel()
