@@ -3,7 +3,7 @@
 Importing this package does not import Triton, so a plugin can say why it cannot run.
 """
 
-from engine_kernels.attention.layout import HeadMajor
+from engine_kernels.attention.layout import HeadMajor, any_size
 from engine_kernels.launcher import launch
 from engine_kernels.plugin import TritonPlugin
 from engine_kernels.tiles import (
@@ -16,6 +16,7 @@ from engine_kernels.tiles import (
     PrefillTile,
     Tiles,
 )
+from engine_kernels.toolchain import TritonToolchain
 
 __all__ = [
     "DecodeTile",
@@ -28,5 +29,7 @@ __all__ = [
     "PrefillTile",
     "Tiles",
     "TritonPlugin",
+    "TritonToolchain",
+    "any_size",
     "launch",
 ]
