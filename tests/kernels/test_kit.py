@@ -123,15 +123,12 @@ def test_the_example_installs_is_picked_and_passes(tmp_path, monkeypatch):
     assert_all_pass(testing.examine("rdna3", ["run" if ON_GPU else "interpreted"], chosen))
 
 
-def test_the_example_imports_only_the_public_api():
-    nodes = [node for path in EXAMPLE.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
+def test_the_examples_import_only_the_public_api():
+    nodes = [node for path in EXAMPLE.parent.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
     modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     modules |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
-    assert {name for name in modules if name.startswith("engine")} == {
-        "engine.plugin",
-        "engine_kernels",
-        "engine_rdna3.logits",
-    }
+    ours = {name for name in modules if name.partition(".")[0] in ("engine", "engine_kernels", "engine_models")}
+    assert ours == {"engine.plugin", "engine.layers", "engine_kernels"}
 
 
 def test_json_names_what_a_report_needs():

@@ -1,4 +1,3 @@
-import contextlib
 import json
 import re
 from unittest import mock
@@ -19,6 +18,7 @@ from engine.platform.registry import Registry
 from engine.plugin import LinearSpec, Random
 from engine.utils.errors import EngineError
 from support.checking import check, model_folder, run
+from support.clocks import MadeUpPool
 from support.plugins import DEVICE, FAMILIES, family, target_for
 from support.published import QWEN3_8B
 from support.servers import serve
@@ -121,17 +121,10 @@ def test_a_tuned_kernel_is_right():
     testing.compare(kernel.with_tuning({"decode": "keys=16 warps=2 flipped=1"}), DEVICE)
 
 
-class MadeUpClock(contextlib.nullcontext):
-    """In place of the GPU's pool: each doubling of the rows halves the time, and 16 rows give wrong results."""
-
-    def __enter__(self):
-        return self
-
-    def run(self, trials, alone=False):
-        for trial in trials:
-            rows = int(re.search(r"rows=(\d+)", trial.choices[0][1])[1]) if trial.choices else 4
-            assert alone == (trial.task == "time")
-            yield Verdict("wrong") if rows == 16 else Verdict(seconds=1e-4 / rows)
+def made_up_verdict(trial):
+    """Each doubling of the rows halves the time, and 16 rows give wrong results."""
+    rows = int(re.search(r"rows=(\d+)", trial.choices[0][1])[1]) if trial.choices else 4
+    return Verdict("wrong") if rows == 16 else Verdict(seconds=1e-4 / rows)
 
 
 def test_the_search_keeps_the_fastest_right_choice_for_later_starts(stored, tmp_path, capsys):
@@ -139,7 +132,9 @@ def test_the_search_keeps_the_fastest_right_choice_for_later_starts(stored, tmp_
         return Placement(MI308X, torch.device("cuda"), registry.plugins["cdna3"])
 
     options = parse_options({"model": str(model_folder(tmp_path, QWEN3_8B)), "max_num_batched_tokens": 1})
-    with mock.patch.multiple(tuning, place=place, count_children=lambda *_: 1, Pool=MadeUpClock):
+    with mock.patch.multiple(
+        tuning, place=place, count_children=lambda *_: 1, Pool=lambda _: MadeUpPool(made_up_verdict)
+    ):
         tuning.tune_model(options, rounds=3, only="4096 → 4096")
     assert re.search(r"matvec +1 tokens +25.0 → +12.5 µs .*rows=8 .*others failed", capsys.readouterr().out)
     assert "rows=8" in ranked(MI308X).chosen.kernel.describe()

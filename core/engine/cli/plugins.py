@@ -8,6 +8,8 @@ from typing import Any
 from engine.utils.console import log
 from engine.utils.errors import EngineError
 
+_OFFERS = ("cards", "models", "ops", "weight_formats", "drafters")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--test", metavar="NAME", help="Take that plugin through the conformance kit.")
@@ -48,13 +50,16 @@ def show_plugins(*, as_json: bool) -> None:
             "archs": list(plugin.family.archs) if plugin.family else [],
             "cards": [card.name for card in plugin.family.cards] if plugin.family else [],
             "models": [architecture.name for architecture in plugin.architectures],
+            "ops": list(dict.fromkeys(op.name for op in plugin.ops)),
+            "weight_formats": [method.name for method in plugin.weight_formats],
+            "drafters": [method.name for method in plugin.drafters],
             "picked": plugin.name == picked,
             "skipped": None,
         }
         for plugin in registry.plugins.values()
     ]
     rows += [
-        {"name": name, "version": "", "archs": [], "cards": [], "models": [], "picked": False, "skipped": reason}
+        {"name": name, "version": "", "archs": [], **{key: [] for key in _OFFERS}, "picked": False, "skipped": reason}
         for name, reason in registry.skipped.items()
     ]
     if as_json:
@@ -63,7 +68,9 @@ def show_plugins(*, as_json: bool) -> None:
             log.warning("%s", summary)
         return
     for row in rows:
-        detail = f"skipped: {row['skipped']}" if row["skipped"] else ", ".join(row["cards"] + row["models"])
+        detail = (
+            f"skipped: {row['skipped']}" if row["skipped"] else ", ".join(name for key in _OFFERS for name in row[key])
+        )
         mark, archs = "*" if row["picked"] else " ", ",".join(row["archs"]) or "any"
-        print(f"{mark} {row['name']:<10} {row['version']:<7} {archs:<8} {detail}".rstrip())
+        print(f"{mark} {row['name']:<12} {row['version']:<7} {archs:<8} {detail}".rstrip())
     print(f"\n{summary}")

@@ -9,9 +9,11 @@ import pluggy
 
 from engine.spec import hooks
 from engine.spec.architecture import Architecture
+from engine.spec.drafter import DraftMethod
 from engine.spec.formats import ReasoningFormat, ToolFormat
 from engine.spec.kernel import Spec
 from engine.spec.op import Op
+from engine.spec.quantization import QuantizationMethod
 from engine.spec.target import Family, Toolchain
 from engine.spec.wire import decode_dtype
 from engine.utils.errors import EngineError
@@ -42,8 +44,10 @@ class Plugin:
         for op in self.ops:
             if not hasattr(op, "name") or not issubclass(getattr(op, "spec_type", object), Spec):
                 raise EngineError(f"its {type(op).__name__} needs a `name`, and a subclass of Spec as `spec_type`")
-        self.weight_formats: list[Any] = self.ask("engine_weight_formats")
-        self.drafters: list[Any] = self.ask("engine_drafters")
+        self.weight_formats: list[QuantizationMethod] = self._declared("engine_weight_formats", QuantizationMethod)
+        for method in self.weight_formats:
+            method.register(name)
+        self.drafters: list[DraftMethod] = self._declared("engine_drafters", DraftMethod)
 
     def _declared(self, hook: str, *kinds: type) -> list[Any]:
         answers = self.ask(hook)
@@ -127,12 +131,12 @@ class Registry:
     def formats(self) -> list[ReasoningFormat | ToolFormat]:
         return [form for plugin in self._bundled_first() for form in plugin.formats]
 
-    def weight_formats(self) -> list[tuple[str, Any]]:
-        """Each with its plugin's name."""
+    def weight_formats(self) -> list[tuple[str, QuantizationMethod]]:
+        """The checkpoint formats, each with its plugin's name."""
         return [(plugin.name, each) for plugin in self._bundled_first() for each in plugin.weight_formats]
 
-    def drafters(self) -> list[tuple[str, Any]]:
-        """Each with its plugin's name."""
+    def drafters(self) -> list[tuple[str, DraftMethod]]:
+        """The methods of drafting, each with its plugin's name."""
         return [(plugin.name, each) for plugin in self._bundled_first() for each in plugin.drafters]
 
     def architecture(self, names: list[str]) -> Architecture:

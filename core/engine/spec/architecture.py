@@ -1,7 +1,7 @@
 """A model architecture, as a plugin offers it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -13,3 +13,5 @@ class Architecture:
     """As config.json lists it under `architectures`."""
     build: Callable[[Any, Any], Any]
     """Takes a `Config` and a `Context`, and returns a `Model`. All three are in `engine.layers`."""
+    example: Mapping[str, Any] | None = field(default=None, compare=False)
+    """A small config.json. The conformance kit builds it, and tries the plugin's kernels on its operations."""

@@ -13,15 +13,17 @@ from engine.plugin import (
     KVLayout,
     Op,
     PagedAttentionSpec,
+    QuantizationMethod,
     Refusal,
     Spec,
     Target,
     Toolchain,
     hookimpl,
 )
-from engine_extension.arcee import build_arcee
+from engine_extension.arcee import EXAMPLE, build_arcee
 from engine_extension.bigram import BigramMethod
 from engine_extension.int8_cache import Int8Layout
+from engine_extension.int8_weights import GROUPED_INT8
 from engine_extension.relu2 import Relu2Op, Relu2Spec
 from engine_kernels import TritonToolchain
 
@@ -35,12 +37,17 @@ def engine_toolchain() -> Toolchain:
 
 @hookimpl
 def engine_models() -> list[Architecture]:
-    return [Architecture("ArceeForCausalLM", build_arcee)]
+    return [Architecture("ArceeForCausalLM", build_arcee, EXAMPLE)]
 
 
 @hookimpl
 def engine_ops() -> list[Op[Any]]:
     return [Relu2Op()]
+
+
+@hookimpl
+def engine_weight_formats() -> list[QuantizationMethod]:
+    return [GROUPED_INT8]
 
 
 @hookimpl

@@ -21,6 +21,16 @@ from engine.layers import (
 )
 from engine_extension.relu2 import Relu2Spec
 
+EXAMPLE = {
+    "vocab_size": 100,
+    "hidden_size": 64,
+    "intermediate_size": 200,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 512,
+}
+"""A small config.json, for the conformance kit."""
+
 
 class ArceeConfig(DecoderConfig, kw_only=True):
     hidden_act: Literal["relu2"] = "relu2"  # type: ignore[assignment]

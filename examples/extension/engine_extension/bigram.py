@@ -1,5 +1,6 @@
 """A drafter on the host: each token is followed by whatever followed it last time."""
 
+from itertools import pairwise
 from typing import Annotated
 
 import msgspec
@@ -22,7 +23,7 @@ class Bigram(Drafter):
     def proposer(self, token_ids: list[int]) -> Proposer:
         def propose(count: int, effort: int) -> list[int]:
             recent = token_ids[-min(self._lookback, effort) :]
-            followers = dict(zip(recent, recent[1:], strict=False))
+            followers = dict(pairwise(recent))
             drafts = [recent[-1]]
             while len(drafts) <= count and drafts[-1] in followers:
                 drafts.append(followers[drafts[-1]])

@@ -8,6 +8,9 @@ from torch import Tensor
 from engine.model.reference.weights import randomize
 from engine.spec.examples import MismatchError, Random
 from engine.spec.kernel import Norm
+from engine.spec.linear import LinearSpec
+from engine.spec.moe import MoeSpec, Routing
+from engine.spec.op import Case
 from engine.spec.weights import Matrix, WeightFormat
 
 _BEYOND_CACHES = 640 * 2**20  # bytes; the largest last-level cache holds 256 MiB
@@ -28,6 +31,26 @@ FORMATS = {
 
 def residual_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype == torch.float16 else dtype
+
+
+def format_cases(form: WeightFormat, dtype: torch.dtype) -> list[Case]:
+    """The kit's cases for a plugin's weight format: a dense layer, and experts."""
+    size = 2 * max(form.group, form.block_rows, 32)
+    linear = LinearSpec(
+        in_features=size, out_features=size, weight_format=form, dtype=dtype, input_dtype=dtype, output_dtype=dtype
+    )
+    experts = MoeSpec(
+        hidden_size=size,
+        expert_size=size,
+        experts=3,
+        routing=Routing(top_k=2),
+        norm=NORM,
+        dtype=dtype,
+        residual_dtype=residual_dtype(dtype),
+        gate_up_format=form,
+        down_format=form,
+    )
+    return [Case(f"linear, {form.describe()}", linear), Case(f"experts, {form.describe()}", experts)]
 
 
 def random_matrix(random: Random, form: WeightFormat, *shape: int, dtype: torch.dtype) -> Matrix:

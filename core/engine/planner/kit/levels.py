@@ -5,12 +5,14 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from engine.planner.kit.declarations import Check, UntestableError, declaration_checks
 from engine.planner.ranking import rank
 from engine.planner.selftest.checks import checks_for
 from engine.planner.selftest.pool import Pool, count_children
 from engine.planner.selftest.verdicts import Trial, Verdict
 from engine.platform.machine import cpu, detect
 from engine.platform.registry import Plugin, Registry
+from engine.spec.examples import MismatchError
 from engine.spec.op import Case
 from engine.spec.target import Target, too_large
 from engine.utils.console import progress
@@ -45,15 +47,32 @@ def examine(plugin: str, levels: Sequence[str] = LEVELS, only: Sequence[Case] | 
     if unknown := set(levels) - set(LEVELS):
         raise EngineError(f"There is no level {unknown.pop()!r}. Choose from: {', '.join(LEVELS)}.")
     own = registry.plugins[plugin]
-    if only is None:
-        only = cases(own.family.dtypes[0], own.family.fp8) if own.family else cases(torch.bfloat16)
     outcomes = []
+    if only is None:
+        dtype = own.family.dtypes[0] if own.family else torch.bfloat16
+        only = cases(dtype, own.family.fp8) if own.family else cases(dtype)
+        for name, check in declaration_checks(own, registry, dtype):
+            outcome, more = _examine_declaration(name, check)
+            only += [case for case in more if case not in only]
+            outcomes += [outcome] if "interpreted" in levels else []
     for level in levels:
         places, why_none = _places(own, registry, level)
         outcomes += [Outcome(case.name, level, "", "skipped", why_none) for case in only if not places]
         for target, device in places:
             outcomes += _examine_on(own, registry, only, level, target, device)
     return outcomes
+
+
+def _examine_declaration(name: str, check: Check) -> tuple[Outcome, list[Case]]:
+    passed = Outcome(name, "interpreted", cpu().name, "passed")
+    try:
+        return passed, check()
+    except UntestableError as error:
+        return passed._replace(result="skipped", detail=str(error)), []
+    except (MismatchError, EngineError) as error:
+        return passed._replace(result="failed", detail=str(error)), []
+    except Exception as error:
+        return passed._replace(result="failed", detail=f"it raised {type(error).__name__}: {error}"), []
 
 
 def _places(plugin: Plugin, registry: Registry, level: str) -> tuple[list[tuple[Target, str]], str]:

@@ -12,7 +12,7 @@ from engine.utils.version import __version__
 
 
 def show_outcomes(name: str, levels: Sequence[str] | None, *, as_json: bool) -> bool:
-    """Returns whether none failed."""
+    """Runs the kit on a plugin and prints the outcomes. Returns whether none failed."""
     outcomes, plugin = examine(name, list(dict.fromkeys(levels or LEVELS))), Registry.load().plugins[name]
     versions = {"engine": __version__, name: plugin.version, "torch": str(torch.__version__)}
     versions |= {"compiler": plugin.toolchain.version} if plugin.toolchain else {}
@@ -25,13 +25,16 @@ def show_outcomes(name: str, levels: Sequence[str] | None, *, as_json: bool) -> 
     width = max(len(each.case) for each in outcomes) + 2
     print(" " * width + "".join(f"{level:<13}" for level, _ in columns).rstrip())
     for case in dict.fromkeys(each.case for each in outcomes):
-        print(f"{case:<{width}}" + "".join(f"{each.result:<13}" for each in outcomes if each.case == case).rstrip())
+        results = {(each.level, each.target): each.result for each in outcomes if each.case == case}
+        print(f"{case:<{width}}" + "".join(f"{results.get(column, ''):<13}" for column in columns).rstrip())
     print()
     for each in failed:
         print(f"FAILED, {each.level}: {each.case}: {each.detail}")
     for level, target in columns:
         own = [each for each in outcomes if (each.level, each.target) == (level, target)]
         counts = ", ".join(f"{count} {result}" for result, count in Counter(each.result for each in own).items())
-        reason = next((f"{level}: skipped. {each.detail}" for each in own if each.result == "skipped"), None)
-        print(reason or f"{level} ({target}): {counts}")
+        if all(each.result == "skipped" for each in own):
+            print(f"{level}: skipped. {own[0].detail}")
+        else:
+            print(f"{level} ({target}): {counts}")
     return not failed
