@@ -19,7 +19,7 @@ def check(folder, model, layout, *, mixed=False):
         prompts = random_prompts(50, 1, 17, 30)
         oracle.assert_exact(model, oracle.greedy(llm, prompts, 8) + oracle.greedy(llm, prompts[:1], 2))
         if mixed:
-            stats, replicas = llm._front.stats, layout.get(DP, 1)
+            stats, replicas = llm._frontend.stats, layout.get(DP, 1)
             assert (stats.prompt_tokens, stats.generated_tokens) == (148, 34)
             assert (stats.blocks, stats.block_size) == (12 * replicas, 8)
             check_mixed_batch(llm, model)

@@ -41,7 +41,7 @@ def wait_for(server, running, waiting, generated=0):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("phase", ["queued", "prefill", "decode"])
-def test_pages_and_gauges_return_to_zero(server, phase, stream):
+def test_blocks_and_gauges_return_to_zero(server, phase, stream):
     _, before = wait_for(server, 0, 0)
     with ExitStack() as clients:
         clients.enter_context(ask(server, 1 if phase == "decode" else 99_000, stream))

@@ -52,7 +52,7 @@ def scrape_when(server, *, running):
     return now
 
 
-def test_the_key_guards_the_routes_and_stays_in_the_front(server):
+def test_the_key_guards_the_routes_and_stays_in_the_frontend(server):
     with pytest.raises(openai.AuthenticationError, match="API key"):
         server.client.models.list()
     assert server.client.with_options(api_key=KEY).models.list().data[0].id == "model"

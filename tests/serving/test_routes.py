@@ -270,7 +270,7 @@ def test_no_odd_value_in_any_field_gives_a_server_error(server, route):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_abandoned_requests_give_up_their_seats(server, stream):
+def test_abandoned_requests_stop_running(server, stream):
     for _ in range(3):
         if stream:
             with server.http.stream("POST", "/v1/completions", json=LONG | {"stream": True}, timeout=20) as live:

@@ -49,10 +49,10 @@ def test_smollm_copies_and_edits_at_more_than_one_and_a_half_tokens_a_step():
 def test_grammars_biases_and_stop_strings(tiny):
     with LLM(tiny, device="cpu", speculative_config=NGRAM, num_gpu_blocks_override=12) as llm:
         check_mixed_batch(llm, oracle.load(tiny))
-        before, form = llm._front.stats, StructuredOutputsParams(regex=r"(abcd[0-9]){12}!")
+        before, form = llm._frontend.stats, StructuredOutputsParams(regex=r"(abcd[0-9]){12}!")
         params = functools.partial(SamplingParams, seed=1, max_tokens=99, structured_outputs=form)
         (whole,) = llm.generate("Go", params())[0].outputs
-        assert llm._front.stats.accepted_tokens > before.accepted_tokens + 10
+        assert llm._frontend.stats.accepted_tokens > before.accepted_tokens + 10
         (cut,) = llm.generate("Go", params(stop=whole.text[20:37]))[0].outputs
     assert re.fullmatch(form.regex, whole.text)
     assert (cut.text, cut.token_ids) == (whole.text[:20], whole.token_ids[:37])
@@ -68,7 +68,7 @@ def test_a_hybrid_on_several_ranks(method, layout, tmp_path):
     bias = {7: 100, 8: 100} if method == "ngram" else None
     params = SamplingParams(temperature=6, seed=0, max_tokens=30, ignore_eos=True, logprobs=3, logit_bias=bias)
     with LLM(tiny.folder, device="cpu", skip_tokenizer_init=True, speculative_config=config, **layout) as llm:
-        runs, stats = list(map(oracle.as_run, llm.generate(prompts, params))), llm._front.stats
+        runs, stats = list(map(oracle.as_run, llm.generate(prompts, params))), llm._frontend.stats
     assert 5 < stats.accepted_tokens < stats.draft_tokens
     assert oracle.errors(tiny.load(), runs).max() <= 2e-4
 
@@ -151,7 +151,7 @@ def test_nothing_compiles_under_traffic(model, tiny, tmp_path, monkeypatch, capf
             llm.generate([{"prompt_token_ids": each * 2} for each in random_prompts(*range(1, count + 1))], params)
         for _ in range(3 * dense):
             check_mixed_batch(llm, oracle.load(tiny), tolerance=0.05)
-        assert llm._front.stats.drafts
+        assert llm._frontend.stats.drafts
     assert set(cache.glob("*/*.ttir")) == compiled
     log = capfd.readouterr().err
     assert "Captured" in log

@@ -115,7 +115,7 @@ def _row(level: Level) -> str:
 
 
 def _warn(level: Level, arguments: argparse.Namespace) -> None:
-    """Of whatever makes the figures mean less than they seem to."""
+    """Warns of whatever makes the figures mean less than they seem to."""
     if level.failed:
         log.warning("%d requests failed. The first: %s", level.failed, level.first_error)
     if level.client_cpu_share > _BUSY_CLIENT:

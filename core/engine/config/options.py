@@ -108,7 +108,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
-    """Apart from `Options`, which are sent to the workers and to other hosts."""
+    """The HTTP server's options. They are kept out of `Options`, which go to the workers and to other hosts."""
 
     host: Annotated[str, _help("The address to listen on. Only this machine reaches 127.0.0.1.")] = "127.0.0.1"
     port: Annotated[Annotated[int, Meta(ge=0, le=65535)], _help("0 takes any free one.")] = 8000
@@ -155,7 +155,7 @@ def unknown_option(name: str) -> str:
 
 
 def _convert(values: dict[str, Any], kind: type[_Kind]) -> _Kind:
-    """None stands for the default."""
+    """Checks the values and makes the options. None stands for the default."""
     plain = {name: SYNONYMS.get(name, {}).get(str(value), value) for name, value in values.items()}
     try:
         return msgspec.convert({name: value for name, value in plain.items() if value is not None}, kind)

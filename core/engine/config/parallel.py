@@ -9,14 +9,14 @@ from engine.utils.errors import EngineError
 
 
 class RankInfo(msgspec.Struct, frozen=True, kw_only=True):
-    """Where one worker process stands."""
+    """One worker process's rank, and its place on its host."""
 
     rank: int = 0
     local_rank: int = 0
     local_ranks: int = 1
-    """On its host."""
+    """The number of ranks on its host."""
     address: str = "127.0.0.1"
-    """At which the other ranks can reach its host."""
+    """The address at which the other ranks reach its host."""
 
 
 def ranks_per_replica(options: Options) -> int:
@@ -33,7 +33,7 @@ def under_torchrun(options: Options) -> bool:
 
 
 def resolve_hosts(options: Options) -> Options:
-    """Each of torchrun's processes counts as a host, which starts its share of the ranks."""
+    """The options with torchrun's settings, checked. Each of torchrun's processes counts as a host."""
     if under_torchrun(options):
         if options.nnodes > 1:
             raise EngineError("torchrun already says where the ranks are. Leave out --nnodes and --node-rank.")

@@ -65,7 +65,9 @@ class StructuredOutputsParams:
 
 @dataclass(kw_only=True)
 class SamplingParams:
-    """Filters apply in this order: `logit_bias`, penalties, temperature, `min_p`, `top_k`, `top_p`.
+    """A request's sampling settings, with vLLM's names.
+
+    Filters apply in this order: `logit_bias`, penalties, temperature, `min_p`, `top_k`, `top_p`.
 
     `temperature=0` is greedy. A `top_k` of 0 or -1 keeps every token. `max_tokens=None` runs to the end of
     the context. `logprobs=k` reports the chosen token and the k likeliest, as the model gave them: before
@@ -124,7 +126,7 @@ class SamplingParams:
 
 
 def _biases(given: Any) -> dict[int, float]:
-    """JSON has only strings for keys, so those are taken too."""
+    """A checked `logit_bias`. Keys may be strings, as JSON's are."""
     try:
         if isinstance(given, Mapping) and not any(map(math.isnan, given.values())):
             return {

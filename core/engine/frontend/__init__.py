@@ -1,1 +1,1 @@
-"""Text in and text out. Shared by `LLM` and the server, apart from the step loop."""
+"""The frontend: tokenizer, chat templates and the client of the worker processes. `LLM` and the server share it."""

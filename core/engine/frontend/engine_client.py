@@ -1,4 +1,4 @@
-"""The front's end of the worker processes."""
+"""The frontend's client of the worker processes."""
 
 import contextlib
 import itertools
@@ -29,7 +29,7 @@ _SECONDS_WHILE_SERVING = 20
 _LOOPBACK = "127.0.0.1"
 
 
-def _end(channels: list[Channel]) -> None:
+def _close_channels(channels: list[Channel]) -> None:
     for channel in channels:
         if isinstance(channel, Child):
             channel.process.kill()
@@ -57,14 +57,14 @@ class EngineClient:
         if self._size > 1 and not self._hosts:
             listener = listen(_LOOPBACK)
             self._store_address = StoreAddress(*listener.getsockname())
-        weakref.finalize(self, _end, self._channels)
+        weakref.finalize(self, _close_channels, self._channels)
         self._stop_hosts = weakref.finalize(self, self._hosts.stop, None) if self._hosts else None
         with self._fatal():
             self._launch(enforce_eager=options.enforce_eager)
         self._store = serve_store(listener) if listener else None  # last: the ranks start while torch is imported
 
     def _launch(self, *, enforce_eager: bool) -> None:
-        _end(self._channels)
+        _close_channels(self._channels)
         options, hosts = self._options, self._hosts
         launch = next(self._launches)
         ranks = hosts.launch() if hosts else []
@@ -96,13 +96,13 @@ class EngineClient:
         self._failure = self._failure or "The engine was closed."
         if self._stop_hosts:
             self._stop_hosts()
-        _end(self._channels)
+        _close_channels(self._channels)
 
     def fileno(self) -> int:
         return self._supervisor.fileno()
 
     def _send(self, rank: int, message: ToWorker) -> None:
-        """Never blocks, and never fails: the supervisor reports a rank that is gone."""
+        """Queues a message for a rank. It never blocks or fails: the supervisor reports a rank that is gone."""
         if self._channels:
             with contextlib.suppress(RuntimeError):  # the interpreter is shutting down
                 self._senders[rank // self._size].submit(self._channels[rank].send, message)
@@ -111,11 +111,11 @@ class EngineClient:
         with self._fatal():
             while (ready := self._start_up()) is None:
                 self._launch(enforce_eager=True)
-        self._supervisor.patience = self._options.distributed_timeout_seconds or _SECONDS_WHILE_SERVING
+        self._supervisor.timeout = self._options.distributed_timeout_seconds or _SECONDS_WHILE_SERVING
         return ready
 
     def _start_up(self) -> Ready | None:
-        """None if graph capture failed."""
+        """Waits until every rank is ready. Returns None if graph capture failed."""
         ready: list[Ready] = []
         capturing = False
         try:
@@ -138,19 +138,19 @@ class EngineClient:
             self._send(leader, vocabulary)
 
     def submit(self, requests: Sequence[Request]) -> None:
-        shares = defaultdict(list)
+        by_replica = defaultdict(list)
         for request in requests:
-            shares[self._router.assign(request.id, request.prompt, request.salt)].append(request)
-        for replica, share in shares.items():
-            self._send(replica * self._size, Submit.pack(share))
+            by_replica[self._router.assign(request.id, request.prompt, request.salt)].append(request)
+        for replica, batch in by_replica.items():
+            self._send(replica * self._size, Submit.pack(batch))
 
     def abort(self, ids: Sequence[int]) -> None:
-        shares = defaultdict(list)
+        by_replica = defaultdict(list)
         for id_ in ids:
             if (replica := self._router.release(id_)) is not None:
-                shares[replica].append(id_)
-        for replica, share in shares.items():
-            self._send(replica * self._size, Abort(share))
+                by_replica[replica].append(id_)
+        for replica, batch in by_replica.items():
+            self._send(replica * self._size, Abort(batch))
 
     def receive(self, *, wait: bool) -> list[Update]:
         """New tokens, possibly none. Raises EngineError once a rank has failed."""

@@ -97,7 +97,7 @@ class Frontend:
 
     @property
     def stats(self) -> Stats:
-        """Summed over the replicas, as of the last `receive`."""
+        """The schedulers' statistics, summed over the replicas, as of the last `receive`."""
         return add_up(list(self.engine.stats.values()))
 
     def encode(self, prompt: str, params: SamplingParams | None, *, add_special_tokens: bool) -> list[int]:
@@ -225,7 +225,7 @@ class Frontend:
         self.engine.submit([reply.request for reply in replies])
 
     def abort(self, replies: Iterable[Reply]) -> None:
-        """Does nothing to replies that have finished."""
+        """Stops those of the replies that have not finished."""
         if ids := [reply.request.id for reply in replies if self._open.pop(reply.request.id, None)]:
             self.engine.abort(ids)
 

@@ -34,7 +34,7 @@ class _Tokenized(NamedTuple):
 
 
 class LLM:
-    """Takes the options of `engine serve`, with underscores. The model runs in child processes."""
+    """Offline inference. It takes the options of `engine serve`, with underscores, and runs the model in children."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         for name, value in options.items():
@@ -42,7 +42,7 @@ class LLM:
                 options[name] = os.fspath(value)
             elif name == "dtype":
                 options[name] = str(value).removeprefix("torch.")
-        self._front = Frontend(parse_options({"model": os.fspath(model), **options}))
+        self._frontend = Frontend(parse_options({"model": os.fspath(model), **options}))
         self._lock = threading.Lock()
 
     def generate(
@@ -53,8 +53,9 @@ class LLM:
         use_tqdm: bool = True,
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
-        """A prompt is a string, {"prompt": text} or {"prompt_token_ids": ids}; the last two may add a "cache_salt".
+        """Completes each prompt.
 
+        A prompt is a string, {"prompt": text} or {"prompt_token_ids": ids}; the last two may add a "cache_salt".
         Prompts with a lower `priority` run first. Results keep the order of the prompts.
         """
         listed = [prompts] if isinstance(prompts, str | Mapping) else prompts
@@ -71,10 +72,10 @@ class LLM:
         chat_template_kwargs: dict[str, Any] | None = None,
         tools: Sequence[dict[str, Any]] | None = None,
     ) -> list[RequestOutput]:
-        """Takes one conversation, or a list of them. `tools` go into the prompt; the reply is not parsed."""
+        """Answers one conversation, or a list of them. `tools` go into the prompt; the reply is not parsed."""
         if not all(isinstance(tool, dict) and isinstance(tool.get("function"), dict) for tool in tools or ()):
             raise RequestError('Each tool must be {"type": "function", "function": {...}}.', "tools")
-        front, prompts = self._front, []
+        frontend, prompts = self._frontend, []
         conversations: Sequence[Any] = messages if messages and isinstance(messages[0], list | tuple) else [messages]
         for one in conversations:
             conversation = template.Conversation(
@@ -84,18 +85,18 @@ class LLM:
                 continue_final_message=continue_final_message,
                 template_arguments=chat_template_kwargs,
             )
-            text = front.chat.render(conversation)
-            tokens = front.tokenizer.encode(text, add_special_tokens=False)
-            prompts.append(_Tokenized(text, tokens, thinking=front.chat.is_thinking(conversation, text)))
+            text = frontend.chat.render(conversation)
+            tokens = frontend.tokenizer.encode(text, add_special_tokens=False)
+            prompts.append(_Tokenized(text, tokens, thinking=frontend.chat.is_thinking(conversation, text)))
         return self._run(prompts, sampling_params, use_tqdm)
 
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer."""
-        return self._front.tokenizer.original
+        return self._frontend.tokenizer.original
 
     def close(self) -> None:
         """Ends the child processes and frees their memory. So do garbage collection and the end of the program."""
-        self._front.close()
+        self._frontend.close()
 
     def __enter__(self) -> Self:
         return self
@@ -110,7 +111,7 @@ class LLM:
             if tokens is not None and hasattr(tokens, "__len__"):
                 return _Tokenized(text, tokens, salt)
             if tokens is None and isinstance(text, str):
-                return _Tokenized(text, self._front.tokenizer.encode(text), salt)
+                return _Tokenized(text, self._frontend.tokenizer.encode(text), salt)
         raise RequestError('A prompt must be a string, {"prompt": text} or {"prompt_token_ids": ids}.', "prompt")
 
     def _run(
@@ -120,7 +121,7 @@ class LLM:
         show_progress: bool,
         priorities: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
-        params = SamplingParams(**self._front.defaults) if params is None else params
+        params = SamplingParams(**self._frontend.defaults) if params is None else params
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts) or not all(isinstance(one, SamplingParams) for one in each):
             raise RequestError(f"Give one SamplingParams, or one for each of the {len(prompts)} prompts.")
@@ -147,32 +148,32 @@ class LLM:
         ]
 
     def _prepare(self, prompt: _Tokenized, params: SamplingParams, priority: int) -> list[Reply]:
-        front, form, ends = self._front, params.structured_outputs, list[int]()
+        frontend, form, ends = self._frontend, params.structured_outputs, list[int]()
         if prompt.reasons_first(params):
-            form, ends = constrain(front.chat, front.grammar, form, None, thinking=prompt.thinking)
+            form, ends = constrain(frontend.chat, frontend.grammar, form, None, thinking=prompt.thinking)
         # `replace` checks again, in case a field was assigned to since.
         checked = dataclasses.replace(params, structured_outputs=form)
-        replies = front.prepare(
+        replies = frontend.prepare(
             prompt.tokens, checked, cut_to_fit=True, cache_salt=prompt.salt, priority=priority, reasoning_ends=ends
         )
         for reply in replies if prompt.reasons_first(params) else ():
-            reply.show_markers(front.chat.reasoning_tokens)
+            reply.show_markers(frontend.chat.reasoning_tokens)
         return replies
 
     def _set_reasoning_apart(self, output: CompletionOutput, *, thinking: bool) -> None:
-        pieces = Parser(self._front.chat.reasoning, None, (), thinking=thinking).feed(output.text, last=True)
+        pieces = Parser(self._frontend.chat.reasoning, None, (), thinking=thinking).feed(output.text, last=True)
         output.text = "".join(text for kind, text in pieces if kind == "content")
         output.reasoning = "".join(text for kind, text in pieces if kind == "reasoning") or None
 
     def _complete(self, replies: list[Reply], show_progress: bool) -> None:
-        self._front.submit(replies)
+        self._frontend.submit(replies)
         left = len(replies)
         try:
             with progress("Generating", left) if show_progress else nullcontext(None) as advance:
                 while left:
-                    finished = sum(reply.output.finished() for reply in self._front.receive())
+                    finished = sum(reply.output.finished() for reply in self._frontend.receive())
                     left -= finished
                     if advance and finished:
                         advance(finished)
         finally:
-            self._front.abort(replies)
+            self._frontend.abort(replies)

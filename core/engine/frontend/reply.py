@@ -14,30 +14,30 @@ _NOT_NUMBERS = "The model's logits were not numbers. If it runs in float16, try 
 
 
 class Reply:
-    """`output.text` only ever grows: text that may turn out to start a stop string is held back."""
+    """The frontend's state of one sequence. `output.text` only grows: a possible start of a stop string waits."""
 
     def __init__(self, request: Request, index: int, params: SamplingParams, tokenizer: Tokenizer | None) -> None:
         self.request, self._params = request, params
         self._tokenizer = tokenizer = tokenizer if params.detokenize else None
         self._stream = tokenizer and tokenizer.stream(request.prompt, skip_special_tokens=params.skip_special_tokens)
         self._held = ""
-        self._scores: list[Logprobs] | None = None
+        self._prompt_logprobs: list[Logprobs] | None = None
         self.cached_tokens = 0
         self.submitted_at = 0.0
         self.scheduled_at: float | None = None
         self.first_token_at: float | None = None
-        """All three by `time.monotonic`. The last two are known once the first token has come."""
+        """Like the two before, by `time.monotonic`. It and `scheduled_at` are set with the first token."""
         reporting = params.logprobs is not None
         self.output = CompletionOutput(index, "", [], 0.0 if reporting else None, [] if reporting else None, None, None)
 
     def prompt_logprobs(self) -> Iterator[dict[int, Logprob] | None]:
-        """Known once the first token has come. Slow for a long prompt, and safe in a thread."""
-        if (scores := self._scores) is not None:
-            pairs, spell = zip(self.request.prompt[1:], scores, strict=True), functools.cache(self._spell)
+        """Each prompt token's logprobs, once the first token has come. Slow for a long prompt, and thread-safe."""
+        if (entries := self._prompt_logprobs) is not None:
+            pairs, decode = zip(self.request.prompt[1:], entries, strict=True), functools.cache(self._decode_token)
             yield None
-            yield from (_describe(token, logprobs, spell) for token, logprobs in pairs)
+            yield from (_logprob_dict(token, logprobs, decode) for token, logprobs in pairs)
 
-    def spell_bytes(self, token: int, logprob: Logprob) -> bytes:
+    def token_bytes(self, token: int, logprob: Logprob) -> bytes:
         text = logprob.decoded_token or ""
         return self._tokenizer.part_of_text(token) if self._tokenizer and "\ufffd" in text else text.encode()
 
@@ -53,13 +53,13 @@ class Reply:
         if first_token := update.first_token:
             self.first_token_at = time.monotonic()
             self.scheduled_at = max(self.first_token_at - first_token.seconds, self.submitted_at)
-            self._scores = None if params.prompt_logprobs is None else first_token.prompt_logprobs
+            self._prompt_logprobs = None if params.prompt_logprobs is None else first_token.prompt_logprobs
         if update.finish_reason == "error":
             output.stop_reason = update.error or _NOT_NUMBERS
             return
         output.token_ids.append(update.token)
         if update.logprobs and output.logprobs is not None:
-            output.logprobs.append(_describe(update.token, update.logprobs, self._spell))
+            output.logprobs.append(_logprob_dict(update.token, update.logprobs, self._decode_token))
             output.cumulative_logprob = (output.cumulative_logprob or 0) + update.logprobs.chosen
         stopped = update.finish_reason == "stop"
         if stopped and update.token in (params.stop_token_ids or ()):
@@ -73,7 +73,7 @@ class Reply:
             self._release(params.stop or (), searched if len(output.token_ids) > params.min_tokens else len(self._held))
 
     def _release(self, stops: Sequence[str], searched: int) -> None:
-        """Only a stop string that ends after the first `searched` characters of the held text counts."""
+        """Moves held text to the output, up to a stop string that ends after its first `searched` characters."""
         output, held = self.output, self._held
         found = [
             (start + len(stop), start, stop)
@@ -92,12 +92,12 @@ class Reply:
         text += held[:safe]
         output.text, self._held = text, held[safe:]
 
-    def _spell(self, token: int) -> str | None:
+    def _decode_token(self, token: int) -> str | None:
         return self._tokenizer.decode([token]) if self._tokenizer else None
 
 
-def _describe(chosen: int, logprobs: Logprobs, spell: Callable[[int], str | None]) -> dict[int, Logprob]:
+def _logprob_dict(chosen: int, logprobs: Logprobs, decode: Callable[[int], str | None]) -> dict[int, Logprob]:
     ranked = {chosen: (logprobs.chosen, logprobs.rank)}
     for rank, (token, value) in enumerate(zip(logprobs.top_tokens, logprobs.top_values, strict=True), 1):
         ranked[token] = value, rank
-    return {token: Logprob(value, rank, spell(token)) for token, (value, rank) in ranked.items()}
+    return {token: Logprob(value, rank, decode(token)) for token, (value, rank) in ranked.items()}

@@ -9,7 +9,7 @@ _TOKENS_COMPARED = 2**16  # reading more would hold up the streams
 
 
 class Router:
-    """Remembers which prompts went where. That is only a guess at the caches, and a wrong one only costs time."""
+    """Balances load, and prefers the replica that last saw a prompt's prefix. A wrong guess only costs time."""
 
     def __init__(self, replicas: int, *, by_prefix: bool) -> None:
         self._by_prefix = by_prefix and replicas > 1
@@ -27,13 +27,13 @@ class Router:
             keys.append(hash((keys[-1] if keys else salt, *prompt[end - _CHUNK : end])))
         least = min(self._loads)
 
-        def merit(replica: int) -> tuple[int, int]:
+        def score(replica: int) -> tuple[int, int]:
             cached = next((count for count, key in enumerate(keys) if key not in self._seen[replica]), len(keys))
             # A shared system prompt alone is not worth a queue.
             return cached if 2 * cached > len(keys) else 0, -self._loads[replica]
 
         allowed = [replica for replica, load in enumerate(self._loads) if load < least + max(_SLACK, least // 4)]
-        replica = self._replica_of[id_] = max(allowed, key=merit)
+        replica = self._replica_of[id_] = max(allowed, key=score)
         self._loads[replica] += 1
         seen = self._seen[replica]
         for key in reversed(keys):
@@ -44,7 +44,7 @@ class Router:
         return replica
 
     def release(self, id_: int) -> int | None:
-        """The replica that had the request, unless it was released before."""
+        """Forgets a request. Returns its replica, or None if it was released before."""
         if (replica := self._replica_of.pop(id_, None)) is not None:
             self._loads[replica] -= 1
         return replica

@@ -1,1 +1,1 @@
-"""The HTTP process: its port, guards, routes, metrics and shutdown."""
+"""The HTTP server: its port, middleware, routes, metrics and shutdown."""

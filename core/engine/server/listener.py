@@ -33,7 +33,7 @@ def bind(options: ServerOptions) -> socket.socket:
 
 
 def listen(listener: socket.socket, options: ServerOptions) -> str:
-    """Returns the URL."""
+    """Starts to listen, and returns the URL."""
     # The usual limit of 1,024 descriptors would bind long before the queue's.
     with contextlib.suppress(OSError, ValueError):
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)

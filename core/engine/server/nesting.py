@@ -8,7 +8,7 @@ _STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
 
 
 class Nesting:
-    """Takes UTF-8 in pieces as it arrives, so that a large body never holds up the streams for long."""
+    """Tracks the depth of JSON that arrives in pieces, so that a large body never holds up the streams for long."""
 
     def __init__(self) -> None:
         self.deepest = 0

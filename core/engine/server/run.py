@@ -65,7 +65,7 @@ def _assemble(frontend: Frontend, options: Options, settings: ServerOptions) -> 
 
 
 def with_cors(app: ASGIApp, settings: ServerOptions) -> ASGIApp:
-    """Outside the guards: a browser's preflight carries no key, and a page should be able to read a refusal."""
+    """Adds CORS outside the guards: a browser's preflight carries no key, and a page should read a refusal."""
     if not settings.allowed_origins:
         return app
     return CORSMiddleware(

@@ -22,7 +22,7 @@ _SECONDS_TO_FLUSH = 2  # for the last bytes to reach slow clients
 class DrainingServer(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, guards: Guards, dispatcher: Dispatcher, options: ServerOptions) -> None:
         super().__init__(config)
-        self._guards, self._dispatcher, self._patience = guards, dispatcher, options.shutdown_timeout
+        self._guards, self._dispatcher, self._timeout = guards, dispatcher, options.shutdown_timeout
         self._stats_logger = None if options.disable_log_stats else StatsLogger()
         self._signals: list[int] = []
         self._deadline = float("inf")
@@ -39,10 +39,10 @@ class DrainingServer(uvicorn.Server):
         if self._dispatcher.failure and not self._failure:
             self._failure, self._deadline = self._dispatcher.failure, min(self._deadline, now + _SECONDS_OF_503)
         if self._signals and not guards.draining:
-            guards.draining, self._deadline = True, min(self._deadline, now + self._patience)
+            guards.draining, self._deadline = True, min(self._deadline, now + self._timeout)
             if guards.open_requests:
                 text = "Stopping once %d open requests finish, or in %d s. A second signal stops at once."
-                log.info(text, guards.open_requests, self._patience)
+                log.info(text, guards.open_requests, self._timeout)
         if now >= self._deadline or len(self._signals) > 1 or (guards.draining and not guards.open_requests):
             self._dispatcher.fail(EngineError("The server was shut down before this reply ended. Send it again."))
             return True
@@ -50,7 +50,7 @@ class DrainingServer(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         def hang_up() -> None:
-            """On clients that neither send nor read. uvicorn would cancel their tasks, with a traceback for each."""
+            """Closes connections that neither send nor read. uvicorn would cancel them, with a traceback for each."""
             for connection in list(self.server_state.connections):
                 connection.transport.abort()
 
@@ -59,7 +59,7 @@ class DrainingServer(uvicorn.Server):
         await super().shutdown(sockets)
 
     def raise_cause(self) -> None:
-        """Once `run` has returned. SIGTERM is no error."""
+        """Raises the reason why `run` returned, unless that was SIGTERM."""
         if self._failure:
             raise self._failure
         if signal.SIGINT in self._signals:

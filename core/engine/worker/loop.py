@@ -70,7 +70,7 @@ class Leader(OverlapLoop):
                 self._scheduler.abort(id_)
                 self._guides.remove(id_)
         else:
-            self._guides.learn(message)
+            self._guides.set_vocabulary(message)
 
     def _launch(self, step: Step) -> None:
         runner = self._runner

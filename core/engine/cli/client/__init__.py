@@ -1,1 +1,1 @@
-"""The other end of the wire, for `engine chat` and `engine bench serve`. It works with any OpenAI server."""
+"""The HTTP client of `engine chat` and `engine bench serve`. It works with any OpenAI server."""

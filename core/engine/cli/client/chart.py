@@ -9,7 +9,7 @@ from engine.utils.errors import EngineError
 
 
 def check_chart(path: Path) -> None:
-    """Before the load, so that a long run is not wasted."""
+    """Fails if the chart could not be drawn. It runs first, so that a long benchmark is not wasted."""
     try:
         import matplotlib  # noqa: F401
     except ImportError:

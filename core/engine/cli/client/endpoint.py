@@ -21,7 +21,7 @@ def add_key_flag(parser: argparse.ArgumentParser) -> None:
 
 
 class Endpoint:
-    """Safe to share between threads: each request has its own connection."""
+    """One server's API. It is thread-safe: each request has its own connection."""
 
     def __init__(self, url: str, key: str | None) -> None:
         try:

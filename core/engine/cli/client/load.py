@@ -17,7 +17,7 @@ from engine.utils.errors import EngineError
 class Trace:
     sent: float
     arrivals: list[float] = field(default_factory=list)
-    """Of the events that carried tokens. One may carry several."""
+    """The times of the events that carried tokens. One may carry several."""
     usage: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -54,7 +54,7 @@ class Level:
     time_per_output_token_ms: Spread | None
     """Each request's average, after its first token."""
     client_cpu_share: float
-    """Of one core. Near 1, the client is the limit."""
+    """The client's use of one core. Near 1, the client is the limit."""
 
 
 def trace(endpoint: Endpoint, route: str, body: bytes) -> Trace:
@@ -67,7 +67,7 @@ def trace(endpoint: Endpoint, route: str, body: bytes) -> Trace:
 
 
 def _has_tokens(choice: dict[str, Any], begun: bool) -> bool:
-    """A token may have no text. But an event may also just give the role, or the reason for the end."""
+    """Whether an event carries a token, which may have no text, rather than only the role or the finish reason."""
     delta = choice.get("delta") or {}
     if choice.get("text") or choice.get("token_ids") or any(value for key, value in delta.items() if key != "role"):
         return True

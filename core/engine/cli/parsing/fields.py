@@ -38,7 +38,7 @@ def count(text: str) -> int:
 
 
 def names(words: list[str]) -> list[str]:
-    """vLLM spells some lists as one word of JSON."""
+    """A list option's items. vLLM spells some lists as one word of JSON."""
     with contextlib.suppress(ValueError):
         if len(words) == 1 and words[0].startswith("["):
             return list(json.loads(words[0]))
@@ -76,7 +76,7 @@ class Field(NamedTuple):
         return [flag(self.name), *_ALIASES.get(self.name, ())]
 
     def read(self, text: str) -> Any:
-        """Raises ValueError, with what was expected."""
+        """The value that the text spells. Raises ValueError, with what was expected."""
         try:
             return text if text in SYNONYMS.get(self.name, ()) else self.form.read(text)
         except (KeyError, ValueError):

@@ -12,7 +12,7 @@ from engine.spec.formats import ToolFormat
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
 Piece = tuple[Kind, str]
-"""The text of a "call" is the tool's name. The "arguments" that follow are that call's."""
+"""A part of a parsed reply. For a "call", the text is the tool's name, and its "arguments" follow."""
 
 NAME = r'[^\s"\\<>\[\]{}`]+'
 """What a tool's name must be like for every format to carry it."""
@@ -29,7 +29,7 @@ def layout(form: ToolFormat, name: str) -> tuple[str, str]:
 
 
 def write_calls(form: ToolFormat, calls: Sequence[tuple[str, str]]) -> str:
-    """From names and arguments."""
+    """The text that the model would write for these (name, arguments) pairs."""
     written = []
     for index, (name, arguments) in enumerate(calls):
         before, after = layout(form, name)
@@ -47,7 +47,7 @@ def _head_patterns(heads: tuple[str, ...], key: str) -> list[re.Pattern[str]]:
 
 
 class CallReader:
-    """Reads what follows a call's start. If that turns out to be no call, nothing is emitted and `text` has it all."""
+    """Parses one tool call, after its start marker. If it is no call, nothing is emitted and `text` has it all."""
 
     def __init__(self, form: ToolFormat, names: Container[str] | None, emit: Callable[[Piece], None]) -> None:
         self._form, self._names, self._emit = form, names, emit
@@ -62,7 +62,7 @@ class CallReader:
         return "".join(self._seen)
 
     def read(self, text: str) -> str:
-        """Returns what is left after the call."""
+        """Consumes a chunk, and returns what is left of it after the call."""
         at = 0 if self._depth else self._read_head(text)
         while at < len(text) and not self.done:
             depth, end = self._depth, self._pass_brace(text, at)
@@ -92,7 +92,7 @@ class CallReader:
             self._emit(("arguments", "{}"))
 
     def _read_head(self, text: str) -> int:
-        """Up to the first brace."""
+        """Consumes the text before the first brace, and returns its length."""
         if self._form.heads:
             at = len(text[: self._head_room].partition("{")[0])
             self._head_room -= at
@@ -134,7 +134,7 @@ class CallReader:
         return self.named
 
     def _decode_object(self) -> None:
-        """For the keys in another order, and for arguments that are missing or wrapped in a string."""
+        """Parses a whole call object: one with its keys in another order, or arguments missing or in a string."""
         try:
             fields = msgspec.json.decode(self.text, type=dict[str, msgspec.Raw])
             name = msgspec.json.decode(fields["name"], type=str)

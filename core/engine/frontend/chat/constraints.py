@@ -1,4 +1,4 @@
-"""What a reply to a conversation is held to: an answer's form, tool calls or both, after any reasoning."""
+"""Builds a chat reply's grammar: structured output, tool calls or both, after any reasoning."""
 
 from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from engine.frontend.chat.grammar import Grammar
 from engine.frontend.chat.template import ChatTemplate
 
 
-class Calls(NamedTuple):
+class ToolConstraint(NamedTuple):
     schemas: Mapping[str, Any]
     """By the name of each tool that may be called."""
     strict: Container[str]
@@ -20,7 +20,7 @@ def constrain(
     chat: ChatTemplate,
     to_lark: Callable[[StructuredOutputsParams], str],
     form: StructuredOutputsParams | None,
-    calls: Calls | None,
+    calls: ToolConstraint | None,
     *,
     thinking: bool | None,
 ) -> tuple[StructuredOutputsParams | None, list[int]]:

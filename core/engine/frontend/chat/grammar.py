@@ -14,7 +14,7 @@ _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator
 
 
 class Grammar:
-    """Each method returns a Lark expression, and adds the rules that it needs."""
+    """Builds one Lark grammar. Each method returns an expression, and adds the rules that it needs."""
 
     def __init__(self, markers: Mapping[int, str]) -> None:
         self._tokens = {text: token for token, text in markers.items()}
@@ -53,7 +53,7 @@ class Grammar:
         return f"({free} | {calls})"
 
     def after_reasoning(self, form: ReasoningFormat, answer: str, *, opened: bool, shortcut: Sequence[str] = ()) -> str:
-        """`shortcut` is what may end the reasoning without its marker."""
+        """Free reasoning, then `answer`. A rule in `shortcut` may end the reasoning without its marker."""
         end = form.end.strip()
         if end in self._tokens:
             ending = " | ".join([rf"{self._spell(end)} /\n{{1,2}}/? {answer}", *shortcut])
@@ -86,7 +86,7 @@ class Grammar:
 
 
 def _closed(schema: Mapping[str, Any]) -> dict[str, Any]:
-    """A schema allows further keys unless it says otherwise, but the function behind it would not take them."""
+    """The schema without unlisted keys. JSON Schema allows them by default, but a function would not take them."""
     properties, required = schema.get("properties"), schema.get("required", [])
     plain = schema.keys() <= {"$defs", "$schema", "description", "properties", "required", "title", "type"}
     if plain and properties and isinstance(properties, dict) and isinstance(required, list):

@@ -23,7 +23,7 @@ def only_text(kind: object, field: str) -> RequestError:
 
 
 def checked(messages: Sequence[Any]) -> list[Message]:
-    """Content and arguments are strings, reasoning has both of its names, and no key is there for nothing."""
+    """Validated copies of the messages: content and arguments are strings, and reasoning has both of its names."""
     if not messages:
         raise RequestError("messages is empty. Send at least one.", "messages")
     return [_checked(message) for message in messages]
@@ -81,7 +81,7 @@ def count_calls(messages: Sequence[Message]) -> int:
 
 
 def with_own_ids(messages: Sequence[Message], pattern: str) -> Iterator[Message]:
-    """An id depends only on its call's place, so a longer conversation still hits the prefix cache."""
+    """Rewrites call ids to the model's form. An id depends only on its call's place, to keep prefixes cached."""
     renamed: dict[str, str] = {}
     index = 0
     for message in messages:
@@ -126,7 +126,7 @@ def with_calls_in_content(message: Message, form: ToolFormat) -> Message:
 
 
 def with_decoded_arguments(message: Message) -> Message:
-    """Arguments that are no object, as when the token limit cut them, become an empty one."""
+    """The message with its calls' arguments as objects. Any that are none, as when they were cut, become {}."""
     if "tool_calls" not in message:
         return message
     calls = []

@@ -12,7 +12,7 @@ from engine.spec.formats import ReasoningFormat, ToolFormat
 
 
 class Parser:
-    """Whitespace beside a marker is dropped. What looked like a call and is none stays text."""
+    """The reasoning and tool call parser. Whitespace beside a marker is dropped, and a malformed call stays text."""
 
     def __init__(
         self, reasoning: ReasoningFormat | None, tools: ToolFormat | None, names: Container[str], *, thinking: bool
@@ -37,7 +37,7 @@ class Parser:
 
     def feed(self, chunk: str, *, last: bool = False) -> list[Piece]:
         for text, is_marker in self._splitter.split(chunk, last=last):
-            if not (is_marker and self._obey(text)):
+            if not (is_marker and self._apply_marker(text)):
                 self._read(text)
         if last:
             self._end_call()
@@ -47,8 +47,8 @@ class Parser:
         self._pieces.clear()
         return pieces
 
-    def _obey(self, marker: str) -> bool:
-        """False if the marker means nothing here."""
+    def _apply_marker(self, marker: str) -> bool:
+        """Acts on a marker. Returns False if it means nothing here."""
         if self._call:
             if self._call.in_string or marker not in self._call_enders:
                 return False
@@ -77,7 +77,7 @@ class Parser:
                 text = text.lstrip()
                 self._begin_call("")
             else:
-                self._say(text)
+                self._emit_text(text)
                 return
 
     def _is_bare_call(self, text: str) -> bool:
@@ -98,13 +98,13 @@ class Parser:
             if call.named:
                 self._enter_calls()
             else:
-                self._say(self._call_start + call.text)
+                self._emit_text(self._call_start + call.text)
 
     def _enter_calls(self) -> None:
-        """Some models go from reasoning to a call without closing the reasoning."""
+        """Notes that tool calls have begun, which also ends any reasoning that was left open."""
         self.thinking, self._between_calls, self._trimming = False, True, not self._has_content
 
-    def _say(self, text: str) -> None:
+    def _emit_text(self, text: str) -> None:
         no_marker_can_follow = self._has_content and not self._tools
         body = text if no_marker_can_follow else text.rstrip()
         if not body:

@@ -34,7 +34,7 @@ class Conversation:
     template_arguments: Mapping[str, Any] | None = None
     reasoning_effort: str | None = None
     wants_reasoning: bool | None = None
-    """Without a level of effort."""
+    """Turns reasoning on or off without naming an effort."""
 
 
 class ChatTemplate:
@@ -56,7 +56,7 @@ class ChatTemplate:
         self.reasoning, tools = pick_formats(options, self._source)
         self.knows_calls = tools is not None
         self.tools = tools or _PLAIN_JSON
-        """A grammar can force calls from a model that has no format of its own."""
+        """The tool call format. A model that has none gets plain JSON, which a grammar can force."""
         added, form = tokenizer.get_added_vocab(), self.tools
         self.tool_tokens = _tokens_in(added, [form.start, *form.heads, form.tail, form.end, *form.section])
         self.reasoning_tokens = _tokens_in(added, [self.reasoning.start, self.reasoning.end] if self.reasoning else [])

@@ -1,1 +1,1 @@
-"""Structured output with llguidance: from a request to a grammar, and from a grammar to masks. No tensors."""
+"""Structured output in the frontend: turns a request into an llguidance grammar, and checks that it compiles."""

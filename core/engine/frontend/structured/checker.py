@@ -1,7 +1,7 @@
 """Tries each grammar in a child process before a worker gets it.
 
 llguidance overflows its stack on a long chain of rules or references, and can take minutes on a wide schema. In the
-front or in a worker, that would cost everyone their requests.
+frontend or in a worker, that would cost everyone their requests.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ _POLL_SECONDS = 0.05
 _GRAMMARS_KEPT = 64
 
 
-class Verdict(msgspec.Struct, frozen=True):
+class CompileResult(msgspec.Struct, frozen=True):
     lark: str = ""
     error: str = ""
 
@@ -36,7 +36,7 @@ def _refusal(name: str, cause: str) -> RequestError:
     return RequestError(f"The {noun} cannot be used: {cause}", "structured_outputs")
 
 
-def _end(children: list[Child]) -> None:
+def _close_all(children: list[Child]) -> None:
     while children:
         children.pop().close()
 
@@ -47,15 +47,15 @@ class Checker:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._idle: list[Child] = []
-        self._verdicts: OrderedDict[Form, Verdict] = OrderedDict()
+        self._results: OrderedDict[Form, CompileResult] = OrderedDict()
         self._lock = threading.Lock()
-        weakref.finalize(self, _end, self._idle)
+        weakref.finalize(self, _close_all, self._idle)
 
     def close(self) -> None:
-        _end(self._idle)
+        _close_all(self._idle)
 
     def check(self, params: StructuredOutputsParams, cancelled: threading.Event | None = None) -> str:
-        """The grammar in Lark, which is known to compile. Or a RequestError."""
+        """Returns the grammar in Lark, once it is known to compile. Raises RequestError if it does not."""
         fields = vars(dataclasses.replace(params))  # which checks again, in case a field was assigned to since
         name, value = next((name, value) for name, value in fields.items() if value is not None and value is not False)
         try:
@@ -65,25 +65,25 @@ class Checker:
             raise _refusal(name, f"{error}.") from None
         if len(text) > _MOST_CHARACTERS:
             raise _refusal(name, f"it has {len(text)} characters, and the limit is {_MOST_CHARACTERS}. Shorten it.")
-        verdict = self._verdict(Form(name, text), cancelled or threading.Event())
-        if verdict.error:
-            raise _refusal(name, verdict.error)
-        return verdict.lark
+        result = self._result(Form(name, text), cancelled or threading.Event())
+        if result.error:
+            raise _refusal(name, result.error)
+        return result.lark
 
-    def _verdict(self, form: Form, cancelled: threading.Event) -> Verdict:
+    def _result(self, form: Form, cancelled: threading.Event) -> CompileResult:
         with self._lock:
-            verdict = self._verdicts.pop(form, None)
-            if verdict:
-                self._verdicts[form] = verdict
-                return verdict
-        verdict = self._ask(form, cancelled)
+            result = self._results.pop(form, None)
+            if result:
+                self._results[form] = result
+                return result
+        result = self._compile_in_child(form, cancelled)
         with self._lock:
-            self._verdicts[form] = verdict
-            if len(self._verdicts) > _GRAMMARS_KEPT:
-                self._verdicts.popitem(last=False)
-        return verdict
+            self._results[form] = result
+            if len(self._results) > _GRAMMARS_KEPT:
+                self._results.popitem(last=False)
+        return result
 
-    def _ask(self, form: Form, cancelled: threading.Event) -> Verdict:
+    def _compile_in_child(self, form: Form, cancelled: threading.Event) -> CompileResult:
         with contextlib.ExitStack() as unless_answered:
             child = self._take()
             unless_answered.callback(child.close)
@@ -95,19 +95,19 @@ class Checker:
                         raise _refusal(form.name, "the request was cancelled.")
                     if time.monotonic() > deadline:
                         raise _refusal(form.name, f"it takes over {_SECONDS_TO_COMPILE} s to compile. Simplify it.")
-                verdict: Verdict = child.receive()
+                result: CompileResult = child.receive()
             except (EOFError, OSError):
                 raise _refusal(form.name, "it is too deep or too large to compile. Simplify it.") from None
             unless_answered.pop_all()
             self._idle.append(child)
-            return verdict
+            return result
 
     def _take(self) -> Child:
         with contextlib.suppress(IndexError):
             while (child := self._idle.pop()).process.poll() is not None:
                 pass
             return child
-        child = Child("engine.frontend.structured", Verdict)
+        child = Child("engine.frontend.structured", CompileResult)
         try:
             child.send(self._vocabulary)
             child.receive()

@@ -32,7 +32,7 @@ class Tokenizer:
         return ids
 
     def far_exceeds(self, text: str, tokens: int) -> bool:
-        """Whether a mere start of the text has more tokens than that, by more than its cut end could explain."""
+        """Whether the text has far more than `tokens` tokens, found by tokenizing ever longer prefixes of it."""
         size = _ALWAYS_READ + _CHARACTERS_A_TOKEN * tokens
         while 2 * size < len(text):
             if len(self.encode(text[:size])) > tokens + _ALWAYS_READ // _CHARACTERS_A_TOKEN:
@@ -59,7 +59,7 @@ class Tokenizer:
 
 
 class TextStream:
-    """Holds tokens back until they make whole characters."""
+    """An incremental detokenizer. It holds tokens back until they make whole characters."""
 
     def __init__(self, backend: Any, context: list[int], skip_special_tokens: bool, special: Container[int]) -> None:
         self._backend, self._skip, self._special = backend, skip_special_tokens, special
@@ -91,7 +91,7 @@ class TextStream:
         return self._decode(held)
 
     def _release_stray_bytes(self) -> str:
-        """Only the last few tokens can still become a character."""
+        """Decodes all held tokens but the last few, which alone can still become a character."""
         held, whole = self._held, self._decode(self._held)
         for kept in range(_LONGEST_CHARACTER, 2 * _LONGEST_CHARACTER):
             if (text := self._decode(held[:-kept])) + self._decode(held[-kept:]) == whole:

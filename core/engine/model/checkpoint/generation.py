@@ -13,15 +13,15 @@ _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _LENGTH = "max_new_tokens"
 
 
-class Suggested(NamedTuple):
+class GenerationDefaults(NamedTuple):
     sampling: dict[str, Any]
     """Defaults for `SamplingParams`."""
     longest: int | None
-    """Of any reply. Only the operator can set this, not the checkpoint."""
+    """The cap on any reply's length. Only the operator can set this, not the checkpoint."""
 
 
-def read_suggested(options: Options, own: dict[str, Any]) -> Suggested:
-    """`own` is the checkpoint's generation_config.json."""
+def read_suggested(options: Options, own: dict[str, Any]) -> GenerationDefaults:
+    """The sampling defaults, from the options and `own`, the checkpoint's generation_config.json."""
     choice, chosen = options.generation_config, options.override_generation_config
     if unknown := sorted(chosen.keys() - {*_SAMPLING, _LENGTH}):
         known = ", ".join((*_SAMPLING, _LENGTH))
@@ -41,4 +41,4 @@ def read_suggested(options: Options, own: dict[str, Any]) -> Suggested:
         raise EngineError(f"generation_config.json: {cause} Correct it, or pass --generation-config vllm.") from None
     if shown := sampling | ({_LENGTH: values[_LENGTH]} if values.get(_LENGTH) else {}):
         log.info("Sampling defaults from generation_config.json: %s", shown)
-    return Suggested(sampling, values.get(_LENGTH))
+    return GenerationDefaults(sampling, values.get(_LENGTH))

@@ -14,7 +14,7 @@ from engine.utils.errors import EngineError
 
 @functools.cache
 def why_unreachable(name: str, revision: str | None) -> Exception | None:
-    """Asked once, because the hub's client would retry for half a minute for each file that is not in its cache."""
+    """The error that keeps the hub out of reach, if any. Without this, its client retries 23 s for each file."""
     for pause in (0, 1):
         time.sleep(pause)
         try:
@@ -31,7 +31,7 @@ def why_unreachable(name: str, revision: str | None) -> Exception | None:
 
 
 def download(name: str, file: str, revision: str | None, cache: str | None = None) -> Path | None:
-    """None if the repository has no such file."""
+    """The local path of a hub file, or None if the repository has no such file."""
     cut_off = why_unreachable(name, revision)
     try:
         where: dict[str, Any] = {"revision": revision, "cache_dir": cache, "local_files_only": bool(cut_off)}

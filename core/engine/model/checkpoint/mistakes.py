@@ -31,14 +31,14 @@ def other_format(folder: Path) -> str | None:
 
 
 def no_config(folder: Path) -> str | None:
-    """The folder may be one level too high, or an entry of the hub's cache."""
+    """Advice for a folder without config.json: it may be one level too high, or an entry of the hub's cache."""
     if inner := sorted([*folder.glob("*/config.json"), *folder.glob("snapshots/*/config.json")]):
         return f"{folder} has no config.json. Name the folder that has, such as {inner[0].parent}"
     return None if any(folder.glob("model*.safetensors")) else other_format(folder)
 
 
 def misplaced(path: Path) -> str | None:
-    """Many files are optional, so one that is almost there would otherwise be passed over in silence."""
+    """Advice for a broken link or a misnamed file, which would be skipped in silence if it is optional."""
     if path.is_symlink():
         return f"{path} links to {path.readlink()}, which is not there. Copy with `cp -rL`, or mount the whole cache."
     for other in path.parent.glob("*"):
@@ -48,7 +48,7 @@ def misplaced(path: Path) -> str | None:
 
 
 def whole_set(names: list[str]) -> list[str]:
-    """Without an index, the shards' names tell which others there should be."""
+    """All the shards that these file names imply, for a checkpoint without an index."""
     shards = {
         f"{found[1]}{number:0{len(found[2])}}{found[3]}"
         for name in names

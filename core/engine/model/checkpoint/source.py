@@ -35,7 +35,7 @@ class Source:
             raise EngineError(mistakes.not_a_folder(folder))
 
     def find(self, file: str, download_dir: str | None = None) -> Path | None:
-        """A hub model's file is downloaded first."""
+        """The path of one of the checkpoint's files, or None. A hub model's is downloaded first."""
         if not self._folder:
             return hub.download(self.name, file, self.revision, download_dir)
         if (path := self._folder / file).is_file():

@@ -87,7 +87,7 @@ class ChatWriter(ChoicesWriter):
 
     def _logprobs(self, choice: Choice, steps: list[dict[int, Logprob]]) -> Json:
         def entry(token: int, logprob: Logprob) -> Json:
-            spelled = list(choice.reply.spell_bytes(token, logprob))
+            spelled = list(choice.reply.token_bytes(token, logprob))
             return {"token": self._name(token, logprob), "logprob": logprob.logprob, "bytes": spelled}
 
         content = []

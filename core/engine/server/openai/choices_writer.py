@@ -69,7 +69,7 @@ class ChoicesWriter(Writer):
 
 
 def encoded(value: object) -> msgspec.Raw:
-    """Token by token, because the streams would stand still while a million logprobs were encoded in one call."""
+    """One token's logprobs as JSON. Encoding a million of them in one call would stall every stream."""
     return msgspec.Raw(msgspec.json.encode(value))
 
 

@@ -53,7 +53,7 @@ class CompletionWriter(ChoicesWriter):
         return written if tokens else written | self._about_prompt(choice)
 
     def _echo(self, choice: Choice) -> Json:
-        """Nothing comes before the first token, so it has no logprob."""
+        """The logprob columns of the echoed prompt. Its first token has no logprob."""
         (echo, first), columns = self._echoes[choice.index], _no_columns()
         name = self._name(choice.reply.request.prompt[0], Logprob(0, 0, first))
         for column, value in zip(columns.values(), (name, None, None, 0), strict=True):

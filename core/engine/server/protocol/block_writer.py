@@ -19,11 +19,11 @@ class Block:
     id: str = field(default_factory=new_id)
     parts: list[str] = field(default_factory=list)
     cut: bool = False
-    """By the token limit."""
+    """Whether the token limit cut it short."""
 
     @property
     def text(self) -> str:
-        """A call's arguments."""
+        """The block's text, or a call's arguments."""
         return "".join(self.parts)
 
 

@@ -52,7 +52,7 @@ class RequestBody(Fields):
     @model_validator(mode="before")
     @classmethod
     def _refuse_broken_text(cls, values: Any) -> Any:
-        """JSON can spell it, but neither the tokenizer nor a reply can hold it."""
+        """Refuses half of a surrogate pair, which JSON can spell but neither the tokenizer nor a reply can hold."""
         for name, value in values.items() if isinstance(values, dict) else ():
             try:
                 msgspec.json.encode((name, value))
@@ -125,7 +125,7 @@ class GenerationRequest(RequestBody):
         return None if stop == "" else stop
 
     def sampling(self, defaults: dict[str, Any], structure: dict[str, Any] | None, **own: Any) -> SamplingParams:
-        """`structure` and `own` are what the route's own fields ask for."""
+        """The request's `SamplingParams`. `structure` and `own` are what the route's own fields ask for."""
         shared = _SAMPLING & self.model_fields_set
         values = defaults | {name: value for name in shared if (value := getattr(self, name)) is not None} | own
         forms = [{name: value} for name in _GUIDED if (value := getattr(self, f"guided_{name}")) is not None]

@@ -17,7 +17,7 @@ class Call:
 
 @dataclass(frozen=True)
 class ParseOptions:
-    """What a request wants of its replies' text."""
+    """How a request wants its replies' tool calls and reasoning reported."""
 
     call_id: str = "call_{random:.24}"
     earlier_calls: int = 0
@@ -29,7 +29,7 @@ _DEFAULT_OPTIONS = ParseOptions()
 
 
 class Choice:
-    """Remembers how much of a reply has been read, so a whole answer is just one long chunk."""
+    """One choice of a response: a reply, and how much of it has been sent. A whole answer is one long chunk."""
 
     def __init__(
         self, index: int, reply: Reply, parser: Parser | None = None, options: ParseOptions = _DEFAULT_OPTIONS
@@ -68,7 +68,7 @@ def new_id() -> str:
 
 
 def count_tokens(choices: Sequence[Choice]) -> tuple[int, int, int]:
-    """In the prompts, of those in the cache, and in the replies as far as they have been read."""
+    """The numbers of prompt tokens, cached prompt tokens, and output tokens read so far."""
     firsts = [choice.reply for choice in choices if choice.output.index == 0]
     prompt, cached = sum(len(reply.request.prompt) for reply in firsts), sum(reply.cached_tokens for reply in firsts)
     return prompt, cached, sum(choice.tokens for choice in choices)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from engine.frontend.chat import history
 from engine.frontend.chat.calls import NAME
-from engine.frontend.chat.constraints import Calls
+from engine.frontend.chat.constraints import ToolConstraint
 from engine.frontend.chat.parser import Parser
 from engine.frontend.chat.template import ChatTemplate, Conversation
 from engine.frontend.reply import Reply
@@ -82,7 +82,7 @@ class ChatPrompt:
             for index, reply in enumerate(replies)
         ]
 
-    def calls(self, *, beside_a_form: bool) -> Calls | None:
+    def calls(self, *, beside_a_form: bool) -> ToolConstraint | None:
         """The tool calls that a grammar is to check. A model that chooses freely is held only to strict tools."""
         turn = self.turn
         if turn.functions and turn.tool_choice == "auto" and not self.template.knows_calls:
@@ -101,7 +101,9 @@ class ChatPrompt:
             if forced or name in strict
         }
         limits.check_schema(schemas, "tools")
-        return Calls({name: schemas.get(name, {}) for name in turn.functions}, strict, forced, not turn.one_call)
+        return ToolConstraint(
+            {name: schemas.get(name, {}) for name in turn.functions}, strict, forced, not turn.one_call
+        )
 
 
 def tool(name: str, description: str | None, parameters: dict[str, Any] | None, strict: bool | None) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What the server asks of a route's format."""
+"""The interface of a response writer."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from engine.server.protocol.errors import Json
 
 
 class Writer(ABC):
-    """One route's format. All but `whole` return server-sent events, possibly none."""
+    """Writes a response in one route's format. All but `whole` return server-sent events, possibly none."""
 
     choices: Sequence[Choice]
 
@@ -20,7 +20,7 @@ class Writer(ABC):
 
     @abstractmethod
     def chunk(self, choice: Choice) -> bytes:
-        """Runs for every token."""
+        """The events for what a choice has gained. It runs for every token."""
 
     @abstractmethod
     def ending(self) -> bytes: ...

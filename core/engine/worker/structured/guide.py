@@ -20,11 +20,11 @@ _GRAMMARS_KEPT = 16
 
 
 class GrammarError(ValueError):
-    """With llguidance's account of it."""
+    """A grammar does not compile, or cannot go on. The message is llguidance's."""
 
 
 class Compiled(NamedTuple):
-    """Shared by the requests that bring the same grammar, and never changed."""
+    """A grammar's start state and first mask. Requests with the same grammar share it, and never change it."""
 
     matcher: LLMatcher
     mask: bytes
@@ -46,7 +46,7 @@ def _bits(tokens: Iterable[int]) -> int:
 
 
 class Compiler:
-    """Making one holds the interpreter lock for up to a second. Its methods do not, and suit any thread."""
+    """Compiles grammars for one vocabulary. Making it holds the GIL for up to a second; its methods release it."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._tokenizer = LLTokenizer(TokenizerWrapper(_Tokens(vocabulary)))
@@ -72,7 +72,7 @@ class Compiler:
 
 
 class Guide:
-    """One thread at a time may use it."""
+    """One request's position in its grammar. One thread at a time may use it."""
 
     def __init__(self, compiler: Compiler, request: Request, lark: str) -> None:
         self.id, self._compiler, self._lark = request.id, compiler, lark
@@ -88,7 +88,7 @@ class Guide:
         """The CPU time that its masks have lately taken: a peak that fades."""
 
     def advance(self, token: int) -> None:
-        """Cheap: `mask` does the work."""
+        """Notes a sampled token. `mask` does the work."""
         self._banned_for -= 1
         if not self._reasoning_ends:
             self._unread.append(token)
@@ -96,7 +96,7 @@ class Guide:
             self._reasoning_ends = frozenset()
 
     def mask(self) -> bytes | None:
-        """For the next token; None while the model reasons. The first call compiles. Raises GrammarError."""
+        """The next token's bitmask, or None while the model reasons. The first call compiles. Raises GrammarError."""
         if self._start is None:
             self._start = self._compiler.compile(self._lark)
             self._mask = self._start.mask
@@ -112,7 +112,7 @@ class Guide:
         return self._without_banned(self._mask, 0)
 
     def masks_after(self, drafts: list[int], seconds: float) -> list[bytes | None]:
-        """After `mask`: the one that follows each draft. It leaves the guide as it was.
+        """The bitmask after each draft token. Call `mask` first. It leaves the guide as it was.
 
         Where it cannot go on, or has taken so many seconds, it ends with an empty mask, which rejects that draft.
         """

@@ -28,15 +28,15 @@ class Guides:
         # Apart, so that no reply under way waits for a newcomer's grammar.
         self._compiling, self._masking = ThreadPoolExecutor(_THREADS), ThreadPoolExecutor(_THREADS)
 
-    def learn(self, vocabulary: Vocabulary) -> None:
-        """Before any request, which this would stall."""
+    def set_vocabulary(self, vocabulary: Vocabulary) -> None:
+        """Builds the compiler. It comes before any request, which it would stall."""
         self._compiler = Compiler(vocabulary)
 
     def add(self, request: Request) -> None:
         if request.grammar:
             guide = self._guides[request.id] = Guide(self._compiler, request, request.grammar)
             self._scheduler.pause(request.id)
-            self._hand_over(guide, self._compiling)
+            self._mask_in_thread(guide, self._compiling)
 
     def remove(self, id_: int) -> None:
         self._guides.pop(id_, None)
@@ -52,14 +52,14 @@ class Guides:
                 guide.advance(update.token)
         for id_ in self._slow.intersection(update.id for update in updates) if self._slow else ():
             self._slow.remove(id_)
-            self._hand_over(self._guides[id_], self._masking)
+            self._mask_in_thread(self._guides[id_], self._masking)
 
     def masks(self, step: Step, drafts: list[list[int]], width: int) -> tuple[Masks, list[Update]]:
-        """Call it once the earlier tokens of the step's guided rows have arrived. Also returns the failures.
+        """The step's bitmasks, and any failures. Call it once its guided requests' earlier tokens have arrived.
 
-        A row has `width` lines of logits. In a step that verifies, each row has its `drafts`.
+        A request has `width` rows of logits. In a step that verifies, each has its `drafts`.
         """
-        lines, bits, failures = [], [], []
+        logits_indices, bits, failures = [], [], []
         for index, row in enumerate(row for row in step.rows if row.samples):
             if not (guide := self._guides.get(step.guided.get(row.req_index, -1))):
                 continue
@@ -68,14 +68,14 @@ class Guides:
             except GrammarError as error:
                 failures.append(self._fail(guide.id, error))
                 continue
-            for line, mask in enumerate(masks, index * width):
+            for logits_index, mask in enumerate(masks, index * width):
                 if mask:
-                    lines.append(line)
+                    logits_indices.append(logits_index)
                     bits.append(mask)
             if guide.seconds > _SLOW_SECONDS:
                 self._slow.add(guide.id)
                 self._scheduler.pause(guide.id)
-        return Masks(lines, b"".join(bits)), failures
+        return Masks(logits_indices, b"".join(bits)), failures
 
     def collect(self, seconds: float) -> list[Update]:
         """Resumes the requests whose threads are done, waiting so long for the first. Returns the failures."""
@@ -94,7 +94,7 @@ class Guides:
                 failures.append(self._fail(id_, error))
         return failures
 
-    def _hand_over(self, guide: Guide, threads: ThreadPoolExecutor) -> None:
+    def _mask_in_thread(self, guide: Guide, threads: ThreadPoolExecutor) -> None:
         job = self._jobs[id_ := guide.id] = threads.submit(guide.mask)
         job.add_done_callback(lambda _: self._done.put(id_))
 

@@ -26,13 +26,13 @@ class Vocabulary(msgspec.Struct, frozen=True, tag=True):
     ends: list[int] = []
 
     def for_model(self, size: int, ends: Iterable[int]) -> "Vocabulary":
-        """A model can have more logits than its tokenizer has tokens, or fewer."""
+        """Padded or cut to the model's number of logits, with its end tokens."""
         tokens, ends = self.tokens[:size] + [b""] * (size - len(self.tokens)), sorted(ends)
         return Vocabulary(tokens, sorted({token for token in self.special if token < size}.union(ends)), ends)
 
 
 def read_vocabulary(backend: Any) -> Vocabulary:
-    """From a `tokenizers.Tokenizer`."""
+    """The vocabulary of a `tokenizers.Tokenizer`."""
     ids, spell = backend.get_vocab(), speller(backend.decoder)
     tokens = [b""] * (max(ids.values()) + 1)
     for piece, token in ids.items():
@@ -47,7 +47,7 @@ def read_vocabulary(backend: Any) -> Vocabulary:
 
 
 def speller(decoder: Any) -> Callable[[str], bytes]:
-    """From a token as the vocabulary writes it to its bytes."""
+    """A function from a token, as the vocabulary writes it, to its bytes."""
     settings = msgspec.json.decode(decoder.__getstate__()) if decoder else {}
     steps = {step.get("type") for step in settings.get("decoders", [settings])}
 
