@@ -23,7 +23,7 @@ from support.servers import serve
 
 
 def decode_steps(folder):
-    print("One decode step, median of 300, in microseconds\n  batch context  queued  worker   front")
+    print("One decode step, median of 300, in microseconds\n  batch context  queued  worker   frontend")
     loads = [(1, 1000, 0), (25, 1000, 0), (256, 1000, 0), (25, 100_000, 0), (25, 1000, 8000)]
     times = {load: [] for load in loads}
     with ExitStack() as stack:
@@ -35,8 +35,8 @@ def decode_steps(folder):
                     running.stream(message)
                     times[load].append((middle - began, time.perf_counter() - middle))
     for (batch, context, queued), pairs in times.items():
-        worker, front = (1e6 * statistics.median(column) for column in zip(*pairs, strict=True))
-        print(f"{batch:7} {context:7} {queued:7} {worker:7.0f} {front:7.0f}")
+        worker, frontend = (1e6 * statistics.median(column) for column in zip(*pairs, strict=True))
+        print(f"{batch:7} {context:7} {queued:7} {worker:7.0f} {frontend:7.0f}")
 
 
 def ten_times(folder):

@@ -145,7 +145,7 @@ def soak(server, count, *, seed=0, stall_seconds=3):
         for index, (route, body) in enumerate(requests)
     ]
     faults = [f"alone: {each} got {answer}" for each, answer in zip(requests, alone, strict=True) if answer[0] != 200]
-    processes, before = {"front": psutil.Process(server.process.pid), "worker": server.worker}, server.metrics()
+    processes, before = {"frontend": psutil.Process(server.process.pid), "worker": server.worker}, server.metrics()
     memory, outcomes = {name: [] for name in processes}, Counter()
 
     def one(number):

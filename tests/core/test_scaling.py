@@ -16,7 +16,7 @@ def tokenizer(tiny):
 
 
 def steps(folder, **load):
-    """Lines in 16 steps, in which each request fills one page; and the least memory that one of them took."""
+    """Lines in 16 steps, in which each request fills one block; and the least memory that one of them took."""
     with decoding(folder, **load) as running:
         counts = [count_work(running.step) for _ in range(16)]
         assert running.scheduler.stats.waiting == load.get("queued", 0) + load.get("blocked", 0)
@@ -41,7 +41,7 @@ def test_a_step_does_not_grow_with_the_context_or_the_queue(tiny, usual, load):
 @pytest.mark.parametrize(("length", "count"), [(10, 1), (1, 10)])
 def test_ten_times_the_prompt_or_the_queue(tiny, length, count):
     def work(length, count):
-        with host(tiny, seats=4) as running:
+        with host(tiny, max_num_seqs=4) as running:
             return count_work(lambda: ([running.submit([i] * length, 2) for i in range(count)], running.finish()))
 
     usual = (10_000, 1) if length > 1 else (20, 20)

@@ -38,7 +38,7 @@ def writer_for(reply, parser=None, *, stream=True):
 
 
 class Host:
-    """A worker's scheduler and runner, and the front's replies. Every token is the letter a."""
+    """A worker's scheduler and runner, and the frontend's replies. Every token is the letter a."""
 
     def __init__(self, rank, tokenizer):
         self.scheduler, self._tokenizer = rank.scheduler, tokenizer
@@ -53,12 +53,12 @@ class Host:
             self.scheduler.add(request)
 
     def work(self):
-        """One turn of the worker's loop. Returns what it tells the front."""
+        """One turn of the worker's loop. Returns what it tells the frontend."""
         updates = self._loop.step() or []
         return msgspec.msgpack.encode(Updates(updates, self.scheduler.stats))
 
     def stream(self, message):
-        """The front's part, up to the socket. Returns the number of tokens."""
+        """The frontend's part, up to the socket. Returns the number of tokens."""
         updates = msgspec.msgpack.decode(message, type=Updates).updates
         for update in updates:
             writer = self._writers[update.id]
@@ -75,11 +75,11 @@ class Host:
 
 
 @contextmanager
-def host(folder, *, seats=256, tokens=2**17):
+def host(folder, *, max_num_seqs=256, tokens=2**17):
     """`tokens` is the size of the cache, which takes no memory here."""
     tokenizer = Tokenizer(Source(str(folder)))
     (letter,) = tokenizer.encode("a")
-    options = {"model": str(folder), "device": "cpu", "max_num_seqs": seats, "max_num_batched_tokens": 8192}
+    options = {"model": str(folder), "device": "cpu", "max_num_seqs": max_num_seqs, "max_num_batched_tokens": 8192}
     options["hf_overrides"] = {"max_position_embeddings": tokens}
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode())
@@ -100,8 +100,8 @@ def host(folder, *, seats=256, tokens=2**17):
 
 @contextmanager
 def decoding(folder, *, batch=25, context=1000, queued=0, blocked=False):
-    """A host in steady decoding. `blocked` adds a request that waits for pages, with most of its prompt cached."""
-    with host(folder, seats=batch + blocked, tokens=batch * (context + 2048)) as running:
+    """A host in steady decoding. `blocked` adds a request that waits for blocks, with most of its prompt cached."""
+    with host(folder, max_num_seqs=batch + blocked, tokens=batch * (context + 2048)) as running:
         for index in range(batch):
             running.submit([index % 256] * context, 1000)
         if blocked:
@@ -115,7 +115,7 @@ def decoding(folder, *, batch=25, context=1000, queued=0, blocked=False):
 
 
 def reply_of(tokenizer, tokens, *, tools=False, stream=True):
-    """Takes a reply through the front, and returns its text or its first call's arguments, if not streamed."""
+    """Takes a reply through the frontend, and returns its text or its first call's arguments, if not streamed."""
     reply = Reply(Request(id=0, prompt=[1], max_tokens=len(tokens)), 0, SamplingParams(stop="END"), tokenizer)
     writer = writer_for(reply, Parser(None, TOOLS[0], ["f"], thinking=False) if tools else None, stream=stream)
     for count, token in enumerate(tokens, 1):
