@@ -18,7 +18,7 @@ from support.checkpoints import END, VOCAB
 
 
 def guess(text, lengths=range(2, 5), count=4):
-    return Ngram(lengths).guesser(text)(count, 10**6)
+    return Ngram(lengths).proposer(text)(count, 10**6)
 
 
 def test_the_longest_match_wins_and_then_the_latest():
@@ -30,7 +30,7 @@ def test_the_longest_match_wins_and_then_the_latest():
 
 def test_a_copy_keeps_to_its_source():
     text = [1, 2, 3, 4, 5, 9, 3, 4, 6, 0, 1, 2]
-    lookup = Ngram(range(2, 3)).guesser(text)
+    lookup = Ngram(range(2, 3)).proposer(text)
     assert lookup(2, 100) == [3, 4]
     text += [3, 4]
     assert lookup(1, 100) == [5]
@@ -38,7 +38,7 @@ def test_a_copy_keeps_to_its_source():
 
 def test_a_long_text_is_indexed_a_bounded_part_at_a_time():
     text = [*range(50_000), 49_990, 49_991]
-    lookup, sizes = Ngram(range(2, 4)).guesser(text), [0]
+    lookup, sizes = Ngram(range(2, 4)).proposer(text), [0]
     while not (found := lookup(2, 1000)):
         sizes.append(len(lookup._follower))
         assert 0 < sizes[-1] - sizes[-2] <= 1000

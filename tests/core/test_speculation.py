@@ -1,6 +1,7 @@
 """Speculative decoding changes no reply. transformers judges the tokens and the logprobs."""
 
 import functools
+import json
 from collections import Counter
 
 import pytest
@@ -8,7 +9,11 @@ import torch
 
 from engine import EngineError
 from engine.config.options import parse_options
+from engine.model.layers.config import Config
+from engine.planner.plan import build_model, parallel_for
+from engine.platform.registry import Registry
 from engine.scheduler.step import Sampling
+from engine.worker.buckets import Buckets
 from support import oracle
 from support.checkpoints import END, random_prompts, write_checkpoint
 from support.drafting import WRONG_AT, Bench, replies
@@ -47,7 +52,7 @@ def test_greedy_output_is_the_same_whatever_is_accepted(make, name, method):
     for drafts in (1, 2, 3):
         bench = Bench(folder, method, drafts, **SMALL)
         if drafts == 2:  # padded, as for a graph
-            bench.runner.graph_sizes = {0: [4], drafts: [4]}
+            bench.runner.buckets = Buckets(decode_rows=[4], verify_rows=[4], drafts=drafts)
         for accepted in WRONG_AT:
             bench.dictate(plain, accepted)
             runs = bench.run(prompts, 13)
@@ -157,16 +162,21 @@ def test_a_checkpoint_without_the_layer_is_refused_by_name(make, tmp_path):
         ({"method": "mtp"}, {"pipeline_parallel_size": 2}, "pipeline stages"),
     ],
 )
-def test_a_bad_config_is_explained(config, others, expected):
+def test_a_bad_config_is_explained(make, config, others, expected):
     with pytest.raises(EngineError, match=expected):
-        parse_options({"model": "m", "speculative_config": config, **others})
+        planned(make, config, **others)
 
 
-def test_vllms_spellings():
-    def read(**config):
-        found = parse_options({"model": "m", "speculative_config": config}).speculation
-        return found.method, found.drafts, list(found.lookup)
+def planned(make, config, **others):
+    options = parse_options({"model": "m", "speculative_config": config, **others})
+    values = Config(json.loads((make("qwen3_next")[0] / "config.json").read_text()))
+    last = parallel_for(options, options.pipeline_parallel_size - 1)
+    return build_model(options, values, Registry.load(), torch.float32, torch.float32, parallel=last).speculation
 
-    assert read(method="qwen3_next_mtp", draft_tensor_parallel_size=1)[:2] == ("mtp", 1)
-    assert read(model="[ngram]", num_speculative_tokens=4) == ("ngram", 4, [5])
-    assert read(method="ngram", num_speculative_tokens=5, prompt_lookup_max=4) == ("ngram", 5, [4])
+
+def test_vllms_spellings(make):
+    mtp = planned(make, {"method": "qwen3_next_mtp", "model": "m", "draft_tensor_parallel_size": 1})
+    assert (mtp.method, mtp.drafts) == ("mtp", 1)
+    ngram = planned(make, {"model": "[ngram]", "num_speculative_tokens": 4})
+    assert (ngram.method, ngram.drafts, ngram.drafter.lengths) == ("ngram", 4, [5])
+    assert planned(make, {"method": "ngram", "prompt_lookup_max": 4}, spec_tokens=5).drafter.lengths == [4]

@@ -73,7 +73,7 @@ def test_a_hybrid_on_several_ranks(method, layout, tmp_path):
     assert oracle.errors(tiny.load(), runs).max() <= 2e-4
 
 
-def test_a_kernel_that_cannot_verify_is_passed_over(tiny, tmp_path, monkeypatch):
+def test_a_kernel_that_cannot_verify_keeps_only_the_other_phases(tiny, tmp_path, monkeypatch):
     source = """
         from engine.plugin import PagedAttentionKernel, hookimpl
 
@@ -91,10 +91,10 @@ def test_a_kernel_that_cannot_verify_is_passed_over(tiny, tmp_path, monkeypatch)
     """
     install(tmp_path, "third", source)
     monkeypatch.syspath_prepend(tmp_path)
-    for drafts, chosen in [(0, "third"), (2, "reference")]:
-        plan = Bench(tiny, drafts and "ngram", drafts, device="cpu", num_gpu_blocks_override=4).runner.plan
-        (attention,) = (each for each in plan.operations.values() if "heads" in each.describe())
-        assert attention.chosen.plugin == chosen
+    plan = Bench(tiny, "ngram", 2, device="cpu", num_gpu_blocks_override=4).runner.plan
+    (attention,) = (each for each in plan.operations.values() if "heads" in each.describe())
+    chosen = {phase: candidate.plugin for phase, candidate in attention.assignment.items()}
+    assert chosen == {"prefill": "third", "decode": "third", "verify": "reference"}
     assert "does not verify drafts" in attention.refusals[0].reason
 
 
@@ -108,7 +108,7 @@ def test_a_familys_kernels(name, model, tmp_path):
     options = {"max_num_batched_tokens": 32, "max_num_seqs": 8, "num_gpu_blocks_override": 160, "max_model_len": 200}
     plain = Bench(tiny.folder, device="cpu", **options).run(prompts, tokens)
     bench, drafter = Bench(tiny.folder, "mtp", 3, plugin=name, dtype="float32", **options), tiny.drafter()
-    assert bool(bench.runner.graph_sizes) == ON_GPU
+    assert bool(bench.runner.replays.graphs) == ON_GPU
     for accepted in WRONG_AT if ON_GPU else ["some"]:
         bench.dictate(plain, accepted)
         oracle.assert_exact(tiny.load(), bench.run(prompts, tokens))

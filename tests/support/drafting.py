@@ -8,8 +8,8 @@ import torch
 from engine.scheduler.request import Request
 from engine.scheduler.step import Sampling
 from engine.worker import graphs, startup
+from engine.worker.drafting.device import DeviceDrafting
 from engine.worker.overlap import OverlapLoop
-from engine.worker.sampler import Sampler
 from support import inprocess
 
 WRONG_AT = {"all": lambda position: False, "some": lambda position: position % 5 in (1, 2), "none": lambda _: True}
@@ -30,10 +30,11 @@ class Bench:
         with (
             mock.patch.object(startup, "estimate_costs", lambda rows, _: [1] * rows),
             mock.patch.object(graphs, "time_verifying", lambda runner, _: [1] * runner.plan.verified_rows),
-            mock.patch("engine.worker.drafting.ngram.Ngram.guesser", lambda _, tokens: self._guesser(tokens)),
         ):
             rank = inprocess.start(folder, speculative_config=config, **options)
         self.scheduler, self.runner = rank.scheduler, rank.runner
+        if method == "ngram":
+            self.runner.plan.speculation.drafter.proposer = self._proposer
 
     def dictate(self, runs, accepted):
         self._texts, self._wrong_at = [prompt + reply for prompt, reply, _ in runs], WRONG_AT[accepted]
@@ -43,16 +44,16 @@ class Bench:
         text = max(self._texts, key=lambda text: text[: len(known)] == known)
         return text[min(position, len(text) - 1)] ^ self._wrong_at(position)
 
-    def _guesser(self, tokens):
+    def _proposer(self, tokens):
         return lambda count, _: [self._draft(tokens, len(tokens) + ahead) for ahead in range(count)]
 
-    def _pick(self, sampler, inputs, logits, draft, original=Sampler.pick_draft):
-        original(sampler, inputs, logits, draft)
+    def _propose(self, drafting, inputs, draft, original=DeviceDrafting.propose):
+        logits = original(drafting, inputs, draft)
         if self.proposals is None:
             return
-        rows = len(inputs.batch.req_indices)
-        fed, positions = inputs.tokens.view(rows, -1), inputs.batch.positions.view(rows, -1).tolist()
-        for row, span in enumerate(inputs.batch.spans):
+        batch = inputs.make_batch()
+        fed, positions = inputs.token_ids.view(len(logits), -1), batch.positions.view(len(logits), -1).tolist()
+        for row, span in enumerate(batch.spans):
             if (position := positions[row][draft + 1]) >= 0:
                 text = self.scheduler._seated[span.req_index].tokens
                 if self._texts:
@@ -68,7 +69,7 @@ class Bench:
         for prompt, sampling in zip(prompts, samplings or itertools.repeat(Sampling(logprobs=5)), strict=False):
             runs[id_ := next(self._ids)] = (prompt, [], [])
             scheduler.add(Request(id=id_, prompt=prompt, max_tokens=tokens, sampling=sampling, stop_tokens=stop_tokens))
-        with mock.patch.object(Sampler, "pick_draft", lambda *arguments: self._pick(*arguments)):
+        with mock.patch.object(DeviceDrafting, "propose", lambda *arguments: self._propose(*arguments)):
             for update in itertools.chain(*OverlapLoop(scheduler, self.runner).run_until_idle()):
                 _, reply, steps = runs[update.id]
                 reply.append(update.token)

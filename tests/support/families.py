@@ -31,6 +31,6 @@ def assert_matches_transformers(name, source, *, routed=True):
     )
     chosen = [operation.chosen for operation in runner.plan.operations.values()]
     assert {each.plugin for each in chosen} == {name}
-    assert bool(runner.graph_sizes) == ON_GPU
+    assert bool(runner.replays.graphs) == ON_GPU
     alter = with_fp8_inputs if any(each.kernel.rounds_inputs for each in chosen) else None
     oracle.assert_within_rounding(source, runner.plan.dtype, runs, routed=routed, alter=alter)

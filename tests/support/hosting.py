@@ -87,14 +87,14 @@ def host(folder, *, max_num_seqs=256, tokens=2**17):
             (startup, "self_test", lambda _: None),
             (memory, "count_pages", lambda *_: -(-tokens // 16)),
             (ModelRunner, "allocate", lambda *_: None),
-            (ModelRunner, "_first_stream", lambda _, inputs: torch.empty(len(inputs.batch.slot_mapping), 1)),
+            (ModelRunner, "_embed", lambda _, inputs: torch.empty(inputs.num_tokens, 1)),
             (Decoder, "__call__", lambda *_: None),
             (Decoder, "run_for_tokens", Model.run_for_tokens),
         ]:
             stack.enter_context(mock.patch.object(owner, name, stand_in))
         rank = startup.start(parse_options(options))
         rank.runner.plan.model.head.logits = lambda *_: None
-        rank.runner._sampler._kernel = lambda logits, _: torch.full((len(logits),), letter, dtype=torch.int32)
+        rank.runner.sampler._kernel = lambda logits, _: torch.full((len(logits),), letter, dtype=torch.int32)
         yield Host(rank, tokenizer)
 
 

@@ -67,7 +67,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     speculative_config: Annotated[
         dict[str, Any], _help('Speculative decoding, as JSON such as {"method": "ngram", "num_speculative_tokens": 3}.')
     ] = {}
-    spec_method: Annotated[str | None, _help("Short for its method: ngram or mtp.")] = None
+    spec_method: Annotated[str | None, _help("Short for its method.")] = None
     spec_tokens: Annotated[Count | None, _help("Short for its num_speculative_tokens.")] = None
     tensor_parallel_size: Annotated[Count, _help("GPUs that share each layer.")] = 1
     pipeline_parallel_size: Annotated[Count, _help("Groups of GPUs that each take a run of the layers.")] = 1
@@ -176,9 +176,8 @@ def parse_options(values: dict[str, Any]) -> Options:
         raise EngineError("kv_cache_memory_bytes and num_gpu_blocks_override both size the cache. Give one.")
     if options.skip_tokenizer_init and options.tokenizer:
         raise EngineError("tokenizer names a tokenizer, and skip_tokenizer_init asks for none. Give one.")
-    if (speculation := options.speculation) and speculation.method == "mtp" and options.pipeline_parallel_size > 1:
-        raise EngineError("mtp does not draft across pipeline stages. Use --tensor-parallel-size alone, or ngram.")
-    note_unused(options.speculative_config)
+    if options.speculation:
+        note_unused(options.speculative_config)
     return options
 
 

@@ -2,18 +2,17 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from engine.config.options import Options
-from engine.config.speculative import Speculation
 from engine.model.layers.base import Context, Layer
 from engine.model.layers.config import Config
-from engine.model.layers.embedding import Head
 from engine.model.layers.model import Model
 from engine.model.layers.parallel import Parallel
 from engine.model.quantization.settings import Quantization, check_named_method
+from engine.planner.drafter import PlannedDrafter, choose_drafter
 from engine.planner.operation import Operation
 from engine.planner.ranking import rank
 from engine.planner.tuning import table
@@ -21,7 +20,6 @@ from engine.platform.placement import Placement
 from engine.platform.registry import REFERENCE, Plugin, Registry
 from engine.spec.cache_group import STATE, CacheGroup
 from engine.spec.kernel import Kernel, Spec, dtype_name
-from engine.spec.sampling import SamplingSpec
 from engine.utils.console import size
 from engine.utils.errors import EngineError
 
@@ -42,18 +40,17 @@ class Plan:
     model: Model
     layers: list[Layer]
     operations: dict[Spec, Operation]
-    sampling: SamplingSpec
     weight_bytes: int
     max_length: int
     page_size: int
     max_num_seqs: int
     """The most requests that run at once."""
     snapshots: int
-    """Slots for saved recurrent states, after the one that each seat has."""
+    """Slots for saved recurrent states, after the one that each running request has."""
     token_budget: int
     enforce_eager: bool
     notes: list[str]
-    speculation: Speculation | None = None
+    speculation: PlannedDrafter | None = None
 
     @property
     def drafts(self) -> int:
@@ -68,9 +65,11 @@ class Plan:
         return min(self.max_num_seqs, fitting, self.speculation.most_rows or fitting)
 
     @property
-    def lines(self) -> int:
-        """The most that a step has, of logits."""
+    def max_logits(self) -> int:
+        """The most rows of logits that a step has."""
         return max(self.max_num_seqs, self.verified_rows * (1 + self.drafts))
+
+    lines = max_logits
 
     @property
     def block_bytes(self) -> dict[CacheGroup, int]:
@@ -88,6 +87,11 @@ class Plan:
     @property
     def vocab_size(self) -> int:
         return self.model.embedding.vocab_size
+
+    @property
+    def sampling(self) -> Any:
+        """The spec of the sampler."""
+        return self.model.sampling
 
     @property
     def sampler(self) -> Any:
@@ -125,13 +129,44 @@ class Plan:
 
 def launched_variants(plan: Plan, spec: Spec) -> list[int]:
     """Those of an operation's variants that a step can reach."""
-    most = plan.lines if spec == plan.model.head.spec else plan.token_budget
+    most = plan.max_logits if spec == plan.model.head.spec else plan.token_budget
     return [count for count in plan.kernel(spec).variants if count <= most]
 
 
 def parallel_for(options: Options, rank: int) -> Parallel:
     group, stages = options.tensor_parallel_size, options.pipeline_parallel_size
     return Parallel(rank % group, group, rank // group % stages, stages, options.enable_expert_parallel)
+
+
+class BuiltModel(NamedTuple):
+    """One rank's layers, before any kernel is chosen for them."""
+
+    model: Model
+    context: Context
+    speculation: PlannedDrafter | None
+
+
+def build_model(
+    options: Options,
+    config: Config,
+    registry: Registry,
+    dtype: torch.dtype,
+    cache_dtype: torch.dtype,
+    tensors: Collection[str] = (),
+    parallel: Parallel | None = None,
+) -> BuiltModel:
+    """Builds the model and its drafter. Without `parallel`, that is the whole model."""
+    architecture = registry.architecture(config.architectures)
+    drafter = choose_drafter(options, registry)
+    check_named_method(options.quantization, config.values.get("quantization_config"))
+    quantization = Quantization(config.values.get("quantization_config"), tensors, registry.weight_formats())
+    context = Context(dtype, cache_dtype, options.block_size, quantization, parallel or Parallel())
+    if drafter:
+        drafter.configure(context)
+    model = architecture.build(config, context)
+    speculation = drafter.build(model, context, architecture.name, tensors) if drafter else None
+    _drop_other_stages_ends(context, model)
+    return BuiltModel(model, context, speculation)
 
 
 def make_plan(
@@ -148,23 +183,14 @@ def make_plan(
     family = placement.family.family if placement.family else None
     dtype = _choose_dtype(options, config, placement, notes)
     cache_dtype = dtype if options.kv_cache_dtype == "auto" else family.fp8 if family else torch.float8_e4m3fn
-    check_named_method(options.quantization, config.values.get("quantization_config"))
-    quantization = Quantization(config.values.get("quantization_config"), tensors)
-    context = Context(dtype, cache_dtype, options.block_size, quantization, parallel or Parallel())
-    if speculation := options.speculation:
-        context.drafts, context.wants_predictor = speculation.drafts, speculation.method == "mtp"
-    model = architecture.build(config, context)
-    if context.wants_predictor:
-        _require_predictor(model, options.model, architecture.name, tensors)
-    _drop_other_stages_ends(context, model)
+    model, context, speculation = build_model(options, config, registry, dtype, cache_dtype, tensors, parallel)
     if options.max_model_len and options.max_model_len > model.max_length:
         raise EngineError(
             f"--max-model-len {options.max_model_len} is more than the {model.max_length} positions that "
             "config.json allows. Lower it, or turn on the model's rope scaling with --hf-overrides."
         )
 
-    sampling = SamplingSpec(vocab_size=model.embedding.vocab_size)
-    specs = dict.fromkeys([*(layer.spec for layer in context.layers if layer.spec), sampling])
+    specs = dict.fromkeys([*(layer.spec for layer in context.layers if layer.spec), model.sampling])
     plugins = _kernel_plugins(options, registry, placement, notes)
     tuned = table.Tuned.load(placement.target, registry)
     if tuned.problem:
@@ -172,14 +198,15 @@ def make_plan(
     operations = {spec: rank(spec, placement.target, plugins, registry, tuned) for spec in specs}
 
     on_cpu = placement.device.type == "cpu"
-    widest = max(layer.spec.token_bytes for layer in context.layers if layer.spec and not isinstance(layer, Head))
+    widest = max(layer.spec.token_bytes for layer in context.layers if layer.spec and layer is not model.head)
     wanted_budget = options.max_num_batched_tokens or (2048 if on_cpu else 8192)
     budget = _capped("--max-num-batched-tokens", wanted_budget, widest, notes)
     if budget <= context.drafts:
         raise EngineError(
             f"A step of {budget} tokens cannot verify {context.drafts} drafts. Raise --max-num-batched-tokens."
         )
-    max_num_seqs = _capped("--max-num-seqs", min(options.max_num_seqs, budget), 4 * sampling.vocab_size, notes)
+    logits_bytes = 4 * model.embedding.vocab_size
+    max_num_seqs = _capped("--max-num-seqs", min(options.max_num_seqs, budget), logits_bytes, notes)
 
     weight_bytes = sum(layer.nbytes for layer in context.layers)
     snapshots = 0
@@ -201,7 +228,6 @@ def make_plan(
         model=model,
         layers=context.layers,
         operations=operations,
-        sampling=sampling,
         weight_bytes=weight_bytes,
         max_length=options.max_model_len or model.max_length,
         page_size=options.block_size,
@@ -231,15 +257,6 @@ def _kernel_plugins(options: Options, registry: Registry, placement: Placement, 
         else:
             plugins.append(plugin)
     return plugins
-
-
-def _require_predictor(model: Model, name: str, architecture: str, tensors: Collection[str]) -> None:
-    advice = 'Use a checkpoint that has one, or "method": "ngram" in --speculative-config.'
-    if not model.predictor:
-        raise EngineError(f"{name} ({architecture}) has no multi-token-prediction layer. {advice}")
-    weight = model.predictor.projection.name
-    if tensors and not any(tensor.startswith(weight.removesuffix("weight")) for tensor in tensors):
-        raise EngineError(f"{name} was saved without its multi-token-prediction layer: it lacks {weight}. {advice}")
 
 
 def _drop_other_stages_ends(context: Context, model: Model) -> None:

@@ -78,5 +78,3 @@ class WorkerChannel:
             yield
         finally:
             self._activity = None
-
-    agree, limited = all_gather_object, time_limit

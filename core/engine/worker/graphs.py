@@ -1,6 +1,7 @@
-"""Captures the steps that only decode, or verify drafts, as graphs, so that a model costs the host one launch."""
+"""Captures a graph for each bucket, and checks it against the same step launched eagerly."""
 
 from bisect import bisect_left
+from collections.abc import Mapping
 from itertools import pairwise
 
 import torch
@@ -8,74 +9,117 @@ from torch import Tensor
 
 from engine.planner.plan import Plan
 from engine.scheduler.step import Admission, Draft, NewBlocks, Row, Sampling, Step
+from engine.spec.cache_group import CacheGroup
+from engine.worker.buckets import Bucket, Buckets
 from engine.worker.model_runner import ModelRunner
 
-_LARGEST = 512  # above it, the device needs longer for a step than the host does to launch one
 _TOLERANCE = 1e-2  # of the largest logit; vendor libraries may sum in another order under capture
 _TIMED_STEPS = 3
+_TRIAL_ROWS = 4  # of a prefill
 
 
-def graph_sizes(plan: Plan) -> dict[int, list[int]]:
-    """Numbers of rows, by the drafts that a row has room for."""
-    plain = [1, 2, 4, *range(8, 64, 8), *range(64, 128, 16), *range(128, _LARGEST, 32)]
-    verifying = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96]  # closer, since a padding row is several tokens
-    kinds = {plan.drafts: (verifying, plan.verified_rows), 0: (plain, min(plan.max_num_seqs, _LARGEST))}
-    return {drafts: [size for size in sizes if size < most] + [most] for drafts, (sizes, most) in kinds.items()}
-
-
-def capture(runner: ModelRunner, pages: int) -> list[int]:
-    """Returns the sizes that disagree with an eager step. Other ranks rely on it to try them all."""
-    pool, wrong = torch.cuda.graph_pool_handle(), []
-    shapes = [(size, drafts) for drafts, sizes in graph_sizes(runner.plan).items() for size in sizes]
-    # The largest first, so that the others fit in the memory that it leaves in the pool.
-    for size, drafts in sorted(shapes, key=lambda shape: -shape[0] * (1 + shape[1])):
-        steps = [_trial(runner.plan, size, drafts, pages, position) for position in (0, 1)]
-        eager = _rehearse(runner, steps, size)
-        runner.replays.pool = pool
-        # The second step has other inputs than those captured, which shows up whatever a graph has frozen.
-        replayed = _rehearse(runner, steps, size)
-        runner.replays.pool = None
+def capture(runner: ModelRunner, buckets: Buckets, blocks: Mapping[CacheGroup, int]) -> list[Bucket]:
+    """Returns the buckets whose graphs disagree with an eager step. It tries them all, as the other ranks do."""
+    trials = _Trials(runner.plan, blocks)
+    wrong = []
+    for bucket in buckets.to_capture():
+        # A graph is captured with other inputs than it is checked with, which shows up whatever it has frozen.
+        if bucket.phase == "prefill":
+            captured = trials.prefill(bucket, mixed=False)
+            checked = [trials.prefill(bucket, mixed=True)]
+        else:
+            drafts = bucket.tokens // bucket.rows - 1
+            captured = trials.decode(bucket.rows, drafts, position=0)
+            checked = [captured, trials.decode(bucket.rows, drafts, position=1)]
+        eager = _run(runner, checked, bucket)
+        with runner.replays.capturing():
+            _run(runner, [captured], bucket)
+        replayed = _run(runner, checked, bucket)
         if any((a - b).abs().max() > _TOLERANCE * b.abs().max() for a, b in zip(replayed, eager, strict=True)):
-            wrong.append(size)
+            wrong.append(bucket)
     return wrong
 
 
-def _rehearse(runner: ModelRunner, steps: list[Step], size: int) -> list[Tensor]:
-    torch.cuda.synchronize()  # the staging buffers take only two steps at a time
-    runner.rehearse(steps[0], size)
-    return [result.nan_to_num_() for result in runner.rehearse(steps[1], size)]
+def _run(runner: ModelRunner, steps: list[Step], bucket: Bucket) -> list[Tensor]:
+    """The results of the last step."""
+    if runner.device.type == "cuda":
+        torch.cuda.synchronize()  # the staging buffers take only two steps at a time
+    results = [runner.run_graphed_parts(step, bucket) for step in steps]
+    return [result.nan_to_num_() for result in results[-1]]
 
 
-def time_verifying(runner: ModelRunner, pages: int) -> list[float]:
+def time_verifying(runner: ModelRunner, blocks: Mapping[CacheGroup, int]) -> list[float]:
     """The time of a step that drafts and verifies over that of a plain one, for 1 row and up."""
-    plan = runner.plan
-    sizes = runner.graph_sizes[plan.drafts]
-    costs = [_time(runner, size, plan.drafts, pages) / _time(runner, size, 0, pages) for size in sizes]
+    plan, sizes = runner.plan, runner.buckets.verify_rows
+    trials = _Trials(plan, blocks)
+    costs = []
+    for rows in sizes:
+        verifying = _time(runner, trials.decode(rows, plan.drafts, position=1))
+        costs.append(verifying / _time(runner, trials.decode(rows, 0, position=1)))
     return [costs[bisect_left(sizes, rows)] for rows in range(1, plan.verified_rows + 1)]
 
 
-def _time(runner: ModelRunner, rows: int, drafts: int, pages: int) -> float:
-    step = _trial(runner.plan, rows, drafts, pages, 1)
+def _time(runner: ModelRunner, step: Step) -> float:
     step.admissions = [Admission(row.req_index, Sampling(), [], []) for row in step.rows]
     ends = [torch.cuda.Event(enable_timing=True) for _ in range(1 + _TIMED_STEPS)]
     for end in ends:
         runner.launch(step)
         end.record()
-        step.admissions, step.new_blocks = [], []
+        step.admissions = []
+        step.new_blocks = []
     torch.cuda.synchronize()
     return float(min(before.elapsed_time(after) for before, after in pairwise(ends)))
 
 
-def _trial(plan: Plan, rows: int, drafts: int, pages: int, position: int) -> Step:
-    """All its tokens differ, so that they go to as many experts as real ones."""
-    room = min(plan.max_length, pages * plan.page_size, 2 + drafts)
-    position, columns = min(position, room - 1), -(-room // plan.page_size)
-    step = Step()
-    for req_index in range(min(rows, pages // columns)):
-        first, *guess = (
-            ((2 + drafts) * req_index + position + i) % plan.sampling.vocab_size for i in range(1 + drafts)
-        )
-        step.rows.append(Row(req_index, position, [first], True))
-        step.new_blocks.append(NewBlocks(req_index, 0, 0, list(range(req_index * columns, (req_index + 1) * columns))))
-        step.drafts += [Draft(max(room - 2, 0), guess)] if drafts else []
-    return step
+class _Trials:
+    """Made-up steps that fit the cache. All their tokens differ, so that they go to as many experts as real ones."""
+
+    def __init__(self, plan: Plan, blocks: Mapping[CacheGroup, int]) -> None:
+        self._plan = plan
+        paged = [count for group, count in blocks.items() if group.paged]
+        self._num_groups = len(paged)
+        self._num_blocks = min(paged)
+        self._longest = min(plan.max_length, self._num_blocks * plan.page_size)
+
+    def decode(self, rows: int, drafts: int, position: int) -> Step:
+        """A decode step, or with `drafts` a verify step."""
+        room = min(self._longest, 2 + drafts)
+        position = min(position, room - 1)
+        columns = self._blocks_for(room)
+        step = Step()
+        for req_index in range(min(rows, self._num_blocks // columns)):
+            first, *proposed = self._tokens((2 + drafts) * req_index + position, 1 + drafts)
+            step.rows.append(Row(req_index, position, [first], True))
+            step.new_blocks += self._new_blocks(req_index, req_index * columns, columns)
+            if drafts:
+                step.drafts.append(Draft(max(room - 2, 0), proposed))
+        return step
+
+    def prefill(self, bucket: Bucket, *, mixed: bool) -> Step:
+        """One short prompt; or if `mixed`, rows of one token and two prompts that leave some padding."""
+        lengths = [2]
+        if mixed:
+            spare = max(bucket.tokens - 3, 2)
+            lengths = [1, 1, max(spare // 3, 1), spare - max(spare // 3, 1)][-min(bucket.rows, _TRIAL_ROWS) :]
+        step = Step()
+        tokens = blocks = 0
+        for req_index, wanted in enumerate(lengths):
+            free_slots = (self._num_blocks - blocks) * self._plan.page_size
+            length = min(wanted, self._longest, free_slots, bucket.tokens - tokens)
+            if length:
+                step.rows.append(Row(req_index, 0, self._tokens(tokens + mixed, length), False))
+                step.new_blocks += self._new_blocks(req_index, blocks, self._blocks_for(length))
+                tokens += length
+                blocks += self._blocks_for(length)
+        step.rows.sort(key=lambda row: row.length > 1)
+        step.rows[-bucket.logits :] = [row._replace(samples=True) for row in step.rows[-bucket.logits :]]
+        return step
+
+    def _tokens(self, first: int, count: int) -> list[int]:
+        return [token % self._plan.vocab_size for token in range(first, first + count)]
+
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self._plan.page_size)
+
+    def _new_blocks(self, req_index: int, first: int, count: int) -> list[NewBlocks]:
+        return [NewBlocks(req_index, group, 0, list(range(first, first + count))) for group in range(self._num_groups)]

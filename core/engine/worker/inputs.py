@@ -1,7 +1,10 @@
-"""Turns a step into the tensors that the model reads, and keeps what the device knows about each seat."""
+"""Turns a scheduled step into the tensors that the model reads."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,159 +12,327 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from engine.planner.plan import Plan
-from engine.scheduler.step import Step
-from engine.spec.batch import Batch, Span
-from engine.worker.replays import GraphKey
-from engine.worker.staging import Choices, Section, Staging, upload
+from engine.scheduler.step import Row, Step
+from engine.spec.batch import Batch, GroupTables, Span
+from engine.spec.cache_group import STATE
+from engine.spec.step_inputs import StepInput
+from engine.utils.console import last_line
+from engine.utils.errors import EngineError
+from engine.worker.block_tables import MAX_STAGED_BLOCKS, BlockTables
+from engine.worker.buckets import Bucket
+from engine.worker.staging import ALIGNMENT, NUMPY_DTYPES, Buffers, Indices, Positions, Staging
 
-# Bounds on what a step uploads.
-_INTEGERS_PER_LINE, _INTEGERS_PER_OUTCOME, _INTEGERS_PER_TOKEN, _INTEGERS_FIXED = 32, 10, 3, 256
-Numbers = NDArray[np.int64]
+# Bounds on the engine's own buffers, the sampler's included, in 32-bit words.
+_WORDS_PER_TOKEN = 3
+_WORDS_PER_ROW = 24
+_NUM_BUFFERS = 32
+
+
+def shifts(step: Step, req_indices: Sequence[int], drafts: int) -> Indices:
+    """[outcomes, requests]: how far each request's row moves, for each number of pending drafts that is accepted."""
+    pending = np.array([step.pending_drafts.get(req_index, 0) for req_index in req_indices], np.int64)
+    outcomes = 1 + drafts if step.pending_drafts else 1
+    return np.minimum(np.arange(outcomes)[:, None], pending)
 
 
 @dataclass(frozen=True, slots=True)
 class Inputs:
-    batch: Batch
-    tokens: Tensor
-    """Of the rows that have several."""
-    sampled_at: Tensor
-    """The index of the last token of each row that samples."""
-    extras: list[Tensor]
-    graphed: bool
-    settling: Batch | None = None
-    """For recurrent states to take in accepted drafts, before a batch that does not verify."""
+    """One step's inputs on the device. They hold until the next step's are built. Its counts include padding.
 
-    def graph(self, part: str) -> GraphKey | None:
-        return GraphKey(part, len(self.batch.req_indices), self.batch.drafts) if self.graphed else None
+    A `Batch` keeps what kernels prepare from it, in the memory of the graph that ran them. So each graph makes its own.
+    """
 
+    buffers: Buffers
+    bucket: Bucket | None
+    num_tokens: int
+    num_decodes: int
+    drafts: int
+    """In a verify step, the draft tokens that a row has room for. Otherwise 0."""
+    spans: Sequence[tuple[int, int, int]]
+    """The fields of each real row's `Span`."""
+    builder: "InputBuilder"
 
-def shifts(step: Step, seats: Sequence[int], drafts: int) -> Numbers:
-    """[outcomes, seats]: how far each seat's row moves on, for each number of drafts that the device may accept."""
-    pending_drafts = np.array([step.pending_drafts.get(req_index, 0) for req_index in seats], np.int64)
-    return np.minimum(np.arange(1 + drafts if step.pending_drafts else 1)[:, None], pending_drafts)
+    @property
+    def token_ids(self) -> Tensor:
+        """[tokens], once `look_up_tokens` has run. A drafter on the device writes its draft tokens here."""
+        return self.builder.token_ids[: self.num_tokens]
+
+    def look_up_tokens(self) -> None:
+        torch.index_select(self.builder.token_table, 0, self.buffers["token_indices"], out=self.token_ids)
+
+    def make_batch(self) -> Batch:
+        buffers = self.buffers
+        return self._batch(
+            "",
+            cu_seqlens_q=buffers["cu_seqlens_q"],
+            num_decodes=self.num_decodes,
+            spans=tuple(map(Span._make, self.spans)),
+            drafts=self.drafts,
+            accepted=buffers["accepted"] if self.drafts else None,
+            counts=buffers["counts"] if self.bucket and self.bucket.phase == "prefill" else None,
+        )
+
+    def make_draft_batch(self, index: int) -> Batch:
+        """The decode batch for a drafter's pass. Rows that want fewer draft tokens are its padding."""
+        offset = index - self.builder.lookahead
+        spans = tuple(Span(req_index, first + offset, 1) for req_index, first, count in self.spans if count > index + 1)
+        cu_seqlens_q = self.buffers["draft.cu_seqlens_q"]
+        return self._batch(f"draft {index}.", cu_seqlens_q=cu_seqlens_q, num_decodes=len(cu_seqlens_q) - 1, spans=spans)
+
+    def _batch(self, prefix: str, **fields: Any) -> Batch:
+        buffers = self.buffers
+        tables = self.builder.block_tables
+        groups = {
+            group: GroupTables(buffers[f"{prefix}slot_mapping {index}"], tables.on_device[index])
+            for index, group in enumerate(tables.groups)
+        }
+        first = groups[tables.groups[0]]
+        return Batch(
+            positions=buffers[f"{prefix}positions"],
+            slot_mapping=first.slot_mapping,
+            req_indices=buffers["req_indices"],
+            block_table=first.block_table,
+            decode_context=buffers["decode_context"],
+            groups=groups if len(groups) > 1 else {},
+            inputs={each.name: buffers[f"{prefix}input {each.name}"] for each in self.builder.declared},
+            **fields,
+        )
 
 
 class InputBuilder:
-    def __init__(self, plan: Plan, device: torch.device, *, recurrent: bool) -> None:
-        self._page_size, self._device, self._drafts, self._recurrent = plan.page_size, device, plan.drafts, recurrent
-        self._spans_are_read = not all(plan.kernel(spec).capturable for spec in plan.operations)
-        self._columns = -(-plan.max_length // plan.page_size)
-        self._host_table = np.zeros((plan.max_num_seqs, self._columns), np.int32)
-        # One tensor, so that one scatter brings both parts up to date.
-        self._state = torch.zeros(self._host_table.size + plan.max_num_seqs, dtype=torch.int32, device=device)
-        self._page_table = self._state[: self._host_table.size].view(plan.max_num_seqs, -1)
-        self.last_tokens = self._state[self._host_table.size :]
-        """By seat: the input of its next one-token row."""
-        self.accepted = torch.zeros(plan.max_num_seqs, dtype=torch.int64, device=device)
-        """By seat: how many drafts were accepted when it last had any verified."""
-        each = _INTEGERS_PER_LINE + (_INTEGERS_PER_OUTCOME * (plan.drafts + 3) if plan.drafts else 0)
-        capacity = each * plan.lines + _INTEGERS_PER_TOKEN * plan.token_budget + _INTEGERS_FIXED
-        self._staging = Staging(capacity, device, self.accepted)
+    """Builds each step's `Inputs`, and holds what the device remembers of each request between steps.
 
-    def build(self, step: Step, size: int | None = None, extras: Sequence[Section] = ()) -> Inputs:
-        """`size` is that of the graph that will read them. `extras` travel in the same copy."""
-        places, values = self._grant_pages(step)
-        for row in step.rows:
-            if row.tokens and len(row.tokens) == 1:
-                places.append(self._host_table.size + row.req_index)
-                values += row.tokens
-        spans, padding = self._spans(step), size - len(step.rows) if size else 0
-        sections, decodes = (self._verifying(step, padding), 0) if step.drafts else self._plain(step, spans, padding)
-        unsettled = [*step.pending_drafts, *step.accepted] if self._recurrent and not step.drafts else []
+    Per-request tensors have a spare entry at `max_num_seqs`, which padding rows write to.
+    """
 
-        # A graph reads the first sections, so nothing of a changing size may come before them.
-        sent = self._staging.upload([*sections, places, values, *extras, *self._settling(step, unsettled)])
-        positions, slots, seats, starts, context, tokens, per_row = sent[:7]
-        if places:
-            self._state.index_put_((sent[7],), sent[8])
-        if step.pending_drafts and self._spans_are_read:
-            accepted = self.accepted.tolist()  # waits for the step in flight
-            spans = tuple(Span(s, first + accepted[s] * (s in step.pending_drafts), count) for s, first, count in spans)
-        where, settling = (self._page_table, context), None
-        if step.drafts:
-            tokens[:: 1 + self._drafts] = self.last_tokens.index_select(0, seats)
-            batch = Batch(positions, slots, seats, starts, *where, 0, spans, self._drafts, per_row)
-        else:
-            batch = Batch(positions, slots, seats, starts, *where, decodes, spans)
-        if unsettled:
-            (nowhere, seats, starts, taken), empty = sent[-4:], tuple(Span(req_index, -1, 0) for req_index in unsettled)
-            settling = Batch(nowhere, nowhere, seats, starts, *where, 0, empty, self._drafts, taken)
-        return Inputs(batch, tokens, per_row, sent[9 : 9 + len(extras)], bool(size), settling)
+    def __init__(self, plan: Plan, device: torch.device) -> None:
+        self._drafts = plan.drafts
+        self._spare = plan.max_num_seqs
+        self._max_logits = plan.max_logits
+        self._vocab_size = plan.vocab_size
+        drafter = plan.speculation.drafter if plan.speculation else None
+        self._drafts_on_device = bool(drafter and drafter.on_device)
+        self.lookahead = drafter.lookahead if drafter else 0
+        self._has_states = any(layer.cache_group == STATE for layer in plan.layers)
+        self._spans_are_read = not all(plan.kernel(layer.spec).capturable for layer in plan.layers if layer.spec)
+        self.declared = _declared_inputs(plan)
+        self.block_tables = BlockTables(plan, device)
+        self.token_table = torch.arange(self._vocab_size + self._spare + 1, dtype=torch.int32, device=device)
+        """Every token id, then `last_tokens`. One gather from it gives a step's tokens, known to the host or not."""
+        self.last_tokens = self.token_table[self._vocab_size :].zero_()
+        """By `req_index`: the token that was sampled last."""
+        self.accepted = torch.zeros(self._spare + 1, dtype=torch.int64, device=device)
+        """By `req_index`: how many draft tokens were accepted when it last had any verified."""
+        self.token_ids = torch.zeros(plan.token_budget, dtype=torch.int32, device=device)
+        self.staging = Staging(self._staging_words(plan), self.accepted)
 
-    def _spans(self, step: Step) -> tuple[Span, ...]:
+    def _staging_words(self, plan: Plan) -> int:
+        words = {"token": _WORDS_PER_TOKEN + len(self.block_tables.groups), "request": _WORDS_PER_ROW}
+        for each in self.declared:
+            words[each.per] += math.prod(each.shape) * each.dtype.itemsize // 4
+        total = plan.token_budget * words["token"] + plan.max_logits * words["request"] + 3 * MAX_STAGED_BLOCKS
+        if plan.drafts:  # the model's batch and the drafter's, with an entry for each outcome and two to find it by
+            total += 2 * (plan.drafts + 4) * plan.max_logits * sum(words.values())
+        buffers = _NUM_BUFFERS + len(self.block_tables.groups) + len(self.declared)
+        return total + (1 + plan.drafts) * buffers * ALIGNMENT
+
+    def build(self, step: Step, bucket: Bucket | None) -> Inputs:
+        """Sends the step's buffers, after any that are in `staging` already, padded to the bucket."""
+        changed_blocks = self.block_tables.add(step.new_blocks)
         if step.drafts:
             rows = zip(step.rows, step.drafts, strict=True)
-            return tuple(Span(row.req_index, row.position, 1 + draft.size) for row, draft in rows)
-        return tuple(Span(row.req_index, row.position, row.length) for row in step.rows)
+            spans = [(row.req_index, row.position, 1 + draft.size) for row, draft in rows]
+            num_tokens = self._stage_verify(step, spans, bucket)
+            num_decodes = 0
+        else:
+            spans = [(row.req_index, row.position, row.length) for row in step.rows]
+            num_tokens, num_decodes = self._stage_plain(step, spans, bucket)
+        # Graphs read the buffers above, so those whose sizes change from step to step come after them.
+        self.block_tables.stage(changed_blocks, self.staging)
+        self._stage_unsettled(step)
+        buffers = self.staging.send()
+        self.block_tables.update_device(buffers)
+        if step.pending_drafts and self._spans_are_read:
+            accepted = self.accepted.tolist()  # waits for the step in flight
+            spans = [
+                (req_index, first + accepted[req_index] if req_index in step.pending_drafts else first, count)
+                for req_index, first, count in spans
+            ]
+        return Inputs(buffers, bucket, num_tokens, num_decodes, self._drafts if step.drafts else 0, spans, self)
 
-    def _plain(self, step: Step, spans: Sequence[Span], padding: int) -> tuple[list[Section], int]:
-        """Also returns the number of one-token rows."""
-        prefill: list[int] = []
-        for row in step.rows:
-            if row.tokens and len(row.tokens) > 1:
-                prefill += row.tokens
-        seats, firsts, lengths = np.array([*spans, *[(0, -1, 1)] * padding], np.int32).T
-        starts = np.concatenate([[0], lengths.cumsum()])
-        positions = np.arange(starts[-1]) + np.repeat(firsts - starts[:-1], lengths)
-        slots = self._slots(np.repeat(seats, lengths), positions)
-        decodes = int((lengths == 1).sum())
-        context = [min(int(firsts[:decodes].sum()) + decodes, 2**31 - 1)]
-        sampled_at = starts[1:][[index for index, row in enumerate(step.rows) if row.samples]] - 1
-        sections: list[Section] = [positions, slots, seats, starts, context, prefill, sampled_at]
+    def _stage_plain(self, step: Step, spans: list[tuple[int, int, int]], bucket: Bucket | None) -> tuple[int, int]:
+        """A step without draft tokens. Returns its number of tokens, and `Batch.num_decodes`."""
+        put = self.staging.put
+        req_indices, firsts, lengths = np.array(spans, np.int64).T
+        ends = lengths.cumsum()
+        real_rows = len(spans)
+        real_tokens = int(ends[-1])
+        real_decodes = int((lengths == 1).sum())
+        num_tokens = bucket.tokens if bucket else real_tokens
+        num_rows = bucket.rows if bucket else real_rows
+
+        sampled = (ends - 1)[[row.samples for row in step.rows]]
+        # The head of a prefill has its own graphs, which need this at one address for every number of tokens.
+        put("logits_indices", _padded(sampled, bucket.logits if bucket else len(sampled), 0), reserve=self._max_logits)
+        token_indices = [index for row in step.rows for index in self._token_indices(row)]
+        put("token_indices", _padded(token_indices, num_tokens, 0))
+        put("decode_context", [min(int(firsts[:real_decodes].sum()) + real_decodes, 2**31 - 1)])
+        if bucket and bucket.phase == "decode":
+            num_decodes = num_rows
+            put("cu_seqlens_q", np.arange(num_rows + 1))
+        else:
+            num_decodes = 0 if bucket else real_decodes
+            put("cu_seqlens_q", _padded(np.concatenate([[0], ends]), num_rows + 1, real_tokens))
+            if bucket:
+                put("counts", [real_decodes, real_rows, real_tokens])
+
+        by_outcome = None
         if step.pending_drafts:
-            own = seats[: decodes - padding]
-            moved = firsts[: len(own)] + shifts(step, own.tolist(), self._drafts)
-            sections[:2] = Choices(positions, moved, own), Choices(slots, self._slots(own, moved), own)
-        return sections, decodes
+            by_outcome = firsts[:real_decodes] + shifts(step, req_indices[:real_decodes].tolist(), self._drafts)
+        positions = np.arange(real_tokens) + (firsts + lengths - ends).repeat(lengths)
+        owners = req_indices.repeat(lengths)
+        tokens = Positions(_padded(owners, num_tokens, 0), _padded(positions, num_tokens, -1), by_outcome)
+        rows = Positions(_padded(req_indices, num_rows, 0), _padded(firsts, num_rows, -1), by_outcome)
+        put("req_indices", rows.req_indices)
+        self._stage_batch("", tokens, rows)
 
-    def _verifying(self, step: Step, padding: int) -> list[Section]:
-        """As `_plain`, but the last section is `Batch.accepted`."""
-        width, real = 1 + self._drafts, [row.req_index for row in step.rows]
-        seats, firsts, lengths = np.array([*self._spans(step), *[(0, -1, 0)] * padding], np.int64).T
-        everyone, columns = [*real, *[-1] * padding], np.arange(width)
-        moves = shifts(step, everyone, self._drafts)[..., None] + columns
-        positions = np.where(columns < lengths[:, None], firsts[:, None] + moves, -1)
-        guesses = np.zeros((len(seats), 2 * width), np.int64)
-        for line, draft in zip(guesses, step.drafts, strict=False):
-            line[1 : 1 + len(draft.tokens)] = draft.tokens
-        tokens = np.where(positions < 0, 0, guesses[np.arange(len(seats))[:, None], moves])
-        by_token = [
-            Choices.among(values.reshape(len(values), -1), seats.repeat(width))
-            for values in (positions, self._slots(seats[:, None], positions), tokens)
-        ]
-        context = [min(int((firsts + 1).sum()), 2**31 - 1)]
-        starts, accepted = np.arange(len(seats) + 1) * width, Choices.among(self._accepted(step, everyone), seats)
-        return [*by_token[:2], seats, starts, context, by_token[2], accepted]
+        if self._drafts_on_device:
+            following = np.roll(token_indices, -1)
+            following[ends - 1] = [
+                step.next_tokens.get(row.req_index, self._vocab_size + row.req_index) for row in step.rows
+            ]
+            put("next_token_indices", _padded(following, num_tokens, 0))
+            put("last_indices", _padded(ends - 1, num_rows, 0))
+            put("state_indices", _padded(req_indices, num_rows, self._spare), torch.int64)
+        return num_tokens, num_decodes
 
-    def _settling(self, step: Step, seats: list[int]) -> list[Section]:
-        if not seats:
+    def _stage_verify(self, step: Step, spans: list[tuple[int, int, int]], bucket: Bucket | None) -> int:
+        """A step whose rows all have room for the same number of draft tokens. Returns its number of tokens."""
+        put = self.staging.put
+        width = 1 + self._drafts
+        padding = bucket.rows - len(spans) if bucket else 0
+        req_indices, firsts, lengths = np.array([*spans, *[(0, -1, 0)] * padding], np.int64).T
+        num_rows = len(req_indices)
+        state_indices = np.where(lengths > 0, req_indices, self._spare)
+        put("req_indices", req_indices)
+        put("state_indices", state_indices, torch.int64)
+        put("cu_seqlens_q", np.arange(num_rows + 1) * width)
+        put("decode_context", [min(int((firsts + 1).sum()), 2**31 - 1)])
+        self._stage_outcomes("accepted", self._accepted(step, state_indices.tolist()), req_indices)
+
+        # The arrays from here on are [outcomes, rows, width].
+        columns = np.arange(width)
+        offsets = shifts(step, state_indices.tolist(), self._drafts)[..., None] + columns
+        positions = np.where(columns < lengths[:, None], firsts[:, None] + offsets, -1)
+        proposed = np.zeros((num_rows, 2 * width), np.int64)
+        for own, draft in zip(proposed, step.drafts, strict=False):
+            own[1 : 1 + len(draft.tokens)] = draft.tokens
+        token_indices = np.where(positions < 0, 0, proposed[np.arange(num_rows)[:, None], offsets])
+        token_indices[:, : len(spans), 0] = [self._token_indices(row)[0] for row in step.rows]
+        owners = req_indices.repeat(width)
+        self._stage_outcomes("token_indices", token_indices.reshape(len(offsets), -1), owners)
+        tokens = _by_outcome(owners, positions.reshape(len(offsets), -1))
+        self._stage_batch("", tokens, _by_outcome(req_indices, positions[..., 0]))
+
+        if self._drafts_on_device:
+            put("draft.cu_seqlens_q", np.arange(num_rows + 1))
+            for index in range(self._drafts):
+                own = np.maximum(positions[..., index + 1] - 1 - self.lookahead, -1)
+                rows = _by_outcome(req_indices, own)
+                self._stage_batch(f"draft {index}.", rows, rows)
+                put(f"draft {index}.state_indices", np.where(own[0] < 0, self._spare, req_indices), torch.int64)
+        return num_rows * width
+
+    def _stage_batch(self, prefix: str, tokens: Positions, rows: Positions) -> None:
+        """The buffers of a batch that depend on positions."""
+        put_at = self.staging.put_at
+        put_at(f"{prefix}positions", lambda _, positions: positions, tokens)
+        for index in range(len(self.block_tables.groups)):
+            put_at(f"{prefix}slot_mapping {index}", partial(self.block_tables.slot_mapping, index), tokens)
+        for each in self.declared:
+            where = tokens if each.per == "token" else rows
+            put_at(f"{prefix}input {each.name}", partial(_declared_values, each), where, each.dtype)
+
+    def _stage_outcomes(self, name: str, by_outcome: Indices, req_indices: Indices) -> None:
+        self.staging.put(name, by_outcome[0])
+        if len(by_outcome) > 1:
+            self.staging.vary(name, by_outcome, req_indices)
+
+    def _unsettled(self, step: Step) -> list[int]:
+        """The requests whose recurrent states have yet to take in accepted draft tokens. A verify step does that."""
+        if step.drafts or not self._has_states:
             return []
-        starts = np.arange(len(seats) + 1) * (1 + self._drafts)
-        return [[-1] * starts[-1], seats, starts, Choices.among(self._accepted(step, seats), seats)]
+        return [*step.pending_drafts, *step.accepted]
 
-    def _accepted(self, step: Step, seats: list[int]) -> Numbers:
-        return shifts(step, seats, self._drafts) + np.array(
-            [step.accepted.get(req_index, 0) for req_index in seats], np.int64
+    def _stage_unsettled(self, step: Step) -> None:
+        if req_indices := self._unsettled(step):
+            cu_seqlens_q = np.arange(len(req_indices) + 1) * (1 + self._drafts)
+            self.staging.put("settle.padding", np.full(cu_seqlens_q[-1], -1))
+            self.staging.put("settle.req_indices", req_indices)
+            self.staging.put("settle.cu_seqlens_q", cu_seqlens_q)
+            self._stage_outcomes("settle.accepted", self._accepted(step, req_indices), np.array(req_indices))
+
+    def make_settling_batch(self, step: Step, inputs: Inputs) -> Batch | None:
+        """A verify batch that is all padding, if recurrent states must take in draft tokens before this step."""
+        req_indices = self._unsettled(step)
+        if not req_indices:
+            return None
+        buffers = inputs.buffers
+        return Batch(
+            positions=buffers["settle.padding"],
+            slot_mapping=buffers["settle.padding"],
+            req_indices=buffers["settle.req_indices"],
+            cu_seqlens_q=buffers["settle.cu_seqlens_q"],
+            block_table=self.block_tables.on_device[0],
+            decode_context=buffers["decode_context"],
+            num_decodes=0,
+            spans=tuple(Span(req_index, -1, 0) for req_index in req_indices),
+            drafts=self._drafts,
+            accepted=buffers["settle.accepted"],
         )
 
-    def _slots(self, seats: Numbers, positions: Numbers) -> Numbers:
-        pages = self._host_table[seats, positions // self._page_size]
-        return np.where(positions < 0, -1, pages * self._page_size + positions % self._page_size)
+    def _accepted(self, step: Step, req_indices: list[int]) -> Indices:
+        """[outcomes, requests]: the draft tokens that each request accepted in its previous row."""
+        known = np.array([step.accepted.get(req_index, 0) for req_index in req_indices], np.int64)
+        return shifts(step, req_indices, self._drafts) + known
 
-    def _grant_pages(self, step: Step) -> tuple[list[int], list[int]]:
-        places, values = [], []
-        for req_index, _, first, pages in step.new_blocks:
-            self._host_table[req_index, first : first + len(pages)] = pages
-            if len(pages) == 1:
-                places.append(req_index * self._columns + first)
-                values += pages
-            else:
-                self._page_table[req_index, first : first + len(pages)] = upload(pages, self._device)
-        return places, values
+    def _token_indices(self, row: Row) -> list[int]:
+        """Where `token_table` has a row's tokens."""
+        return [self._vocab_size + row.req_index] if row.tokens is None else row.tokens
 
-    def tokens(self, inputs: Inputs) -> Tensor:
-        batch = inputs.batch
-        if not batch.num_decodes:
-            return inputs.tokens
-        decode = self.last_tokens.index_select(0, batch.req_indices[: batch.num_decodes])
-        return torch.cat([decode, inputs.tokens]) if len(inputs.tokens) else decode
+
+def _padded(values: Indices | list[int], length: int, filler: int) -> Indices:
+    padded = np.empty(length, np.int64)
+    padded[: len(values)] = values
+    padded[len(values) :] = filler
+    return padded
+
+
+def _by_outcome(req_indices: Indices, positions: Indices) -> Positions:
+    return Positions(req_indices, positions[0], positions if len(positions) > 1 else None)
+
+
+def _declared_inputs(plan: Plan) -> list[StepInput]:
+    declared: dict[str, StepInput] = {}
+    for layer in plan.layers:
+        for each in layer.step_inputs:
+            if each.dtype not in NUMPY_DTYPES or each.per not in ("token", "request"):
+                raise EngineError(f"{_label(each)} must be per token or request, and int32, int64 or float32.")
+            first = declared.setdefault(each.name, each)
+            if (type(first), first.per, first.shape, first.dtype) != (type(each), each.per, each.shape, each.dtype):
+                raise EngineError(f"{_label(each)} differs from another of the same name. Rename one.")
+    return list(declared.values())
+
+
+def _declared_values(declared: StepInput, req_indices: Indices, positions: Indices) -> NDArray[Any]:
+    values = np.zeros((len(positions), *declared.shape), NUMPY_DTYPES[declared.dtype])
+    real = positions >= 0
+    try:
+        values[real] = declared.values(req_indices[real], positions[real])
+    except Exception as error:
+        raise EngineError(f"{_label(declared)} failed with {type(error).__name__}: {last_line(error)}") from error
+    return values
+
+
+def _label(declared: StepInput) -> str:
+    return f"The step input {declared.name!r} of {type(declared).__module__}"

@@ -84,7 +84,7 @@ class Leader(OverlapLoop):
         # masks are made, while the device runs the model. A pipeline's rows know their tokens already.
         if self._in_flight and not self._sampler:
             self._report(self._retire())
-        masks, failures = self._guides.masks(step, forward.drafts(), 1 + forward.inputs.batch.drafts)
+        masks, failures = self._guides.masks(step, forward.drafts(), forward.logits_per_row)
         with _step_limit(self._channel, runner):
             if self._sampler:
                 self._sampler.send(masks)

@@ -1,235 +1,276 @@
 """Runs steps on the device without waiting for them."""
 
-from bisect import bisect_left
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from typing import cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from engine.model.layers.cached import CachedLayer
-from engine.model.layers.gdn import GatedDeltaNet
 from engine.planner.plan import Plan
 from engine.scheduler.step import Masks, Sampled, Step
-from engine.spec.sampling import SamplingKernel
+from engine.spec.cache_group import STATE, CacheGroup
 from engine.worker import logprobs
-from engine.worker.drafting.base import Drafter
-from engine.worker.drafting.mtp import Mtp
-from engine.worker.drafting.ngram import Ngram
+from engine.worker.buckets import MAX_PREFILL_TOKENS, Bucket, Buckets
+from engine.worker.drafting.device import DeviceDrafting
 from engine.worker.inputs import InputBuilder, Inputs
-from engine.worker.replays import Replays
-from engine.worker.sampler import Sampler, SamplingMetadata
-from engine.worker.staging import upload
+from engine.worker.replays import GraphKey, Replays, graph_key
+from engine.worker.sampler import Sampler, SamplerOutput, SamplingMetadata
+
+
+class _HostCopy(NamedTuple):
+    tensor: Tensor
+    done: torch.cuda.Event | None
 
 
 @dataclass(frozen=True, slots=True)
 class Forward:
-    """A step whose model has been launched, but not yet its sampling."""
+    """A step whose model has been launched, and whose sampling has not been finished."""
 
     step: Step
-    draw: SamplingMetadata
+    sampling: SamplingMetadata
     inputs: Inputs
-    logits: Tensor
-    scores: list[logprobs.Report]
-    stream: Tensor | None
-    """For a drafter that reads it."""
-    drafted: tuple[Tensor, torch.cuda.Event | None] | None
+    hidden_states: Tensor
+    prompt_logprobs: list[logprobs.Report]
+    token_ids: _HostCopy | None
+    """For the grammars of a verify step."""
+
+    @property
+    def logits_per_row(self) -> int:
+        return 1 + self.inputs.drafts
 
     def drafts(self) -> list[list[int]]:
-        """By row, if the step verifies and is guided. They do not wait for the model."""
-        if not self.drafted:
+        """Each row's draft tokens, if the step verifies under a grammar. This waits for the drafter, not the model."""
+        if not self.token_ids:
             return []
-        tokens, copied = self.drafted
-        if copied:
-            copied.synchronize()
-        return [fed[1 : 1 + draft.size] for fed, draft in zip(tokens.tolist(), self.step.drafts, strict=False)]
+        if self.token_ids.done:
+            self.token_ids.done.synchronize()
+        rows = self.token_ids.tensor.view(-1, self.logits_per_row).tolist()
+        return [row[1 : 1 + draft.size] for row, draft in zip(rows, self.step.drafts, strict=False)]
 
 
 @dataclass(frozen=True, slots=True)
 class InFlight:
+    """A step that has been launched. Its tensors are on the host once `done` has passed."""
+
     step: Step
-    draw: SamplingMetadata
-    results: list[Tensor]
-    scores: list[logprobs.Report]
+    sampling: SamplingMetadata
+    output: SamplerOutput | None
+    prompt_logprobs: list[logprobs.Report]
     done: torch.cuda.Event | None
 
     def wait(self) -> Sampled:
         if self.done:
             self.done.synchronize()
-        tokens, wanted = (self.results[0].tolist(), self.draw.logprobs) if self.results else ([], {})
-        accepted = self.results[1].tolist() if self.results and self.step.drafts else []
-        fields = self.results[2 if accepted else 1 :]
-        reported = dict(zip(wanted, logprobs.read(fields, wanted.values()), strict=True)) if wanted else {}
-        scores = [
-            logprobs.read(report, [score.num_logprobs] * len(score.targets))
-            for score, report in zip(
-                self.step.prompt_logprobs, self.scores, strict=False
-            )  # only the last stage has any
+        prompt_logprobs = [
+            logprobs.read(report, [wanted.num_logprobs] * len(wanted.targets))
+            for wanted, report in zip(self.step.prompt_logprobs, self.prompt_logprobs, strict=False)  # last stage only
         ]
-        return Sampled(tokens, reported, scores, accepted)
+        if not self.output:
+            return Sampled([], {}, prompt_logprobs)
+        tokens, accepted, report = self.output
+        wanted = self.sampling.logprobs
+        reported = dict(zip(wanted, logprobs.read(report, wanted.values()), strict=True)) if report else {}
+        return Sampled(tokens.tolist(), reported, prompt_logprobs, [] if accepted is None else accepted.tolist())
 
 
 class ModelRunner:
+    """One rank's model, caches, sampler and graphs.
+
+    A step that fits one of `buckets` is padded to it, and replayed if that has graphs. Any other is launched eagerly.
+    """
+
     def __init__(self, plan: Plan, device: torch.device) -> None:
-        self.plan, self.device = plan, device
-        self._recurrent = [layer for layer in plan.layers if isinstance(layer, GatedDeltaNet)]
-        self.inputs = InputBuilder(plan, device, recurrent=bool(self._recurrent))
-        self.logits = torch.empty(plan.lines, plan.sampling.vocab_size, dtype=torch.float32, device=device)
+        self.plan = plan
+        self.device = device
+        self.buckets = Buckets()
         self.replays = Replays()
-        self.graph_sizes: dict[int, list[int]] = {}
-        """The numbers of rows that have graphs, in rising order, by the drafts that a row has room for."""
-        self.drafter = self._make_drafter()
-        embedding, parallel = plan.model.embedding, plan.parallel
-        self._sampler = Sampler(cast(SamplingKernel, plan.kernel(plan.sampling)), self.inputs, parallel, plan.drafts)
-        # From the stage before, and for the next stage or the drafter. Graphs need them at fixed addresses.
-        self._hands_on = not parallel.last_stage or self.drafter.reads_stream
-        self._received, self._handed_on = (
-            torch.ones(rows, embedding.hidden_size, dtype=embedding.dtype, device=device)
-            for rows in (0 if parallel.first_stage else plan.token_budget, plan.lines if self._hands_on else 0)
-        )
+        self.builder = InputBuilder(plan, device)
+        self.sampler = Sampler(plan, self.builder, device)
+        self.logits = torch.empty(plan.max_logits, plan.vocab_size, dtype=torch.float32, device=device)
+        self.drafting = None
+        if plan.speculation and plan.speculation.drafter.on_device:
+            self.drafting = DeviceDrafting(plan.speculation, self.builder, self.sampler, self.replays, self.logits)
+        # Whether the next stage or the drafter needs every token's hidden state.
+        self._keeps_hidden_states = bool(self.drafting) or not plan.parallel.last_stage
+        # Graphs need their input from the stage before, and their output, at fixed addresses.
+        self._received = self._hidden_buffer(0 if plan.parallel.first_stage else plan.token_budget)
+        self._hidden_states = self._hidden_buffer(max(plan.max_logits, min(plan.token_budget, MAX_PREFILL_TOKENS)))
         self._unfinished: deque[torch.cuda.Event] = deque(maxlen=2)
-        self._cached = [layer for layer in plan.layers if isinstance(layer, CachedLayer)]
-        for layer in self._recurrent:
-            layer.states = layer.kernel.allocate(plan.max_num_seqs + plan.snapshots, device)
+        self._stateful: list[Any] = [layer for layer in plan.layers if layer.cache_group == STATE]
+        for layer in self._stateful:
+            layer.allocate_cache(plan.max_num_seqs + plan.snapshots, device)
 
-    def _make_drafter(self) -> Drafter:
-        if predictor := self.plan.model.predictor:
-            return Mtp(self.plan, predictor, self.inputs, self.replays, self.logits)
-        return Ngram(self.plan.speculation.lookup) if self.plan.speculation else Drafter()
+    def _hidden_buffer(self, tokens: int) -> Tensor:
+        embedding = self.plan.model.embedding
+        return torch.ones(tokens, embedding.hidden_size, dtype=embedding.dtype, device=self.device)
 
-    @property
-    def page_bytes(self) -> int:
-        return max(sum(int(layer.kernel.layout.page_bytes) for layer in self._cached), 1)  # some models cache nothing
-
-    def allocate(self, pages: int) -> None:
-        for layer in self._cached:
-            layer.cache = layer.kernel.layout.allocate(pages, self.device)
+    def allocate(self, blocks: Mapping[CacheGroup, int]) -> None:
+        """Allocates the paged caches. `blocks` is in the order in which the scheduler numbers the groups."""
+        self.builder.block_tables.number_groups(group for group in blocks if group.paged)
+        for layer in self.plan.layers:
+            if layer.cache_group and layer.cache_group.paged:
+                layer.allocate_cache(blocks[layer.cache_group], self.device)
 
     def launch(self, step: Step) -> InFlight:
         return self.sample(self.forward(step))
 
-    def sample(self, forward: Forward, masks: Masks | None = None) -> InFlight:
-        """Must come before the next `forward`, which overwrites the logits and the inputs."""
-        results, scores, done = [], forward.scores, None
-        if len(forward.logits) and self.plan.parallel.last_stage:
-            results = self._sampler.sample(forward.logits, forward.draw, forward.inputs, masks)
-        if self.device.type == "cuda":
-            results = [result.to("cpu", non_blocking=True) for result in results]
-            scores = [[field.to("cpu", non_blocking=True) for field in report] for report in scores]
-            done = torch.cuda.Event()
-            done.record()
-            self._unfinished.append(done)
-        if forward.stream is not None:
-            if following := forward.step.next_tokens:
-                sent = upload([*following, *following.values()], self.device).view(2, -1)
-                self.inputs.last_tokens.index_put_((sent[0],), sent[1])
-            self.drafter.observe(forward.inputs, forward.stream)
-        return InFlight(forward.step, forward.draw, results, scores, done)
-
     def forward(self, step: Step, *, whole: bool = False) -> Forward:
-        """With `whole`, every token goes through all of the model, whether or not anything reads the result."""
+        """Launches a step up to its logits. With `whole`, no token skips the layers whose result nothing reads."""
         if len(self._unfinished) == self._unfinished.maxlen:
-            self._unfinished[0].synchronize()  # its staging buffer is the one that this step takes
+            self._unfinished[0].synchronize()  # this step takes its staging buffer
         for admission in step.admissions:
-            self._sampler.admit(admission)
+            self.sampler.admit(admission)
             if admission.snapshot is not None:
                 self._copy_state(admission.snapshot, admission.req_index)
-        sampling = [row for row in step.rows if row.samples]
-        draw = self._sampler.prepare(step, sampling)
-        size = self._graph_size(step) if len(sampling) == len(step.rows) else None
-        inputs = self.inputs.build(step, size, draw.sections)
-        model, parallel = self.plan.model, self.plan.parallel
-        logits = self.logits[: len(sampling) * (1 + inputs.batch.drafts)]
-        if inputs.settling:
-            for layer in self._recurrent:
-                layer.settle(inputs.settling)
-        drafted = self._draft(step, inputs) if step.drafts else None
-        if parallel.collectives and not parallel.first_stage:
-            parallel.collectives.receive(self._received[: len(inputs.batch.slot_mapping)])
-        scores = []
-        if size:
-            stream = self._replay(inputs)
-        elif whole or step.prompt_logprobs or step.drafts or self._hands_on:
-            stream = self._run_blocks(inputs)
-            if step.prompt_logprobs and parallel.last_stage:
-                scores = self._score(step, stream)
-            if sampling and parallel.last_stage:
-                model.head.logits(stream if step.drafts else stream.index_select(0, inputs.sampled_at), logits)
-        else:
-            stream = model.run_for_tokens(self._first_stream(inputs), inputs.batch, inputs.sampled_at)
-            if sampling:
-                model.head.logits(stream, logits)
-        if parallel.collectives and not parallel.last_stage:
-            parallel.collectives.send(stream)
-        for save in step.snapshots:
-            self._copy_state(save.req_index, save.slot)
-        return Forward(step, draw, inputs, logits, scores, stream if self.drafter.reads_stream else None, drafted)
-
-    def _draft(self, step: Step, inputs: Inputs) -> tuple[Tensor, torch.cuda.Event | None] | None:
-        """Grammars need the drafts on the host."""
-        self.drafter.propose(inputs, partial(self._sampler.pick_draft, inputs))
-        if not step.guided:
-            return None
-        tokens, copied = inputs.tokens.view(len(inputs.batch.req_indices), -1).to("cpu", non_blocking=True), None
-        if self.device.type == "cuda":
-            copied = torch.cuda.Event()
-            copied.record()
-        return tokens, copied
-
-    def _score(self, step: Step, stream: Tensor) -> list[logprobs.Report]:
-        starts = accumulate((row.length for row in step.rows), initial=0)
-        offsets = {row.req_index: start - row.position for row, start in zip(step.rows, starts, strict=False)}
-        return [
-            logprobs.score_prompt(
-                self.plan.model.head,
-                stream.narrow(0, offsets[score.req_index] + score.position, len(score.targets)),
-                score,
-                self.logits,
-            )
-            for score in step.prompt_logprobs
-        ]
-
-    def rehearse(self, step: Step, size: int) -> list[Tensor]:
-        """Runs all of a step that graphs of this size hold, and nothing else. Returns copies of what that gave."""
-        inputs, results = self.inputs.build(step, size), []
+        bucket = self.buckets.for_step(step)
+        sampling = self.sampler.prepare(step, bucket)
+        inputs = self.builder.build(step, bucket)
+        if settling := self.builder.make_settling_batch(step, inputs):
+            for layer in self._stateful:
+                layer.settle(settling)
+        token_ids = None
         if step.drafts:
-            self.drafter.propose(inputs, lambda logits, _: results.append(logits.clone()))
-        stream, lines = self._replay(inputs), len(step.rows) * (1 + inputs.batch.drafts)
-        results.append((self.logits if self.plan.parallel.last_stage else stream)[:lines].clone())
-        if self.drafter.reads_stream:
-            self.drafter.observe(inputs, stream)
+            inputs.look_up_tokens()
+            if self.drafting:
+                for index in range(step.drafts[0].size):
+                    self.drafting.propose(inputs, index)
+            if step.guided:
+                token_ids = _HostCopy(self._to_host(inputs.token_ids), self._record_event())
+
+        parallel = self.plan.parallel
+        if parallel.collectives and not parallel.first_stage:
+            parallel.collectives.receive(self._received[: inputs.num_tokens])
+        if bucket:
+            hidden_states, prompt_logprobs = self._run_padded(step, inputs, bucket)
+        else:
+            hidden_states, prompt_logprobs = self._run_unpadded(step, inputs, sampling.num_logits, whole)
+        if parallel.collectives and not parallel.last_stage:
+            parallel.collectives.send(hidden_states)
+        for snapshot in step.snapshots:
+            self._copy_state(snapshot.req_index, snapshot.slot)
+        return Forward(step, sampling, inputs, hidden_states, prompt_logprobs, token_ids)
+
+    def sample(self, forward: Forward, masks: Masks | None = None) -> InFlight:
+        """Finishes a step. It must come before the next `forward`, which overwrites the logits and the inputs."""
+        inputs, sampling = forward.inputs, forward.sampling
+        output = None
+        if sampling.num_logits and self.plan.parallel.last_stage:
+            logits = self.logits[: inputs.bucket.logits if inputs.bucket else sampling.num_logits]
+            tokens, accepted, report = self.sampler.sample(logits, sampling, inputs, masks)
+            output = SamplerOutput(
+                self._to_host(tokens),
+                None if accepted is None else self._to_host(accepted),
+                None if report is None else [self._to_host(field) for field in report],
+            )
+        prompt_logprobs: list[logprobs.Report] = [list(map(self._to_host, each)) for each in forward.prompt_logprobs]
+        if done := self._record_event():
+            self._unfinished.append(done)
+        if self.drafting:
+            self.drafting.observe(inputs, forward.hidden_states)
+        return InFlight(forward.step, sampling, output, prompt_logprobs, done)
+
+    def run_graphed_parts(self, step: Step, bucket: Bucket) -> list[Tensor]:
+        """Runs what a bucket's graphs hold, without the other pipeline stages. Returns copies of the real results."""
+        sampling = self.sampler.prepare(step, bucket)
+        inputs = self.builder.build(step, bucket)
+        results = []
+        if step.drafts:
+            inputs.look_up_tokens()
+            if self.drafting:
+                for index in range(inputs.drafts):
+                    results.append(self.drafting.propose(inputs, index)[: len(step.rows)].clone())
+                    inputs.look_up_tokens()  # a close draw must not change what is compared
+        hidden_states, _ = self._run_padded(step, inputs, bucket)
+        if self.plan.parallel.last_stage:
+            logits = self.logits[: sampling.num_logits]
+            results.append(logits.clone())
+            if self.sampler.in_graphs:
+                results.append(logits.gather(1, self.sampler.tokens[: len(logits), None].clamp(min=0).long()))
+        else:
+            results.append(hidden_states[: sum(row.length for row in step.rows) * (1 + inputs.drafts)].clone())
+        if self.drafting:
+            self.drafting.observe(inputs, hidden_states)
         return results
 
-    def _replay(self, inputs: Inputs) -> Tensor:
-        """Returns the stream, if anything after this stage's model wants it."""
-        self.replays.run(inputs.graph("model"), partial(self._decode, inputs))
-        return self._handed_on[: len(inputs.batch.slot_mapping)]
+    def _run_padded(self, step: Step, inputs: Inputs, bucket: Bucket) -> tuple[Tensor, list[logprobs.Report]]:
+        self.replays.run(graph_key("model", bucket), partial(self._model_part, inputs, bucket))
+        hidden_states = self._hidden_states[: bucket.tokens]
+        if bucket.phase != "prefill" or not self.plan.parallel.last_stage:
+            return hidden_states, []
+        prompt_logprobs = self._prompt_logprobs(step, hidden_states)
+        if bucket.logits:
+            self.replays.run(GraphKey("head", "prefill", bucket.logits), partial(self._head_part, inputs))
+        return hidden_states, prompt_logprobs
 
-    def _decode(self, inputs: Inputs) -> None:
-        stream = self._run_blocks(inputs)
-        if self.plan.parallel.last_stage:
-            self.plan.model.head.logits(stream, self.logits[: len(stream)])
-        if self._hands_on:
-            self._handed_on[: len(stream)].copy_(stream)
+    def _model_part(self, inputs: Inputs, bucket: Bucket) -> None:
+        hidden_states = self._embed(inputs)
+        self.plan.model(hidden_states, inputs.make_batch())
+        if self._keeps_hidden_states or bucket.phase == "prefill":
+            self._hidden_states[: bucket.tokens].copy_(hidden_states)
+        if self.plan.parallel.last_stage and bucket.phase != "prefill":
+            self._logits_and_draw(hidden_states, inputs)
 
-    def _first_stream(self, inputs: Inputs) -> Tensor:
-        if self.plan.parallel.first_stage:
-            return self.plan.model.embedding(self.inputs.tokens(inputs))
-        return self._received[: len(inputs.batch.slot_mapping)].clone()
+    def _head_part(self, inputs: Inputs) -> None:
+        self._logits_and_draw(self._hidden_states.index_select(0, inputs.buffers["logits_indices"]), inputs)
 
-    def _run_blocks(self, inputs: Inputs) -> Tensor:
-        stream = self._first_stream(inputs)
-        self.plan.model(stream, inputs.batch)
-        return stream
+    def _logits_and_draw(self, hidden_states: Tensor, inputs: Inputs) -> None:
+        logits = self.logits[: len(hidden_states)]
+        self.plan.model.head.logits(hidden_states, logits)
+        if self.sampler.in_graphs:
+            self.sampler.draw(logits, inputs)
+
+    def _run_unpadded(
+        self, step: Step, inputs: Inputs, num_logits: int, whole: bool
+    ) -> tuple[Tensor, list[logprobs.Report]]:
+        model = self.plan.model
+        hidden_states = self._embed(inputs)
+        prompt_logprobs = []
+        if whole or step.prompt_logprobs or step.drafts or self._keeps_hidden_states:
+            model(hidden_states, inputs.make_batch())
+            if not self.plan.parallel.last_stage:
+                return hidden_states, []
+            prompt_logprobs = self._prompt_logprobs(step, hidden_states)
+            sampled = hidden_states if step.drafts else hidden_states.index_select(0, inputs.buffers["logits_indices"])
+        else:
+            sampled = model.run_for_tokens(hidden_states, inputs.make_batch(), inputs.buffers["logits_indices"])
+        if num_logits:
+            model.head.logits(sampled, self.logits[:num_logits])
+        return hidden_states, prompt_logprobs
+
+    def _embed(self, inputs: Inputs) -> Tensor:
+        """The hidden states that this stage starts from."""
+        if not self.plan.parallel.first_stage:
+            return self._received[: inputs.num_tokens].clone()
+        if not inputs.drafts:  # a verify step has them already, with its draft tokens
+            inputs.look_up_tokens()
+        return self.plan.model.embedding(inputs.token_ids)
+
+    def _prompt_logprobs(self, step: Step, hidden_states: Tensor) -> list[logprobs.Report]:
+        if not step.prompt_logprobs:
+            return []
+        starts = accumulate((row.length for row in step.rows), initial=0)
+        offsets = {row.req_index: start - row.position for row, start in zip(step.rows, starts, strict=False)}
+        reports = []
+        for wanted in step.prompt_logprobs:
+            own = hidden_states.narrow(0, offsets[wanted.req_index] + wanted.position, len(wanted.targets))
+            reports.append(logprobs.report_prompt(self.plan.model, own, wanted, self.logits))
+        return reports
 
     def _copy_state(self, source: int, destination: int) -> None:
-        for layer in self._recurrent:
-            layer.states[destination] = layer.states[source]
+        for layer in self._stateful:
+            layer.copy_state(source, destination)
 
-    def _graph_size(self, step: Step) -> int | None:
-        sizes = self.graph_sizes.get(self.plan.drafts if step.drafts else 0, [])
-        index = bisect_left(sizes, len(step.rows))
-        return sizes[index] if index < len(sizes) and step.rows[-1].length == 1 else None
+    def _to_host(self, tensor: Tensor) -> Tensor:
+        """Starts a copy, which the next step cannot overwrite."""
+        return tensor if tensor.is_meta else tensor.to("cpu", non_blocking=True, copy=True)
+
+    def _record_event(self) -> torch.cuda.Event | None:
+        if self.device.type != "cuda":
+            return None
+        event = torch.cuda.Event()
+        event.record()
+        return event

@@ -1,7 +1,10 @@
-"""From options to a rank that is ready: plan, meet the others, self-test, load, warm up, capture."""
+"""Starts a rank: plan, join the process group, self-test, load, warm up, size the cache, capture graphs."""
 
 import os
-from dataclasses import dataclass
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
@@ -13,18 +16,22 @@ from engine.model.checkpoint.stored import Reader
 from engine.model.layers.config import Config
 from engine.model.quantization.settings import UNUSED
 from engine.planner import report
-from engine.planner.plan import Plan, make_plan, parallel_for
+from engine.planner.drafter import blaming
+from engine.planner.plan import Plan, build_model, make_plan, parallel_for
 from engine.planner.selftest.trials import self_test
 from engine.platform.machine import detect
 from engine.platform.placement import Demand, place, ready_toolchain
 from engine.platform.registry import Registry
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.speculation import SpeculationPolicy, estimate_costs
-from engine.utils.console import log
+from engine.spec.cache_group import CacheGroup
+from engine.utils.console import log, size
 from engine.utils.errors import EngineError
 from engine.worker import graphs, memory, warmup
+from engine.worker.buckets import Bucket, Buckets
 from engine.worker.channel import WorkerChannel
-from engine.worker.distributed.process_group import ProcessGroup, assemble
+from engine.worker.distributed.process_group import ProcessGroup, init_process_group
+from engine.worker.drafting.host import HostDrafting
 from engine.worker.loading import load_weights
 from engine.worker.messages import Capturing, Ready
 from engine.worker.model_runner import ModelRunner
@@ -34,37 +41,49 @@ _SECONDS_TO_WARM_UP = 900  # kernels are compiled by now, but a cold disk or lib
 
 @dataclass(frozen=True)
 class Rank:
+    """A rank that is ready to serve."""
+
     scheduler: Scheduler
     runner: ModelRunner
     process_group: ProcessGroup
     ready: Ready
 
 
-def start(options: Options, rank_info: RankInfo | None = None, link: WorkerChannel | None = None) -> Rank:
-    rank_info, link = rank_info or RankInfo(), link or WorkerChannel()
+class _Abilities(NamedTuple):
+    """What one rank can run. Steps hold collectives, so every rank must run the same ones."""
+
+    variants: list[int]
+    graphs: bool
+    prefill_graphs: bool
+    sampler_in_graphs: bool
+
+
+def start(options: Options, rank_info: RankInfo | None = None, channel: WorkerChannel | None = None) -> Rank:
+    rank_info = rank_info or RankInfo()
+    channel = channel or WorkerChannel()
     plan, reader = _plan(options, rank_info)
-    _agree_on_limits(plan, link)
-    process_group = assemble(plan, rank_info, link)
+    drafter_reader = _open_drafter_checkpoint(plan, options)
+    _agree_on_limits(plan, channel)
+    process_group = init_process_group(plan, rank_info, channel)
     announced = report.describe(plan)
     self_test(plan)
     if report.describe(plan) != announced:
         log.info("%s", report.describe(plan))
-    load_weights(plan, reader)
-    del reader  # unmaps the files
+    load_weights(plan, reader, drafter_reader)
+    del reader, drafter_reader  # unmaps the files
 
     runner = ModelRunner(plan, plan.placement.device)
-    # Steps hold collectives, so every rank must run the same ones.
-    offers = link.agree((warmup.variants(plan), plan.why_eager))
+    abilities = _agree_on_abilities(plan, channel)
+    runner.sampler.in_graphs = abilities.sampler_in_graphs
     if runner.device.type == "cuda":
         torch.cuda.empty_cache()
-        with link.limited("the warm-up", _SECONDS_TO_WARM_UP):
-            warmup.warm_up(runner, {count for counts, _ in offers for count in counts})
-    blocks, max_length = memory.size_cache(plan, options, link.agree)
-    pages = min(count for group, count in blocks.items() if group.paged)
+        with channel.time_limit("the warm-up", _SECONDS_TO_WARM_UP):
+            warmup.warm_up(runner, abilities.variants)
+    blocks, max_length = memory.size_cache(plan, options, channel.all_gather_object)
     torch.cuda.empty_cache()
-    runner.allocate(pages)
-    if not any(why_eager for _, why_eager in offers):
-        _capture(runner, pages, link)
+    runner.allocate(blocks)
+    if abilities.graphs:
+        _capture(runner, Buckets.for_plan(plan, prefill=abilities.prefill_graphs), blocks, channel)
     scheduler = Scheduler(
         blocks,
         block_size=plan.page_size,
@@ -72,47 +91,72 @@ def start(options: Options, rank_info: RankInfo | None = None, link: WorkerChann
         token_budget=plan.token_budget,
         prefix_caching=options.enable_prefix_caching,
         stages=plan.parallel.stages,
-        speculation=_policy(runner, pages, link) if plan.drafts else None,
+        speculation=_speculation_policy(runner, blocks, channel),
     )
-    return Rank(scheduler, runner, process_group, Ready(max_length, plan.sampling.vocab_size, scheduler.stats))
+    return Rank(scheduler, runner, process_group, Ready(max_length, plan.vocab_size, scheduler.stats))
 
 
 def _plan(options: Options, rank_info: RankInfo) -> tuple[Plan, Reader]:
-    source, registry = Source(options.model, options.revision), Registry.load()
-    config, group = Config(source.read_config(options.hf_overrides)), options.tensor_parallel_size
-    demand = Demand(rank_info.local_rank, rank_info.local_ranks, group, may_share=options.distributed_backend == "gloo")
+    source = Source(options.model, options.revision)
+    registry = Registry.load()
+    config = Config(source.read_config(options.hf_overrides))
+    may_share = options.distributed_backend == "gloo"
+    demand = Demand(rank_info.local_rank, rank_info.local_ranks, options.tensor_parallel_size, may_share=may_share)
     placement = place(detect(), registry, plugin=options.plugin, on_cpu=options.device == "cpu", demand=demand)
     ready_toolchain(placement)
     parallel = parallel_for(options, rank_info.rank)
-    plan = make_plan(options, config, registry, placement, parallel=parallel)
-    log.info("%s", announced := report.describe(plan))
-    for note in plan.notes if rank_info.local_rank == 0 else ():
-        log.warning("%s", note)
+    dummy = options.load_format == "dummy"
+    tensors = frozenset() if dummy else source.tensor_names(options.download_dir)
+    plan = make_plan(options, config, registry, placement, tensors, parallel)
+    log.info("%s", report.describe(plan))
+    if rank_info.local_rank == 0:
+        for note in plan.notes:
+            log.warning("%s", note)
     if placement.device.type == "cuda":
         torch.cuda.set_device(placement.device)
     elif "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(torch.get_num_threads() // rank_info.local_ranks, 1))
     memory.check_room(plan, options)
-    if options.load_format == "dummy":
+    if dummy:
         return plan, DummyReader(placement.device, plan.max_length)
 
     reader = FileReader(source.weight_files(options.download_dir), placement.device, plan.max_length)
-    if "quantization_config" in config.values or plan.model.predictor:
-        plan = make_plan(options, config, registry, placement, reader.names, parallel)
-        if report.describe(plan) != announced:
-            log.info("%s", report.describe(plan))
     # A tensor that this rank does not know may be another's, so the check is against the whole model. The first rank
     # of each host and of each replica makes it, and the others wait for those before they read anything.
-    ranks = ranks_per_replica(options)
-    if rank_info.local_rank == 0 or rank_info.rank % ranks == 0:
-        whole = plan if ranks == 1 else make_plan(options, config, registry, placement, reader.names)
-        reader.check((part for layer in whole.layers for part in layer.stored), (*plan.model.skipped, *UNUSED))
+    if rank_info.local_rank == 0 or rank_info.rank % ranks_per_replica(options) == 0:
+        layers, speculation = plan.layers, plan.speculation
+        if ranks_per_replica(options) > 1:
+            whole = build_model(options, config, registry, plan.dtype, plan.dtype, tensors)
+            layers, speculation = whole.context.layers, whole.speculation
+        elsewhere = speculation.layers if speculation else []
+        wanted = (part for layer in layers if layer not in elsewhere for part in layer.stored)
+        reader.check(wanted, (*plan.model.skipped, *UNUSED))
     return plan, reader
 
 
-def _agree_on_limits(plan: Plan, link: WorkerChannel) -> None:
-    offers = link.agree((plan.placement.target.arch, plan.max_num_seqs, plan.token_budget, plan.snapshots))
-    archs, *limits, snapshots = zip(*offers, strict=True)
+def _open_drafter_checkpoint(plan: Plan, options: Options) -> Reader | None:
+    speculation = plan.speculation
+    if not speculation or not speculation.checkpoint or options.load_format == "dummy":
+        return None
+    files = Source(speculation.checkpoint).weight_files(options.download_dir)
+    reader = FileReader(files, plan.placement.device, plan.max_length)
+    # Such checkpoints often hold copies of the model's tensors, or other ranks' experts, so none counts as unknown.
+    with blaming(speculation.label):
+        reader.check((part for layer in speculation.layers for part in layer.stored), ("*",))
+    return reader
+
+
+def _agree_on_abilities(plan: Plan, channel: WorkerChannel) -> _Abilities:
+    own = (warmup.variants(plan), not plan.why_eager, not plan.why_eager_prefill, plan.sampler.capturable)
+    variants, *flags = zip(*channel.all_gather_object(own), strict=True)
+    return _Abilities(sorted({count for counts in variants for count in counts}), *map(all, flags))
+
+
+def _agree_on_limits(plan: Plan, channel: WorkerChannel) -> None:
+    limits_by_rank = channel.all_gather_object(
+        (plan.placement.target.arch, plan.max_num_seqs, plan.token_budget, plan.snapshots)
+    )
+    archs, *limits, snapshots = zip(*limits_by_rank, strict=True)
     if len(set(archs)) > 1:
         found = ", ".join(sorted(set(archs)))
         raise EngineError(f"The ranks of one model have different GPUs: {found}. Use hosts with the same kind.")
@@ -120,25 +164,43 @@ def _agree_on_limits(plan: Plan, link: WorkerChannel) -> None:
     plan.snapshots = min(filter(None, snapshots), default=0)  # a stage without recurrent layers has none
 
 
-def _capture(runner: ModelRunner, pages: int, link: WorkerChannel) -> None:
-    link.send(Capturing())
-    with link.limited("graph capture", _SECONDS_TO_WARM_UP):
-        wrong = graphs.capture(runner, pages)
-    if wrong := [rows for each in link.agree(wrong) for rows in each]:
-        log.warning("GRAPHS ARE OFF: the one for %d rows disagrees with an eager step. Decoding is slower.", wrong[0])
+def _capture(runner: ModelRunner, buckets: Buckets, blocks: Mapping[CacheGroup, int], channel: WorkerChannel) -> None:
+    channel.send(Capturing())
+    began = time.monotonic()
+    free_before, _ = torch.cuda.mem_get_info(runner.device)
+    with channel.time_limit("graph capture", _SECONDS_TO_WARM_UP):
+        own = graphs.capture(runner, buckets, blocks)
+    wrong = [Bucket(*bucket) for each in channel.all_gather_object(own) for bucket in each]
+    if decodes := [bucket for bucket in wrong if bucket.phase != "prefill"]:
+        problem = f"the one for {decodes[0].describe()} disagrees with an eager step"
+        log.warning("GRAPHS ARE OFF: %s. Decoding is slower.", problem)
         runner.replays.graphs.clear()
-    else:
-        runner.graph_sizes = graphs.graph_sizes(runner.plan)
-        log.info("Captured %d decode graphs", len(runner.replays.graphs))
+        return
+    if wrong:
+        problem = f"the one for {wrong[0].describe()} disagrees with an eager step"
+        log.warning("PREFILL GRAPHS ARE OFF: %s. Short prompts are slower.", problem)
+        buckets = replace(buckets, prefill_tokens=(), logits_rows=())
+        runner.replays.graphs = {key: graph for key, graph in runner.replays.graphs.items() if key.phase != "prefill"}
+    runner.buckets = buckets
+    torch.cuda.empty_cache()
+    taken = max(free_before - torch.cuda.mem_get_info(runner.device)[0], 0)
+    steps = f"steps of up to {buckets.prefill_tokens[-1]} tokens" if buckets.prefill_tokens else "decode steps"
+    count = len(runner.replays.graphs)
+    log.info("Captured %d graphs for %s in %.1f s, taking %s", count, steps, time.monotonic() - began, size(taken))
 
 
-def _policy(runner: ModelRunner, pages: int, link: WorkerChannel) -> SpeculationPolicy:
-    plan, drafter = runner.plan, runner.drafter
+def _speculation_policy(
+    runner: ModelRunner, blocks: Mapping[CacheGroup, int], channel: WorkerChannel
+) -> SpeculationPolicy | None:
+    plan = runner.plan
+    if not plan.speculation:
+        return None
     costs = estimate_costs(plan.verified_rows, plan.drafts)
-    if runner.graph_sizes:
-        with link.limited("timing drafts", _SECONDS_TO_WARM_UP):
-            costs = graphs.time_verifying(runner, pages)
+    if runner.buckets.verify_rows:
+        with channel.time_limit("timing drafts", _SECONDS_TO_WARM_UP):
+            costs = graphs.time_verifying(runner, blocks)
         log.info(
             "A step with drafts takes %.2f × as long for 1 request, %.2f × for %d", costs[0], costs[-1], len(costs)
         )
-    return SpeculationPolicy(plan.drafts, costs, drafter.guesser, lookahead=int(drafter.reads_stream))
+    proposer = HostDrafting(plan.speculation, plan.vocab_size).proposer
+    return SpeculationPolicy(plan.drafts, costs, proposer, lookahead=plan.speculation.drafter.lookahead)

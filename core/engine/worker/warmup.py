@@ -7,57 +7,69 @@ from collections.abc import Iterable, Iterator
 
 from engine.planner.plan import Plan
 from engine.scheduler.step import Admission, Draft, NewBlocks, Row, Sampling, Step
+from engine.worker.buckets import Buckets
 from engine.worker.model_runner import ModelRunner
 
 _COSTLIEST = Sampling(temperature=1, top_k=2, top_p=0.9, presence_penalty=1, logprobs=1)
 
 
 def variants(plan: Plan) -> list[int]:
+    """The numbers of tokens at which any kernel starts to launch another compiled form."""
     return sorted({count for spec in plan.operations for count in plan.kernel(spec).variants})
 
 
 def warm_up(runner: ModelRunner, counts: Iterable[int]) -> None:
-    runner.allocate(1)
-    for step in _steps(runner.plan, sorted(counts)):
+    plan, groups = runner.plan, runner.builder.block_tables.groups
+    counts = sorted(counts)
+    runner.allocate(dict.fromkeys(groups, 1))
+    for step in _steps(plan, counts, len(groups)):
         launched = runner.sample(runner.forward(step, whole=True))  # as for prompt logprobs
         if runner.device.type != "meta":
             launched.wait()
+    # On a device, graph capture launches the captured-prefill forms.
+    if runner.device.type == "meta" and not plan.why_eager_prefill:
+        buckets = Buckets.for_plan(plan, prefill=True)
+        for count in counts:
+            step = _step(plan, _lengths(plan, max(count, 2), rows=1), len(groups))
+            if bucket := buckets.for_step(step):
+                runner.run_graphed_parts(step, bucket)
 
 
-def _steps(plan: Plan, counts: list[int]) -> Iterator[Step]:
+def _steps(plan: Plan, counts: list[int], num_groups: int) -> Iterator[Step]:
     for count in counts:
         if count <= plan.max_num_seqs:
-            yield _step(plan, [1] * count)
+            yield _step(plan, [1] * count, num_groups)
         if 1 < count <= plan.token_budget:
-            yield _step(plan, _lengths(plan, count, rows=1))
-    yield _step(plan, [1] * plan.max_num_seqs)
-    yield _step(plan, _lengths(plan, plan.token_budget, plan.max_num_seqs))
+            yield _step(plan, _lengths(plan, count, rows=1), num_groups)
+    yield _step(plan, [1] * plan.max_num_seqs, num_groups)
+    yield _step(plan, _lengths(plan, plan.token_budget, plan.max_num_seqs), num_groups)
     if plan.drafts:
-        # A drafter has one token a row, and the model's head has all of them.
+        # A drafter's pass has one token a row, and the model's has all of them.
         reaching = {rows for count in counts for rows in (count, -(-count // (1 + plan.drafts)))}
         for rows in sorted({min(rows, plan.verified_rows) for rows in (*reaching, plan.verified_rows)}):
-            yield _verifying(plan, rows)
+            yield _verify_step(plan, rows, num_groups)
 
 
-def _verifying(plan: Plan, rows: int) -> Step:
+def _verify_step(plan: Plan, rows: int, num_groups: int) -> Step:
     length = min(2 + plan.drafts, plan.max_length)
-    step = _step(plan, [length] * rows)
+    step = _step(plan, [length] * rows, num_groups)
     step.rows = [Row(req_index, min(1, length - 1), [0], True) for req_index in range(rows)]
     step.drafts = [Draft(max(length - 2, 0), [])] * rows
     return step
 
 
 def _lengths(plan: Plan, tokens: int, rows: int) -> list[int]:
-    """Spreads the tokens over at least so many rows, as far as the seats and the context allow."""
+    """Spreads the tokens over at least so many rows, as far as `max_num_seqs` and the context allow."""
     rows = min(max(rows, -(-tokens // plan.max_length)), plan.max_num_seqs)
     return [min((tokens + row) // rows, plan.max_length) for row in range(rows)]
 
 
-def _step(plan: Plan, lengths: list[int]) -> Step:
-    return Step(
-        rows=[Row(req_index, 0, [0] * length, True) for req_index, length in enumerate(lengths)],
-        admissions=[Admission(req_index, _COSTLIEST, [0], []) for req_index in range(len(lengths))],
-        new_blocks=[
-            NewBlocks(req_index, 0, 0, [0] * -(-length // plan.page_size)) for req_index, length in enumerate(lengths)
-        ],
-    )
+def _step(plan: Plan, lengths: list[int], num_groups: int) -> Step:
+    """Prompts of these lengths, which all write to block 0."""
+    step = Step()
+    for req_index, length in enumerate(lengths):
+        step.rows.append(Row(req_index, 0, [0] * length, True))
+        step.admissions.append(Admission(req_index, _COSTLIEST, [0], []))
+        block_ids = [0] * -(-length // plan.page_size)
+        step.new_blocks += [NewBlocks(req_index, group, 0, block_ids) for group in range(num_groups)]
+    return step

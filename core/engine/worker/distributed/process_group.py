@@ -56,6 +56,3 @@ def init_process_group(plan: Plan, rank_info: RankInfo, channel: WorkerChannel) 
     if counted != world_size:
         raise EngineError(f"An all-reduce of {world_size} ones gave {counted}. Try NCCL_P2P_DISABLE=1.")
     return group
-
-
-assemble = init_process_group

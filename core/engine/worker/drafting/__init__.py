@@ -1,1 +1,1 @@
-"""Speculative decoding's drafters, which guess the tokens that a step then verifies."""
+"""Speculative decoding: the code that runs any drafter, and the two bundled ones, which are a plugin like any other."""

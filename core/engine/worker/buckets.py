@@ -1,0 +1,105 @@
+"""The sizes to which steps are padded, so that a few graphs serve them all."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import NamedTuple, Self
+
+from engine.planner.plan import Plan
+from engine.scheduler.step import Step
+from engine.spec.kernel import Phase
+
+# Above these, the device needs longer for a step than the host does to launch it.
+MAX_PREFILL_TOKENS = 2048
+_MAX_DECODE_ROWS = 512
+
+_DECODE_ROWS = (1, 2, 4, *range(8, 64, 8), *range(64, 128, 16), *range(128, _MAX_DECODE_ROWS, 32))
+_VERIFY_ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96)  # closer, since a padding row is several tokens
+# From 128 tokens on, where arithmetic starts to set a step's time, padding adds at most an eighth.
+_PREFILL_TOKENS = (*range(16, 256, 16), *range(256, 768, 32), *range(768, 1024, 64), *range(1024, 2048, 128))
+
+_LIVE_ACTIVATIONS = 3  # at a step's peak, in units of the widest
+_GRAPH_BYTES_PER_LAYER = 16 * 2**10  # what the driver keeps for a layer's launches
+
+
+class Bucket(NamedTuple):
+    """The padded sizes of one step."""
+
+    phase: Phase
+    tokens: int
+    rows: int
+    logits: int
+    """Rows of logits. In a prefill they have a graph of their own, so that the head runs only for rows that sample."""
+
+    def describe(self) -> str:
+        return f"{self.tokens} prompt tokens" if self.phase == "prefill" else f"{self.rows} {self.phase} rows"
+
+
+@dataclass(frozen=True)
+class Buckets:
+    """The sizes that have graphs, each in rising order. With none, every step runs unpadded."""
+
+    decode_rows: Sequence[int] = ()
+    verify_rows: Sequence[int] = ()
+    prefill_tokens: Sequence[int] = ()
+    logits_rows: Sequence[int] = ()
+    """For the head of a prefill. The last is `max_num_seqs`."""
+    drafts: int = 0
+
+    @classmethod
+    def for_plan(cls, plan: Plan, *, prefill: bool) -> Self:
+        return cls(
+            decode_rows=_up_to(_DECODE_ROWS, min(plan.max_num_seqs, _MAX_DECODE_ROWS)),
+            verify_rows=_up_to(_VERIFY_ROWS, plan.verified_rows) if plan.drafts else (),
+            prefill_tokens=_up_to(_PREFILL_TOKENS, min(plan.token_budget, MAX_PREFILL_TOKENS)) if prefill else (),
+            logits_rows=_up_to(_DECODE_ROWS, plan.max_num_seqs) if prefill else (),
+            drafts=plan.drafts,
+        )
+
+    def for_step(self, step: Step) -> Bucket | None:
+        """The smallest that holds the step, if any does."""
+        if step.drafts:
+            rows = _round_up(self.verify_rows, len(step.rows))
+            return self._verify(rows) if rows else None
+        sampled = sum(row.samples for row in step.rows)
+        only_decodes = step.rows[-1].length == 1 and sampled == len(step.rows) and not step.prompt_logprobs
+        if only_decodes and (rows := _round_up(self.decode_rows, sampled)):
+            return Bucket("decode", rows, rows, rows)
+        if tokens := _round_up(self.prefill_tokens, sum(row.length for row in step.rows)):
+            return self._prefill(tokens, _round_up(self.logits_rows, sampled) if sampled else 0)
+        return None
+
+    def to_capture(self) -> list[Bucket]:
+        """Enough to reach every graph. The largest come first, so that the others fit in the memory that those free."""
+        buckets = [Bucket("decode", rows, rows, rows) for rows in self.decode_rows]
+        buckets += [self._verify(rows) for rows in self.verify_rows]
+        for tokens, logits in zip_longest(self.prefill_tokens[::-1], self.logits_rows[::-1]):
+            buckets.append(self._prefill(tokens or self.prefill_tokens[0], logits or self.logits_rows[0]))
+        return sorted(buckets, key=lambda bucket: -bucket.tokens)
+
+    def _verify(self, rows: int) -> Bucket:
+        tokens = rows * (1 + self.drafts)
+        return Bucket("verify", tokens, rows, tokens)
+
+    def _prefill(self, tokens: int, logits: int) -> Bucket:
+        return Bucket("prefill", tokens, min(tokens, self.logits_rows[-1]), logits)
+
+
+def graph_bytes(plan: Plan) -> int:
+    """An estimate of the memory that graphs take: one pool of activations for all, and the driver's part of each."""
+    if plan.why_eager:
+        return 0
+    buckets = Buckets.for_plan(plan, prefill=not plan.why_eager_prefill).to_capture()
+    widest = max(layer.spec.token_bytes for layer in plan.layers if layer.spec and layer is not plan.model.head)
+    return buckets[0].tokens * _LIVE_ACTIVATIONS * widest + len(buckets) * len(plan.layers) * _GRAPH_BYTES_PER_LAYER
+
+
+def _up_to(sizes: Sequence[int], largest: int) -> list[int]:
+    return [size for size in sizes if size < largest] + [largest]
+
+
+def _round_up(sizes: Sequence[int], count: int) -> int:
+    """0 if none is large enough."""
+    index = bisect_left(sizes, count)
+    return sizes[index] if index < len(sizes) else 0
