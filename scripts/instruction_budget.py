@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from engine import plugin as api
-from engine.planner.selftest.inputs import make_batch
+from engine.model.ops.batches import make_batch
 from engine.platform.registry import Plugin, Registry
 
 GIGAHERTZ = {"MI210": 1.7, "MI300X": 2.1, "MI355X": 2.4, "V620": 2.2}
@@ -72,7 +72,7 @@ def _attention(family: Plugin, card: api.Target, dtype: torch.dtype, stored: tor
         f"{'Latent attention, 16 heads' if latent else 'Attention'}, {'FP8' if cache.quantized else '16-bit'} cache",
         ("decode", "decode_latent"),
         lambda: kernel(*given, layout.allocate(1, _META), make_batch([api.Span(0, 0, 1)], 16, _META)),
-        lambda tile: tile["KEYS"] * (576 if latent else 256) * stored.itemsize,
+        lambda tile: (tile.get("BLOCK_N") or tile["KEYS"]) * (576 if latent else 256) * stored.itemsize,
     )
 
 

@@ -17,6 +17,7 @@ from engine.plugin import (
     MoeKernel,
     MoeSpec,
     PagedAttentionSpec,
+    ReduceSpec,
     Refusal,
     SamplingKernel,
     SamplingSpec,
@@ -92,6 +93,12 @@ class TritonPlugin:
         from engine_kernels.sampling.kernel import Sampler
 
         return Sampler(spec)
+
+    @hookimpl
+    def engine_kernel(self, target: Target, spec: Spec) -> Kernel[Any] | None:
+        from engine_kernels.reduce.kernel import Reduce
+
+        return Reduce(spec) if isinstance(spec, ReduceSpec) else None
 
 
 def _unknown(name: str, *formats: WeightFormat) -> Refusal | None:
