@@ -121,7 +121,7 @@ def test_check_compiles_its_kernels(arcee):
 
 def test_tune_stores_its_setting_for_later_starts(arcee, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    options = parse_options({"model": str(arcee[0])})
+    options = parse_options({"model": str(arcee[0]), "dtype": "float16"})
     if ON_GPU:
         tuning.tune_model(options, rounds=1, only="relu2")
         assert json.loads(next(tmp_path.rglob("sm_90-*.json")).read_text())["version"] == 1

@@ -17,7 +17,7 @@ from support.plugins import AMD, FAMILIES, ON_GPU, gated_product, install
 from support.published import QWEN3_8B
 
 pytestmark = pytest.mark.usefixtures("one_core")
-EXAMPLE = Path(__file__).parents[2] / "examples" / "rdna3"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "cdna1"
 
 
 def assert_all_pass(outcomes):
@@ -113,14 +113,16 @@ def test_the_example_installs_is_picked_and_passes(tmp_path, monkeypatch):
     done = run("-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "--target", site, source)
     assert done.returncode == 0, done.stderr
     env = {"PYTHONPATH": os.pathsep.join([str(site), os.environ.get("PYTHONPATH", "")])}
-    findings = check(model_folder(tmp_path, QWEN3_8B), "rx7900xtx", "--max-num-batched-tokens", 16, env=env)
-    assert_sound(findings, "rdna3")
+    findings = check(
+        model_folder(tmp_path, QWEN3_8B), "mi100", "--dtype", "float16", "--max-num-batched-tokens", 16, env=env
+    )
+    assert_sound(findings, "cdna1")
     (own,) = (each for each in findings["kernels"] if each["name"] == "logits")
-    assert own["matrix_instructions"] == ["v_wmma_f32_16x16x16_bf16"]
+    assert own["matrix_instructions"] == ["v_mfma_f32_16x16x16f16"]
 
     monkeypatch.syspath_prepend(site)
-    chosen = [case for case in testing.cases(torch.bfloat16) if case.name in ("linear, logits", "attention, head norm")]
-    assert_all_pass(testing.examine("rdna3", ["run" if ON_GPU else "interpreted"], chosen))
+    chosen = [case for case in testing.cases(torch.float16) if case.name in ("linear, logits", "attention, head norm")]
+    assert_all_pass(testing.examine("cdna1", ["run" if ON_GPU else "interpreted"], chosen))
 
 
 def test_the_examples_import_only_the_public_api():

@@ -1,15 +1,16 @@
 """A weight format: symmetric int8 in groups. With no kernel of its own, it runs on the reference."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from engine.plugin import (
+    Encoding,
     Matrix,
     QuantizationMethod,
     RowMajor,
-    Rules,
     WeightFormat,
     WeightKind,
     every_module,
@@ -29,7 +30,7 @@ class GroupedInt8(WeightKind):
         return matrix.values.float() * matrix.expand(matrix.scales, form)
 
 
-def _rules(config: dict[str, Any]) -> Rules:
+def _rules(config: dict[str, Any]) -> list[tuple[Callable[[str], object], Encoding]]:
     """From config.json's quantization_config, how each module is stored. The first rule that matches counts."""
     require_setting(config, "bits", 8)
     stored = RowMajor(WeightFormat(GroupedInt8.name, config["group_size"]), values="weight", scales="weight_scale")

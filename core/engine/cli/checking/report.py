@@ -111,6 +111,8 @@ def _describe(operation: Operation, findings: Findings) -> Iterator[str]:
     yield operation.describe()
     yield f"  {operation.label}: {_why(operation)}"
     for build in findings.builds.get(operation.spec, ()):
-        name = build.name + "".join(f" × {count}" for constant, count in build.tile if constant == "TOKENS")
+        name = build.name + "".join(
+            f" × {count}" for constant, count in build.tile if constant in ("TOKENS", "BLOCK_M")
+        )
         figures = f"{build.registers or '':>10}{size(build.lds_bytes):>9}{size(build.scratch_bytes):>9}"
         yield f"    {name:<24}{figures}  {', '.join(build.matrix_instructions)}".rstrip()

@@ -19,7 +19,7 @@ class Shape:
 
 @triton.jit(do_not_specialize=["count"])  # or a batch of 1 or 16 would compile again, under traffic
 def logits(
-    x: tl.tensor, gains: tl.tensor, weight: tl.tensor, out: tl.tensor, count: tl.tensor, SHAPE: tl.constexpr
+    x: tl.tensor, norm_weight: tl.tensor, weight: tl.tensor, out: tl.tensor, count: tl.tensor, SHAPE: tl.constexpr
 ) -> None:
     """A program takes 16 tokens and 64 rows. It finds the norm first, so that the dot's inputs fit 16 bits."""
     tokens, rows = tl.program_id(1) * 16 + tl.arange(0, 16)[:, None], tl.program_id(0) * 64 + tl.arange(0, 64)[None, :]
@@ -30,11 +30,11 @@ def logits(
         columns = first + tl.arange(0, 64)[None, :]
         inputs = tl.load(x + columns, columns < SHAPE.inputs, 0).to(tl.float32)
         squares += inputs * inputs
-    shrinkage = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / SHAPE.inputs + SHAPE.epsilon)
+    rstd = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / SHAPE.inputs + SHAPE.epsilon)
     for first in range(0, SHAPE.inputs, 64):
         columns = first + tl.arange(0, 64)[None, :]
         inside = columns < SHAPE.inputs
-        inputs = tl.load(x + columns, inside, 0) * shrinkage * tl.load(gains + columns, inside, 0)
+        inputs = tl.load(x + columns, inside, 0) * rstd * tl.load(norm_weight + columns, inside, 0)
         tile = tl.load(weight + columns.T, inside.T, 0)
         sums = tl.dot(inputs.to(tile.dtype), tile, sums, input_precision="ieee")
     tl.store(out + tokens * SHAPE.outputs + rows, sums, (tokens < count) & (rows < SHAPE.outputs))
