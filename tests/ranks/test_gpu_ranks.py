@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from engine import LLM
-from engine.utils.process import listen
 from engine.worker.distributed import collectives
 from support import oracle
 from support.checkpoints import random_prompts
@@ -33,16 +32,14 @@ def test_two_ranks_share_the_gpu_over_gloo(name, layout, tmp_path, capfd):
 
 def test_a_one_rank_nccl_group_is_captured():
     collectives.stay_on_loopback()
-    group = collectives.Collectives(
-        "nccl", collectives.host_store(listen("127.0.0.1"), 1), rank=0, tensor_size=1, stages=1
-    )
+    group = collectives.Collectives("nccl", torch.distributed.HashStore(), rank=0, tensor_size=1, stages=1)
     try:
         assert group.count_ranks(torch.device("cuda")) == 1
         values, graph = torch.zeros(4, device="cuda"), torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, capture_error_mode="thread_local"):
             doubled = 2 * values
-            group.sum(doubled)
-            (gathered,) = group.gather(doubled)
+            group.all_reduce(doubled)
+            (gathered,) = group.all_gather(doubled)
         values.fill_(3)
         graph.replay()
         assert gathered.tolist() == [6] * 4

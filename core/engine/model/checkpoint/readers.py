@@ -17,7 +17,7 @@ _NAMES_SHOWN = 5
 
 
 class FileReader(Reader):
-    """Opens only the headers. `fetch` then copies one tensor, or a part of one, from the mapped file."""
+    """Reads safetensors files. It opens only their headers, and `fetch` copies one shard from the mapped file."""
 
     def __init__(self, files: Sequence[Path], device: torch.device, positions: int) -> None:
         super().__init__(device, positions)
@@ -75,7 +75,7 @@ def _some(names: list[str]) -> str:
 
 
 class DummyReader(Reader):
-    """Weights of a usual scale that depend only on their names, so that runs can be compared."""
+    """Makes random weights of a usual scale. They depend only on their names, so that runs can be compared."""
 
     invents = True
 
@@ -91,4 +91,5 @@ class DummyReader(Reader):
 
 
 def generator_for(part: Stored, device: torch.device) -> torch.Generator:
+    """A generator that is seeded by a tensor's name."""
     return torch.Generator(device).manual_seed(zlib.crc32(part.name.encode()))

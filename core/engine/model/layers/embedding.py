@@ -59,14 +59,15 @@ class Head(Linear):
         self._embedding = embedding
         self._scale = scale
         self._shared: list[Matrix] | None = None
+        """Hands the weight on to a head that `after` made."""
 
     def after(self, context: Context, norm: RmsNorm) -> "Head":
-        """The same head after another norm. A dense weight is not read again; packing may overwrite any other."""
+        """The same head after another norm. Only a dense weight is shared, because packing may overwrite others."""
         dense = self.spec.weight_format == DENSE
         other = Head(context, self._name, self._embedding, norm=norm, tied=dense, scale=self._scale)
         if dense:
             self._shared = other._shared = []
-            other._matrices = ()  # or the checkpoint could do without it
+            other._matrices = ()  # declaring it as tied would make it optional in the checkpoint
         return other
 
     def _read_matrix(self, reader: Reader) -> Matrix:

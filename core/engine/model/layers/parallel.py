@@ -1,4 +1,4 @@
-"""Which part of a model one rank holds. A single GPU is rank 0 of 1, in stage 0 of 1."""
+"""Tensor, expert and pipeline parallelism: which part of a model one rank holds."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -12,7 +12,7 @@ _TOLERATED_EXCESS = 1.15  # of the largest share over an even one
 
 
 def _share(count: int, index: int, parts: int) -> range:
-    """The first share is never empty."""
+    """One of `parts` nearly equal shares of range(count). The first is never empty."""
     return range(-(-count * index // parts), -(-count * (index + 1) // parts))
 
 
@@ -31,6 +31,8 @@ class Collectives(Protocol):
 
 
 class Heads(NamedTuple):
+    """One rank's query heads and KV heads."""
+
     own: range
     kv: range
     spare: bool
@@ -39,13 +41,15 @@ class Heads(NamedTuple):
 
 @dataclass
 class Parallel:
+    """A rank's place in its replica, and its collectives. A single GPU is rank 0 of 1, in stage 0 of 1."""
+
     rank: int = 0
     size: int = 1
-    """Of the tensor-parallel group."""
+    """The size of the tensor-parallel group."""
     stage: int = 0
     stages: int = 1
     whole_experts: bool = False
-    """Each rank holds some of the experts, in place of a slice of all of them."""
+    """Expert parallelism: each rank holds some of the experts, in place of a shard of all of them."""
     collectives: Collectives | None = None
     """Set once the ranks have met. Without it, as on meta tensors, nothing is exchanged."""
 
@@ -58,12 +62,13 @@ class Parallel:
         return self.stage == self.stages - 1
 
     def blocks(self, count: int) -> range:
-        """Those of this pipeline stage."""
+        """The indices of this pipeline stage's decoder blocks, out of `count`."""
         if count < self.stages:
             raise EngineError(f"{count} layers cannot fill {self.stages} stages. Use --pipeline-parallel-size {count}.")
         return _share(count, self.stage, self.stages)
 
     def shares(self, count: int) -> list[range]:
+        """Every rank's share of `count` experts or rows."""
         if count < self.size:
             raise EngineError(
                 f"{count} experts or rows cannot occupy {self.size} ranks. Use --tensor-parallel-size {count}."
@@ -71,7 +76,10 @@ class Parallel:
         return [_share(count, rank, self.size) for rank in range(self.size)]
 
     def share_columns(self, count: int) -> range:
-        """Cuts at the coarsest edges that leave the ranks about even, so that few groups of scales are split."""
+        """This rank's shard of a dimension of `count`.
+
+        It cuts at the coarsest edges that leave the ranks about even, so that few quantization groups are split.
+        """
         for unit in _UNITS:
             largest = -(-count // (unit * self.size)) * unit
             even = unit <= 8 or largest * self.size <= _TOLERATED_EXCESS * count
@@ -81,7 +89,7 @@ class Parallel:
         return range(own.start * unit, own.stop * unit)
 
     def share_heads(self, heads: int, kv_heads: int) -> Heads:
-        """Ranks that outnumber the KV heads hold copies of them, and share out their query heads."""
+        """This rank's heads. Ranks that outnumber the KV heads replicate them, and divide their query heads."""
         group = heads // kv_heads
         if self.size <= kv_heads:
             kv = _share(kv_heads, self.rank, self.size)
@@ -98,8 +106,10 @@ class Parallel:
             self.collectives.all_reduce(partial)
 
     def all_gather(self, own: Tensor) -> list[Tensor]:
+        """Every rank's tensor, by rank."""
         return self.collectives.all_gather(own) if self.collectives else [own] * self.size
 
     def broadcast(self, values: Tensor) -> None:
+        """Overwrites every rank's tensor with the first rank's."""
         if self.collectives and self.size > 1:
             self.collectives.broadcast(values)

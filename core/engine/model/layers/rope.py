@@ -14,7 +14,7 @@ _Positive = Annotated[float, msgspec.Meta(gt=0)]
 _KINDS = ("default", "linear", "llama3", "yarn")
 
 
-class _Dialects(msgspec.Struct):
+class _Nested(msgspec.Struct):
     rope_parameters: dict[str, Any] = {}
     rope_scaling: dict[str, Any] = {}
 
@@ -37,16 +37,16 @@ class _Settings(msgspec.Struct, kw_only=True):
 
 
 class Rope:
-    """One for a model: its layers share the table."""
+    """RoPE as config.json describes it. Make one for a model, so that its layers share the table."""
 
     def __init__(self, config: Config, head_size: int, *, whole: bool = False) -> None:
-        """`whole` turns all of `head_size`, whatever partial_rotary_factor says."""
-        dialects = config.read(_Dialects)
-        nested = dialects.rope_parameters | dialects.rope_scaling
+        """`whole` applies it to all of `head_size`, whatever partial_rotary_factor says."""
+        sections = config.read(_Nested)
+        nested = sections.rope_parameters | sections.rope_scaling
         if "type" in nested:
             nested.setdefault("rope_type", nested["type"])
         self.config = Config(config.values | nested)
-        """With the rope settings at the top level, whichever dialect they came in."""
+        """The config with the RoPE settings at its top level, wherever they were."""
         self._settings = settings = self.config.read(_Settings)
         if settings.rope_type not in _KINDS:
             raise EngineError(
@@ -56,43 +56,45 @@ class Rope:
         if settings.rope_type != "default" and settings.factor is None:
             raise EngineError(f"config.json: {settings.rope_type} rope scaling needs a `factor`. Add one.")
         self._factor = settings.factor or 1.0
-        self._trained = settings.original_max_position_embeddings or settings.max_position_embeddings
+        self._original_length = settings.original_max_position_embeddings or settings.max_position_embeddings
         self._table: Tensor | None = None
         self.size = int(head_size * (1 if whole else settings.partial_rotary_factor)) // 2 * 2
-        stretched = self._trained * self._factor if settings.rope_type in ("linear", "yarn") else 0
+        stretched = self._original_length * self._factor if settings.rope_type in ("linear", "yarn") else 0
         self.max_length = max(settings.max_position_embeddings, int(stretched))
 
     def table(self, positions: int, device: torch.device) -> Tensor:
-        """[positions, size] in fp32: the cosines, then the sines."""
+        """The cos/sin cache, [positions, size] in fp32: the cosines, then the sines."""
         if self._table is None:
-            places = torch.arange(positions, dtype=torch.float32, device=device)
-            angles = places[:, None] * self._frequencies().to(device)
-            self._table = torch.cat([angles.cos(), angles.sin()], dim=1) * self._amplitude()
+            indices = torch.arange(positions, dtype=torch.float32, device=device)
+            angles = indices[:, None] * self._inv_freq().to(device)
+            self._table = torch.cat([angles.cos(), angles.sin()], dim=1) * self._mscale()
         return self._table
 
-    def _frequencies(self) -> Tensor:
+    def _inv_freq(self) -> Tensor:
         settings = self._settings
         pairs = torch.arange(self.size // 2, dtype=torch.float32)
-        plain: Tensor = 1 / settings.rope_theta ** (2 * pairs / self.size)
-        # Each kind of scaling slows a share of every frequency by the factor.
+        inv_freq: Tensor = 1 / settings.rope_theta ** (2 * pairs / self.size)
+        # Each kind of scaling blends every frequency with itself divided by the factor.
         if settings.rope_type == "llama3":
-            turns = self._trained * plain / (2 * math.pi)
-            slowed = (settings.high_freq_factor - turns) / (settings.high_freq_factor - settings.low_freq_factor)
+            rotations = self._original_length * inv_freq / (2 * math.pi)
+            interpolated = (settings.high_freq_factor - rotations) / (
+                settings.high_freq_factor - settings.low_freq_factor
+            )
         elif settings.rope_type == "yarn":
             first, last = self._pair_with(settings.beta_fast), self._pair_with(settings.beta_slow)
             if settings.truncate:
                 first, last = math.floor(first), math.ceil(last)
             first, last = max(first, 0), min(last, self.size - 1)
-            slowed = (pairs - first) / ((last - first) or 0.001)
+            interpolated = (pairs - first) / ((last - first) or 0.001)
         else:
-            slowed = torch.full_like(plain, settings.rope_type == "linear")
-        return plain.lerp(plain / self._factor, slowed.clamp(0, 1))
+            interpolated = torch.full_like(inv_freq, settings.rope_type == "linear")
+        return inv_freq.lerp(inv_freq / self._factor, interpolated.clamp(0, 1))
 
-    def _pair_with(self, turns: float) -> float:
-        """The pair that turns so many times over the trained length."""
-        return self.size / 2 * math.log(self._trained / (2 * math.pi * turns), self._settings.rope_theta)
+    def _pair_with(self, rotations: float) -> float:
+        """The index of the pair that makes so many rotations over the original context length."""
+        return self.size / 2 * math.log(self._original_length / (2 * math.pi * rotations), self._settings.rope_theta)
 
-    def _amplitude(self) -> float:
+    def _mscale(self) -> float:
         settings = self._settings
         if settings.rope_type != "yarn":
             return 1.0
