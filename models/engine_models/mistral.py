@@ -1,4 +1,4 @@
-"""Mistral's dense models: Llama without biases, and with an optional sliding window on every layer."""
+"""Mistral's dense models: Llama without biases, and with an optional sliding window."""
 
 from typing import Literal
 

@@ -13,6 +13,7 @@ def engine_models() -> list[Architecture]:
     return [
         Architecture("LlamaForCausalLM", llama.build_llama),
         Architecture("MistralForCausalLM", mistral.build_mistral),
+        Architecture("MinistralForCausalLM", mistral.build_mistral),
         Architecture("SmolLM3ForCausalLM", smollm3.build_smollm3),
         Architecture("GraniteMoeHybridForCausalLM", granite.build_granite),
         Architecture("Qwen2ForCausalLM", qwen.build_qwen2),

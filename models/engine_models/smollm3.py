@@ -19,11 +19,9 @@ class SmolLM3Config(DecoderConfig, kw_only=True):
         return (index + 1) % self.no_rope_layer_interval != 0
 
     def window(self, index: int) -> int | None:
-        if not self.use_sliding_window:
-            return None
         if self.layer_types:
             return self.sliding_window if self.layer_types[index] == "sliding_attention" else None
-        return None if self.has_rope(index) else self.sliding_window
+        return self.sliding_window if self.use_sliding_window and not self.has_rope(index) else None
 
 
 def build_smollm3(config: Config, context: Context) -> Model:
