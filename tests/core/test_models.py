@@ -89,12 +89,13 @@ def test_dummy_weights_need_only_the_config(tiny, tmp_path):
     assert all(-10 < value < 0 for step in steps for value in step.values())
 
 
-def test_fp16_survives_a_residual_stream_beyond_its_range(tmp_path):
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_fp16_survives_a_residual_beyond_its_range(tmp_path, ranks):
     def inflate(model):
         model.model.layers[0].mlp.down_proj.weight *= 4e4
 
     folder = write_checkpoint(tmp_path, "Qwen3", edit=inflate)
     (prompt,) = random_prompts(20)
     assert oracle.logprobs(oracle.load(folder, torch.float16), prompt, [0]).isnan().any()
-    with start(folder, dtype="float16") as llm:
+    with start(folder, dtype="float16", tensor_parallel_size=ranks) as llm:
         oracle.assert_within_rounding(folder, torch.bfloat16, oracle.greedy(llm, [prompt]))
