@@ -5,14 +5,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from engine import LLM
+from engine import LLM, EngineError, testing
 from engine.model.reference.sampling import Sampler
 from engine.planner.ranking import rank
 from engine.platform.machine import cpu
-from engine.platform.registry import Plugin
+from engine.platform.registry import Plugin, Registry
 from engine.plugin import Refusal, SamplingSpec, hookimpl
 from support import oracle
-from support.checkpoints import random_prompts
+from support.checking import model_folder
+from support.checkpoints import TINY, random_prompts
 from support.plugins import FAMILIES, gated_product, install
 from support.servers import run_engine
 
@@ -84,3 +85,58 @@ def test_ranking_is_by_priority_and_keeps_refusals():
         assert [candidate.plugin for candidate in operation.candidates] == ["high", "low", "reference"]
         assert Refusal("unwilling/draw", "too few tokens") in operation.refusals
         assert len(operation.refusals) == 3
+
+
+MISTAKES = {
+    "an op that is a class": ("engine_ops", "[Op]", "was skipped: its engine_ops returned"),
+    "a drafter that is text": ("engine_drafters", "['ngram']", "not an instance of DraftMethod"),
+    "a format that is a dict": ("engine_weight_formats", "[{}]", "not an instance of QuantizationMethod"),
+    "a second LinearSpec": ("engine_ops", "[Twin()]", "plugin reference already has an operation"),
+}
+PRELUDE = """
+    from engine import layers
+    from engine.plugin import LinearSpec, Op, Spec, hookimpl
+    from engine_models.llama import build_llama
+
+    api_version = 1
+
+    class Twin(Op):
+        name, spec_type, reference, example = "twin", LinearSpec, None, None
+
+    class Orphan(Spec, frozen=True):
+        pass
+
+    class Own(layers.Layer):
+        def load(self, reader, kernel):
+            raise KeyError("lost")
+
+    def with_layer(spec):
+        return lambda config, context: (build_llama(config, context), Own(context, spec, []))[0]
+"""
+
+
+@pytest.mark.parametrize(("hook", "answer", "message"), MISTAKES.values(), ids=MISTAKES)
+def test_a_wrong_declaration_skips_its_plugin_alone(tmp_path, monkeypatch, hook, answer, message):
+    install(tmp_path, "third", f"{PRELUDE}\n    @hookimpl\n    def {hook}():\n        return {answer}")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(EngineError, match=f"Plugin third .*{message}"):
+        testing.examine("third")
+    assert Registry.load().skipped.keys() == {"third"}
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        ("lambda config, context: config.values['absent']", "Plugin third could not build Own: KeyError: 'absent'"),
+        ("lambda config, context: None", "Plugin third could not build Own: it returned None"),
+        ("with_layer(Orphan())", "Plugin third could not build Own. No installed plugin has an operation for .*Orphan"),
+        ("with_layer(None)", "(?s)in plugin third.*KeyError: 'lost'"),
+    ],
+)
+def test_a_mistake_in_a_model_names_its_plugin(tmp_path, monkeypatch, build, message):
+    source = f"{PRELUDE}\n    @hookimpl\n    def engine_models():\n        return [layers.Architecture('Own', {build})]"
+    install(tmp_path, "third", source)
+    monkeypatch.syspath_prepend(tmp_path)
+    folder = model_folder(tmp_path, TINY | {"architectures": ["Own"]})
+    with pytest.raises(EngineError, match=message):
+        LLM(folder, device="cpu", skip_tokenizer_init=True, load_format="dummy")

@@ -70,6 +70,20 @@ def test_a_table_reaches_the_compiled_kernel_of_its_own_card_alone(stored, tmp_p
     assert json.loads(stored.read_text())["entries"][0]["choices"] == json.loads(FORMAT_1)["entries"][0]["choices"]
 
 
+def test_an_entry_with_a_norm_serves_the_gemm_whose_norm_has_moved_into_the_reduce(stored):
+    stored.write_text(FORMAT_1.replace('"norm": null', '"norm": {"epsilon": 1e-6}'))
+    assert ranked(MI308X).chosen.label == "cdna3/linear (tuned)"
+
+
+def test_an_entry_outlives_the_absence_of_its_plugin(stored):
+    foreign = {"kernel": "gone/thing", "spec": {"type": "GoneSpec", "size": 3}, "choices": {"block": "4"}}
+    stored.write_text(FORMAT_1.replace('"entries": [', f'"entries": [{json.dumps(foreign)}, '), encoding="utf-16")
+    tuned = table.Tuned.read(MI308X, Registry.load())
+    tuned.put("cdna3/linear", SPEC, {})
+    table.write(MI308X, tuned.table)
+    assert json.loads(stored.read_text())["entries"] == [foreign]
+
+
 def test_the_self_test_finds_a_tuned_kernel_among_those_of_other_families(stored):
     stored.write_text(FORMAT_1)
     with Pool(1, {"TRITON_INTERPRET": "0"}) as pool:

@@ -1,5 +1,6 @@
 """Everything that is decided before a weight is read. Making a plan does not touch the device."""
 
+import traceback
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from engine.planner.ranking import rank
 from engine.planner.tuning import table
 from engine.platform.placement import Placement
 from engine.platform.registry import REFERENCE, Plugin, Registry
+from engine.spec.architecture import Architecture
 from engine.spec.cache_group import STATE, CacheGroup
 from engine.spec.kernel import Kernel, Spec, dtype_name
 from engine.utils.console import size
@@ -25,13 +27,15 @@ from engine.utils.errors import EngineError
 
 # Below this size, activations need no 64-bit offsets, and Triton's AMD back end needs no second build.
 _LARGEST_ACTIVATION = 2**31 - 1
-_STATE_SHARE = 0.5  # of the memory that the weights leave; the rest is for pages
+_STATE_SHARE = 0.5  # of the memory that the weights leave; the rest is for the KV cache
 _CPU_STATE_BYTES = 2 * 2**30
 _MOST_VERIFIED = 256  # tokens in a step; with more, arithmetic and not the weights sets its time
 
 
 @dataclass
 class Plan:
+    """One rank's model without its weights, the kernel for each of its operations, and the limits of a step."""
+
     placement: Placement
     parallel: Parallel
     backend: str
@@ -48,6 +52,7 @@ class Plan:
     snapshots: int
     """Slots for saved recurrent states, after the one that each running request has."""
     token_budget: int
+    """max_num_batched_tokens"""
     enforce_eager: bool
     notes: list[str]
     speculation: PlannedDrafter | None = None
@@ -128,12 +133,13 @@ class Plan:
 
 
 def launched_variants(plan: Plan, spec: Spec) -> list[int]:
-    """Those of an operation's variants that a step can reach."""
+    """The variants of an operation's kernel that a step can reach."""
     most = plan.max_logits if spec == plan.model.head.spec else plan.token_budget
     return [count for count in plan.kernel(spec).variants if count <= most]
 
 
 def parallel_for(options: Options, rank: int) -> Parallel:
+    """A rank's place in its tensor-parallel group and pipeline."""
     group, stages = options.tensor_parallel_size, options.pipeline_parallel_size
     return Parallel(rank % group, group, rank // group % stages, stages, options.enable_expert_parallel)
 
@@ -163,10 +169,30 @@ def build_model(
     context = Context(dtype, cache_dtype, options.block_size, quantization, parallel or Parallel())
     if drafter:
         drafter.configure(context)
-    model = architecture.build(config, context)
+    model = _build(architecture, config, context, registry)
     speculation = drafter.build(model, context, architecture.name, tensors) if drafter else None
     _drop_other_stages_ends(context, model)
     return BuiltModel(model, context, speculation)
+
+
+def _build(architecture: Architecture, config: Config, context: Context, registry: Registry) -> Model:
+    """Runs a plugin's `build`, and puts any mistake down to that plugin."""
+    culprit = f"Plugin {registry.owner_of(architecture)} could not build {architecture.name}"
+    try:
+        model = architecture.build(config, context)
+    except EngineError:
+        raise
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise EngineError(f"{culprit}: {type(error).__name__}: {error} ({place.filename}:{place.lineno})") from error
+    if not isinstance(model, Model) or not all(hasattr(model, name) for name in ("embedding", "head", "max_length")):
+        raise EngineError(f"{culprit}: it returned {model!r}, not a Model with an embedding, a head and a max_length.")
+    for spec in {layer.spec for layer in context.layers if layer.spec}:
+        try:
+            registry.op_for(spec)
+        except EngineError as error:
+            raise EngineError(f"{culprit}. {error}") from None
+    return model
 
 
 def make_plan(
@@ -177,7 +203,7 @@ def make_plan(
     tensors: Collection[str] = (),
     parallel: Parallel | None = None,
 ) -> Plan:
-    """`tensors` names what the checkpoint holds, once that is known. It settles which weights are quantized."""
+    """Plans one rank. `tensors` names what the checkpoint holds, if known, which settles what is quantized."""
     notes = [*placement.notes, *(f"Skipped plugin {name}: {why}." for name, why in registry.skipped.items())]
     architecture = registry.architecture(config.architectures)
     family = placement.family.family if placement.family else None

@@ -6,13 +6,19 @@ from engine.spec.kernel import dtype_name
 from engine.utils.console import size
 
 
+def _graphs(plan: Plan) -> str:
+    if plan.why_eager:
+        return f"off ({plan.why_eager})"
+    return f"on for decode steps only ({plan.why_eager_prefill})" if plan.why_eager_prefill else "on"
+
+
 def describe(plan: Plan) -> str:
     target, family = plan.placement.target, plan.placement.family
     lines = [
         f"Plan for {plan.architecture} on {target.name} ({target.arch}), plugin {family.name if family else REFERENCE}",
         f"  {dtype_name(plan.dtype)}, {size(plan.weight_bytes)} of weights, context {plan.max_length}, "
         f"{plan.max_num_seqs} requests and {plan.token_budget} tokens a step",
-        f"  graphs: {f'off ({plan.why_eager})' if plan.why_eager else 'on'}",
+        f"  graphs: {_graphs(plan)}",
     ]
     if speculation := plan.speculation:
         lines.append(f"  drafts: up to {plan.drafts} by {speculation.method}, for up to {plan.verified_rows} requests")

@@ -77,6 +77,10 @@ class Op(ABC, Generic[S]):
         """What a call returns for meta tensors, on which `engine check` runs a model."""
         return torch.empty_like(arguments[0])
 
+    def tuning_key(self, spec: S) -> Spec:
+        """What decides the best settings. A tuned entry also serves other specs with its key, if they have none."""
+        return spec
+
     def share_read(self, spec: S) -> float:
         """The share of a layer's weights that one token reads, for estimating the speed."""
         return 1

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -53,6 +54,10 @@ class LinearOp(Op[LinearSpec]):
         out = random(tokens, spec.out_features, dtype=spec.output_dtype)
         copies = count_copies(linear_weights(spec, random).matrix.values.nbytes)
         return [partial(kernel, x, kernel.pack(linear_weights(spec, random)), out) for _ in range(copies)]
+
+    def tuning_key(self, spec: LinearSpec) -> LinearSpec:
+        """Leaves out the norm, which on several ranks the reduce before it applies."""
+        return msgspec.structs.replace(spec, norm=None, input_dtype=spec.dtype)
 
     def cases(self, dtype: torch.dtype, fp8: torch.dtype) -> Iterator[Case]:
         residual = residual_dtype(dtype)

@@ -47,6 +47,8 @@ class Tuned:
         self.problem = problem
         """Why the stored table is not in use."""
         self._entries = {(entry.kernel, registry.decode_spec(entry.spec)): entry for entry in table.entries}
+        self._registry = registry
+        self._similar = {(label, self._key(spec)): entry for (label, spec), entry in self._entries.items() if spec}
 
     @classmethod
     def read(cls, target: Target, registry: Registry) -> "Tuned":
@@ -65,8 +67,11 @@ class Tuned:
             return cls(Table(VERSION, target.arch, target.compute_units), registry, str(error))
 
     def choices(self, label: str, spec: Spec) -> dict[str, str]:
-        entry = self._entries.get((label, spec))
+        entry = self._entries.get((label, spec)) or self._similar.get((label, self._key(spec)))
         return entry.choices if entry else {}
+
+    def _key(self, spec: Spec) -> Spec:
+        return self._registry.op_for(spec).tuning_key(spec)
 
     def put(self, label: str, spec: Spec, choices: dict[str, str]) -> None:
         if old := self._entries.pop((label, spec), None):
