@@ -3,12 +3,13 @@
 import pytest
 import torch
 
-from engine.planner.selftest.attention import compare_attention
+from engine.model.ops.attention import PagedAttentionOp
 from engine.plugin import CacheSpec, Norm, PagedAttentionSpec, PagedAttentionWeights
 from engine_kernels.attention import split_kv
 from support.offsets import far_page_equals_first
 from support.plugins import DEVICE, HALVES, KERNEL_FAMILIES, family, target_for
 
+compare = PagedAttentionOp().compare_rows
 MIXED = [(0, 1), (14, 1), (15, 1), (16, 1), (0, 17), (45, 2), (70, 21)]
 
 
@@ -25,19 +26,21 @@ def make(
     fp8=None,
     gate=False,
     drafts=0,
+    window=None,
 ):
     cache = CacheSpec(vectors=2 * kv_heads, size=size, page_size=page, dtype=fp8 or dtype)
     spec = PagedAttentionSpec(
         heads=heads,
         kv_heads=kv_heads,
         head_size=size,
-        rotary_size=rotary or size,
+        rotary_size=size if rotary is None else rotary,
         scale=size**-0.5,
         dtype=dtype,
         cache=cache,
         head_norm=Norm(1e-6) if norm else None,
         output_gate=gate,
         drafts=drafts,
+        window=window,
     )
     plugin, target = family(name), target_for(name)
     return plugin.engine_attention(target, spec, plugin.engine_kv_layout(target, cache))
@@ -46,63 +49,86 @@ def make(
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("name", KERNEL_FAMILIES)
 def test_mixed_batch(name, dtype):
-    compare_attention(make(name, dtype, size=128), [*MIXED, (130, 70)], DEVICE)
+    compare(make(name, dtype, size=128), [*MIXED, (130, 70)], DEVICE)
 
 
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("name", KERNEL_FAMILIES)
 def test_one_long_row_among_short_ones_and_padding(name, dtype):
-    compare_attention(make(name, dtype, heads=2, kv_heads=1), [(3, 1), (700, 1), (128, 1)], DEVICE, padding=2)
+    compare(make(name, dtype, heads=2, kv_heads=1), [(3, 1), (700, 1), (128, 1)], DEVICE, padding=2)
 
 
-def test_a_program_merges_several_heads_and_more_splits_than_it_holds(monkeypatch):
-    monkeypatch.setattr(split_kv, "_MERGING_PROGRAMS", 4)
-    monkeypatch.setattr(split_kv, "_MERGED_AT_ONCE", 64)
-    compare_attention(make("cdna3", heads=5, kv_heads=1), [(150, 1), (3, 1)], DEVICE)
+def test_rows_of_many_few_and_two_splits_are_merged_by_fewer_programs_than_tiles(monkeypatch):
+    monkeypatch.setattr(split_kv, "_MERGE_PROGRAMS", 1)
+    kernel = make("cdna3", heads=15, kv_heads=1, size=80)
+    compare(kernel, [(560, 1), (3, 1), (170, 1), (60, 1)], DEVICE)
 
 
-def test_a_long_row_is_merged_a_few_columns_at_a_time_and_a_short_one_whole(monkeypatch):
-    monkeypatch.setattr(split_kv, "_MERGING_PROGRAMS", 6)
-    monkeypatch.setattr(split_kv, "_MERGED_AT_ONCE", 256)  # 8 splits by 32 columns, or 2 by 128
-    compare_attention(make("hopper", heads=2, kv_heads=1, size=80), [(440, 1), (100, 1)], DEVICE)
+@pytest.mark.parametrize(
+    ("name", "window", "page"), [("cdna3", 1, 16), ("cdna2", 7, 1), ("rdna2", 70, 24), ("hopper", 300, 16)]
+)
+def test_sliding_window(name, window, page):
+    """Blocks behind the window hold NaN. It is shorter than a tile, or long enough to leave tiles without a mask."""
+    kernel = make(name, heads=3, kv_heads=1, page=page, window=window, drafts=3)
+    edges = [(cached, 1) for cached in (0, window - 1, window, window + 100)]
+    compare(kernel, [*edges, (0, min(window + 30, 90)), (window + 77, 50), (max(window - 10, 0), 20)], DEVICE)
+    compare(kernel, [(window + 100, 4), (max(window - 2, 0), 4), (window + 31, 2)], DEVICE, verifying=True)
+
+
+def test_a_split_that_is_wholly_behind_a_draft_tokens_window():
+    compare(make("rdna2", heads=1, kv_heads=1, window=20, drafts=17), [(50, 18)], DEVICE, verifying=True)
+
+
+@pytest.mark.parametrize("norm", [False, True])
+def test_layers_without_rope(norm):
+    compare(make("cdna3", rotary=0, norm=norm), MIXED[3:], DEVICE)
+
+
+@pytest.mark.parametrize("rows", [[(300, 1), (0, 1), (0, 40), (70, 21)], [(0, 2)], [(15, 1), (90, 1)]])
+@pytest.mark.parametrize("features", [{"gate": True}, {"window": 33}])
+def test_captured_prefill(rows, features):
+    compare(make("cdna3", **features), rows, DEVICE, captured=True)
 
 
 @pytest.mark.parametrize("page", [1, 24, 272, 528])
 def test_page_sizes(page):
-    compare_attention(make("cdna3", heads=2, kv_heads=1, page=page), [(0, 1), (528, 1), (520, 20)], DEVICE)
+    compare(make("cdna3", heads=2, kv_heads=1, page=page), [(0, 1), (528, 1), (520, 20)], DEVICE)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (3, 3), (7, 1), (6, 2), (20, 1)])
 def test_group_sizes(heads, kv_heads):
-    compare_attention(make("cdna2", heads=heads, kv_heads=kv_heads, norm=False), [(140, 1), *MIXED[4:]], DEVICE)
+    compare(make("cdna2", heads=heads, kv_heads=kv_heads, norm=False), [(140, 1), *MIXED[4:]], DEVICE)
 
 
 @pytest.mark.parametrize(("size", "rotary"), [(8, 8), (80, 32), (96, 96), (256, 64), (576, 64)])
 def test_head_sizes(size, rotary):
-    compare_attention(make("cdna4", heads=2, kv_heads=1, size=size, rotary=rotary), [(50, 1), (30, 9)], DEVICE)
+    compare(make("cdna4", heads=2, kv_heads=1, size=size, rotary=rotary), [(50, 1), (30, 9)], DEVICE)
 
 
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("name", KERNEL_FAMILIES)
 def test_an_fp8_cache_in_the_chips_flavour_and_an_output_gate(name, dtype):
-    compare_attention(make(name, dtype, fp8=family(name).family.fp8, gate=True), [(200, 1), *MIXED[3:]], DEVICE)
+    compare(make(name, dtype, fp8=family(name).family.fp8, gate=True), [(200, 1), *MIXED[3:]], DEVICE)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [16, 128, 256])
 def test_an_fp8_cache_with_shallow_dots_and_the_largest_tiles(size):
-    compare_attention(make("hopper", size=size, fp8=torch.float8_e4m3fn), [(200, 1), *MIXED[3:]], DEVICE)
+    compare(make("hopper", size=size, fp8=torch.float8_e4m3fn), [(200, 1), *MIXED[3:]], DEVICE)
 
 
 def test_fp32():
-    compare_attention(make("hopper", torch.float32), MIXED, DEVICE)
+    compare(make("hopper", torch.float32), MIXED, DEVICE)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", KERNEL_FAMILIES)
 def test_long_contexts(name):
     kernel = make(name, torch.bfloat16, size=128)
-    compare_attention(kernel, [(40000, 1), *[(n, 1) for n in range(1, 900, 37)], (9000, 1500)], DEVICE)
+    rows = [(40000, 1), *[(n, 1) for n in range(1, 900, 37)], (9000, 1500)]
+    compare(kernel, rows, DEVICE)
+    compare(kernel, rows, DEVICE, captured=True)
+    compare(make(name, torch.bfloat16, size=128, window=1024), rows, DEVICE)
 
 
 def test_offsets_past_32_bits():
@@ -123,4 +149,4 @@ def test_offsets_past_32_bits():
 def test_drafts(name, features):
     whole = 1 + features["drafts"]
     rows = [(40000 if DEVICE.type == "cuda" else 200, whole), (15, whole), (0, 2), (64, 1)]
-    compare_attention(make(name, **features), rows, DEVICE, verifying=True)
+    compare(make(name, **features), rows, DEVICE, verifying=True)

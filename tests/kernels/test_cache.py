@@ -57,7 +57,7 @@ from engine_kernels.moe import triton_kernels as moe
 toolchain = plugin.engine_toolchain()
 toolchain.compile_only(plugin.family.cards[0])
 toolchain.share_work(lambda name: False)
-kernels = [gemm.matvec, moe.few_down, gemm.matmul, moe.grouped, attention.decode, mla.decode_latent]
+kernels = [gemm.matvec, moe.route, gemm.matmul, moe.grouped, attention.decode, mla.decode_latent]
 keys = {}
 for kernel in kernels[:: int(sys.argv[1])]:
     launch(kernel, (1,))

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from engine.model.ops.batches import make_batch
+from engine.model.ops.gdn import compare_delta_drafts, compare_delta_rule
 from engine.model.reference.gdn import DeltaRule
-from engine.planner.selftest.attention import compare_delta_drafts, compare_delta_rule
-from engine.planner.selftest.inputs import Random, make_batch, require_close
-from engine.plugin import DeltaRuleSpec, DeltaRuleWeights, Norm, Span
+from engine.plugin import DeltaRuleSpec, DeltaRuleWeights, Norm, Random, Span, require_close
 from support.plugins import DEVICE, HALVES, KERNEL_FAMILIES, family, target_for
 
 
@@ -37,6 +37,13 @@ def test_other_shapes(shape):
     compare_delta_rule(make("cdna3", **shape), [(15, 1), (1, 1), (16, 2), (1, 1)], DEVICE)
 
 
+def test_captured_prefill_with_fewer_programs_than_rows_and_chunks(monkeypatch):
+    kernel = make("cdna3")
+    monkeypatch.setattr(kernel, "_grid", lambda batch, tiles, max_items: (tiles, min(max_items, 2)))
+    steps = [(1, 70, 3, 9), (1, 1, 1, 20), (1, 1, 1, 1), (0, 2, 0, 0), (1, 1, 1, 1)]
+    compare_delta_rule(kernel, steps, DEVICE, captured=True)
+
+
 def test_fp32():
     compare_delta_rule(make("hopper", torch.float32), [(130, 2), (1, 1)], DEVICE)
 
@@ -47,7 +54,7 @@ def test_one_token_repeated_without_decay(dtype):
     kernel, random = make("hopper", dtype), Random(DEVICE)
     x = random(1, kernel.spec.width, dtype=dtype).repeat(128, 1)
     x[:, -4:-2] = 20
-    weights = DeltaRuleWeights(random(4, kernel.spec.channels), random(2, mean=-20), random(2), random.gains(16))
+    weights = DeltaRuleWeights(random(4, kernel.spec.channels), random(2, mean=-20), random(2), random.norm_weight(16))
     batch = make_batch([Span(0, 0, 128)], 16, DEVICE)
     got, expected = (each(x, weights, each.allocate(1, DEVICE), batch) for each in (kernel, DeltaRule(kernel.spec)))
     require_close("result", got[None], expected[None], dtype)
@@ -57,7 +64,7 @@ def test_offsets_past_32_bits():
     kernel, random = make("cdna3"), Random(DEVICE)
     slots = 2**31 // kernel.allocate(1, DEVICE).numel() + 2
     states, x = kernel.allocate(slots, DEVICE), random(6, kernel.spec.width, dtype=torch.float16)
-    weights = DeltaRuleWeights(random(4, kernel.spec.channels), random(2), random(2), random.gains(16))
+    weights = DeltaRuleWeights(random(4, kernel.spec.channels), random(2), random(2), random.norm_weight(16))
 
     def run(req_index, first, count):
         batch = make_batch([Span(0, first, count)], 16, DEVICE)

@@ -3,11 +3,14 @@
 import pytest
 import torch
 
-from engine.planner.selftest.attention import compare_attention
-from engine.plugin import CacheSpec, LatentAttentionSpec, LatentAttentionWeights, Norm, QueryGrowth
+from engine.model.ops.batches import make_captured
+from engine.model.ops.mla import LatentAttentionOp
+from engine.plugin import CacheSpec, LatentAttentionSpec, LatentAttentionWeights, Norm, QueryGrowth, Span
+from engine_kernels.mla import kernel as mla
 from support.offsets import far_page_equals_first
 from support.plugins import DEVICE, HALVES, KERNEL_FAMILIES, ON_GPU, family, target_for
 
+compare = LatentAttentionOp().compare_rows
 MIXED = [(0, 1), (15, 1), (150, 1), (0, 17), (45, 2)]
 
 
@@ -25,35 +28,64 @@ def make(name, dtype=torch.float16, *, heads=2, latent=48, plain=24, rotary=8, p
 @pytest.mark.parametrize("name", KERNEL_FAMILIES)
 def test_the_published_sizes(name, quantized, dtype):
     kernel = make(name, dtype, latent=512, plain=128, rotary=64, fp8=family(name).family.fp8 if quantized else None)
-    compare_attention(kernel, [*MIXED[1:], (20, 140 if ON_GPU else 40)], DEVICE)
+    compare(kernel, [*MIXED[1:], (20, 140 if ON_GPU else 40)], DEVICE)
 
 
 @pytest.mark.parametrize("heads", [1, 6, 8, 16, 32, 64, 128])
 def test_any_number_of_heads(heads):
-    compare_attention(
-        make("hopper" if ON_GPU else "cdna3", heads=heads, latent=256 if ON_GPU else 32), [(70, 1), (3, 3)], DEVICE
-    )
+    compare(make("hopper" if ON_GPU else "cdna3", heads=heads, latent=256 if ON_GPU else 32), [(70, 1), (3, 3)], DEVICE)
 
 
 @pytest.mark.parametrize("page", [1, 24, 272])
 def test_page_sizes_and_padding(page):
-    compare_attention(make("cdna2", page=page), [(0, 1), (14, 1), (272, 1)], DEVICE, padding=2)
-    compare_attention(make("cdna2", page=page), [(268, 9)], DEVICE)
+    compare(make("cdna2", page=page), [(0, 1), (14, 1), (272, 1)], DEVICE, padding=2)
+    compare(make("cdna2", page=page), [(268, 9)], DEVICE)
 
 
 def test_growing_queries_and_plain_rope():
-    compare_attention(make("cdna4", query_growth=QueryGrowth(0.5, 8), interleaved=False, offset=0), MIXED, DEVICE)
+    compare(make("cdna4", query_growth=QueryGrowth(0.5, 8), interleaved=False, offset=0), MIXED, DEVICE)
+
+
+def with_chunks_of(keys, name):
+    whole = make(name)
+    return type(whole)(whole.spec, whole.layout, whole._chip, chunk_bytes=keys * (2 * (24 + 40) + 8) * 2)
 
 
 @pytest.mark.parametrize("name", ["rdna2", "hopper"])
-def test_contexts_that_span_passes(name):
-    whole = make(name)
-    kernel = type(whole)(whole.spec, whole.layout, family(name)._chip(target_for(name)), pass_bytes=15_000)
-    compare_attention(kernel, [(5, 1), (0, 3), (100, 50), (0, 90), (1, 2), (38, 2)], DEVICE)
+def test_contexts_that_span_chunks(name):
+    compare(with_chunks_of(41, name), [(5, 1), (0, 3), (100, 50), (0, 90), (1, 2), (38, 2)], DEVICE)
+
+
+def test_few_decode_rows_are_merged_in_the_launch_that_projects_them():
+    compare(make("cdna3"), [(600, 1), (40, 1), (3, 1)], DEVICE, padding=1)
+
+
+@pytest.mark.parametrize("rows", [[(150, 1), (0, 1), (0, 9), (70, 3)], [(0, 2)], [(15, 1)]])
+def test_a_small_captured_prefill_is_all_absorbed(rows):
+    compare(make("cdna3", query_growth=QueryGrowth(0.5, 8)), rows, DEVICE, captured=True)
+
+
+def test_a_captured_prefill_expands_the_long_rows_that_fit_and_absorbs_the_rest(monkeypatch):
+    monkeypatch.setattr(mla, "_MAX_ALL_ABSORBED", 8)
+    monkeypatch.setattr(mla, "_MIN_EXPANDED_LEN", 4)
+    monkeypatch.setattr(mla, "_TOKENS_PER_CHUNK", 40)
+    kernel = with_chunks_of(40, "cdna3")  # two chunks
+    rows = [(70, 1), (0, 20), (90, 4), (9, 3), (10, 35), (20, 4)]
+    spans = [Span(index, *row) for index, row in enumerate(rows)]
+    _, expanded = kernel.prepare(make_captured(spans, 16, DEVICE))
+    assert expanded.cu_seqlens_k.diff().tolist()[:6] == [0, 20, 0, 0, 45, 0]
+    compare(kernel, rows, DEVICE, captured=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", KERNEL_FAMILIES)
+def test_captured_prefill_with_long_contexts(name):
+    kernel = make(name, torch.bfloat16, heads=16, latent=512, plain=128, rotary=64)
+    compare(kernel, [(30000, 1), (7, 1), (0, 300), (9000, 20), (5000, 400)], DEVICE, captured=True)
 
 
 def test_fp32():
-    compare_attention(make("hopper", torch.float32), MIXED, DEVICE)
+    compare(make("hopper", torch.float32), MIXED, DEVICE)
 
 
 def test_offsets_past_32_bits():
@@ -73,6 +105,4 @@ def test_offsets_past_32_bits():
 def test_drafts(name, heads, drafts):
     """At 127 and 128, the row's own keys lie on both sides of a tile's end, and of the last split's."""
     rows = [(40000 if ON_GPU else 127, 1 + drafts), (128, 1 + drafts), (0, 2), (63, 1)]
-    compare_attention(
-        make(name, heads=heads, drafts=drafts, latent=256 if ON_GPU else 48), rows, DEVICE, verifying=True
-    )
+    compare(make(name, heads=heads, drafts=drafts, latent=256 if ON_GPU else 48), rows, DEVICE, verifying=True)

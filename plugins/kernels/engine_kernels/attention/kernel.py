@@ -1,37 +1,42 @@
-"""Launches grouped-query attention: one kernel for a batch's one-token rows, one for drafts, and one for the rest."""
+"""Launches grouped-query attention: split-KV for decode and verify rows, and flash attention for prefill rows."""
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from engine.plugin import Batch, KVLayout, PagedAttentionKernel, PagedAttentionSpec, PagedAttentionWeights
-from engine_kernels.attention import triton_kernels
-from engine_kernels.attention.split_kv import Splitter
+from engine_kernels.attention import metadata, triton_kernels
+from engine_kernels.attention.options import compiler_options
+from engine_kernels.attention.split_kv import KVSplits, SplitKV
 from engine_kernels.chip import Chip
 from engine_kernels.launcher import launch
 from engine_kernels.tiles import SMALLEST_DOT, PrefillTile, ceil_div, dot_size, next_power_of_two, shrunk
 from engine_kernels.tuning import MANY_TOKENS, Tiled
 
-_AT_ONCE = 1024  # elements, in the kernels that only move them
+_ELEMENTWISE_BLOCK = 1024
+_TILE_HEAD_BYTES = 256  # tiles are stated for heads of 128 in 16 bits
 
 
 @dataclass(frozen=True)
 class Shape:
-    """The kernels' constants."""
+    """The kernels' compile-time constants."""
 
-    heads: int
-    kv_heads: int
-    size: int
-    block: int
-    """`size`, padded for a dot."""
-    rotary: int
-    width: int
-    page: int
-    to_values: int
-    """From a key in the cache to its value."""
-    scale: float
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    head_block: int
+    """`head_size`, padded for a dot."""
+    rotary_size: int
+    qkv_width: int
+    page_size: int
+    value_offset: int
+    """The elements from a key in the cache to its value."""
+    window: int
+    """0 is full attention."""
+    qk_scale: float
     """For scores in base 2."""
     epsilon: float
     fnuz: bool
@@ -39,116 +44,154 @@ class Shape:
     nvidia: bool
 
 
+class _DecodeLaunch(NamedTuple):
+    """How decode rows, or verify rows, are launched."""
+
+    kernel: Any
+    query_tiles: int
+    split_kv: SplitKV
+    constants: dict[str, Any]
+
+
+class _Metadata(NamedTuple):
+    """A step's work lists. None where the batch can have no such rows."""
+
+    kv_splits: KVSplits | None
+    query_blocks: Tensor | None
+
+
 class PagedAttention(Tiled, PagedAttentionKernel):
     name = "attention"
+    features = ("window",)
     variants = (1, 2)
     verifies = True
+    captures_prefill = True
 
     def __init__(self, spec: PagedAttentionSpec, layout: KVLayout, chip: Chip) -> None:
         super().__init__(spec, layout)
         self._chip = chip
         self._shape = Shape(
-            heads=spec.heads,
-            kv_heads=spec.kv_heads,
-            size=spec.head_size,
-            block=dot_size(spec.head_size),
-            rotary=spec.rotary_size,
-            width=spec.width,
-            page=spec.cache.page_size,
-            to_values=spec.kv_heads * spec.cache.page_size * spec.head_size,
-            scale=spec.scale * math.log2(math.e),
+            num_heads=spec.heads,
+            num_kv_heads=spec.kv_heads,
+            head_size=spec.head_size,
+            head_block=dot_size(spec.head_size),
+            rotary_size=spec.rotary_size,
+            qkv_width=spec.width,
+            page_size=spec.cache.page_size,
+            value_offset=spec.kv_heads * spec.cache.page_size * spec.head_size,
+            window=spec.window or 0,
+            qk_scale=spec.scale * math.log2(math.e),
             epsilon=spec.head_norm.epsilon if spec.head_norm else 0.0,
             fnuz=spec.cache.dtype == torch.float8_e4m3fnuz,
             native=chip.native_fp8,
             nvidia=chip.nvidia,
         )
-        wider = self._shape.block * spec.dtype.itemsize // 256  # than the head that tiles are stated for
-        self._decode, self._prefill = shrunk(chip.tiles.decode, wider), _narrowed(chip.tiles.prefill, wider)
-        self._options, self._group = chip.tiles.dot_options, spec.heads // spec.kv_heads
-        self._splits = {drafts: self._split(1 + drafts) for drafts in {0, spec.drafts}}
-        self.workspace_bytes = max(splitter.workspace_bytes for _, splitter in self._splits.values())
+        self._group = spec.heads // spec.kv_heads
+        factor = self._shape.head_block * spec.dtype.itemsize // _TILE_HEAD_BYTES
+        self._decode_tile = shrunk(chip.tiles.decode, factor)
+        self._prefill_tile = _shrunk_prefill(chip.tiles.prefill, factor)
+        self._prefill_options = compiler_options(self._prefill_tile, chip)
+        self._decodes = {drafts: self._plan_decode(1 + drafts) for drafts in {0, spec.drafts}}
+        self.workspace_bytes = max(each.split_kv.workspace_bytes for each in self._decodes.values())
 
-    def _split(self, run: int) -> tuple[int, Splitter]:
-        """For rows of so many tokens: the tiles of queries that a row has, and how its context is shared out."""
-        spec, tile = self.spec, self._decode
-        tiles = spec.kv_heads * ceil_div(run * self._group, SMALLEST_DOT)
-        shares = self._chip.target.compute_units * tile.programs_per_unit // tiles
-        return tiles, Splitter(heads=spec.heads, size=spec.head_size, keys=tile.keys, shares=shares, own=False, run=run)
+    def _plan_decode(self, query_len: int) -> _DecodeLaunch:
+        spec = self.spec
+        tile = self._decode_tile
+        query_tiles = spec.kv_heads * ceil_div(query_len * self._group, SMALLEST_DOT)
+        split_kv = SplitKV(
+            num_heads=spec.heads,
+            size=spec.head_size,
+            page_size=spec.cache.page_size,
+            block_n=tile.keys,
+            target_splits=self._chip.target.compute_units * tile.programs_per_unit // query_tiles,
+            query_len=query_len,
+            new_keys=0,
+            window=spec.window,
+        )
+        constants = {
+            "SHAPE": self._shape,
+            "BLOCK_M": SMALLEST_DOT,
+            "BLOCK_N": tile.keys,
+            "TRANSPOSED": tile.flipped,
+            **compiler_options(tile, self._chip),
+        }
+        if query_len == 1:
+            constants["BLOCK_GROUP"] = min(next_power_of_two(self._group), SMALLEST_DOT)
+            return _DecodeLaunch(triton_kernels.decode, query_tiles, split_kv, constants)
+        constants["QUERY_LEN"] = query_len
+        constants["BLOCK_TOKENS"] = next_power_of_two(query_len)
+        return _DecodeLaunch(triton_kernels.verify, query_tiles, split_kv, constants)
 
     def _tiles_in_use(self) -> dict[str, int]:
         return {"decode": 1, "prefill": MANY_TOKENS}
 
     def describe(self) -> str:
-        return f"{self._shape} {self._decode} {self._prefill} {self._options}"
+        return f"{self._shape} {self._decode_tile} {self._prefill_tile} {self._chip.tiles.dot_options}"
+
+    def prepare(self, batch: Batch) -> _Metadata:
+        kv_splits = None
+        query_blocks = None
+        if metadata.max_decode_rows(batch):
+            kv_splits = self._decodes[batch.drafts].split_kv.plan(batch)
+        if metadata.max_prefill_rows(batch):
+            query_blocks = metadata.list_query_blocks(batch, self._prefill_tile.queries, self._group)
+        return _Metadata(kv_splits, query_blocks)
 
     def __call__(self, qkv: Tensor, weights: PagedAttentionWeights, cache: Tensor, batch: Batch) -> Tensor:
-        tokens, width = qkv.shape[0], self.spec.heads * self.spec.head_size
-        out = qkv.new_empty(tokens, width)
-        given = (qkv, weights.rope, weights.head_norm, cache, weights.cache_scales, batch.positions, batch.slot_mapping)
-        if batch.num_decodes or batch.drafts:
-            self._attend_short_rows(given, batch, out)
-        if tokens > batch.num_decodes and not batch.drafts:
-            at_once = max(_AT_ONCE // self._shape.block, 1)
-            grid = (
-                tokens - batch.num_decodes,
-                ceil_div(self.spec.heads, at_once) + ceil_div(self.spec.kv_heads, at_once),
-            )
-            launch(
-                triton_kernels.turn_and_store,
-                grid,
-                *given,
-                out,
-                batch.num_decodes,
-                SHAPE=self._shape,
-                AT_ONCE=at_once,
-                num_warps=2,
-            )
-            self._attend_longer_rows(cache, weights.cache_scales, batch, out)
-        if self.spec.output_gate:
-            launch(
-                triton_kernels.gate_output,
-                (tokens, ceil_div(width, _AT_ONCE)),
-                qkv,
-                out,
-                SHAPE=self._shape,
-                BLOCK=_AT_ONCE,
-            )
+        spec = self.spec
+        kv_splits, query_blocks = batch.prepared(self)
+        out = qkv.new_empty(qkv.shape[0], spec.heads * spec.head_size)
+        rope = weights.rope if spec.rotary_size else None
+        inputs = (qkv, rope, weights.head_norm, cache, weights.cache_scales, batch.positions, batch.slot_mapping)
+        # Prefill goes first: in a captured step it leaves queries in the decode rows of `out`.
+        if query_blocks is not None:
+            self._rope_and_cache(inputs, batch, out)
+            self._prefill(cache, weights.cache_scales, batch, query_blocks, out)
+        if kv_splits is not None:
+            self._decode(inputs, batch, kv_splits, out)
+        if spec.output_gate:
+            grid = (out.shape[0], ceil_div(out.shape[1], _ELEMENTWISE_BLOCK))
+            launch(triton_kernels.gate_output, grid, qkv, out, SHAPE=self._shape, BLOCK=_ELEMENTWISE_BLOCK)
         return out
 
-    def _attend_short_rows(self, given: tuple[Tensor | None, ...], batch: Batch, out: Tensor) -> None:
-        (tiles, splitter), rows = self._splits[batch.drafts], batch.num_decodes or batch.req_indices.shape[0]
-        (parts, masses, most), run = splitter.allocate(batch, rows), 1 + batch.drafts
-        members = min(next_power_of_two(self._group), SMALLEST_DOT)
+    def _decode(self, inputs: tuple[Tensor | None, ...], batch: Batch, splits: KVSplits, out: Tensor) -> None:
+        kernel, query_tiles, split_kv, constants = self._decodes[batch.drafts]
         launch(
-            triton_kernels.verify if batch.drafts else triton_kernels.decode,
-            (tiles, rows, most),
-            *(*given, batch.req_indices, batch.block_table, batch.decode_context, parts, masses, out),
-            *(batch.block_table.shape[1], most),
-            SHAPE=self._shape,
-            QUERIES=SMALLEST_DOT,
-            SHARES=splitter.shares,
-            **({"RUN": run, "RUN_BLOCK": next_power_of_two(run)} if batch.drafts else {"MEMBERS": members}),
-            **self._decode.constants,
-            **self._options,
+            kernel,
+            (query_tiles, splits.items.shape[0]),
+            *inputs,
+            *(batch.block_table, splits.items, splits.partial_out, splits.partial_lse, out, batch.block_table.shape[1]),
+            **constants,
         )
-        splitter.merge(parts, masses, batch, out)
+        split_kv.merge(splits, out)
 
-    def _attend_longer_rows(self, cache: Tensor, scales: Tensor | None, batch: Batch, out: Tensor) -> None:
-        first = batch.num_decodes
-        tokens, rows = out.shape[0] - first, batch.req_indices.shape[0] - first
+    def _rope_and_cache(self, inputs: tuple[Tensor | None, ...], batch: Batch, out: Tensor) -> None:
+        block_heads = max(_ELEMENTWISE_BLOCK // self._shape.head_block, 1)
+        tiles = ceil_div(self.spec.heads, block_heads) + ceil_div(self.spec.kv_heads, block_heads)
+        launch(
+            triton_kernels.rope_and_cache,
+            (out.shape[0] - batch.num_decodes, tiles),
+            *(*inputs, out, batch.num_decodes),
+            SHAPE=self._shape,
+            BLOCK_HEADS=block_heads,
+            num_warps=2,
+        )
+
+    def _prefill(self, cache: Tensor, scales: Tensor | None, batch: Batch, query_blocks: Tensor, out: Tensor) -> None:
+        tile = self._prefill_tile
         launch(
             triton_kernels.prefill,
-            ((tokens * self._group // self._prefill.queries + rows) * self.spec.kv_heads,),
-            *(out, cache, scales, batch.positions, batch.req_indices, batch.cu_seqlens_q, batch.block_table),
-            *(batch.block_table.shape[1], first, rows),
+            (query_blocks.shape[0] * self.spec.kv_heads,),
+            *(out, cache, scales, batch.block_table, query_blocks, batch.block_table.shape[1]),
             SHAPE=self._shape,
-            **self._prefill.constants,
-            **self._options,
+            BLOCK_M=tile.queries,
+            BLOCK_N=tile.keys,
+            **self._prefill_options,
         )
 
 
-def _narrowed(tile: PrefillTile, factor: int) -> PrefillTile:
-    """Warps share out the queries, so a tile with keys to spare gives those up first."""
+def _shrunk_prefill(tile: PrefillTile, factor: int) -> PrefillTile:
+    """The tile for heads `factor` times as wide. Warps divide the queries, so spare keys are given up first."""
     if factor > 1 and tile.keys >= max(tile.queries, 128):
         tile = replace(tile, queries=2 * tile.queries, keys=tile.keys // 2)
     return shrunk(tile, factor)

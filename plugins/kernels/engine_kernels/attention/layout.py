@@ -7,13 +7,13 @@ from engine.plugin import KVLayout
 
 
 def any_size(pool: Tensor) -> Tensor:
-    """Triton's AMD back end builds another kernel for tensors under 2 GiB. This rules that one out."""
+    """Marks a pool as larger than 2 GiB. Triton's AMD back end would build a second kernel for a smaller one."""
     pool.ptr_range = lambda: 2**63  # type: ignore[attr-defined]
     return pool
 
 
 class HeadMajor(KVLayout):
-    """[pages, vectors, page_size, size]: a program reads one head, so a head's part of a page is one run."""
+    """[pages, vectors, page_size, size]: a program reads one head, so a head's part of a page is contiguous."""
 
     name = "head-major"
 

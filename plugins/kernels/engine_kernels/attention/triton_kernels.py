@@ -1,352 +1,397 @@
-"""Grouped-query attention over a cache of [pages, 2 × kv_heads, page, size], keys first.
+"""Grouped-query attention over a paged cache of [blocks, 2 × kv_heads, page_size, head_size], keys first.
 
-qkv is [tokens, width] and out [tokens, heads, size]. Each key's page is looked up on its own, so tiles have
-nothing to do with the page size. Slots past a request's end are never loaded: they may hold NaN, which a weight
-of zero would not remove.
+qkv is [tokens, qkv_width] and out is [tokens, heads, head_size]. Each key's block is looked up on its own, so tiles are
+independent of the page size. Slots past a request's end or behind its window are never loaded: they may hold NaN, which
+a softmax weight of zero would not remove.
 """
 
 import triton
 import triton.language as tl
 
-from engine_kernels.attention.triton_rope import turned
-from engine_kernels.attention.triton_softmax import (
-    NO_SCORE,
-    accumulate,
-    find_block,
-    product,
-    split_context,
-    store_split,
-)
+from engine_kernels.attention.triton_metadata import load_kv_split, load_num_blocks, load_num_splits, load_query_block
+from engine_kernels.attention.triton_rope import norm_and_rope
+from engine_kernels.attention.triton_softmax import NO_SCORE, dot, initial_state, online_softmax, store_split
 from engine_kernels.triton_casts import from_cache, load_inside, to_cache
 
 
 @triton.jit
-def _turned(heads: tl.tensor, real: tl.tensor, gains: tl.tensor, angles: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    result = turned(heads, real, gains, angles, SHAPE.epsilon, SHAPE.size, SHAPE.rotary, SHAPE.block, False)
+def _load_heads(
+    heads: tl.tensor, real: tl.tensor, norm_weight: tl.tensor, rope: tl.tensor, position: tl.tensor, SHAPE: tl.constexpr
+) -> tl.tensor:
+    """Query or key heads after their norm and RoPE, in the model's dtype."""
+    cos_sin = None if rope is None else rope + tl.maximum(position, 0) * SHAPE.rotary_size
+    result = norm_and_rope(
+        heads, real, norm_weight, cos_sin, SHAPE.epsilon, SHAPE.head_size, SHAPE.rotary_size, SHAPE.head_block, False
+    )
     return result.to(heads.dtype.element_ty)
 
 
 @triton.jit
-def _key_offset(page: tl.tensor, place: tl.tensor, kv_head: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    return page.to(tl.int64) * (2 * SHAPE.to_values) + (kv_head * SHAPE.page + place.to(tl.int32)) * SHAPE.size
+def _key_offset(block_id: tl.tensor, offset: tl.tensor, kv_head: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    in_block = (kv_head * SHAPE.page_size + offset.to(tl.int32)) * SHAPE.head_size
+    return block_id.to(tl.int64) * (2 * SHAPE.value_offset) + in_block
 
 
 @triton.jit
-def _scales(cache_scales: tl.tensor, SHAPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """For the scores, and for the result."""
+def _load_scales(cache_scales: tl.tensor, SHAPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The scale of the scores, and that of the result."""
     if cache_scales is None:
-        return SHAPE.scale, 1.0
+        return SHAPE.qk_scale, 1.0
     else:
-        return SHAPE.scale * tl.load(cache_scales), tl.load(cache_scales + 1)
+        return SHAPE.qk_scale * tl.load(cache_scales), tl.load(cache_scales + 1)
 
 
 @triton.jit
-def _store(
+def _store_kv(
     token: tl.tensor,
     kv_heads: tl.tensor,
     real: tl.tensor,
-    gains: tl.tensor,
-    angles: tl.tensor,
+    norm_weight: tl.tensor,
+    rope: tl.tensor,
+    position: tl.tensor,
     cache: tl.tensor,
     cache_scales: tl.tensor,
     slot: tl.tensor,
     writes: tl.tensor,
     SHAPE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Puts these KV heads of a token, or one head of these tokens, in the cache, and returns them as it holds them."""
-    columns = tl.arange(0, SHAPE.block)[None, :]
-    own = token + (SHAPE.heads + kv_heads) * SHAPE.size
-    keys = to_cache(
-        _turned(own, real, None if gains is None else gains + SHAPE.size, angles, SHAPE), cache_scales, SHAPE
+    """Caches some KV heads of one token, or one head of some tokens. Returns the keys and values as they are stored."""
+    columns = tl.arange(0, SHAPE.head_block)[None, :]
+    inside = real & (columns < SHAPE.head_size)
+    source = token + (SHAPE.num_heads + kv_heads) * SHAPE.head_size
+    keys = _load_heads(
+        source, real, None if norm_weight is None else norm_weight + SHAPE.head_size, rope, position, SHAPE
     )
-    inside = real & (columns < SHAPE.size)
-    values = tl.load(own + SHAPE.kv_heads * SHAPE.size + columns, inside, 0)
+    keys = to_cache(keys, cache_scales, SHAPE)
+    values = tl.load(source + SHAPE.num_kv_heads * SHAPE.head_size + columns, inside, 0)
     values = to_cache(values, None if cache_scales is None else cache_scales + 1, SHAPE)
-    entries = cache + _key_offset(slot // SHAPE.page, slot % SHAPE.page, kv_heads, SHAPE) + columns
+    entries = cache + _key_offset(slot // SHAPE.page_size, slot % SHAPE.page_size, kv_heads, SHAPE) + columns
     tl.store(entries, keys, inside & writes)
-    tl.store(entries + SHAPE.to_values, values, inside & writes)
+    tl.store(entries + SHAPE.value_offset, values, inside & writes)
     return keys, values
 
 
 @triton.jit
-def _places(first: tl.tensor, end: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
-    """Past the end, the last key stands in, which spares the loads a mask."""
-    return tl.minimum(first + tl.arange(0, KEYS), tl.maximum(end - 1, 0)).to(tl.uint32)
+def _clamped_positions(first: tl.tensor, end: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
+    """A tile's key positions. Past the end, the last key stands in, which spares the loads a mask."""
+    return tl.minimum(first + tl.arange(0, BLOCK_N), tl.maximum(end - 1, 0)).to(tl.uint32)
 
 
 @triton.jit
-def _find_pages(
-    pages: tl.tensor, first: tl.tensor, end: tl.tensor, SHAPE: tl.constexpr, KEYS: tl.constexpr
+def _load_block_ids(
+    table_row: tl.tensor, first: tl.tensor, end: tl.tensor, SHAPE: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tl.tensor:
-    return tl.load(pages + _places(first, end, KEYS) // SHAPE.page)
+    return tl.load(table_row + _clamped_positions(first, end, BLOCK_N) // SHAPE.page_size)
 
 
 @triton.jit
 def _attend(
     state: tl.tuple,
     queries: tl.tensor,
-    last_seen: tl.tensor,
+    first_visible: tl.tensor,
+    last_visible: tl.tensor,
     source: tl.tuple,
-    ahead: tl.tensor,
+    block_ids: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
-    scale: tl.tensor,
+    qk_scale: tl.tensor,
     SHAPE: tl.constexpr,
-    KEYS: tl.constexpr,
-    FLIPPED: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Takes in the keys from start up to end. Without `last_seen`, they are whole tiles that every query sees.
+    """Runs the online softmax over the keys from `start` up to `end`, masked by the two bounds that are not None.
 
-    `ahead` holds the first tile's pages. Each further tile's are looked up while the keys before are on their way.
+    Without `last_visible`, the range must be whole tiles. `block_ids` are those of the first tile. Each further tile's
+    are looked up while the keys before it are in flight.
     """
-    highest, total, sums = state
-    cache, pages, kv_head = source
-    columns = tl.arange(0, SHAPE.block)[None, :]
-    for first in range(start, end, KEYS):
-        positions = first + tl.arange(0, KEYS)
-        places = positions.to(tl.uint32) if last_seen is None else _places(first, end, KEYS)
-        pointers = cache + _key_offset(ahead, places % SHAPE.page, kv_head, SHAPE)[:, None] + columns
-        keys = load_inside(pointers, columns < SHAPE.size, SHAPE.block == SHAPE.size)
-        values = load_inside(pointers + SHAPE.to_values, columns < SHAPE.size, SHAPE.block == SHAPE.size)
-        ahead = _find_pages(pages, first + KEYS, end, SHAPE, KEYS)
-        scores = product(queries, from_cache(keys, queries.dtype, SHAPE).T, None, FLIPPED)
-        if last_seen is not None:
-            scores = tl.where(positions[None, :] <= last_seen, scores, -float("inf"))
+    m_i, l_i, acc = state
+    cache, table_row, kv_head = source
+    columns = tl.arange(0, SHAPE.head_block)[None, :]
+    EVEN: tl.constexpr = SHAPE.head_block == SHAPE.head_size
+    for first in range(start, end, BLOCK_N):
+        positions = first + tl.arange(0, BLOCK_N)
+        loaded = positions.to(tl.uint32) if last_visible is None else _clamped_positions(first, end, BLOCK_N)
+        pointers = cache + _key_offset(block_ids, loaded % SHAPE.page_size, kv_head, SHAPE)[:, None] + columns
+        keys = load_inside(pointers, columns < SHAPE.head_size, EVEN)
+        values = load_inside(pointers + SHAPE.value_offset, columns < SHAPE.head_size, EVEN)
+        block_ids = _load_block_ids(table_row, first + BLOCK_N, end, SHAPE, BLOCK_N)
+        scores = dot(queries, from_cache(keys, queries.dtype, SHAPE).T, None, TRANSPOSED)
+        if last_visible is not None:
+            scores = tl.where(positions[None, :] <= last_visible, scores, -float("inf"))
+        if first_visible is not None:
+            scores = tl.where(positions[None, :] >= first_visible, scores, -float("inf"))
         values = from_cache(values, queries.dtype, SHAPE)
-        highest, total, sums = accumulate(highest, total, sums, scores, scale, values, FLIPPED)
-    return highest, total, sums
+        m_i, l_i, acc = online_softmax(m_i, l_i, acc, scores, qk_scale, values, TRANSPOSED)
+    return m_i, l_i, acc
 
 
 @triton.jit
-def _filled(rows: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """Repeated, until there are COUNT."""
+def _repeat_rows(rows: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Repeats the rows until there are COUNT."""
     repeats = tl.broadcast_to(rows[None, :, :], (COUNT // rows.shape[0], rows.shape[0], rows.shape[1]))
     return tl.reshape(repeats, (COUNT, rows.shape[1]))
 
 
-@triton.jit(do_not_specialize=["table_width", "most"])
+@triton.jit(do_not_specialize=["table_width"])
 def decode(
     qkv: tl.tensor,
     rope: tl.tensor,
-    gains: tl.tensor,
+    norm_weight: tl.tensor,
     cache: tl.tensor,
     cache_scales: tl.tensor,
     positions: tl.tensor,
-    slots: tl.tensor,
-    seats: tl.tensor,
-    table: tl.tensor,
-    context: tl.tensor,
-    parts: tl.tensor,
-    masses: tl.tensor,
+    slot_mapping: tl.tensor,
+    block_table: tl.tensor,
+    items: tl.tensor,
+    partial_out: tl.tensor,
+    partial_lse: tl.tensor,
     out: tl.tensor,
     table_width: tl.tensor,
-    most: tl.tensor,
     SHAPE: tl.constexpr,
-    MEMBERS: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
-    FLIPPED: tl.constexpr,
-    SHARES: tl.constexpr,
+    BLOCK_GROUP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> None:
-    """One-token rows. A program takes one split of a row's history for the query heads of one KV head.
+    """Split-KV attention for decode rows. The grid is (kv_heads × tiles of query heads, KV splits).
 
-    Those heads are the first MEMBERS rows of the dot, so the cache is read once. Norm, rope and the cache write
-    happen here too, since a launch costs more than they do. The first split starts from the new token itself, so
-    no program reads what another has just written.
+    A KV head's query heads are the first BLOCK_GROUP rows of a [BLOCK_M, BLOCK_N] dot, so the cache is read once. The
+    norm, RoPE and the cache write happen here too, since a launch costs more than they do. A row's first split starts
+    from the new token itself, in registers, so no program reads what another has just written.
     """
-    GROUP: tl.constexpr = SHAPE.heads // SHAPE.kv_heads
-    kv_head, tile = tl.program_id(0) % SHAPE.kv_heads, tl.program_id(0) // SHAPE.kv_heads
-    row, split = tl.program_id(1), tl.program_id(2)
-    position, slot, req_index = tl.load(positions + row), tl.load(slots + row), tl.load(seats + row)
-    count, span = split_context(position, context, most, SHARES, KEYS)
-    if split < count:
-        start, end = split * span, tl.minimum(split * span + span, position)
-        pages = table + req_index.to(tl.int64) * table_width
-        ahead = _find_pages(pages, start, end, SHAPE, KEYS)
-        token, angles = qkv + row * SHAPE.width, rope + tl.maximum(position, 0) * SHAPE.rotary
-        members = tile * QUERIES + tl.arange(0, MEMBERS)[:, None]
-        own = _turned(token + (kv_head * GROUP + members) * SHAPE.size, members < GROUP, gains, angles, SHAPE)
+    GROUP: tl.constexpr = SHAPE.num_heads // SHAPE.num_kv_heads
+    kv_head = tl.program_id(0) % SHAPE.num_kv_heads
+    tile = tl.program_id(0) // SHAPE.num_kv_heads
+    item = tl.program_id(1)
+    num_splits = load_num_splits(items, item)
+    if num_splits > 0:
+        split, row, req_index, position, start, end = load_kv_split(items, item)
+        slot = tl.load(slot_mapping + row)
+        table_row = block_table + req_index.to(tl.int64) * table_width
+        block_ids = _load_block_ids(table_row, start, end, SHAPE, BLOCK_N)
+        token = qkv + row * SHAPE.qkv_width
+        members = tile * BLOCK_M + tl.arange(0, BLOCK_GROUP)[:, None]
+        group = token + (kv_head * GROUP + members) * SHAPE.head_size
+        queries = _load_heads(group, members < GROUP, norm_weight, rope, position, SHAPE)
         writes = (split == 0) & (tile == 0) & (slot >= 0)
-        stored_key, stored_value = _store(
-            token, kv_head, split >= 0, gains, angles, cache, cache_scales, slot, writes, SHAPE
+        stored_key, stored_value = _store_kv(
+            token, kv_head, split >= 0, norm_weight, rope, position, cache, cache_scales, slot, writes, SHAPE
         )
-        key, value = from_cache(stored_key, tl.float32, SHAPE), from_cache(stored_value, tl.float32, SHAPE)
+        key = from_cache(stored_key, tl.float32, SHAPE)
+        value = from_cache(stored_value, tl.float32, SHAPE)
 
-        scale, value_scale = _scales(cache_scales, SHAPE)
-        queries, scores = _filled(own, QUERIES), _filled(tl.sum(own.to(tl.float32) * key, 1)[:, None], QUERIES)
-        highest = tl.where(split == 0, tl.reshape(scores, QUERIES) * scale, NO_SCORE)
-        total = tl.zeros((QUERIES,), tl.float32) + (split == 0)
-        sums = tl.zeros((QUERIES, SHAPE.block), tl.float32) + tl.where(split == 0, value, 0)
-        source, state = (cache, pages, kv_head), (highest, total, sums)
-        highest, total, sums = _attend(state, queries, end - 1, source, ahead, start, end, scale, SHAPE, KEYS, FLIPPED)
-        heads = tile * QUERIES + tl.arange(0, QUERIES)
+        qk_scale, value_scale = _load_scales(cache_scales, SHAPE)
+        scores = _repeat_rows(tl.sum(queries.to(tl.float32) * key, 1)[:, None], BLOCK_M)
+        queries = _repeat_rows(queries, BLOCK_M)
+        m_i = tl.where(split == 0, tl.reshape(scores, BLOCK_M) * qk_scale, NO_SCORE)
+        l_i = tl.zeros((BLOCK_M,), tl.float32) + (split == 0)
+        acc = tl.zeros((BLOCK_M, SHAPE.head_block), tl.float32) + tl.where(split == 0, value, 0)
+        source = (cache, table_row, kv_head)
+        m_i, l_i, acc = _attend(
+            (m_i, l_i, acc), queries, None, end - 1, source, block_ids, start, end, qk_scale, SHAPE, BLOCK_N, TRANSPOSED
+        )
+        in_group = tile * BLOCK_M + tl.arange(0, BLOCK_M)
+        heads = kv_head * GROUP + in_group
+        real = in_group < GROUP
+        state = (m_i, l_i, acc * value_scale)
         store_split(
-            parts,
-            masses,
-            out,
-            row * SHAPE.heads + kv_head * GROUP + heads,
-            heads < GROUP,
-            split,
-            count,
-            most,
-            highest,
-            total,
-            sums * value_scale,
-            SHAPE.size,
+            partial_out, partial_lse, out, item, row, num_splits, heads, real, state, SHAPE.num_heads, SHAPE.head_size
         )
 
 
-@triton.jit(do_not_specialize=["table_width", "most"])
+@triton.jit(do_not_specialize=["table_width"])
 def verify(
     qkv: tl.tensor,
     rope: tl.tensor,
-    gains: tl.tensor,
+    norm_weight: tl.tensor,
     cache: tl.tensor,
     cache_scales: tl.tensor,
     positions: tl.tensor,
-    slots: tl.tensor,
-    seats: tl.tensor,
-    table: tl.tensor,
-    context: tl.tensor,
-    parts: tl.tensor,
-    masses: tl.tensor,
+    slot_mapping: tl.tensor,
+    block_table: tl.tensor,
+    items: tl.tensor,
+    partial_out: tl.tensor,
+    partial_lse: tl.tensor,
     out: tl.tensor,
     table_width: tl.tensor,
-    most: tl.tensor,
     SHAPE: tl.constexpr,
-    RUN: tl.constexpr,
-    RUN_BLOCK: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
-    FLIPPED: tl.constexpr,
-    SHARES: tl.constexpr,
+    QUERY_LEN: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> None:
-    """As `decode`, for rows of RUN tokens. The rows of the dot are (token, head) pairs, where `decode` has spare ones.
+    """As `decode`, for verify rows of QUERY_LEN tokens. The dot's rows are (token, head) pairs.
 
-    The last split writes the new tokens and reads them back with its keys: a second dot would spill registers. Every
-    tile of queries writes them, with the same values, so no program waits for another.
+    A row's last split caches the new tokens and reads them back with its keys: a second dot would spill registers.
+    Every tile of queries writes them, with the same values, so no program waits for another.
     """
-    GROUP: tl.constexpr = SHAPE.heads // SHAPE.kv_heads
-    kv_head, tile = tl.program_id(0) % SHAPE.kv_heads, tl.program_id(0) // SHAPE.kv_heads
-    row, split = tl.program_id(1), tl.program_id(2)
-    position, req_index = tl.load(positions + row * RUN), tl.load(seats + row)
-    count, span = split_context(position, context, most, SHARES, KEYS)
-    if split < count:
-        pairs = tile * QUERIES + tl.arange(0, QUERIES)
-        tokens, heads = row * RUN + tl.minimum(pairs // GROUP, RUN - 1), kv_head * GROUP + pairs % GROUP
-        real, last_seen = pairs < RUN * GROUP, tl.maximum(tl.load(positions + tokens), position)[:, None]
-        own, angles = qkv + tokens * SHAPE.width + heads * SHAPE.size, rope + tl.maximum(last_seen, 0) * SHAPE.rotary
-        queries = _turned(own[:, None], real[:, None], gains, angles, SHAPE)
-        start, end = split * span, split * span + span
-        if split == count - 1:
-            new = row * RUN + tl.arange(0, RUN_BLOCK)[:, None]
-            inside = new < row * RUN + RUN
-            theirs, slot = tl.load(positions + new, inside, -1), tl.load(slots + new, inside, -1)
-            their_angles = rope + tl.maximum(theirs, 0) * SHAPE.rotary
-            _store(
-                qkv + new * SHAPE.width, kv_head, slot >= 0, gains, their_angles, cache, cache_scales, slot, True, SHAPE
+    GROUP: tl.constexpr = SHAPE.num_heads // SHAPE.num_kv_heads
+    HEADS: tl.constexpr = QUERY_LEN * SHAPE.num_heads
+    kv_head = tl.program_id(0) % SHAPE.num_kv_heads
+    tile = tl.program_id(0) // SHAPE.num_kv_heads
+    item = tl.program_id(1)
+    num_splits = load_num_splits(items, item)
+    if num_splits > 0:
+        split, row, req_index, position, start, end = load_kv_split(items, item)
+        pairs = tile * BLOCK_M + tl.arange(0, BLOCK_M)
+        real = pairs < QUERY_LEN * GROUP
+        in_row = tl.minimum(pairs // GROUP, QUERY_LEN - 1)
+        tokens = row * QUERY_LEN + in_row
+        heads = kv_head * GROUP + pairs % GROUP
+        query_positions = tl.maximum(tl.load(positions + tokens), position)[:, None]  # padding acts as the first token
+        pointers = qkv + tokens * SHAPE.qkv_width + heads * SHAPE.head_size
+        queries = _load_heads(pointers[:, None], real[:, None], norm_weight, rope, query_positions, SHAPE)
+        if split == num_splits - 1:
+            new = row * QUERY_LEN + tl.arange(0, BLOCK_TOKENS)[:, None]
+            inside = new < (row + 1) * QUERY_LEN
+            new_positions = tl.load(positions + new, inside, -1)
+            slots = tl.load(slot_mapping + new, inside, -1)
+            new_qkv = qkv + new * SHAPE.qkv_width
+            _store_kv(
+                new_qkv, kv_head, slots >= 0, norm_weight, rope, new_positions, cache, cache_scales, slots, True, SHAPE
             )
-            end = tl.max(theirs) + 1
+            end = tl.max(new_positions) + 1
         tl.debug_barrier()
 
-        scale, value_scale = _scales(cache_scales, SHAPE)
-        highest = tl.full((QUERIES,), NO_SCORE, tl.float32)
-        total = tl.zeros((QUERIES,), tl.float32) + (position < 0)  # a padding row has no keys
-        sums, pages = tl.zeros((QUERIES, SHAPE.block), tl.float32), table + req_index.to(tl.int64) * table_width
-        seen, ahead = tl.minimum(last_seen, end - 1), _find_pages(pages, start, end, SHAPE, KEYS)
-        source, state = (cache, pages, kv_head), (highest, total, sums)
-        highest, total, sums = _attend(state, queries, seen, source, ahead, start, end, scale, SHAPE, KEYS, FLIPPED)
-        places = tokens * SHAPE.heads + heads
-        store_split(
-            parts, masses, out, places, real, split, count, most, highest, total, sums * value_scale, SHAPE.size
+        qk_scale, value_scale = _load_scales(cache_scales, SHAPE)
+        table_row = block_table + req_index.to(tl.int64) * table_width
+        m_i, l_i, acc = _attend(
+            initial_state(BLOCK_M, SHAPE.head_block),
+            queries,
+            query_positions + 1 - SHAPE.window if SHAPE.window > 0 else None,
+            tl.minimum(query_positions, end - 1),
+            (cache, table_row, kv_head),
+            _load_block_ids(table_row, start, end, SHAPE, BLOCK_N),
+            start,
+            end,
+            qk_scale,
+            SHAPE,
+            BLOCK_N,
+            TRANSPOSED,
         )
+        heads += in_row * SHAPE.num_heads
+        state = (m_i, l_i, acc * value_scale)
+        store_split(partial_out, partial_lse, out, item, row, num_splits, heads, real, state, HEADS, SHAPE.head_size)
 
 
 @triton.jit(do_not_specialize=["first_token"])
-def turn_and_store(
+def rope_and_cache(
     qkv: tl.tensor,
     rope: tl.tensor,
-    gains: tl.tensor,
+    norm_weight: tl.tensor,
     cache: tl.tensor,
     cache_scales: tl.tensor,
     positions: tl.tensor,
-    slots: tl.tensor,
+    slot_mapping: tl.tensor,
     out: tl.tensor,
     first_token: tl.tensor,
     SHAPE: tl.constexpr,
-    AT_ONCE: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
 ) -> None:
-    """Before `prefill`, AT_ONCE heads of a token a program. The turned queries wait in `out` for their results."""
-    QUERY_TILES: tl.constexpr = (SHAPE.heads + AT_ONCE - 1) // AT_ONCE
-    token, tile = first_token + tl.program_id(0), tl.program_id(1)
-    own, angles = qkv + token * SHAPE.width, rope + tl.load(positions + token) * SHAPE.rotary
-    heads, columns = tile * AT_ONCE + tl.arange(0, AT_ONCE)[:, None], tl.arange(0, SHAPE.block)[None, :]
+    """The norm, RoPE and cache write before `prefill`. The grid is (tokens, tiles of query heads and of KV heads).
+
+    The queries go to `out`, where `prefill` replaces them with its results. A padding token gets zeros there.
+    """
+    QUERY_TILES: tl.constexpr = (SHAPE.num_heads + BLOCK_HEADS - 1) // BLOCK_HEADS
+    token = first_token + tl.program_id(0)
+    tile = tl.program_id(1)
+    source = qkv + token * SHAPE.qkv_width
+    position = tl.load(positions + token)
+    heads = tile * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    columns = tl.arange(0, SHAPE.head_block)[None, :]
     if tile < QUERY_TILES:
-        queries = _turned(own + heads * SHAPE.size, heads < SHAPE.heads, gains, angles, SHAPE)
-        places = (token * SHAPE.heads + heads) * SHAPE.size + columns
-        tl.store(out + places, queries, (heads < SHAPE.heads) & (columns < SHAPE.size))
+        real = heads < SHAPE.num_heads
+        queries = _load_heads(source + heads * SHAPE.head_size, real, norm_weight, rope, position, SHAPE)
+        offsets = (token * SHAPE.num_heads + heads) * SHAPE.head_size + columns
+        tl.store(out + offsets, tl.where(position >= 0, queries, 0), real & (columns < SHAPE.head_size))
     else:
-        heads -= QUERY_TILES * AT_ONCE
-        _store(
-            own, heads, heads < SHAPE.kv_heads, gains, angles, cache, cache_scales, tl.load(slots + token), True, SHAPE
-        )
+        heads -= QUERY_TILES * BLOCK_HEADS
+        real = heads < SHAPE.num_kv_heads
+        slot = tl.load(slot_mapping + token)
+        _store_kv(source, heads, real, norm_weight, rope, position, cache, cache_scales, slot, slot >= 0, SHAPE)
 
 
-@triton.jit(do_not_specialize=["table_width", "first_row", "rows"])
+@triton.jit
+def _attend_masked(
+    state: tl.tuple,
+    queries: tl.tensor,
+    query_positions: tl.tensor,
+    source: tl.tuple,
+    start: tl.tensor,
+    end: tl.tensor,
+    qk_scale: tl.tensor,
+    SHAPE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """`_attend` for prefill, under the causal mask and the window's."""
+    block_ids = _load_block_ids(source[1], start, end, SHAPE, BLOCK_N)
+    first = query_positions + 1 - SHAPE.window if SHAPE.window > 0 else None
+    last = tl.minimum(query_positions, end - 1) if SHAPE.window > 0 else query_positions
+    return _attend(state, queries, first, last, source, block_ids, start, end, qk_scale, SHAPE, BLOCK_N, False)
+
+
+@triton.jit(do_not_specialize=["table_width"])
 def prefill(
     out: tl.tensor,
     cache: tl.tensor,
     cache_scales: tl.tensor,
-    positions: tl.tensor,
-    seats: tl.tensor,
-    starts: tl.tensor,
-    table: tl.tensor,
+    block_table: tl.tensor,
+    items: tl.tensor,
     table_width: tl.tensor,
-    first_row: tl.tensor,
-    rows: tl.tensor,
     SHAPE: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    """Rows of several tokens. A program takes QUERIES (token, head) pairs of one row and one KV head.
+    """Flash attention for prefill rows, from the queries in `out`. The grid is (query blocks × kv_heads,).
 
-    Packing a group's heads into the tile fills it whatever the group size, and keeps its tokens close
-    together, so few key tiles need the causal mask. The last blocks have the most keys, so they start first.
-    Heads vary fastest, so a card that deals programs to its dies in turn keeps each head's keys in few of their caches.
+    A block is BLOCK_M (token, head) pairs of one row and one KV head. Packing a group's heads fills the tile whatever
+    the group size, and keeps its tokens close together, so few key tiles need a mask. KV heads vary fastest, so a card
+    that deals programs to its XCDs in turn keeps each head's keys in few of their L2 caches.
     """
-    GROUP: tl.constexpr = SHAPE.heads // SHAPE.kv_heads
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    kv_head = program % SHAPE.kv_heads
-    row, block = find_block(starts, first_row, rows, program // SHAPE.kv_heads, GROUP, QUERIES)
-    start = tl.load(starts + row)
-    pairs = (tl.load(starts + row + 1) - start) * GROUP
-    if block * QUERIES < pairs:
-        index = block * QUERIES + tl.arange(0, QUERIES)[:, None]
-        columns = tl.arange(0, SHAPE.block)[None, :]
-        places = out + ((start + index // GROUP) * SHAPE.heads + kv_head * GROUP + index % GROUP) * SHAPE.size + columns
-        inside = (index < pairs) & (columns < SHAPE.size)
-        queries = tl.load(places, inside, 0)
+    GROUP: tl.constexpr = SHAPE.num_heads // SHAPE.num_kv_heads
+    kv_head = tl.program_id(0) % SHAPE.num_kv_heads
+    item = tl.program_id(0) // SHAPE.num_kv_heads
+    if load_num_blocks(items, item) > 0:
+        block, _, req_index, context_len, first_token, query_len = load_query_block(items, item)
+        pairs = block * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+        columns = tl.arange(0, SHAPE.head_block)[None, :]
+        heads = (first_token + pairs // GROUP) * SHAPE.num_heads + kv_head * GROUP + pairs % GROUP
+        pointers = out + heads * SHAPE.head_size + columns
+        inside = (pairs < query_len * GROUP) & (columns < SHAPE.head_size)
+        queries = tl.load(pointers, inside, 0)
 
-        history = tl.load(positions + start)
-        seen_by_all = (history + block * QUERIES // GROUP + 1) // KEYS * KEYS
-        end = history + (tl.minimum(block * QUERIES + QUERIES, pairs) - 1) // GROUP + 1
-        pages = table + tl.load(seats + row).to(tl.int64) * table_width
-        ahead = _find_pages(pages, 0, end, SHAPE, KEYS)
-        scale, value_scale = _scales(cache_scales, SHAPE)
-        highest = tl.full((QUERIES,), NO_SCORE, tl.float32)
-        total, sums = tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, SHAPE.block), tl.float32)
-        source, state = (cache, pages, kv_head), (highest, total, sums)
-        state = _attend(state, queries, None, source, ahead, 0, seen_by_all, scale, SHAPE, KEYS, False)
-        own, ahead = history + index // GROUP, _find_pages(pages, seen_by_all, end, SHAPE, KEYS)
-        _, total, sums = _attend(state, queries, own, source, ahead, seen_by_all, end, scale, SHAPE, KEYS, False)
-        tl.store(places, sums * (value_scale / total)[:, None], inside)
+        first_position = context_len + block * BLOCK_M // GROUP
+        end = context_len + tl.minimum(((block + 1) * BLOCK_M - 1) // GROUP + 1, query_len)
+        query_positions = context_len + pairs // GROUP
+        table_row = block_table + req_index.to(tl.int64) * table_width
+        source = (cache, table_row, kv_head)
+        qk_scale, value_scale = _load_scales(cache_scales, SHAPE)
+        state = initial_state(BLOCK_M, SHAPE.head_block)
+
+        # Every query sees the keys from `low` up to `high`, so those need no mask.
+        high = (first_position + 1) // BLOCK_N * BLOCK_N
+        if SHAPE.window > 0:
+            query_positions = tl.minimum(query_positions, end - 1)
+            start = tl.maximum(first_position + 1 - SHAPE.window, 0)
+            low = start + tl.cdiv(tl.maximum(end - SHAPE.window, 0) - start, BLOCK_N) * BLOCK_N
+            low = tl.minimum(low, end)
+            high = low + tl.maximum(first_position + 1 - low, 0) // BLOCK_N * BLOCK_N
+            state = _attend_masked(state, queries, query_positions, source, start, low, qk_scale, SHAPE, BLOCK_N)
+        else:
+            low = 0
+        block_ids = _load_block_ids(table_row, low, end, SHAPE, BLOCK_N)
+        state = _attend(state, queries, None, None, source, block_ids, low, high, qk_scale, SHAPE, BLOCK_N, False)
+        _, l_i, acc = _attend_masked(state, queries, query_positions, source, high, end, qk_scale, SHAPE, BLOCK_N)
+        tl.store(pointers, acc * (value_scale / l_i)[:, None], inside)
 
 
 @triton.jit
 def gate_output(qkv: tl.tensor, out: tl.tensor, SHAPE: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    """Multiplies the results by the sigmoid of the gates at the end of qkv."""
-    WIDTH: tl.constexpr = SHAPE.heads * SHAPE.size
-    token, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    gates = tl.load(qkv + (token + 1) * SHAPE.width - WIDTH + columns, columns < WIDTH, 0).to(tl.float32)
-    places = out + token * WIDTH + columns
-    tl.store(places, tl.load(places, columns < WIDTH, 0).to(tl.float32) * tl.sigmoid(gates), columns < WIDTH)
+    """Multiplies `out` by the sigmoid of the gates at the end of qkv. The grid is (tokens, tiles of BLOCK columns)."""
+    WIDTH: tl.constexpr = SHAPE.num_heads * SHAPE.head_size
+    token = tl.program_id(0)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    gates = tl.load(qkv + (token + 1) * SHAPE.qkv_width - WIDTH + columns, columns < WIDTH, 0).to(tl.float32)
+    pointers = out + token * WIDTH + columns
+    tl.store(pointers, tl.load(pointers, columns < WIDTH, 0).to(tl.float32) * tl.sigmoid(gates), columns < WIDTH)

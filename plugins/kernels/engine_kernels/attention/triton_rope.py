@@ -1,43 +1,48 @@
-"""Rope, with the norm that may precede it."""
+"""RoPE, with the RMS norm of each head that may precede it."""
 
 import triton
 import triton.language as tl
 
 
 @triton.jit
-def turned(
+def norm_and_rope(
     heads: tl.tensor,
     real: tl.tensor,
-    gains: tl.tensor,
-    angles: tl.tensor,
+    norm_weight: tl.tensor,
+    cos_sin: tl.tensor,
     EPSILON: tl.constexpr,
     SIZE: tl.constexpr,
     ROTARY: tl.constexpr,
     BLOCK: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ) -> tl.tensor:
-    """The heads that start at the pointers [n, 1], after the norm (if there are `gains`) and rope, in fp32.
+    """Loads the heads at the pointers [n, 1], and returns [n, BLOCK] in fp32. `norm_weight` may be None, and ROTARY 0.
 
-    Each element's partner is loaded a second time, and angles and gains once for each head. That is cheaper than
-    moving them between threads.
+    Each element's partner is loaded a second time, and `cos_sin` and the norm weight once for each head. That is
+    cheaper than moving them between threads.
     """
     HALF: tl.constexpr = ROTARY // 2
     columns = tl.broadcast_to(tl.arange(0, BLOCK)[None, :], (heads + tl.arange(0, BLOCK)[None, :]).shape)
-    if INTERLEAVED:
-        low, partners, pairs = columns % 2 == 0, columns ^ 1, columns // 2
-    else:
-        low = columns < HALF
-        partners = tl.where(low, columns + HALF, columns - HALF)
-        pairs = tl.where(low, columns, partners)
-    turns = columns < ROTARY
-    own = tl.load(heads + columns, real & (columns < SIZE), 0).to(tl.float32)
-    other = tl.load(heads + partners, real & turns, 0).to(tl.float32)
-    cos, sin = tl.load(angles + pairs, turns, 1), tl.load(angles + HALF + pairs, turns, 0)
-    sin = tl.where(low, -sin, sin)
-    if gains is not None:
-        cos *= tl.load(gains + columns, columns < SIZE, 0)
-        sin *= tl.load(gains + partners, turns, 0)
-    result = own * cos + other * sin
-    if gains is not None:
-        result *= tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / SIZE + EPSILON)
+    x = tl.load(heads + columns, real & (columns < SIZE), 0).to(tl.float32)
+    result = x
+    if norm_weight is not None:
+        result *= tl.load(norm_weight + columns, columns < SIZE, 0)
+    if ROTARY > 0:
+        if INTERLEAVED:
+            is_first = columns % 2 == 0
+            partners = columns ^ 1
+            pairs = columns // 2
+        else:
+            is_first = columns < HALF
+            partners = tl.where(is_first, columns + HALF, columns - HALF)
+            pairs = tl.where(is_first, columns, partners)
+        rotates = columns < ROTARY
+        partner = tl.load(heads + partners, real & rotates, 0).to(tl.float32)
+        cos = tl.load(cos_sin + pairs, rotates, 1)
+        sin = tl.load(cos_sin + HALF + pairs, rotates, 0)
+        if norm_weight is not None:
+            partner *= tl.load(norm_weight + partners, rotates, 0)
+        result = result * cos + partner * tl.where(is_first, -sin, sin)
+    if norm_weight is not None:
+        result *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + EPSILON)
     return result

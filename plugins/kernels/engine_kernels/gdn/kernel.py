@@ -1,12 +1,15 @@
-"""Launches the gated delta rule: a fused kernel for one-token rows, one for drafts, and chunks for the rest."""
+"""Launches the gated delta rule: the recurrent form for decode and verify rows, the chunked form for prefill rows."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from engine.plugin import Batch, DeltaRuleKernel, DeltaRuleSpec, DeltaRuleWeights
+from engine_kernels.attention import metadata
 from engine_kernels.attention.layout import any_size
+from engine_kernels.attention.options import compiler_options
 from engine_kernels.chip import Chip
 from engine_kernels.gdn import triton_chunks, triton_steps
 from engine_kernels.launcher import launch
@@ -14,14 +17,15 @@ from engine_kernels.tiles import ceil_div, dot_size, shrunk
 from engine_kernels.tuning import MANY_TOKENS, Tiled
 
 _SMALLEST_BLOCK = 64  # with values 16 wide, what Triton 3.6 builds for Hopper is wrong, and can fault
-_CONVOLVED_AT_ONCE = 32  # tokens
+_CONV_TOKENS = 32  # to a tile
 _ALIGNMENT = 32  # elements, so that the next slot's loads stay wide
-_AT_ONCE = 1024  # elements, in the kernels that only move them
+_ELEMENTWISE_BLOCK = 1024
+_PROGRAMS_PER_UNIT = 8  # in a captured prefill, where more would mostly find nothing to do
 
 
 @dataclass(frozen=True)
 class Shape:
-    """The kernels' constants. A block is its size, padded for a dot."""
+    """The kernels' compile-time constants. A block is the size before it, padded for a dot."""
 
     key_heads: int
     value_heads: int
@@ -29,29 +33,39 @@ class Shape:
     key_block: int
     value_size: int
     value_block: int
-    taps: int
-    channels: int
+    conv_kernel: int
+    conv_dim: int
     width: int
-    ring: int
-    """Where in a slot the convolution's inputs start."""
-    lines: int
-    notes: int
-    """Where the notes on drafts start."""
-    slot: int
+    conv_offset: int
+    """Where in a slot the conv state starts."""
+    conv_len: int
+    pending_offset: int
+    """Where in a slot the draft tokens' pending updates start."""
+    slot_size: int
     epsilon: float
+
+
+class _WorkLists(NamedTuple):
+    """A step's prefill rows, as query blocks of three sizes."""
+
+    conv_tiles: Tensor
+    chunks: Tensor
+    rows: Tensor
 
 
 class DeltaRule(Tiled, DeltaRuleKernel):
     name = "delta rule"
     variants = (1, 2)
     verifies = True
+    captures_prefill = True
 
     def __init__(self, spec: DeltaRuleSpec, chip: Chip) -> None:
         super().__init__(spec)
         self._chip = chip
-        ring = spec.value_heads * spec.key_size * spec.value_size
-        notes = ring + (spec.taps + spec.drafts) * spec.channels
-        noted = spec.drafts * spec.value_heads * (spec.key_size + spec.value_size + 1)
+        conv_offset = spec.value_heads * spec.key_size * spec.value_size
+        conv_len = spec.taps + spec.drafts
+        pending_offset = conv_offset + conv_len * spec.channels
+        pending_size = spec.drafts * spec.value_heads * (spec.key_size + spec.value_size + 1)
         self._shape = Shape(
             key_heads=spec.key_heads,
             value_heads=spec.value_heads,
@@ -59,17 +73,17 @@ class DeltaRule(Tiled, DeltaRuleKernel):
             key_block=max(dot_size(spec.key_size), _SMALLEST_BLOCK),
             value_size=spec.value_size,
             value_block=max(dot_size(spec.value_size), _SMALLEST_BLOCK),
-            taps=spec.taps,
-            channels=spec.channels,
+            conv_kernel=spec.taps,
+            conv_dim=spec.channels,
             width=spec.width,
-            ring=ring,
-            lines=spec.taps + spec.drafts,
-            notes=notes,
-            slot=notes + ceil_div(noted, _ALIGNMENT) * _ALIGNMENT,
+            conv_offset=conv_offset,
+            conv_len=conv_len,
+            pending_offset=pending_offset,
+            slot_size=pending_offset + ceil_div(pending_size, _ALIGNMENT) * _ALIGNMENT,
             epsilon=spec.norm.epsilon,
         )
         self._tile = shrunk(chip.tiles.delta, self._shape.key_block * spec.dtype.itemsize // 256)
-        self._options = chip.tiles.dot_options
+        self._options = compiler_options(self._tile, chip)
 
     def _tiles_in_use(self) -> dict[str, int]:
         return {"delta": MANY_TOKENS}
@@ -78,86 +92,113 @@ class DeltaRule(Tiled, DeltaRuleKernel):
         return f"{self._tile} {self._options}"
 
     def allocate(self, slots: int, device: torch.device) -> Tensor:
-        return any_size(torch.empty(slots, self._shape.slot, dtype=torch.float32, device=device))
+        return any_size(torch.empty(slots, self._shape.slot_size, dtype=torch.float32, device=device))
+
+    def prepare(self, batch: Batch) -> _WorkLists | None:
+        if not metadata.max_prefill_rows(batch):
+            return None
+        sizes = (_CONV_TOKENS, self._tile.tokens, batch.positions.shape[0])
+        return _WorkLists(*(metadata.list_query_blocks(batch, size) for size in sizes))
 
     def __call__(self, x: Tensor, weights: DeltaRuleWeights, states: Tensor, batch: Batch) -> Tensor:
         out = x.new_empty(x.shape[0], self.spec.value_heads * self.spec.value_size)
         if batch.drafts:
-            launch(
-                triton_steps.verify_delta,
-                (self.spec.value_heads, batch.req_indices.shape[0]),
-                *(x, weights.convolution, weights.log_rate, weights.bias, weights.norm),
-                *(states, batch.positions, batch.req_indices, batch.accepted, out),
-                SHAPE=self._shape,
-                DRAFTS=batch.drafts,
-                num_warps=self._tile.step_warps,
-                num_stages=1,
-            )
+            self._verify(x, weights, states, batch, out)
             return out
-        heads, results = self.spec.value_heads, torch.empty_like(out)
-        if batch.num_decodes:
-            half = self._shape.value_block // 2
-            launch(
-                triton_steps.step_delta,
-                (heads * ceil_div(self.spec.value_size, half), batch.num_decodes),
-                *(x, weights.convolution, weights.log_rate, weights.bias),
-                *(states, batch.positions, batch.req_indices, results),
-                SHAPE=self._shape,
-                COLUMNS=half,
-                num_warps=max(self._tile.step_warps // 2, 1),
-            )
-        if x.shape[0] > batch.num_decodes:
-            self._run_chunks(x, self._convolve(x, weights, states, batch), weights, states, batch, results)
-        at_once = max(_AT_ONCE // self._shape.value_block, 1)
-        grid = (x.shape[0], ceil_div(heads, at_once))
-        launch(triton_chunks.gated_norm, grid, results, x, weights.norm, out, SHAPE=self._shape, AT_ONCE=at_once)
+        results = torch.empty_like(out)
+        if metadata.max_decode_rows(batch):
+            self._decode(x, weights, states, batch, results)
+        if work := batch.prepared(self):
+            qkv = self._convolve(x, weights, states, batch, work)
+            self._run_chunks(x, qkv, weights, states, batch, work, results)
+        block_heads = max(_ELEMENTWISE_BLOCK // self._shape.value_block, 1)
+        launch(
+            triton_chunks.gated_norm,
+            (x.shape[0], ceil_div(self.spec.value_heads, block_heads)),
+            *(results, x, weights.norm, batch.positions, out),
+            SHAPE=self._shape,
+            BLOCK_HEADS=block_heads,
+        )
         return out
 
-    def _convolve(self, x: Tensor, weights: DeltaRuleWeights, states: Tensor, batch: Batch) -> Tensor:
-        spec, first = self.spec, batch.num_decodes
-        rows, mixed = batch.req_indices.shape[0] - first, x.new_empty(x.shape[0], spec.channels)
-        where = (states, batch.positions, batch.req_indices, batch.cu_seqlens_q)
-        for keyed, heads in ((True, 2 * spec.key_heads), (False, spec.value_heads)):
-            grid = ((x.shape[0] - first) // _CONVOLVED_AT_ONCE + rows, heads)
-            given = (x, weights.convolution, *where, mixed, first, rows)
+    def _grid(self, batch: Batch, tiles: int, max_items: int) -> tuple[int, int]:
+        """The grid for items of `tiles` programs each. A captured step gets just enough programs to fill the card."""
+        if batch.counts is None:
+            return tiles, max_items
+        return tiles, min(max_items, ceil_div(self._chip.target.compute_units * _PROGRAMS_PER_UNIT, tiles))
+
+    def _verify(self, x: Tensor, weights: DeltaRuleWeights, states: Tensor, batch: Batch, out: Tensor) -> None:
+        launch(
+            triton_steps.verify_delta,
+            (self.spec.value_heads, batch.req_indices.shape[0]),
+            *(x, weights.convolution, weights.log_rate, weights.bias, weights.norm),
+            *(states, batch.positions, batch.req_indices, batch.accepted, out),
+            SHAPE=self._shape,
+            DRAFTS=batch.drafts,
+            num_warps=self._tile.step_warps,
+            num_stages=1,
+        )
+
+    def _decode(self, x: Tensor, weights: DeltaRuleWeights, states: Tensor, batch: Batch, results: Tensor) -> None:
+        block_v = self._shape.value_block // 2
+        tiles = self.spec.value_heads * ceil_div(self.spec.value_size, block_v)
+        launch(
+            triton_steps.decode_delta,
+            self._grid(batch, tiles, metadata.max_decode_rows(batch)),
+            *(x, weights.convolution, weights.log_rate, weights.bias),
+            *(states, batch.positions, batch.req_indices, results, *metadata.num_decodes(batch)),
+            SHAPE=self._shape,
+            BLOCK_V=block_v,
+            num_warps=max(self._tile.step_warps // 2, 1),
+        )
+
+    def _convolve(self, x: Tensor, weights: DeltaRuleWeights, states: Tensor, batch: Batch, work: _WorkLists) -> Tensor:
+        spec = self.spec
+        qkv = x.new_empty(x.shape[0], spec.channels)
+        for is_qk, heads in ((True, 2 * spec.key_heads), (False, spec.value_heads)):
             launch(
-                triton_chunks.convolve,
-                grid,
-                *given,
+                triton_chunks.prefill_conv,
+                self._grid(batch, heads, work.conv_tiles.shape[0]),
+                *(x, weights.convolution, states, work.conv_tiles, qkv),
                 SHAPE=self._shape,
-                KEYED=keyed,
-                TOKENS=_CONVOLVED_AT_ONCE,
+                IS_QK=is_qk,
+                BLOCK_T=_CONV_TOKENS,
                 num_warps=8,
             )
-        grid = (rows, ceil_div(spec.channels, _AT_ONCE))
-        launch(triton_chunks.remember_inputs, grid, x, *where, first, SHAPE=self._shape, BLOCK=_AT_ONCE)
-        return mixed
+        grid = self._grid(batch, ceil_div(spec.channels, _ELEMENTWISE_BLOCK), work.rows.shape[0])
+        launch(triton_chunks.update_conv_state, grid, x, states, work.rows, SHAPE=self._shape, BLOCK=_ELEMENTWISE_BLOCK)
+        return qkv
 
     def _run_chunks(
-        self, x: Tensor, mixed: Tensor, weights: DeltaRuleWeights, states: Tensor, batch: Batch, results: Tensor
+        self,
+        x: Tensor,
+        qkv: Tensor,
+        weights: DeltaRuleWeights,
+        states: Tensor,
+        batch: Batch,
+        work: _WorkLists,
+        results: Tensor,
     ) -> None:
-        spec, tile, first = self.spec, self._tile, batch.num_decodes
-        tokens, heads, rows = x.shape[0], spec.value_heads, batch.req_indices.shape[0] - first
-        sizes = (spec.key_size, spec.value_size, tile.tokens)
-        solved = (
-            x.new_empty(tokens, heads, dtype=torch.float32),
-            *(x.new_empty(tokens, heads, size) for size in sizes),
-        )
+        spec = self.spec
+        tile = self._tile
+        heads = spec.value_heads
+        g = x.new_empty(x.shape[0], heads, dtype=torch.float32)
+        w, u, qk = (x.new_empty(x.shape[0], heads, size) for size in (spec.key_size, spec.value_size, tile.tokens))
         launch(
             triton_chunks.solve_chunks,
-            ((tokens - first) // tile.tokens + rows, heads),
-            *(x, mixed, weights.log_rate, weights.bias, batch.cu_seqlens_q, *solved, first, rows),
+            (heads, work.chunks.shape[0]),
+            *(x, qkv, weights.log_rate, weights.bias, work.chunks, g, w, u, qk),
             SHAPE=self._shape,
-            TOKENS=tile.tokens,
-            num_warps=tile.warps,
-            num_stages=1,
-            **self._options,
+            CHUNK=tile.tokens,
+            **(self._options | {"num_stages": 1}),
         )
+        column_tiles = ceil_div(spec.value_size, tile.columns)
         launch(
             triton_chunks.scan_chunks,
-            (ceil_div(spec.value_size, tile.columns), heads, rows),
-            *(mixed, *solved, states, batch.positions, batch.req_indices, batch.cu_seqlens_q, results, first),
+            (column_tiles, heads, self._grid(batch, column_tiles * heads, work.rows.shape[0])[1]),
+            *(qkv, g, w, u, qk, states, work.rows, results),
             SHAPE=self._shape,
-            **tile.constants,
+            CHUNK=tile.tokens,
+            BLOCK_V=tile.columns,
             **self._options,
         )

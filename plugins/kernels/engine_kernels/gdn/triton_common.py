@@ -1,9 +1,13 @@
-"""What the gated delta rule's kernels share. x is [tokens, width] and out [tokens, value_heads, value].
+"""What the gated delta rule's kernels share. x is [tokens, width] and out is [tokens, value_heads, value_size].
 
-A slot of `states` holds S as [value_heads, key, value], then the convolution's recent inputs as [lines, channels].
-Those are a ring, indexed by position: a step writes only lines that it does not read, so programs that share
-a key head cannot disturb each other, and a rejected draft's line is simply written again. Last come the notes on
-drafts, [value_heads, drafts, key + value + 1]: each one's k, its update and its decay, which is all that S needs.
+A slot of `states` has three parts:
+
+- The recurrent state S, as [value_heads, key_size, value_size].
+- The conv state: the convolution's recent inputs, as [conv_len, conv_dim]. It is a ring buffer indexed by position. A
+  step writes only entries that it does not read, so programs that share a key head cannot disturb each other, and a
+  rejected draft token's entry is simply overwritten.
+- The pending updates of draft tokens, as [value_heads, drafts, key_size + value_size + 1]: each one's k, its delta and
+  its decay, which is all that S needs once the token is accepted.
 """
 
 import triton
@@ -11,45 +15,45 @@ import triton.language as tl
 
 
 @triton.jit
-def convolved(
+def causal_conv(
     tokens: tl.tensor,
-    earlier: tl.tensor,
+    in_row: tl.tensor,
     positions: tl.tensor,
-    ring: tl.tensor,
-    weight: tl.tensor,
+    conv_state: tl.tensor,
+    conv_weight: tl.tensor,
     channels: tl.tensor,
     real: tl.tensor,
     SHAPE: tl.constexpr,
-    NEAR_START: tl.constexpr,
+    READS_STATE: tl.constexpr,
 ) -> tl.tensor:
-    """SiLU of the convolution. A token has `earlier` ones of its row in x; what came before is in the ring."""
-    total = tl.load(tokens + channels, real, 0).to(tl.float32) * tl.load(
-        weight + (SHAPE.taps - 1) * SHAPE.channels + channels
-    )
-    for back in tl.static_range(1, SHAPE.taps):
-        inputs = tl.load(tokens - back * SHAPE.width + channels, real & (earlier >= back), 0).to(tl.float32)
-        if NEAR_START:
-            line = (positions + SHAPE.lines - back) % SHAPE.lines
-            inputs += tl.load(ring + line * SHAPE.channels + channels, real & (earlier < back) & (positions >= back), 0)
-        total += inputs * tl.load(weight + (SHAPE.taps - 1 - back) * SHAPE.channels + channels)
-    return total * tl.sigmoid(total)
+    """SiLU of the causal convolution. A token has `in_row` tokens before it in x; the rest are in `conv_state`."""
+    newest = conv_weight + (SHAPE.conv_kernel - 1) * SHAPE.conv_dim + channels
+    acc = tl.load(tokens + channels, real, 0).to(tl.float32) * tl.load(newest)
+    for back in tl.static_range(1, SHAPE.conv_kernel):
+        inputs = tl.load(tokens - back * SHAPE.width + channels, real & (in_row >= back), 0).to(tl.float32)
+        if READS_STATE:
+            entry = conv_state + (positions + SHAPE.conv_len - back) % SHAPE.conv_len * SHAPE.conv_dim
+            inputs += tl.load(entry + channels, real & (in_row < back) & (positions >= back), 0)
+        acc += inputs * tl.load(newest - back * SHAPE.conv_dim)
+    return acc * tl.sigmoid(acc)
 
 
 @triton.jit
-def head_gates(
-    tokens: tl.tensor, head: tl.tensor, real: tl.tensor, log_rate: tl.tensor, bias: tl.tensor, SHAPE: tl.constexpr
+def load_gates(
+    tokens: tl.tensor, head: tl.tensor, real: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor, SHAPE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """β, and the log of the decay. Tokens that are not real change nothing."""
-    own = tokens + (SHAPE.width - 2 * SHAPE.value_heads) + head
-    a = tl.load(own + SHAPE.value_heads, real, 0).to(tl.float32) + tl.load(bias + head)
+    """A head's β, and the log of its decay. Both are 0 for tokens that are not real, which then change nothing."""
+    b_pointers = tokens + (SHAPE.width - 2 * SHAPE.value_heads) + head
+    a = tl.load(b_pointers + SHAPE.value_heads, real, 0).to(tl.float32) + tl.load(dt_bias + head)
     small = tl.exp(-tl.abs(a))
     softplus = tl.maximum(a, 0) + tl.where(small < 1e-2, small * (1 - small * (1 / 2 - small / 3)), tl.log(1 + small))
-    strength = tl.sigmoid(tl.load(own, real, 0).to(tl.float32))
-    return tl.where(real, strength, 0), tl.where(real, -tl.exp(tl.load(log_rate + head)) * softplus, 0)
+    beta = tl.sigmoid(tl.load(b_pointers, real, 0).to(tl.float32))
+    return tl.where(real, beta, 0), tl.where(real, -tl.exp(tl.load(a_log + head)) * softplus, 0)
 
 
 @triton.jit
-def normed_and_gated(results: tl.tensor, z: tl.tensor, gains: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+def norm_and_gate(results: tl.tensor, z: tl.tensor, norm_weight: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """rms_norm(results) × silu(z), for [heads, value_block]."""
     z = z.to(tl.float32)
-    scale = tl.rsqrt(tl.sum(results * results, 1, keep_dims=True) / SHAPE.value_size + SHAPE.epsilon)
-    return results * scale * gains * z * tl.sigmoid(z)
+    rstd = tl.rsqrt(tl.sum(results * results, 1, keep_dims=True) / SHAPE.value_size + SHAPE.epsilon)
+    return results * rstd * norm_weight * z * tl.sigmoid(z)

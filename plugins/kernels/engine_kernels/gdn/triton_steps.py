@@ -1,155 +1,166 @@
-"""The gated delta rule for rows of one token, or of one and its drafts. The state stays in registers."""
+"""The recurrent form of the gated delta rule, for decode and verify rows. The state stays in registers."""
 
 import triton
 import triton.language as tl
 
-from engine_kernels.gdn.triton_common import convolved, head_gates, normed_and_gated
+from engine_kernels.attention.triton_metadata import load_num_decodes
+from engine_kernels.gdn.triton_common import causal_conv, load_gates, norm_and_gate
 
 
 @triton.jit
 def _advance(
     state: tl.tensor,
     token: tl.tensor,
-    earlier: tl.tensor,
+    in_row: tl.tensor,
     position: tl.tensor,
     head: tl.tensor,
-    across: tl.tensor,
-    ring: tl.tensor,
-    weight: tl.tensor,
-    log_rate: tl.tensor,
-    bias: tl.tensor,
+    v_columns: tl.tensor,
+    conv_state: tl.tensor,
+    weights: tl.tuple,
     SHAPE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """One token, on the columns `across`. Returns S × decay + k ⊗ update, then q and those three.
+    """Applies one token to some columns of a head's state. A padding token changes nothing.
 
-    Padding changes nothing.
+    Returns the new state, S × decay + k ⊗ delta, and then q, k, delta and decay.
     """
     GROUP: tl.constexpr = SHAPE.value_heads // SHAPE.key_heads
-    KEYS: tl.constexpr = SHAPE.key_heads * SHAPE.key_size
-    down = tl.arange(0, SHAPE.key_block)[:, None]
-    keyed, valued = (down < SHAPE.key_size) & (position >= 0), (across < SHAPE.value_size) & (position >= 0)
-    # q and k as one tensor: apart, they are so small that every thread would load all that its rows of S need.
-    both = head // GROUP * SHAPE.key_size + tl.minimum(down, SHAPE.key_size - 1) + KEYS * tl.arange(0, 2)[None, :]
-    v_channels = 2 * KEYS + head * SHAPE.value_size + tl.minimum(across, SHAPE.value_size - 1)
-    strength, log_decay = head_gates(token, head, position >= 0, log_rate, bias, SHAPE)
-    qk = convolved(token, earlier, position, ring, weight, both, keyed, SHAPE, True)
-    v = convolved(token, earlier, position, ring, weight, v_channels, valued, SHAPE, True)
-    line = ring + position % SHAPE.lines * SHAPE.channels
-    tl.store(line + both, tl.load(token + both), keyed & (head % GROUP == 0))
-    tl.store(line + v_channels, tl.load(token + v_channels), valued)
+    KEY_DIM: tl.constexpr = SHAPE.key_heads * SHAPE.key_size
+    conv_weight, a_log, dt_bias = weights
+    k_rows = tl.arange(0, SHAPE.key_block)[:, None]
+    k_real = (k_rows < SHAPE.key_size) & (position >= 0)
+    v_real = (v_columns < SHAPE.value_size) & (position >= 0)
+    # q and k are one tensor: apart, they are so small that every thread would load all that its rows of S need.
+    q_channels = head // GROUP * SHAPE.key_size + tl.minimum(k_rows, SHAPE.key_size - 1)
+    qk_channels = q_channels + KEY_DIM * tl.arange(0, 2)[None, :]
+    v_channels = 2 * KEY_DIM + head * SHAPE.value_size + tl.minimum(v_columns, SHAPE.value_size - 1)
+    beta, log_decay = load_gates(token, head, position >= 0, a_log, dt_bias, SHAPE)
+    qk = causal_conv(token, in_row, position, conv_state, conv_weight, qk_channels, k_real, SHAPE, True)
+    v = causal_conv(token, in_row, position, conv_state, conv_weight, v_channels, v_real, SHAPE, True)
+    entry = conv_state + position % SHAPE.conv_len * SHAPE.conv_dim
+    tl.store(entry + qk_channels, tl.load(token + qk_channels), k_real & (head % GROUP == 0))
+    tl.store(entry + v_channels, tl.load(token + v_channels), v_real)
 
     q, k = tl.split(qk * tl.rsqrt(tl.sum(qk * qk, 0, keep_dims=True) + 1e-6))
-    q, k = q[:, None] * SHAPE.key_size**-0.5, k[:, None]
+    q = q[:, None] * SHAPE.key_size**-0.5
+    k = k[:, None]
     decay = tl.exp(log_decay)
     state *= decay
-    update = strength * (v - tl.sum(state * k, 0, keep_dims=True))
-    return state + k * update, q, k, update, decay
+    delta = beta * (v - tl.sum(state * k, 0, keep_dims=True))
+    return state + k * delta, q, k, delta, decay
 
 
 @triton.jit
-def _store_result(
+def _store_output(
     state: tl.tensor,
     q: tl.tensor,
     x: tl.tensor,
-    gains: tl.tensor,
+    norm_weight: tl.tensor,
     out: tl.tensor,
     token: tl.tensor,
     head: tl.tensor,
     SHAPE: tl.constexpr,
 ) -> None:
-    across = tl.arange(0, SHAPE.value_block)[None, :]
-    gates = x + token * SHAPE.width + SHAPE.channels + head * SHAPE.value_size
-    z, own = (
-        tl.load(gates + tl.minimum(across, SHAPE.value_size - 1)),
-        tl.load(gains + across, across < SHAPE.value_size, 0),
-    )
-    result = normed_and_gated(tl.sum(state * q, 0, keep_dims=True), z, own, SHAPE)
-    tl.store(out + (token * SHAPE.value_heads + head) * SHAPE.value_size + across, result, across < SHAPE.value_size)
+    columns = tl.arange(0, SHAPE.value_block)[None, :]
+    inside = columns < SHAPE.value_size
+    z_start = x + token * SHAPE.width + SHAPE.conv_dim + head * SHAPE.value_size
+    z = tl.load(z_start + tl.minimum(columns, SHAPE.value_size - 1))
+    weight = tl.load(norm_weight + columns, inside, 0)
+    result = norm_and_gate(tl.sum(state * q, 0, keep_dims=True), z, weight, SHAPE)
+    tl.store(out + (token * SHAPE.value_heads + head) * SHAPE.value_size + columns, result, inside)
 
 
-@triton.jit
-def step_delta(
+@triton.jit(do_not_specialize=["num_decodes"])
+def decode_delta(
     x: tl.tensor,
-    weight: tl.tensor,
-    log_rate: tl.tensor,
-    bias: tl.tensor,
+    conv_weight: tl.tensor,
+    a_log: tl.tensor,
+    dt_bias: tl.tensor,
     states: tl.tensor,
     positions: tl.tensor,
-    seats: tl.tensor,
+    req_indices: tl.tensor,
     results: tl.tensor,
+    counts: tl.tensor,
+    num_decodes: tl.tensor,
     SHAPE: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_V: tl.constexpr,
 ) -> None:
-    """One-token rows, from the convolution up to the gated norm. A program takes COLUMNS of one head's state.
+    """Decode rows, from the convolution up to the gated norm. results is [tokens, value_heads, value_size].
 
-    With a whole state each, so few programs fit on a compute unit that memory idles while they compute.
+    The grid is (value_heads × tiles of BLOCK_V state columns, programs that take the rows in turn). With a whole state
+    each, so few programs would fit on a compute unit that memory would idle while they compute.
     """
-    PARTS: tl.constexpr = (SHAPE.value_size + COLUMNS - 1) // COLUMNS
-    head, part, row = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS, tl.program_id(1)
-    position, slot = tl.load(positions + row), states + tl.load(seats + row).to(tl.int64) * SHAPE.slot
-    down, across = tl.arange(0, SHAPE.key_block)[:, None], part * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    held = (down < SHAPE.key_size) & (across < SHAPE.value_size) & (position >= 0)
-    places = slot + (head * SHAPE.key_size + down) * SHAPE.value_size + across
-    state = tl.load(places, held & (position > 0), 0)
-    state, q, _, _, _ = _advance(
-        state, x + row * SHAPE.width, 0, position, head, across, slot + SHAPE.ring, weight, log_rate, bias, SHAPE
-    )
-    tl.store(places, state, held)
-    own = results + (row * SHAPE.value_heads + head) * SHAPE.value_size + across
-    tl.store(own, tl.sum(state * q, 0, keep_dims=True), across < SHAPE.value_size)
+    TILES: tl.constexpr = (SHAPE.value_size + BLOCK_V - 1) // BLOCK_V
+    head = tl.program_id(0) // TILES
+    k_rows = tl.arange(0, SHAPE.key_block)[:, None]
+    v_columns = tl.program_id(0) % TILES * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
+    num_rows = load_num_decodes(counts, num_decodes)
+    for row in tl.range(tl.program_id(1), num_rows, tl.num_programs(1), num_stages=1, disable_licm=True):
+        position = tl.load(positions + row)
+        slot = states + tl.load(req_indices + row).to(tl.int64) * SHAPE.slot_size
+        inside = (k_rows < SHAPE.key_size) & (v_columns < SHAPE.value_size) & (position >= 0)
+        pointers = slot + (head * SHAPE.key_size + k_rows) * SHAPE.value_size + v_columns
+        state = tl.load(pointers, inside & (position > 0), 0)
+        token = x + row * SHAPE.width
+        weights = (conv_weight, a_log, dt_bias)
+        state, q, _, _, _ = _advance(
+            state, token, 0, position, head, v_columns, slot + SHAPE.conv_offset, weights, SHAPE
+        )
+        tl.store(pointers, state, inside)
+        outputs = results + (row * SHAPE.value_heads + head) * SHAPE.value_size + v_columns
+        tl.store(outputs, tl.sum(state * q, 0, keep_dims=True), v_columns < SHAPE.value_size)
 
 
 @triton.jit
 def verify_delta(
     x: tl.tensor,
-    weight: tl.tensor,
-    log_rate: tl.tensor,
-    bias: tl.tensor,
-    gains: tl.tensor,
+    conv_weight: tl.tensor,
+    a_log: tl.tensor,
+    dt_bias: tl.tensor,
+    norm_weight: tl.tensor,
     states: tl.tensor,
     positions: tl.tensor,
-    seats: tl.tensor,
+    req_indices: tl.tensor,
     accepted: tl.tensor,
     out: tl.tensor,
     SHAPE: tl.constexpr,
     DRAFTS: tl.constexpr,
 ) -> None:
-    """As `step_delta`, with drafts. S is still read once and written once, so rolling back costs no copy of it."""
-    NOTE: tl.constexpr = SHAPE.key_size + SHAPE.value_size + 1
-    head, row = tl.program_id(0), tl.program_id(1)
-    first, taken = row * (1 + DRAFTS), tl.load(accepted + row)
-    start, slot = tl.load(positions + first), states + tl.load(seats + row).to(tl.int64) * SHAPE.slot
-    down, across = tl.arange(0, SHAPE.key_block)[:, None], tl.arange(0, SHAPE.value_block)[None, :]
-    keyed, valued = down < SHAPE.key_size, across < SHAPE.value_size
-    places = slot + (head * SHAPE.key_size + down) * SHAPE.value_size + across
-    notes = slot + SHAPE.notes + head * (DRAFTS * NOTE)
-    state = tl.load(places, keyed & valued & ((start > 0) | (taken > 0)), 0)
-    for draft in range(taken):
-        note = notes + draft * NOTE
-        change = tl.load(note + down, keyed, 0) * tl.load(note + SHAPE.key_size + across, valued, 0)
-        state = state * tl.load(note + NOTE - 1) + change
-    tl.debug_barrier()  # the notes are about to be written again
-    for earlier in range(1 + DRAFTS):
-        token = first + earlier
+    """Verify rows, with the gated norm. The grid is (value_heads, rows), and a program holds a head's whole state.
+
+    It applies the previous row's accepted updates and this row's first token, stores S, and records the draft tokens'
+    updates as pending. So S is still read once and written once, and rolling back costs no copy of it.
+    """
+    UPDATE_SIZE: tl.constexpr = SHAPE.key_size + SHAPE.value_size + 1
+    head = tl.program_id(0)
+    row = tl.program_id(1)
+    first_token = row * (1 + DRAFTS)
+    num_accepted = tl.load(accepted + row)
+    first_position = tl.load(positions + first_token)
+    slot = states + tl.load(req_indices + row).to(tl.int64) * SHAPE.slot_size
+    k_rows = tl.arange(0, SHAPE.key_block)[:, None]
+    v_columns = tl.arange(0, SHAPE.value_block)[None, :]
+    k_inside = k_rows < SHAPE.key_size
+    v_inside = v_columns < SHAPE.value_size
+    pointers = slot + (head * SHAPE.key_size + k_rows) * SHAPE.value_size + v_columns
+    pending = slot + SHAPE.pending_offset + head * (DRAFTS * UPDATE_SIZE)
+    state = tl.load(pointers, k_inside & v_inside & ((first_position > 0) | (num_accepted > 0)), 0)
+    for draft in range(num_accepted):
+        old = pending + draft * UPDATE_SIZE
+        change = tl.load(old + k_rows, k_inside, 0) * tl.load(old + SHAPE.key_size + v_columns, v_inside, 0)
+        state = state * tl.load(old + UPDATE_SIZE - 1) + change
+    tl.debug_barrier()  # the pending updates are about to be overwritten
+    for in_row in range(1 + DRAFTS):
+        token = first_token + in_row
         position = tl.load(positions + token)
-        state, q, k, update, decay = _advance(
-            state,
-            x + token * SHAPE.width,
-            earlier,
-            position,
-            head,
-            across,
-            slot + SHAPE.ring,
-            weight,
-            log_rate,
-            bias,
-            SHAPE,
+        weights = (conv_weight, a_log, dt_bias)
+        state, q, k, delta, decay = _advance(
+            state, x + token * SHAPE.width, in_row, position, head, v_columns, slot + SHAPE.conv_offset, weights, SHAPE
         )
-        if earlier == 0:
-            tl.store(places, state, keyed & valued & ((start >= 0) | (taken > 0)))
+        if in_row == 0:
+            tl.store(pointers, state, k_inside & v_inside & ((first_position >= 0) | (num_accepted > 0)))
         elif position >= 0:
-            own = notes + (earlier - 1) * NOTE
-            tl.store(own + down, k, keyed)
-            tl.store(own + SHAPE.key_size + across, update, valued)
-            tl.store(own + NOTE - 1, decay)
-        _store_result(state, q, x, gains, out, token, head, SHAPE)
+            new = pending + (in_row - 1) * UPDATE_SIZE
+            tl.store(new + k_rows, k, k_inside)
+            tl.store(new + SHAPE.key_size + v_columns, delta, v_inside)
+            tl.store(new + UPDATE_SIZE - 1, decay)
+        _store_output(state, q, x, norm_weight, out, token, head, SHAPE)

@@ -1,258 +1,247 @@
-"""Latent attention over a cache of [slots, latent + rotary].
+"""MLA over a cache of [slots, kv_lora_rank + rope_dim], in its two forms.
 
-One-token rows never expand their history: the keys' matrix is absorbed into the query, and the values' matrix is
-applied to the result. Longer rows do expand it, because with many queries that takes a third of the arithmetic.
-queries is [tokens, heads, plain + rotary], `rotated` [tokens, heads, rotary] and out [tokens, heads, value].
+The absorbed form never expands a context: the key half of kv_b_proj is folded into the query, and the value half is
+applied to the result. The expanded form makes each head's keys and values, which for many queries takes a third of the
+arithmetic. queries is [tokens, heads, nope_dim + rope_dim], q_pe [tokens, heads, rope_dim], out [tokens, heads, v_dim].
 """
 
 import triton
 import triton.language as tl
 
-from engine_kernels.attention.triton_softmax import (
-    NO_SCORE,
-    accumulate,
-    find_block,
-    product,
-    split_context,
-    store_split,
-)
+from engine_kernels.attention.triton_metadata import load_kv_split, load_num_blocks, load_num_splits, load_query_block
+from engine_kernels.attention.triton_softmax import dot, initial_state, online_softmax, store_split
 from engine_kernels.triton_casts import from_cache, load_inside
 
 
 @triton.jit
-def _load(starts: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+def _load_rows(starts: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     columns = tl.arange(0, BLOCK)[None, :]
     return load_inside(starts + columns, columns < SIZE, SIZE == BLOCK)
 
 
 @triton.jit
-def _score_scale(positions: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+def _qk_scale(positions: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
     if SHAPE.growth_rate != 0:
-        return SHAPE.scale * (1 + SHAPE.growth_rate * tl.log(1.0 + tl.maximum(positions, 0) // SHAPE.growth_period))
+        return SHAPE.qk_scale * (1 + SHAPE.growth_rate * tl.log(1.0 + tl.maximum(positions, 0) // SHAPE.growth_period))
     else:
-        return SHAPE.scale
+        return SHAPE.qk_scale
 
 
 @triton.jit
-def _entries(cache: tl.tensor, pages: tl.tensor, positions: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    places = positions.to(tl.uint32)  # dividing those takes fewer instructions
-    slots = tl.load(pages + places // SHAPE.page).to(tl.int64) * SHAPE.page + (places % SHAPE.page).to(tl.int64)
-    return cache + slots * (SHAPE.latent + SHAPE.rotary)
+def _find_entries(cache: tl.tensor, table_row: tl.tensor, positions: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    unsigned = positions.to(tl.uint32)  # dividing these takes fewer instructions
+    block_ids = tl.load(table_row + unsigned // SHAPE.page_size).to(tl.int64)
+    slots = block_ids * SHAPE.page_size + (unsigned % SHAPE.page_size).to(tl.int64)
+    return cache + slots * (SHAPE.kv_lora_rank + SHAPE.rope_dim)
 
 
-@triton.jit(do_not_specialize=["table_width", "most"])
+@triton.jit(do_not_specialize=["table_width"])
 def decode_latent(
-    absorbed: tl.tensor,
-    rotated: tl.tensor,
+    q_latent: tl.tensor,
+    q_pe: tl.tensor,
     cache: tl.tensor,
     cache_scale: tl.tensor,
     positions: tl.tensor,
-    seats: tl.tensor,
-    table: tl.tensor,
-    context: tl.tensor,
-    parts: tl.tensor,
-    masses: tl.tensor,
+    block_table: tl.tensor,
+    items: tl.tensor,
+    partial_out: tl.tensor,
+    partial_lse: tl.tensor,
     out: tl.tensor,
     table_width: tl.tensor,
-    most: tl.tensor,
     SHAPE: tl.constexpr,
-    RUN: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    FLIPPED: tl.constexpr,
-    SHARES: tl.constexpr,
+    QUERY_LEN: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> None:
-    """A program takes one split of a row's context for QUERIES heads; absorbed and out are [tokens, heads, latent].
+    """The absorbed form, with split-KV. q_latent and out are [tokens, heads, kv_lora_rank].
 
-    One tile of latents serves as both keys and values. A chip whose dots keep their whole depth in registers
-    takes the scores in slices of DEPTH instead. A row of RUN tokens has the heads of all of them. What they all see is
-    split, and the last split also gets the rest, so that no query has a split without keys.
+    The grid is (tiles of BLOCK_M of a row's QUERY_LEN × heads queries, KV splits). A tile of BLOCK_N latents serves as
+    both keys and values. A chip whose dots keep their whole K in registers takes the scores in slices of BLOCK_K. The
+    keys that all of a row's tokens see are split, and the last split also gets the rest.
     """
-    HEADS: tl.constexpr = RUN * SHAPE.heads
-    row, split = tl.program_id(1), tl.program_id(2)
-    position = tl.load(positions + row * RUN)
-    count, span = split_context(position + 1, context, most, SHARES, KEYS)
-    if split < count:
-        dtype: tl.constexpr = absorbed.dtype.element_ty
-        heads = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
+    HEADS: tl.constexpr = QUERY_LEN * SHAPE.num_heads
+    RANK: tl.constexpr = SHAPE.kv_lora_rank
+    item = tl.program_id(1)
+    num_splits = load_num_splits(items, item)
+    if num_splits > 0:
+        dtype: tl.constexpr = q_latent.dtype.element_ty
+        split, row, req_index, position, start, end = load_kv_split(items, item)
+        heads = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
         index = row * HEADS + tl.minimum(heads, HEADS - 1)[:, None]
-        turning = _load(rotated + index * SHAPE.rotary, SHAPE.rotary, SHAPE.rotary_block)
-        if DEPTH >= SHAPE.latent:
-            queries = _load(absorbed + index * SHAPE.latent, SHAPE.latent, SHAPE.latent_block)
-        stored_scale = 1.0 if cache_scale is None else tl.load(cache_scale)
-        end = tl.minimum(split * span + span, position + 1)
-        if RUN == 1:
-            scale, ends = _score_scale(position, SHAPE) * stored_scale, end
+        rope_queries = _load_rows(q_pe + index * SHAPE.rope_dim, SHAPE.rope_dim, SHAPE.rope_block)
+        if BLOCK_K >= RANK:
+            queries = _load_rows(q_latent + index * RANK, RANK, SHAPE.latent_block)
+        kv_scale = 1.0 if cache_scale is None else tl.load(cache_scale)
+        if QUERY_LEN == 1:
+            qk_scale = _qk_scale(position, SHAPE) * kv_scale
+            ends = end
         else:
-            places = tl.maximum(tl.load(positions + row * RUN + tl.minimum(heads // SHAPE.heads, RUN - 1)), position)
-            end = tl.where(split == count - 1, tl.max(places) + 1, end)
-            scale, ends = _score_scale(places, SHAPE) * stored_scale, tl.minimum(places + 1, end)[:, None]
-        pages = table + tl.load(seats + row).to(tl.int64) * table_width
-        highest = tl.full((QUERIES,), NO_SCORE, tl.float32)
-        total = tl.zeros((QUERIES,), tl.float32) + (position < 0)  # a padding row has no keys
-        sums = tl.zeros((QUERIES, SHAPE.latent_block), tl.float32)
-        for first in range(split * span, end, KEYS):
-            keys = first + tl.arange(0, KEYS)
-            entries = _entries(cache, pages, tl.minimum(keys, end - 1), SHAPE)[:, None]
-            shared = from_cache(_load(entries + SHAPE.latent, SHAPE.rotary, SHAPE.rotary_block), dtype, SHAPE)
-            scores = product(turning, shared.T, None, FLIPPED)
-            if DEPTH < SHAPE.latent:
-                for done in range(0, SHAPE.latent, DEPTH):
-                    columns = done + tl.arange(0, DEPTH)[None, :]
-                    own = load_inside(
-                        absorbed + index * SHAPE.latent + columns, columns < SHAPE.latent, SHAPE.latent % DEPTH == 0
-                    )
-                    theirs = load_inside(entries + columns, columns < SHAPE.latent, SHAPE.latent % DEPTH == 0)
-                    scores = product(own, from_cache(theirs, dtype, SHAPE).T, scores, FLIPPED)
-            latents = from_cache(_load(entries, SHAPE.latent, SHAPE.latent_block), dtype, SHAPE)
-            if DEPTH >= SHAPE.latent:
-                scores = product(queries, latents.T, scores, FLIPPED)
+            tokens = row * QUERY_LEN + tl.minimum(heads // SHAPE.num_heads, QUERY_LEN - 1)
+            query_positions = tl.maximum(tl.load(positions + tokens), position)  # padding acts as the first token
+            end = tl.where(split == num_splits - 1, tl.max(query_positions) + 1, end)
+            qk_scale = _qk_scale(query_positions, SHAPE) * kv_scale
+            ends = tl.minimum(query_positions + 1, end)[:, None]
+        table_row = block_table + req_index.to(tl.int64) * table_width
+        m_i, l_i, acc = initial_state(BLOCK_M, SHAPE.latent_block)
+        for first in range(start, end, BLOCK_N):
+            keys = first + tl.arange(0, BLOCK_N)
+            entries = _find_entries(cache, table_row, tl.minimum(keys, end - 1), SHAPE)[:, None]
+            k_pe = from_cache(_load_rows(entries + RANK, SHAPE.rope_dim, SHAPE.rope_block), dtype, SHAPE)
+            scores = dot(rope_queries, k_pe.T, None, TRANSPOSED)
+            if BLOCK_K < RANK:
+                for done in range(0, RANK, BLOCK_K):
+                    columns = done + tl.arange(0, BLOCK_K)[None, :]
+                    q_slice = load_inside(q_latent + index * RANK + columns, columns < RANK, RANK % BLOCK_K == 0)
+                    k_slice = load_inside(entries + columns, columns < RANK, RANK % BLOCK_K == 0)
+                    scores = dot(q_slice, from_cache(k_slice, dtype, SHAPE).T, scores, TRANSPOSED)
+            latents = from_cache(_load_rows(entries, RANK, SHAPE.latent_block), dtype, SHAPE)
+            if BLOCK_K >= RANK:
+                scores = dot(queries, latents.T, scores, TRANSPOSED)
             scores = tl.where(keys[None, :] < ends, scores, -float("inf"))
-            highest, total, sums = accumulate(highest, total, sums, scores, scale, latents, FLIPPED)
-        real = heads < HEADS
-        store_split(
-            parts,
-            masses,
-            out,
-            row * HEADS + heads,
-            real,
-            split,
-            count,
-            most,
-            highest,
-            total,
-            sums * stored_scale,
-            SHAPE.latent,
-        )
+            m_i, l_i, acc = online_softmax(m_i, l_i, acc, scores, qk_scale, latents, TRANSPOSED)
+        state = (m_i, l_i, acc * kv_scale)
+        store_split(partial_out, partial_lse, out, item, row, num_splits, heads, heads < HEADS, state, HEADS, RANK)
 
 
-@triton.jit(do_not_specialize=["table_width", "first_row", "rows", "first_key", "keys"])
-def gather_latents(
+@triton.jit(do_not_specialize=["num_rows", "first_key", "chunk_size"])
+def expand_kv(
     cache: tl.tensor,
     cache_scale: tl.tensor,
-    seats: tl.tensor,
-    table: tl.tensor,
-    ends: tl.tensor,
-    latents: tl.tensor,
-    shared: tl.tensor,
-    table_width: tl.tensor,
-    first_row: tl.tensor,
-    rows: tl.tensor,
+    kv_b_proj: tl.tensor,
+    key_slots: tl.tensor,
+    cu_seqlens_k: tl.tensor,
+    kv: tl.tensor,
+    k_pe: tl.tensor,
+    num_rows: tl.tensor,
     first_key: tl.tensor,
-    keys: tl.tensor,
+    chunk_size: tl.tensor,
     SHAPE: tl.constexpr,
-    AT_ONCE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    """The longer rows' contexts lie end to end, up to `ends`. Copies `keys` of those entries, from `first_key` on."""
-    index = tl.program_id(0) * AT_ONCE + tl.arange(0, AT_ONCE)
-    places = first_key + tl.minimum(index, keys - 1)
-    low, step = tl.zeros((AT_ONCE,), tl.int32), rows
-    while step > 1:  # a binary search for each one's row
-        middle = low + step // 2
-        low = tl.where(tl.load(ends + middle - 1) <= places, middle, low)
-        step -= step // 2
-    pages = table + tl.load(seats + first_row + low).to(tl.int64) * table_width
-    entries = _entries(cache, pages, places - tl.load(ends + low - 1, low > 0, 0), SHAPE)[:, None]
-    scale = 1.0 if cache_scale is None else tl.load(cache_scale)
-    columns, turning = tl.arange(0, SHAPE.latent_block)[None, :], tl.arange(0, SHAPE.rotary_block)[None, :]
-    latent = from_cache(_load(entries, SHAPE.latent, SHAPE.latent_block), tl.float32, SHAPE) * scale
-    tl.store(latents + index[:, None] * SHAPE.latent + columns, latent, columns < SHAPE.latent)
-    key = from_cache(_load(entries + SHAPE.latent, SHAPE.rotary, SHAPE.rotary_block), tl.float32, SHAPE) * scale
-    tl.store(shared + index[:, None] * SHAPE.rotary + turning, key, turning < SHAPE.rotary)
+    """Expands a chunk of the listed keys: kv [chunk_size, heads, nope_dim + v_dim] and k_pe [chunk_size, rope_dim].
+
+    It is a GEMM with kv_b_proj that gathers its input from the cache. Only the device knows the number of keys, so
+    programs take the [BLOCK_M, BLOCK_N] tiles in turn. Columns vary fastest, so a tile of latents is read while in L2.
+    """
+    RANK: tl.constexpr = SHAPE.kv_lora_rank
+    WIDTH: tl.constexpr = SHAPE.num_heads * (SHAPE.nope_dim + SHAPE.v_dim)
+    COLUMN_TILES: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
+    dtype: tl.constexpr = kv.dtype.element_ty
+    num_keys = tl.minimum(tl.maximum(tl.load(cu_seqlens_k + num_rows) - first_key, 0), chunk_size)
+    kv_scale = 1.0 if cache_scale is None else tl.load(cache_scale)
+    for tile in range(tl.program_id(0), tl.cdiv(num_keys, BLOCK_M) * COLUMN_TILES, tl.num_programs(0)):
+        keys = tile // COLUMN_TILES * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+        columns = tile % COLUMN_TILES * BLOCK_N + tl.arange(0, BLOCK_N)
+        slots = tl.load(key_slots + first_key + tl.minimum(keys, num_keys - 1))
+        entries = cache + slots.to(tl.int64) * (RANK + SHAPE.rope_dim)
+        weight_rows = kv_b_proj + tl.minimum(columns, WIDTH - 1)[:, None] * RANK
+        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for done in range(0, RANK, BLOCK_K):
+            inner = done + tl.arange(0, BLOCK_K)[None, :]
+            latents = from_cache(load_inside(entries + inner, inner < RANK, RANK % BLOCK_K == 0), dtype, SHAPE)
+            weights = load_inside(weight_rows + inner, inner < RANK, RANK % BLOCK_K == 0)
+            acc = tl.dot(latents, weights.T, acc, input_precision="ieee")
+        tl.store(kv + keys * WIDTH + columns[None, :], acc * kv_scale, (keys < num_keys) & (columns[None, :] < WIDTH))
+        if tile % COLUMN_TILES == 0:
+            stored = _load_rows(entries + RANK, SHAPE.rope_dim, SHAPE.rope_block)
+            rope_columns = tl.arange(0, SHAPE.rope_block)[None, :]
+            inside = (keys < num_keys) & (rope_columns < SHAPE.rope_dim)
+            rope_keys = from_cache(stored, tl.float32, SHAPE) * kv_scale
+            tl.store(k_pe + keys * SHAPE.rope_dim + rope_columns, rope_keys, inside)
 
 
 @triton.jit
 def _attend(
-    highest: tl.tensor,
-    total: tl.tensor,
-    sums: tl.tensor,
-    plain: tl.tensor,
-    turning: tl.tensor,
-    last_seen: tl.tensor,
-    expanded: tl.tensor,
-    shared: tl.tensor,
+    state: tl.tuple,
+    queries: tl.tuple,
+    last_visible: tl.tensor,
+    source: tl.tuple,
     start: tl.tensor,
     end: tl.tensor,
-    scale: tl.tensor,
+    qk_scale: tl.tensor,
     SHAPE: tl.constexpr,
-    KEYS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Takes in the gathered keys from start up to end. Without `last_seen`, they are whole tiles that all see."""
-    for first in range(start, end, KEYS):
-        keys = first + tl.arange(0, KEYS)
-        places = (keys if last_seen is None else tl.minimum(keys, end - 1))[:, None]
-        own = expanded + places * (SHAPE.heads * (SHAPE.plain + SHAPE.value_size))
-        scores = tl.dot(plain, tl.trans(_load(own, SHAPE.plain, SHAPE.plain_block)), input_precision="ieee")
-        common = _load(shared + places * SHAPE.rotary, SHAPE.rotary, SHAPE.rotary_block)
-        scores = tl.dot(turning, tl.trans(common), scores, input_precision="ieee")
-        if last_seen is not None:
-            scores = tl.where(keys[None, :] <= last_seen, scores, -float("inf"))
-        values = _load(own + SHAPE.plain, SHAPE.value_size, SHAPE.value_block)
-        highest, total, sums = accumulate(highest, total, sums, scores, scale, values, False)
-    return highest, total, sums
+    """Runs the online softmax over expanded keys. Without `last_visible`, they are whole tiles that all queries see."""
+    m_i, l_i, acc = state
+    q_nope, q_pe = queries
+    kv, k_pe = source
+    for first in range(start, end, BLOCK_N):
+        keys = first + tl.arange(0, BLOCK_N)
+        loaded = (keys if last_visible is None else tl.minimum(keys, end - 1))[:, None]
+        entries = kv + loaded * (SHAPE.num_heads * (SHAPE.nope_dim + SHAPE.v_dim))
+        scores = dot(q_nope, _load_rows(entries, SHAPE.nope_dim, SHAPE.nope_block).T, None, False)
+        rope_keys = _load_rows(k_pe + loaded * SHAPE.rope_dim, SHAPE.rope_dim, SHAPE.rope_block)
+        scores = dot(q_pe, rope_keys.T, scores, False)
+        if last_visible is not None:
+            scores = tl.where(keys[None, :] <= last_visible, scores, -float("inf"))
+        values = _load_rows(entries + SHAPE.nope_dim, SHAPE.v_dim, SHAPE.v_block)
+        m_i, l_i, acc = online_softmax(m_i, l_i, acc, scores, qk_scale, values, False)
+    return m_i, l_i, acc
 
 
-@triton.jit(do_not_specialize=["first_row", "rows", "first_key", "keys"])
+@triton.jit(do_not_specialize=["first_key", "chunk_size"])
 def prefill_latent(
     queries: tl.tensor,
-    rotated: tl.tensor,
-    expanded: tl.tensor,
-    shared: tl.tensor,
-    positions: tl.tensor,
-    starts: tl.tensor,
-    ends: tl.tensor,
-    carried: tl.tensor,
-    masses: tl.tensor,
+    q_pe: tl.tensor,
+    kv: tl.tensor,
+    k_pe: tl.tensor,
+    items: tl.tensor,
+    cu_seqlens_k: tl.tensor,
+    partial_out: tl.tensor,
+    partial_lse: tl.tensor,
     out: tl.tensor,
-    first_row: tl.tensor,
-    rows: tl.tensor,
     first_key: tl.tensor,
-    keys: tl.tensor,
+    chunk_size: tl.tensor,
     SHAPE: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    """One pass, over the `keys` that were gathered and expanded. A program takes QUERIES tokens of one head.
+    """The expanded form: flash attention over the chunk that `expand_kv` made. The grid is (heads, query blocks).
 
-    A context may span passes, which is what bounds the memory; `carried` and `masses` link them.
+    A block is BLOCK_M tokens of one row. A context may span chunks, which is what bounds the memory. Its state passes
+    from one to the next in partial_out [tokens, heads, v_dim] and partial_lse [tokens, heads].
     """
-    head = tl.program_id(1)
-    row, block = find_block(starts, first_row, rows, tl.num_programs(0) - 1 - tl.program_id(0), 1, QUERIES)
-    start = tl.load(starts + row)
-    length, history = tl.load(starts + row + 1) - start, tl.load(positions + start)
-    # From here on, keys count from the start of this pass.
-    origin = tl.load(ends + row - first_row) - history - length - first_key
-    needed = origin + history + tl.minimum(block * QUERIES + QUERIES, length)
-    low, high = tl.maximum(origin, 0), tl.minimum(needed, keys)
-    if (block * QUERIES < length) & (low < high):
-        tokens = block * QUERIES + tl.arange(0, QUERIES)
-        clamped = tl.minimum(tokens, length - 1)
-        index = (start + clamped) * SHAPE.heads + head
-        plain = _load(queries + index[:, None] * (SHAPE.plain + SHAPE.rotary), SHAPE.plain, SHAPE.plain_block)
-        turning = _load(rotated + index[:, None] * SHAPE.rotary, SHAPE.rotary, SHAPE.rotary_block)
-        columns = tl.arange(0, SHAPE.value_block)[None, :]
-        places, inside = (
-            index[:, None] * SHAPE.value_size + columns,
-            (tokens < length)[:, None] & (columns < SHAPE.value_size),
-        )
-        highest = tl.full((QUERIES,), NO_SCORE, tl.float32)
-        total, sums = tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, SHAPE.value_block), tl.float32)
-        if origin < 0:
-            highest, total, sums = tl.load(masses + index), total + 1, tl.load(carried + places, inside, 0)
+    head = tl.program_id(0)
+    item = tl.program_id(1)
+    if load_num_blocks(items, item) > 0:
+        block, row, _, context_len, first_token, query_len = load_query_block(items, item)
+        row_start = tl.load(cu_seqlens_k + row)
+        is_expanded = tl.load(cu_seqlens_k + row + 1) > row_start
+        origin = row_start - first_key  # from here on, keys count from the start of this chunk
+        needed = origin + context_len + tl.minimum((block + 1) * BLOCK_M, query_len)
+        start = tl.maximum(origin, 0)
+        end = tl.minimum(needed, chunk_size)
+        if is_expanded & (start < end):
+            tokens = block * BLOCK_M + tl.arange(0, BLOCK_M)
+            clamped = tl.minimum(tokens, query_len - 1)
+            index = (first_token + clamped) * SHAPE.num_heads + head
+            nope_starts = queries + index[:, None] * (SHAPE.nope_dim + SHAPE.rope_dim)
+            q_nope = _load_rows(nope_starts, SHAPE.nope_dim, SHAPE.nope_block)
+            q = (q_nope, _load_rows(q_pe + index[:, None] * SHAPE.rope_dim, SHAPE.rope_dim, SHAPE.rope_block))
+            columns = tl.arange(0, SHAPE.v_block)[None, :]
+            offsets = index[:, None] * SHAPE.v_dim + columns
+            inside = (tokens < query_len)[:, None] & (columns < SHAPE.v_dim)
+            m_i, l_i, acc = initial_state(BLOCK_M, SHAPE.v_block)
+            if origin < 0:
+                m_i = tl.load(partial_lse + index)
+                l_i += 1
+                acc = tl.load(partial_out + offsets, inside, 0)
 
-        scale, own = _score_scale(history + clamped, SHAPE), expanded + head * (SHAPE.plain + SHAPE.value_size)
-        seen_by_all = low + tl.maximum(tl.minimum(origin + history + block * QUERIES + 1, high) - low, 0) // KEYS * KEYS
-        highest, total, sums = _attend(
-            highest, total, sums, plain, turning, None, own, shared, low, seen_by_all, scale, SHAPE, KEYS
-        )
-        last_seen = tl.minimum(origin + history + clamped, high - 1)[:, None]
-        highest, total, sums = _attend(
-            highest, total, sums, plain, turning, last_seen, own, shared, seen_by_all, high, scale, SHAPE, KEYS
-        )
-        result = sums / total[:, None]
-        if high == needed:
-            tl.store(out + places, result, inside)
-        else:
-            tl.store(carried + places, result, inside)
-            tl.store(masses + index, highest + tl.log2(total), tokens < length)
+            qk_scale = _qk_scale(context_len + clamped, SHAPE)
+            source = (kv + head * (SHAPE.nope_dim + SHAPE.v_dim), k_pe)
+            all_visible = tl.minimum(origin + context_len + block * BLOCK_M + 1, end)
+            unmasked_end = start + tl.maximum(all_visible - start, 0) // BLOCK_N * BLOCK_N
+            state = _attend((m_i, l_i, acc), q, None, source, start, unmasked_end, qk_scale, SHAPE, BLOCK_N)
+            last_visible = tl.minimum(origin + context_len + clamped, end - 1)[:, None]
+            m_i, l_i, acc = _attend(state, q, last_visible, source, unmasked_end, end, qk_scale, SHAPE, BLOCK_N)
+            result = acc / l_i[:, None]
+            if end == needed:
+                tl.store(out + offsets, result, inside)
+            else:
+                tl.store(partial_out + offsets, result, inside)
+                tl.store(partial_lse + index, m_i + tl.log2(l_i), tokens < query_len)

@@ -13,6 +13,8 @@ _WIDTH, _AT_ONCE = 128, 16
 
 class Sampler(SamplingKernel):
     name = "sampling"
+    capturable = True
+    captures_prefill = True
 
     def __call__(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         rows, vocab = logits.shape

@@ -1,0 +1,10 @@
+"""The compiler options that a tile asks for."""
+
+from typing import Any
+
+from engine_kernels.chip import Chip
+
+
+def compiler_options(tile: Any, chip: Chip) -> dict[str, int]:
+    """For a kernel with dots: the chip's options, then the tile's own. A tile's sizes are its upper-case constants."""
+    return {**chip.tiles.dot_options, **{name: value for name, value in tile.constants.items() if name.islower()}}
