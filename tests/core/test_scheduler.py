@@ -1,170 +1,47 @@
-"""The scheduler against a stand-in model whose next token depends on everything in the pages that it reads.
-
-It keeps a recurrent state too, and checks in every step that no page or state slot has two writers.
-"""
+"""The scheduler and the cache managers, on a simulated device that checks every step."""
 
 import random
-import zlib
-from collections import Counter
 
 import pytest
 
 from engine.scheduler.block_pool import salt_key
+from engine.scheduler.managers.paged import window_blocks
 from engine.scheduler.request import Request
-from engine.scheduler.scheduler import Scheduler
-from engine.scheduler.speculation import SpeculationPolicy
 from engine.scheduler.step import Sampled
-from engine.spec.cache_group import FULL, STATE
+from engine.spec.cache_group import FULL
+from support.simulated import Simulation, expected_output, window
 
 STOP = 0
 
 
-def next_token(tokens):
-    return zlib.crc32(bytes(tokens)) % 23
+def random_groups(kinds, block_size, generator):
+    """A window group's pool is as small as can be, a little larger, or ample."""
+    blocks = {}
+    for kind in kinds.split():
+        if kind == "full":
+            blocks[FULL] = -(-generator.choice([64, 90, 400]) // block_size)
+        else:
+            tokens = generator.choice([1, 2, 4, 7, 16, 17, 30])
+            blocks[window(tokens)] = window_blocks(tokens + 1, block_size) + generator.choice([0, 1, 6, 100])
+    return blocks
 
 
-def alone(request):
-    tokens = list(request.prompt)
-    while len(tokens) < len(request.prompt) + request.max_tokens:
-        tokens.append(next_token(tokens))
-        if tokens[-1] in request.stop_tokens:
-            break
-    return tokens[len(request.prompt) :]
+def seeds(usual, total):
+    return [pytest.param(seed, marks=[pytest.mark.matrix] * (seed >= usual)) for seed in range(total)]
 
 
-def guesser(tokens):
-    """Often right for a while."""
-
-    def guess(count, effort):
-        text = list(tokens)
-        for _ in range(count):
-            text.append(next_token(text) if next_token(text) % 6 else 99)
-        return text[len(tokens) :]
-
-    return guess
-
-
-class Loop:
-    def __init__(
-        self, *, pages=64, page_size=4, seats=4, token_budget=16, prefix_caching=True, stages=1, snapshots=0, drafts=0
-    ):
-        self.drafts, self.accepted = min(drafts, token_budget - 1), {}
-        costs = [1] * (token_budget // (1 + self.drafts))
-        self.scheduler = Scheduler(
-            {FULL: pages} | ({STATE: seats + snapshots} if snapshots else {}),
-            block_size=page_size,
-            max_num_seqs=seats,
-            token_budget=token_budget,
-            prefix_caching=prefix_caching,
-            stages=stages,
-            speculation=SpeculationPolicy(self.drafts, costs, guesser, lookahead=drafts % 2) if self.drafts else None,
-        )
-        self.page_size, self.token_budget = page_size, token_budget
-        self.cache, self.table, self.last, self.replies, self.cached = {}, {}, {}, {}, {}
-        self.in_flight, self.depth, self.computed = [], max(stages, 2), 0
-        self.scores, self.paused = {}, set()
-        self.recurrent, self.states, self.salts = snapshots > 0, {}, {}
-
-    def check_owners(self, step):
-        """Of the pages and slots that this step and those in flight write."""
-        pool, seated = self.scheduler.pool, self.scheduler._seated
-        holders = Counter(page for progress in seated.values() for page in progress.pages)
-        assert pool.available == pool.size - len(holders)
-        steps = [step, *(earlier for earlier, _ in self.in_flight)]
-        for row in (row for each in steps for row in each.rows):
-            first, last = row.position // self.page_size, (row.position + row.length - 1) // self.page_size
-            assert {holders[page] for page in seated[row.req_index].pages[first : last + 1]} == {1}
-        slots = [save.slot for each in steps for save in each.snapshots] + [row.req_index for row in step.rows]
-        assert len(set(slots)) == len(slots)
-        for row in step.rows:
-            pages, salt = seated[row.req_index].pages, seated[row.req_index].request.salt
-            self.salts.update(dict.fromkeys(pages[row.position // self.page_size :], salt))
-            assert {self.salts[page] for page in pages} == {salt}
-
-    def follow_states(self, step, histories):
-        """A state is all the tokens so far, so a row must find just those before it."""
-        for admission in step.admissions:
-            self.states[admission.req_index] = [] if admission.snapshot is None else self.states[admission.snapshot]
-        for req_index, (position, history) in histories.items():
-            assert self.states[req_index] == history[:position]
-            self.states[req_index] = history
-        for save in step.snapshots:
-            self.states[save.slot] = self.states[save.req_index]
-
-    def execute(self, step):
-        assert sum(row.length for row in step.rows) <= self.token_budget
-        self.check_owners(step)
-        for req_index, _, first, pages in step.new_blocks:
-            self.table[req_index] = self.table.get(req_index, [])[:first] + pages
-        sampled, histories, accepted = [], {}, []
-        for row, (size, guess) in zip(step.rows, step.drafts or [(0, [])] * len(step.rows), strict=True):
-            pending = self.accepted.pop(row.req_index, 0) * all(
-                row.req_index != each.req_index for each in step.admissions
-            )
-            moved = pending if row.req_index in step.pending_drafts else 0
-            assert pending == moved + step.accepted.get(row.req_index, 0)
-            position, drafts = row.position + moved, guess[moved : moved + size]
-            slots = [
-                (self.table[row.req_index][p // self.page_size], p % self.page_size)
-                for p in range(position + row.length + size)
-            ]
-            self.cache.update(zip(slots[position:], (row.tokens or [self.last[row.req_index]]) + drafts, strict=True))
-            self.computed += row.length
-            histories[row.req_index] = position, (history := [self.cache[slot] for slot in slots])
-            if row.samples:
-                lines = [next_token(history[: position + row.length + line]) for line in range(1 + size)]
-                self.accepted[row.req_index] = next(i for i, token in enumerate(lines) if [token] != drafts[i : i + 1])
-                self.last[row.req_index] = lines[self.accepted[row.req_index]]
-                sampled += lines + [-1] * (self.drafts - size if step.drafts else 0)
-                accepted += [self.accepted[row.req_index]] if step.drafts else []
-                del history[position + row.length + self.accepted[row.req_index] :]
-        if self.recurrent:
-            self.follow_states(step, histories)
-        scores = []
-        for req_index, position, targets, _ in step.prompt_logprobs:
-            first, history = histories[req_index]
-            assert first <= position <= len(history) - len(targets)
-            scores.append([[*history[:end], target] for end, target in enumerate(targets, position + 1)])
-        return step, Sampled(sampled, prompt_logprobs=scores, accepted=accepted)
-
-    def turn(self):
-        step = self.scheduler.schedule()
-        assert step or self.in_flight or self.paused or self.scheduler.idle, "stuck"
-        self.in_flight += [self.execute(step)] if step else []
-        due = self.in_flight and (not step or len(self.in_flight) == self.depth)
-        for update in self.scheduler.retire(*self.in_flight.pop(0)) if due else []:
-            self.replies.setdefault(update.id, []).append(update.token)
-            self.cached[update.id] = update.cached_tokens
-            if update.first_token:
-                self.scores[update.id] = update.first_token.prompt_logprobs
-            if update.finish_reason:
-                self.paused.discard(update.id)
-
-    def run(self, *requests):
-        for request in requests:
-            self.scheduler.add(request)
-        for _ in range(100_000):
-            if self.scheduler.idle:
-                break
-            self.turn()
-        if snapshots := self.scheduler._snapshots:
-            assert snapshots._pool.available == snapshots._pool.size
-        stats = self.scheduler.stats
-        assert (stats.running, stats.waiting, stats.used_blocks) == (0, 0, 0)
-        assert stats.generated_tokens == sum(map(len, self.replies.values()))
-
-
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", seeds(24, 60))
+@pytest.mark.parametrize("kinds", ["full", "window", "full window window"])
 @pytest.mark.parametrize(("snapshots", "drafts"), [(0, 0), (3, 0), (0, 4), (3, 3)])
-def test_any_traffic_gives_each_request_what_it_gets_alone(seed, snapshots, drafts, monkeypatch):
-    monkeypatch.setattr("engine.scheduler.snapshots._TOKENS_BETWEEN_SAVES", 6 + drafts)
-    monkeypatch.setattr("engine.scheduler.borrowers._WORTH_WAITING", 1 + seed % 7)
-    generator = random.Random(seed)
-    page_size = generator.choice([1, 3, 16])
-    loop = Loop(
-        pages=-(-generator.choice([64, 90, 400]) // page_size),
-        page_size=page_size,
-        seats=generator.randint(1, 8),
+def test_any_traffic_gives_each_request_what_it_gets_alone(seed, kinds, snapshots, drafts, monkeypatch):
+    monkeypatch.setattr("engine.scheduler.managers.state._SNAPSHOT_INTERVAL", 6 + drafts)
+    monkeypatch.setattr("engine.scheduler.shared_prefix._MIN_SHARED_TOKENS", 1 + seed % 7)
+    generator = random.Random(f"{seed} {snapshots} {drafts}")
+    block_size = generator.choice([1, 3, 16])
+    sim = Simulation(
+        blocks=random_groups(kinds, block_size, generator),
+        block_size=block_size,
+        max_num_seqs=generator.randint(1, 8),
         token_budget=generator.choice([1, 5, 64]),
         prefix_caching=seed % 4 > 0,
         stages=seed % 3 + 1,
@@ -174,168 +51,230 @@ def test_any_traffic_gives_each_request_what_it_gets_alone(seed, snapshots, draf
     stems = [generator.choices(range(9), k=32) for _ in range(3)]
     requests, aborted = [], set()
     for id_ in range(40):
-        prompt = generator.choice(stems)[: generator.randint(1, 32)]
-        stops = frozenset([STOP] * (id_ % 2))
-        more = {"priority": generator.randint(0, seed % 5), "prompt_logprobs": generator.choice([None, 0])}
-        more["salt"] = generator.choice([b"", b"", salt_key("a")])
-        requests.append(Request(id=id_, prompt=prompt, max_tokens=generator.randint(1, 32), stop_tokens=stops, **more))
-        loop.scheduler.add(requests[-1])
+        request = Request(
+            id=id_,
+            prompt=generator.choice(stems)[: generator.randint(1, 32)],
+            max_tokens=generator.randint(1, 32),
+            stop_tokens=frozenset([STOP] * (id_ % 2)),
+            priority=generator.randint(0, seed % 5),
+            prompt_logprobs=generator.choice([None, 0]),
+            salt=generator.choice([b"", b"", salt_key("a")]),
+        )
+        requests.append(request)
+        sim.scheduler.add(request)
         other = generator.choice(requests[-8:])
-        if other.id not in aborted and loop.replies.get(other.id) != alone(other):
-            (loop.scheduler.resume if other.id in loop.paused else loop.scheduler.pause)(other.id)
-            loop.paused ^= {other.id}
+        if other.id not in aborted and sim.outputs.get(other.id) != expected_output(other):
+            (sim.scheduler.resume if other.id in sim.paused else sim.scheduler.pause)(other.id)
+            sim.paused ^= {other.id}
         for _ in range(generator.randint(0, 6)):
-            loop.turn()
+            sim.tick()
         if generator.random() < 0.2:
             aborted.add(victim := generator.randint(0, id_))
-            loop.scheduler.abort(victim)
-            loop.paused.discard(victim)
-    while loop.paused:
-        loop.scheduler.resume(loop.paused.pop())
-    loop.run()
+            sim.scheduler.abort(victim)
+            sim.paused.discard(victim)
+    while sim.paused:
+        sim.scheduler.resume(sim.paused.pop())
+    sim.run()
     for request in requests:
-        reply = loop.replies.get(request.id, [])
-        assert reply == alone(request)[: len(reply) if request.id in aborted else None]
-        if reply and request.prompt_logprobs is not None:
-            assert loop.scores[request.id] == [request.prompt[:end] for end in range(2, len(request.prompt) + 1)]
+        output = sim.outputs.get(request.id, [])
+        assert output == expected_output(request)[: len(output) if request.id in aborted else None]
+        if output and request.prompt_logprobs is not None:
+            prefixes = [request.prompt[:end] for end in range(2, len(request.prompt) + 1)]
+            assert sim.prompt_logprobs[request.id] == prefixes
 
 
-def test_a_repeated_prompt_is_not_computed_again():
-    loop, prompt = Loop(), list(range(1, 17))
-    loop.run(Request(id=0, prompt=prompt, max_tokens=1))
-    loop.run(Request(id=1, prompt=prompt, max_tokens=1))
-    assert (loop.cached, loop.computed) == ({0: 0, 1: 12}, 16 + 4)
+@pytest.mark.parametrize("blocks", [64, {window(6): 64}, {FULL: 64, window(6): 12}])
+def test_a_repeated_prompt_is_not_computed_again(blocks):
+    sim, prompt = Simulation(blocks=blocks), list(range(1, 17))
+    sim.run(Request(id=0, prompt=prompt, max_tokens=1))
+    sim.run(Request(id=1, prompt=prompt, max_tokens=1))
+    assert (sim.cached, sim.computed) == ({0: 0, 1: 12}, 16 + 4)
 
 
 @pytest.mark.parametrize("stages", [1, 3])
 @pytest.mark.parametrize(("snapshots", "drafts"), [(0, 0), (3, 0), (0, 3)])
 @pytest.mark.parametrize("token_budget", [64, 4096])
-def test_equal_prompts_that_arrive_together_are_computed_once(stages, snapshots, drafts, token_budget):
-    loop = Loop(pages=999, seats=8, token_budget=token_budget, stages=stages, snapshots=snapshots, drafts=drafts)
+@pytest.mark.parametrize("blocks", [999, {window(9): 24}, {FULL: 999, window(9): 24}])
+def test_equal_prompts_that_arrive_together_are_computed_once(stages, snapshots, drafts, token_budget, blocks):
+    sim = Simulation(
+        blocks=blocks, max_num_seqs=8, token_budget=token_budget, stages=stages, snapshots=snapshots, drafts=drafts
+    )
     requests = [Request(id=id_, prompt=[*range(200), 7], max_tokens=1) for id_ in range(8)]
-    loop.run(*requests)
-    assert loop.computed == 201 + 7
-    assert loop.replies == {request.id: alone(request) for request in requests}
+    sim.run(*requests)
+    assert sim.computed == 201 + 7
+    assert sim.outputs == {request.id: expected_output(request) for request in requests}
 
 
-def test_a_borrower_waits_only_for_the_part_that_it_shares():
-    loop, system = Loop(pages=999, token_budget=64), list(range(160))
-    loop.scheduler.add(Request(id=0, prompt=system + [1] * 3000, max_tokens=1))
-    loop.scheduler.add(Request(id=1, prompt=system + [2] * 9, max_tokens=1))
+@pytest.mark.parametrize("blocks", [999, {FULL: 999, window(9): 64}])
+def test_a_request_waits_only_for_the_prefix_that_it_shares(blocks):
+    sim, system = Simulation(blocks=blocks, token_budget=64), list(range(160))
+    sim.scheduler.add(Request(id=0, prompt=system + [1] * 3000, max_tokens=1))
+    sim.scheduler.add(Request(id=1, prompt=system + [2] * 9, max_tokens=1))
     for _ in range(6):
-        loop.turn()
-    assert loop.cached == {1: 160}
+        sim.tick()
+    assert sim.cached == {1: 160}
 
 
-def test_a_borrower_keeps_its_turn_and_outlives_its_lender():
-    loop, prompt = Loop(pages=999, seats=2, token_budget=64), list(range(250))
+def test_a_prefix_waiter_keeps_its_turn_and_outlives_its_producer():
+    sim, prompt = Simulation(blocks=999, max_num_seqs=2, token_budget=64), list(range(250))
     requests = [Request(id=id_, prompt=each, max_tokens=2) for id_, each in enumerate([prompt, prompt, [5]])]
     for request in requests:
-        loop.scheduler.add(request)
+        sim.scheduler.add(request)
     for _ in range(2):
-        loop.turn()
-    stats = loop.scheduler.stats
-    assert (stats.running, stats.waiting, loop.replies) == (1, 2, {})
-    loop.scheduler.abort(0)
-    loop.run()
-    assert loop.replies == {request.id: alone(request) for request in requests[1:]}
+        sim.tick()
+    stats = sim.scheduler.stats
+    assert (stats.running, stats.waiting, sim.outputs) == (1, 2, {})
+    sim.scheduler.abort(0)
+    sim.run()
+    assert sim.outputs == {request.id: expected_output(request) for request in requests[1:]}
 
 
 @pytest.mark.parametrize("other", [{"salt": salt_key("a")}, {"prompt_logprobs": 0}, {"prompt": [9, *range(1, 200)]}])
-def test_nobody_waits_for_pages_that_it_could_not_use(other):
-    loop, first = Loop(pages=999, token_budget=999), {"prompt": list(range(200)), "max_tokens": 1}
-    loop.scheduler.add(Request(id=0, **first))
-    loop.scheduler.add(Request(id=1, **first | other))
-    assert len(loop.scheduler.schedule().rows) == 2
+def test_nobody_waits_for_blocks_that_it_could_not_use(other):
+    sim, first = Simulation(blocks=999, token_budget=999), {"prompt": list(range(200)), "max_tokens": 1}
+    sim.scheduler.add(Request(id=0, **first))
+    sim.scheduler.add(Request(id=1, **first | other))
+    assert len(sim.scheduler.schedule().rows) == 2
 
 
-def test_equal_pages_after_different_starts_are_not_shared():
-    loop = Loop()
-    loop.run(Request(id=0, prompt=[1] * 4 + [2] * 5, max_tokens=1))
-    loop.run(Request(id=1, prompt=[2] * 9, max_tokens=1))
-    assert loop.cached[1] == 0
+def test_equal_blocks_after_different_starts_are_not_shared():
+    sim = Simulation()
+    sim.run(Request(id=0, prompt=[1] * 4 + [2] * 5, max_tokens=1))
+    sim.run(Request(id=1, prompt=[2] * 9, max_tokens=1))
+    assert sim.cached[1] == 0
 
 
 def test_a_pipeline_has_a_batch_in_every_stage():
-    loop = Loop(seats=6, token_budget=64, stages=3)
+    sim = Simulation(max_num_seqs=6, token_budget=64, stages=3)
     for id_ in range(6):
-        loop.scheduler.add(Request(id=id_, prompt=[id_], max_tokens=20))
+        sim.scheduler.add(Request(id=id_, prompt=[id_], max_tokens=20))
     for _ in range(12):
-        loop.turn()
-    batches = [step for step, _ in loop.in_flight] + [loop.scheduler.schedule()]
-    assert [len(step.rows) for step in batches] == [2, 2, 2]
+        sim.tick()
+    steps = [step for step, *_ in sim.in_flight] + [sim.scheduler.schedule()]
+    assert [len(step.rows) for step in steps] == [2, 2, 2]
 
 
-def test_a_full_pool_preempts():
-    loop = Loop(pages=10)
+@pytest.mark.parametrize("blocks", [10, {window(16): 10}, {FULL: 99, window(16): 10}])
+def test_a_full_pool_preempts(blocks):
+    sim = Simulation(blocks=blocks)
     requests = [Request(id=id_, prompt=[id_] * 5, max_tokens=30) for id_ in range(4)]
-    loop.run(*requests)
-    assert loop.scheduler.stats.preemptions
-    assert loop.replies == {request.id: alone(request) for request in requests}
+    sim.run(*requests)
+    assert sim.scheduler.stats.preemptions
+    assert sim.outputs == {request.id: expected_output(request) for request in requests}
 
 
-def test_pages_behind_bad_logits_are_not_reused():
-    loop, prompt = Loop(), [1] * 9
-    loop.scheduler.add(Request(id=0, prompt=prompt, max_tokens=1))
-    (update,) = loop.scheduler.retire(loop.scheduler.schedule(), Sampled([-1]))
-    loop.run(Request(id=1, prompt=prompt, max_tokens=1))
-    assert (update.finish_reason, loop.cached[1]) == ("error", 0)
+def test_blocks_behind_nan_logits_are_not_reused():
+    sim, prompt = Simulation(), [1] * 9
+    sim.scheduler.add(Request(id=0, prompt=prompt, max_tokens=1))
+    (update,) = sim.scheduler.retire(sim.scheduler.schedule(), Sampled([-1]))
+    sim.run(Request(id=1, prompt=prompt, max_tokens=1))
+    assert (update.finish_reason, sim.cached[1]) == ("error", 0)
 
 
-def test_only_equal_salts_share_pages():
-    loop, prompt = Loop(), [1] * 9
+def test_only_equal_salts_share_blocks():
+    sim, prompt = Simulation(), [1] * 9
     for id_, salt in enumerate([b"", salt_key("a"), salt_key("b"), salt_key("a"), b""]):
-        loop.run(Request(id=id_, prompt=prompt, max_tokens=1, salt=salt))
-    assert list(loop.cached.values()) == [0, 0, 0, 8, 8]
-    assert (loop.scheduler.stats.prefix_queries, loop.scheduler.stats.prefix_hits) == (45, 16)
+        sim.run(Request(id=id_, prompt=prompt, max_tokens=1, salt=salt))
+    assert list(sim.cached.values()) == [0, 0, 0, 8, 8]
+    assert (sim.scheduler.stats.prefix_queries, sim.scheduler.stats.prefix_hits) == (45, 16)
 
 
 def test_a_lower_priority_runs_first_and_is_preempted_last():
-    loop = Loop(seats=1)
-    loop.run(*(Request(id=id_, prompt=[1], max_tokens=2, priority=each) for id_, each in enumerate([3, -1, 3, 0])))
-    assert list(loop.replies) == [1, 3, 0, 2]
+    sim = Simulation(max_num_seqs=1)
+    sim.run(*(Request(id=id_, prompt=[1], max_tokens=2, priority=each) for id_, each in enumerate([3, -1, 3, 0])))
+    assert list(sim.outputs) == [1, 3, 0, 2]
 
-    loop = Loop(pages=10)
-    loop.scheduler.add(Request(id=0, prompt=[1], max_tokens=30, priority=1))
-    loop.turn()
-    loop.scheduler.add(Request(id=1, prompt=[2], max_tokens=30))
-    while len(loop.replies.get(1, ())) < 30:
-        loop.turn()
-    assert len(loop.replies[0]) < 30
+    sim = Simulation(blocks=10)
+    sim.scheduler.add(Request(id=0, prompt=[1], max_tokens=30, priority=1))
+    sim.tick()
+    sim.scheduler.add(Request(id=1, prompt=[2], max_tokens=30))
+    while len(sim.outputs.get(1, ())) < 30:
+        sim.tick()
+    assert len(sim.outputs[0]) < 30
+
+
+@pytest.mark.parametrize("stages", [1, 3])
+@pytest.mark.parametrize(("priority", "preemptions"), [(-1, 1), (0, 0)])
+def test_an_urgent_request_preempts_one_when_max_num_seqs_are_running(stages, priority, preemptions):
+    sim = Simulation(max_num_seqs=3, stages=stages)
+    requests = [Request(id=id_, prompt=[id_], max_tokens=40) for id_ in range(3)]
+    for request in requests:
+        sim.scheduler.add(request)
+    for _ in range(5):
+        sim.tick()
+    requests.append(Request(id=3, prompt=[3], max_tokens=5, priority=priority))
+    sim.scheduler.add(requests[-1])
+    for _ in range(8):
+        sim.tick()
+    assert (3 in sim.outputs) == bool(preemptions)
+    sim.run()
+    assert sim.scheduler.stats.preemptions == preemptions
+    assert sim.outputs == {request.id: expected_output(request) for request in requests}
 
 
 @pytest.mark.parametrize("priority", [0, -1])
-def test_a_long_prompt_holds_up_neither_a_stream_nor_a_newcomer(priority):
-    loop = Loop(pages=400)
-    loop.scheduler.add(Request(id=0, prompt=[1], max_tokens=200))
-    loop.turn()
+@pytest.mark.parametrize("blocks", [400, {window(8): 32}])
+def test_a_long_prompt_holds_up_neither_a_stream_nor_a_new_request(priority, blocks):
+    sim = Simulation(blocks=blocks)
+    sim.scheduler.add(Request(id=0, prompt=[1], max_tokens=200))
+    sim.tick()
     long = Request(id=1, prompt=[2] * 1000, max_tokens=1, priority=priority)
-    loop.scheduler.add(long)
-    loop.turn()
-    loop.scheduler.add(Request(id=2, prompt=[3] * 12, max_tokens=5))
+    sim.scheduler.add(long)
+    sim.tick()
+    sim.scheduler.add(Request(id=2, prompt=[3] * 12, max_tokens=5))
     for _ in range(10):
-        loop.turn()
-    assert (len(loop.replies[0]), len(loop.replies[2])) == (11, 5)
-    assert loop.computed == 1 + 11 * loop.token_budget  # and no step is the emptier for it
-    loop.run()
-    assert loop.replies[1] == alone(long)
+        sim.tick()
+    assert (len(sim.outputs[0]), len(sim.outputs[2])) == (11, 5)
+    assert sim.computed == 1 + 11 * sim.token_budget  # every step was full
+    sim.run()
+    assert sim.outputs[1] == expected_output(long)
 
 
 def test_a_prompt_that_found_no_room_gets_in_once_it_can_share():
-    loop, prompt = Loop(pages=14), [1] * 41
+    sim, prompt = Simulation(blocks=14), [1] * 41
     for id_ in range(2):
-        loop.scheduler.add(Request(id=id_, prompt=prompt, max_tokens=7))
-    while 1 not in loop.replies:
-        loop.turn()
-    assert len(loop.replies[0]) < 7
+        sim.scheduler.add(Request(id=id_, prompt=prompt, max_tokens=7))
+    while 1 not in sim.outputs:
+        sim.tick()
+    assert len(sim.outputs[0]) < 7
 
 
 def test_no_priority_starves():
-    loop = Loop(pages=10, token_budget=4)
+    sim = Simulation(blocks=10, token_budget=4)
     patient = Request(id=0, prompt=[5] * 30, max_tokens=9, priority=2**62)
-    loop.scheduler.add(patient)
+    sim.scheduler.add(patient)
     for id_ in range(1, 200):  # faster than they are served, and ever more urgent
-        loop.scheduler.add(Request(id=id_, prompt=[id_], max_tokens=9, priority=-id_))
-        loop.turn()
-    assert loop.replies[0] == alone(patient)
-    assert loop.scheduler.stats.waiting > 100
+        sim.scheduler.add(Request(id=id_, prompt=[id_], max_tokens=9, priority=-id_))
+        sim.tick()
+    assert sim.outputs[0] == expected_output(patient)
+    assert sim.scheduler.stats.waiting > 100
+
+
+@pytest.mark.parametrize("stages", [1, 3])
+def test_prompts_far_longer_than_a_window_pool_are_computed_once_in_large_chunks(stages):
+    sim = Simulation(blocks={window(16): 24}, token_budget=256, stages=stages, prefix_caching=False)
+    requests = [Request(id=id_, prompt=[id_] * length, max_tokens=20) for id_, length in enumerate([1000, 30, 999] * 2)]
+    sim.run(*requests)
+    assert sim.outputs == {request.id: expected_output(request) for request in requests}
+    assert sim.scheduler.stats.preemptions == 0
+    assert sim.steps < 6 * 20 + sim.computed / 32  # a step for each output token, and chunks of 8 blocks
+
+
+def test_a_decoding_request_holds_only_its_window():
+    sim, used = Simulation(blocks={window(9): 99}), set()
+    sim.scheduler.add(Request(id=0, prompt=[1], max_tokens=200))
+    while not sim.scheduler.idle:
+        sim.tick()
+        used.add(sim.scheduler.stats.used_blocks)
+    assert max(used) == 3
+
+
+def test_a_hit_is_the_longest_that_every_group_accepts():
+    sim, text = Simulation(blocks={FULL: 999, window(8): 16}), list(range(200))
+    sim.run(Request(id=0, prompt=text[:41], max_tokens=1))
+    sim.run(Request(id=1, prompt=text, max_tokens=1))
+    # The full group has all of the text. The window group has kept only the ends of the two prompts.
+    sim.run(Request(id=2, prompt=[*text[:100], 1], max_tokens=1))
+    sim.run(Request(id=3, prompt=[*text[:100], 2, 2, 2, 2, 2], max_tokens=1))
+    sim.run(Request(id=4, prompt=text, max_tokens=1))
+    assert sim.cached == {0: 0, 1: 40, 2: 40, 3: 100, 4: 196}

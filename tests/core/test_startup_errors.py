@@ -78,7 +78,7 @@ def test_a_config_that_cannot_run(folder, change, expected):
     [
         ({"max_model_len": 513}, "512 positions"),
         ({"max_model_len": 100, "num_gpu_blocks_override": 2}, "holds 32 tokens"),
-        ({"kv_cache_memory_bytes": 10}, "at least one page"),
+        ({"kv_cache_memory_bytes": 10}, "at least one block"),
         ({"kv_cache_memory_bytes": 2**50}, "does not fit"),
         ({"max_num_seq": 4}, "Did you mean 'max_num_seqs'"),
         ({"gpu_memory_utilization": 1.5}, "gpu_memory_utilization=1.5"),

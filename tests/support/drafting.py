@@ -55,7 +55,7 @@ class Bench:
         fed, positions = inputs.token_ids.view(len(logits), -1), batch.positions.view(len(logits), -1).tolist()
         for row, span in enumerate(batch.spans):
             if (position := positions[row][draft + 1]) >= 0:
-                text = self.scheduler._seated[span.req_index].tokens
+                text = self.scheduler.running[span.req_index].tokens
                 if self._texts:
                     fed[row, draft + 1] = self._draft(text, position)
                 self.proposals.append(

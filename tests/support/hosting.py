@@ -22,7 +22,7 @@ from engine.scheduler.request import Request, Update
 from engine.server.openai.chat import ChatRequest
 from engine.server.openai.chat_writer import ChatWriter
 from engine.server.protocol.choice import Choice
-from engine.worker import memory, startup
+from engine.worker import startup
 from engine.worker.messages import Submit, Updates
 from engine.worker.model_runner import ModelRunner
 from engine.worker.overlap import OverlapLoop
@@ -81,11 +81,11 @@ def host(folder, *, max_num_seqs=256, tokens=2**17):
     (letter,) = tokenizer.encode("a")
     options = {"model": str(folder), "device": "cpu", "max_num_seqs": max_num_seqs, "max_num_batched_tokens": 8192}
     options["hf_overrides"] = {"max_position_embeddings": tokens}
+    options["num_gpu_blocks_override"] = -(-tokens // 16)
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode())
         for owner, name, stand_in in [
             (startup, "self_test", lambda _: None),
-            (memory, "count_pages", lambda *_: -(-tokens // 16)),
             (ModelRunner, "allocate", lambda *_: None),
             (ModelRunner, "_embed", lambda _, inputs: torch.empty(inputs.num_tokens, 1)),
             (Decoder, "__call__", lambda *_: None),

@@ -1,77 +1,100 @@
-"""The pool of cache pages, and the prefix cache that lets requests share them."""
+"""A pool of cache blocks, and the prefix cache that lets requests share them."""
 
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
 
-
-def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a full page by everything up to its end. A collision would leak text, hence a strong hash."""
-    return hashlib.blake2b(previous + array("i", tokens).tobytes(), digest_size=16).digest()
+from engine.scheduler.sequence import Sequence
 
 
 def salt_key(salt: str) -> bytes:
-    """Stands before a request's first page. Its own kind of hash, so that no salt can pass for a page."""
+    """The hash that precedes a request's first block. It is personalized, so that no salt can pass for a block."""
     return hashlib.blake2b(salt.encode(errors="surrogatepass"), digest_size=16, person=b"salt").digest()
 
 
-class PagePool:
-    """A page that nobody holds keeps its contents and its key until its room is needed."""
+class BlockHasher:
+    """Names each full block by all the tokens up to its end. A collision would leak text, so the hash is strong."""
+
+    def __init__(self, block_size: int, lookahead: int) -> None:
+        self.block_size = block_size
+        self.lookahead = lookahead
+        """The number of tokens after a block on which a drafter's cache entries in it depend."""
+
+    def tokens_of(self, sequence: Sequence, index: int) -> list[int]:
+        """The tokens that a block adds to the hash of the one before it."""
+        return sequence.tokens[index * self.block_size : (index + 1) * self.block_size + self.lookahead]
+
+    def hash_of(self, sequence: Sequence, index: int) -> bytes:
+        """Hashes lazily, so that a prompt that misses the cache is hashed while the device computes it."""
+        hashes = sequence.block_hashes
+        while len(hashes) <= index:
+            previous = hashes[-1] if hashes else sequence.request.salt
+            tokens = array("i", self.tokens_of(sequence, len(hashes)))
+            hashes.append(hashlib.blake2b(previous + tokens.tobytes(), digest_size=16).digest())
+        return hashes[index]
+
+
+class BlockPool:
+    """Reference-counted block ids. A free block keeps its contents and its hash until it is allocated again."""
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._holders = [0] * size
-        self._blank = list(reversed(range(size)))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # keyed, least recently used first
-        self._page_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+        self._ref_counts = [0] * size
+        # The free blocks, in the order in which they are allocated. The two dicts are least recently used first.
+        self._uncached = list(reversed(range(size)))
+        self._low_priority: OrderedDict[int, None] = OrderedDict()
+        self._cached: OrderedDict[int, None] = OrderedDict()
+        self._block_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
 
     @property
-    def available(self) -> int:
-        return len(self._blank) + len(self._idle)
+    def num_free(self) -> int:
+        return len(self._uncached) + len(self._low_priority) + len(self._cached)
 
-    def lookup(self, keys: Iterable[bytes]) -> list[int]:
-        """The pages of the longest cached run of keys."""
-        pages = []
-        for key in keys:
-            if (page := self._page_of.get(key)) is None:
-                break
-            pages.append(page)
-        return pages
+    def lookup(self, block_hash: bytes) -> int | None:
+        return self._block_of.get(block_hash)
 
-    def take(self, count: int, shared: Sequence[int] = ()) -> list[int] | None:
-        """The `shared` pages followed by `count` new ones; or None, with nothing taken."""
-        if count + sum(page in self._idle for page in shared) > self.available:
-            return None
-        for page in shared:
-            self._idle.pop(page, None)
-        pages = [*shared, *(self._blank.pop() if self._blank else self._evict() for _ in range(count))]
-        for page in pages:
-            self._holders[page] += 1
-        return pages
+    def count_free(self, blocks: list[int]) -> int:
+        return sum(not self._ref_counts[block] for block in blocks)
+
+    def share(self, blocks: list[int]) -> None:
+        """Adds a reference to blocks that `lookup` found."""
+        for block in blocks:
+            self._low_priority.pop(block, None)
+            self._cached.pop(block, None)
+            self._ref_counts[block] += 1
+
+    def allocate(self, count: int) -> list[int]:
+        """Takes `count` blocks, which must be no more than `num_free`."""
+        blocks = [self._uncached.pop() if self._uncached else self._evict() for _ in range(count)]
+        for block in blocks:
+            self._ref_counts[block] = 1
+        return blocks
 
     def _evict(self) -> int:
-        page, _ = self._idle.popitem(last=False)
-        del self._page_of[self._key_of.pop(page)]
-        return page
+        block, _ = (self._low_priority or self._cached).popitem(last=False)
+        del self._block_of[self._hash_of.pop(block)]
+        return block
 
-    def publish(self, page: int, key: bytes) -> None:
-        if key not in self._page_of:
-            self._page_of[key], self._key_of[page] = page, key
+    def cache(self, block: int, block_hash: bytes) -> None:
+        """Enters a block into the prefix cache, unless another block has the same contents."""
+        if block_hash not in self._block_of:
+            self._block_of[block_hash] = block
+            self._hash_of[block] = block_hash
 
-    def evict_first(self, key: bytes | None) -> None:
-        """Makes an idle page the first to be used again."""
-        if key and (page := self._page_of.get(key, -1)) in self._idle:
-            self._idle.move_to_end(page, last=False)
+    def demote(self, block: int | None) -> None:
+        """Makes a free cached block one of the first to be evicted. Any other block is left as it is."""
+        if block is not None and block in self._cached:
+            del self._cached[block]
+            self._low_priority[block] = None
 
-    def release(self, pages: Sequence[int]) -> None:
-        # The end of a text goes first: it is useless without the start.
-        for page in reversed(pages):
-            self._holders[page] -= 1
-            if self._holders[page]:
+    def free(self, blocks: list[int]) -> None:
+        """Drops a reference to each block. They are evicted last first: a text's end is useless without its start."""
+        for block in reversed(blocks):
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block]:
                 continue
-            if page in self._key_of:
-                self._idle[page] = None
+            if block in self._hash_of:
+                self._cached[block] = None
             else:
-                self._blank.append(page)
+                self._uncached.append(block)

@@ -1,59 +1,63 @@
-"""Gives drafts to the rows of a step that only decodes."""
+"""Turns a decode step into a verify step, by giving its rows draft tokens."""
 
-from engine.scheduler.block_pool import PagePool
-from engine.scheduler.request import Progress
-from engine.scheduler.snapshots import Snapshots
-from engine.scheduler.speculation import Record, SpeculationPolicy
-from engine.scheduler.step import Draft, NewBlocks, Step
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from engine.scheduler.kv_cache import KVCache
+from engine.scheduler.sequence import Sequence
+from engine.scheduler.speculation import DraftHistory, SpeculationPolicy
+from engine.scheduler.step import Draft, Step
 
 
-class Drafts:
-    def __init__(self, policy: SpeculationPolicy, pool: PagePool, page_size: int, snapshots: Snapshots | None) -> None:
-        self._policy, self._pool, self._page_size, self._snapshots = policy, pool, page_size, snapshots
+class _Candidate(NamedTuple):
+    sequence: Sequence
+    history: DraftHistory
+    proposal: list[int] | None
+    size: int
 
-    def add(self, step: Step, seated: dict[int, Progress]) -> None:
-        """Makes a planned step into one that verifies, if it can be and that pays."""
-        policy = self._policy
-        if not 0 < len(step.rows) <= len(policy.costs) or step.admissions or step.prompt_logprobs:
-            return
-        if not all(row.samples and row.length == 1 for row in step.rows):
-            return
-        running, offers, guesses = [seated[row.req_index] for row in step.rows], [], []
-        for progress in running:
-            record = progress.record = progress.record or Record(policy.proposer(progress.tokens))
-            guess = policy.guess(record, progress.tokens, len(running))
-            offers.append((record, 0 if guess == [] else min(policy.drafts, self._room(progress))))
-            guesses.append(guess)
-        if not policy.pays(offers):
-            for progress, (record, _), guess in zip(running, offers, guesses, strict=True):
-                policy.sit_out(record, len(progress.tokens), guess)
-            return
-        drafts = {}
-        for progress, (_, wanted), guess in zip(running, offers, guesses, strict=True):
-            # The guess starts after the known tokens, and so with any that a step in flight will add.
-            drafts[progress.req_index] = Draft(
-                self._reserve(progress, wanted, step), (guess or [])[progress.num_output_placeholders - 1 :]
-            )
-            progress.pending_drafts += drafts[progress.req_index].size
-        if any(draft.size for draft in drafts.values()):
-            step.rows.sort(key=lambda row: -drafts[row.req_index].size)
-            step.drafts = [drafts[row.req_index] for row in step.rows]
 
-    def _room(self, progress: Progress) -> int:
-        """A ban is lifted, and a state is saved, at an exact position. Drafts stop in time for it to be known."""
-        end, banned_before = progress.computed, progress.request.sampling.banned_before
-        furthest = progress.limit - 1
-        if end < banned_before:
-            furthest = min(furthest, banned_before - 2)
-        if self._snapshots:
-            furthest = min(furthest, self._snapshots.next_save(end) - 2)
-        return max(furthest - end - progress.pending_drafts, 0)
+def add_drafts(step: Step, running: Mapping[int, Sequence], policy: SpeculationPolicy, cache: KVCache) -> None:
+    """Adds drafts to a scheduled step, if it only decodes and the policy expects them to pay."""
+    rows = len(step.rows)
+    if rows > len(policy.costs) or step.admissions or step.prompt_logprobs:
+        return
+    if not all(row.samples and row.length == 1 for row in step.rows):
+        return
+    candidates = []
+    expected_tokens = 0.0
+    for row in step.rows:
+        sequence = running[row.req_index]
+        if not sequence.draft_history:
+            sequence.draft_history = DraftHistory(policy.proposer(sequence.tokens))
+        history = sequence.draft_history
+        proposal = policy.propose(history, sequence.tokens, rows)
+        size = 0 if proposal == [] else min(policy.drafts, _max_drafts(sequence, cache))
+        candidates.append(_Candidate(sequence, history, proposal, size))
+        expected_tokens += history.acceptance_rate * size
+    if not policy.is_worth_verifying(expected_tokens, rows):
+        for sequence, history, proposal, _ in candidates:
+            policy.skip(history, len(sequence.tokens), proposal)
+        return
 
-    def _reserve(self, progress: Progress, drafts: int, step: Step) -> int:
-        """How many of the drafts get pages. Nobody is preempted for them. Those of rejected drafts serve again."""
-        end = progress.computed + progress.pending_drafts
-        missing = min(-(-(end + drafts) // self._page_size) - len(progress.pages), self._pool.available)
-        if missing > 0 and (pages := self._pool.take(missing)):
-            step.new_blocks.append(NewBlocks(progress.req_index, 0, len(progress.pages), pages))
-            progress.pages += pages
-        return min(drafts, len(progress.pages) * self._page_size - end)
+    drafts = {}
+    for sequence, _, proposal, wanted in candidates:
+        # Nobody is preempted for draft tokens. The blocks of rejected ones serve the next step.
+        start = sequence.num_computed_tokens + sequence.num_pending_drafts
+        cache.allocate(sequence, start + wanted, step)
+        size = min(wanted, sequence.capacity - start)
+        sequence.num_pending_drafts += size
+        # A proposal follows the tokens that the host knows, so it begins with those that a step in flight will add.
+        drafts[sequence.req_index] = Draft(size, (proposal or [])[sequence.num_output_placeholders - 1 :])
+    if any(draft.size for draft in drafts.values()):
+        step.rows.sort(key=lambda row: -drafts[row.req_index].size)
+        step.drafts = [drafts[row.req_index] for row in step.rows]
+
+
+def _max_drafts(sequence: Sequence, cache: KVCache) -> int:
+    position = sequence.num_computed_tokens
+    end = cache.draft_end(position, sequence.max_length - 1)
+    # `min_tokens` ends at an exact position, so drafting stops in time for the host to know the position.
+    banned_before = sequence.request.sampling.banned_before
+    if position < banned_before:
+        end = min(end, banned_before - 2)
+    return max(end - position - sequence.num_pending_drafts, 0)

@@ -1,29 +1,47 @@
-"""One rule: under a token budget, each request's computed tokens catch up with its length.
+"""The scheduler. It has one rule: under a token budget, each request's computed tokens catch up with its length.
 
-Chunked prefill, mixed batches and prefix hits all follow from it. A step is planned while the one before it
-still runs, so a request's newest token may be unknown here, and its pages stay its own until every step
-that uses them has retired. With drafts in flight its position is unknown too, and it holds pages for the furthest.
+Chunked prefill, mixed batches and prefix hits all follow from that. A step is scheduled while the one before it still
+runs, so a request's newest token may be unknown here, and its blocks stay its own until every step that uses them has
+retired. With draft tokens in flight its position is unknown too, and it holds blocks for the furthest.
 """
 
 import itertools
+import operator
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import msgspec
 
-from engine.scheduler.block_pool import PagePool, page_key
-from engine.scheduler.borrowers import Borrowers
-from engine.scheduler.drafts import Drafts
-from engine.scheduler.request import FinishReason, FirstToken, Progress, Request, Update
-from engine.scheduler.snapshots import Snapshots
+from engine.scheduler.block_pool import BlockHasher
+from engine.scheduler.drafts import add_drafts
+from engine.scheduler.kv_cache import KVCache, PrefixHit
+from engine.scheduler.request import FinishReason, FirstToken, Request, Update
+from engine.scheduler.sequence import Sequence, Status
+from engine.scheduler.shared_prefix import PrefixWaiters
 from engine.scheduler.speculation import SpeculationPolicy
 from engine.scheduler.stats import Stats
-from engine.scheduler.step import Admission, Logprobs, NewBlocks, PromptLogprobs, Row, Sampled, Step
-from engine.scheduler.waiting import Waiting
-from engine.spec.cache_group import FULL, STATE, CacheGroup
+from engine.scheduler.step import Admission, Logprobs, PromptLogprobs, Row, Sampled, Step
+from engine.scheduler.waiting import WaitingQueue
+from engine.spec.cache_group import STATE, CacheGroup
+
+
+@dataclass(slots=True)
+class _Budget:
+    """What is left for the step that is being scheduled."""
+
+    tokens: int
+    long_prefill: Sequence | None = None
+    """The one prompt that needs several steps and is in this one. It is scheduled last, with whatever is left."""
+    reserved: int = 0
+    """The tokens that are set aside for `long_prefill`, so that it gets at least half of the budget."""
+    out_of_blocks: bool = False
+    """Whether a prefill chunk was cut short for lack of blocks. If so, no new request may take those that come free."""
 
 
 class Scheduler:
+    """Decides what each step computes. `schedule` makes a step, and `retire` takes its result."""
+
     def __init__(
         self,
         blocks: Mapping[CacheGroup, int],
@@ -37,290 +55,343 @@ class Scheduler:
     ) -> None:
         """`blocks` is the size of each cache group. The state group's slots after `max_num_seqs` hold snapshots."""
         self.blocks = blocks
-        pages, page_size, seats = blocks[FULL], block_size, max_num_seqs
-        snapshots = blocks.get(STATE, seats) - seats
-        self._snapshots = Snapshots(snapshots, seats, page_size) if snapshots and prefix_caching else None
-        self.pool = PagePool(pages)
-        self._totals, self._stages = Stats(blocks=pages, block_size=page_size), stages
-        self._page_size, self._token_budget, self._prefix_caching = page_size, token_budget, prefix_caching
-        self.policy, self._lookahead = speculation, speculation.lookahead if speculation else 0
-        self._drafts = Drafts(speculation, self.pool, page_size, self._snapshots) if speculation else None
-        self._free_seats = list(reversed(range(seats)))
-        self._open: dict[int, Progress] = {}
-        self._waiting, self._arrivals = Waiting(), itertools.count()
-        self._borrowers = Borrowers(page_size, self._lookahead, recurrent=bool(self._snapshots))
-        self._parked: set[Progress] = set()  # paused, and without a seat
-        self._seated: dict[int, Progress] = {}  # by seat; the most urgent first, then the oldest
+        self.policy = speculation
+        self._block_size = block_size
+        self._token_budget = token_budget
+        self._prefix_caching = prefix_caching
+        self._stages = stages
+        self._lookahead = speculation.lookahead if speculation else 0
+        hasher = BlockHasher(block_size, self._lookahead)
+        self.cache = KVCache(blocks, hasher, max_num_seqs=max_num_seqs, prefix_caching=prefix_caching)
+        self.running: dict[int, Sequence] = {}
+        """The sequences that hold a `req_index`, by that index. They are in order of priority, then of admission."""
+        self._unfinished: dict[int, Sequence] = {}  # by request id
+        self._waiting = WaitingQueue()
+        self._prefix_waiters = PrefixWaiters(hasher, recurrent=STATE in blocks)
+        self._waiting_paused: set[Sequence] = set()
+        self._free_req_indices = list(reversed(range(max_num_seqs)))
+        self._arrivals = itertools.count()
+        self._refused: tuple[Sequence, list[int]] | None = None
+        self._totals = Stats(blocks=self.cache.num_blocks, block_size=block_size)
 
     @property
     def idle(self) -> bool:
-        return not self._open and not self._seated
+        return not self._unfinished and not self.running
 
     @property
     def stats(self) -> Stats:
-        waiting = len(self._waiting) + len(self._borrowers) + len(self._parked)
-        used = self.pool.size - self.pool.available
-        return msgspec.structs.replace(self._totals, running=len(self._seated), waiting=waiting, used_blocks=used)
+        waiting = len(self._waiting) + len(self._prefix_waiters) + len(self._waiting_paused)
+        used = self.cache.num_used_blocks
+        return msgspec.structs.replace(self._totals, running=len(self.running), waiting=waiting, used_blocks=used)
 
     def add(self, request: Request) -> None:
-        progress = Progress(request, request.prompt, request.priority, next(self._arrivals))
-        progress.unscored = 0 if request.prompt_logprobs is None else len(request.prompt) - 1
-        self._open[request.id] = progress
-        self._waiting.add(progress)
+        max_length = len(request.prompt) + request.max_tokens
+        sequence = Sequence(request, request.prompt, max_length, request.priority, next(self._arrivals))
+        if request.prompt_logprobs is not None:
+            sequence.num_unscored_tokens = len(request.prompt) - 1
+        self._unfinished[request.id] = sequence
+        self._enqueue(sequence)
 
     def abort(self, id_: int) -> None:
-        if progress := self._open.get(id_):
-            self._finish(progress)
-            if progress.req_index < 0:
-                self._dequeue(progress)
-            elif not progress.steps_in_flight:
-                self._unseat(progress)
+        """Ends a request. It does nothing to one that has finished."""
+        sequence = self._unfinished.get(id_)
+        if not sequence:
+            return
+        if sequence.status not in (Status.RUNNING, Status.PAUSED):
+            self._dequeue(sequence)
+        elif not sequence.steps_in_flight:
+            self._release(sequence)
+        self._finish(sequence)
 
     def fail(self, id_: int, error: str) -> Update:
-        """Aborts an open request, and returns its last update."""
-        update = Update(id_, -1, None, "error", self._open[id_].cached_tokens or 0, error=error)
+        """Aborts an unfinished request, and returns its last update."""
+        update = Update(id_, -1, None, "error", self._unfinished[id_].num_cached_tokens or 0, error=error)
         self.abort(id_)
         return update
 
     def pause(self, id_: int) -> None:
-        """An open request sits out every step until `resume`. It keeps its seat, or its place in the queue."""
-        progress = self._open[id_]
-        progress.paused = True
-        if progress.req_index < 0:
-            self._dequeue(progress)
-            self._parked.add(progress)
+        """Leaves an unfinished request out of every step until `resume`. It keeps its blocks, or its turn."""
+        sequence = self._unfinished[id_]
+        if sequence.status in (Status.RUNNING, Status.PAUSED):
+            sequence.status = Status.PAUSED
+        else:
+            self._dequeue(sequence)
+            self._enqueue(sequence, paused=True)
 
     def resume(self, id_: int) -> None:
-        progress = self._open[id_]
-        progress.paused = False
-        if progress.req_index < 0:
-            self._parked.remove(progress)
-            self._waiting.add(progress)
+        sequence = self._unfinished[id_]
+        if sequence.status is Status.PAUSED:
+            sequence.status = Status.RUNNING
+        elif sequence.status is Status.WAITING_PAUSED:
+            self._dequeue(sequence)
+            self._enqueue(sequence)
 
     def schedule(self) -> Step | None:
         """The next step, or None if nothing can run until a step retires, or a request arrives or resumes."""
-        step, budget = Step(), self._token_budget
-        # In a pipeline, a token is known only once its step retires. Requests take turns, so that every stage has work.
-        most_rows = -(-len(self._seated) // self._stages)
-        # A prompt that needs several steps is sure of half of each, and gets whatever the others leave of the rest.
-        long, held = None, 0
-        for progress in list(self._seated.values()):
-            if progress.req_index < 0 or progress.finished or progress.paused or progress.length == progress.limit:
-                continue
-            if self._stages > 1 and (progress.num_output_placeholders or len(step.rows) == most_rows):
-                continue
-            if progress.pending_drafts and progress.steps_in_flight > 1:
-                continue  # the device knows only how its last row fared
-            if not budget or not self._grow(progress, step):
-                budget = 0  # a newcomer would take the pages that this one waits for
-                break
-            if progress.length - progress.computed <= self._token_budget:
-                budget -= self._advance(progress, budget, step)
-            elif not long:
-                long, held, budget = progress, budget - budget // 2, budget // 2
-        for progress in self._borrowers.release():
-            self._waiting.add(progress)
-        # A seat is kept for each borrower, or it would lose its turn to later requests.
-        while budget and len(self._free_seats) > len(self._borrowers) and self._waiting:
-            if not self._admit(progress := self._waiting.first, step, only_short=bool(long)):
-                break
-            if progress.req_index >= 0:
-                budget -= self._advance(progress, budget, step)
-        if long:
-            self._advance(long, held + budget, step)
+        step = Step()
+        budget = _Budget(self._token_budget)
+        self._schedule_running(step, budget)
+        self._schedule_waiting(step, budget)
+        if budget.long_prefill:
+            self._add_row(budget.long_prefill, budget.reserved + budget.tokens, step)
+        if not step.rows:
+            return None
+        self.cache.step_scheduled(step, self.running)
         step.rows.sort(key=lambda row: row.length > 1)
-        if self._drafts:
-            self._drafts.add(step, self._seated)
-        return step if step.rows else None
+        if self.policy:
+            add_drafts(step, self.running, self.policy, self.cache)
+        return step
 
-    def retire(self, step: Step, sampled: Sampled) -> list[Update]:
-        """Steps retire in the order that they were scheduled."""
-        saves = [(save, self._seated[save.req_index]) for save in step.snapshots]
-        for score, scored in zip(step.prompt_logprobs, sampled.prompt_logprobs, strict=True):
-            self._seated[score.req_index].scores += scored
-        updates, line = [], 0
-        width = len(sampled.tokens) // len(step.rows) if step.drafts else 1
-        for index, row in enumerate(step.rows):
-            progress = self._seated[row.req_index]
-            progress.steps_in_flight -= 1
-            written = row.position + row.length + (progress.accepted if row.req_index in step.pending_drafts else 0)
-            progress.accepted = accepted = sampled.accepted[index] if step.drafts else 0
-            if step.drafts:
-                self._settle(progress, step.drafts[index].size)
-            if row.samples:
-                progress.num_output_placeholders -= 1
-                if sampled.tokens[line] < 0:
-                    progress.published = len(progress.pages)  # its newest pages may hold NaN
-                for own in range(line, line + 1 + accepted):
-                    if not progress.finished:
-                        updates.append(self._update(progress, sampled.tokens[own], sampled.logprobs.get(own)))
-                line += width
-            self._publish(progress, min(written + accepted, len(progress.tokens) - self._lookahead))
-            if progress.finished and not progress.steps_in_flight:
-                self._unseat(progress)
-        for save, progress in saves:
-            pages, known = save.position // self._page_size, save.position + self._lookahead <= len(progress.tokens)
-            if self._snapshots:
-                self._snapshots.saved(save, progress, self._keys(progress, pages)[pages - 1] if known else None)
-        return updates
+    def _schedule_running(self, step: Step, budget: _Budget) -> None:
+        # In a pipeline, a token is known only once its step retires. Requests take turns, so that every stage has work.
+        max_rows = -(-len(self.running) // self._stages)
+        sequences = list(self.running.values())
+        if self._must_yield_to_waiting():
+            last = sequences.pop()
+            if not last.steps_in_flight:  # otherwise it is left out of this step, and preempted in a later one
+                self._preempt(last)
+        for sequence in sequences:
+            length = sequence.length
+            if sequence.status is not Status.RUNNING or length == sequence.max_length:
+                continue
+            if self._stages > 1 and (sequence.num_output_placeholders or len(step.rows) == max_rows):
+                continue
+            if sequence.num_pending_drafts and sequence.steps_in_flight > 1:
+                continue  # the device remembers the accepted drafts of only one step
+            remaining = length - sequence.num_computed_tokens
+            is_long = remaining > self._token_budget
+            if is_long and budget.long_prefill:
+                continue
+            if not budget.tokens:
+                return
+            # A prefill with a chunk in flight can do without: that chunk's blocks come free when it retires.
+            must_grow = remaining == 1 or not sequence.steps_in_flight
+            needed = sequence.num_computed_tokens + sequence.num_pending_drafts + 1
+            if needed > sequence.capacity and must_grow and not self._allocate_or_preempt(sequence, needed, step):
+                budget.tokens = 0  # a new request would take the blocks that this one waits for
+                return
+            if remaining > 1:
+                self._allocate_chunk(sequence, step, budget)
+            if is_long:
+                budget.long_prefill = sequence
+                budget.reserved = budget.tokens - budget.tokens // 2
+                budget.tokens -= budget.reserved
+            else:
+                budget.tokens -= self._add_row(sequence, budget.tokens, step)
 
-    def _update(self, progress: Progress, token: int, logprobs: Logprobs | None) -> Update:
-        opening = self._opening(progress) if len(progress.tokens) == len(progress.request.prompt) else None
-        reason = self._append(progress, token)
-        return Update(progress.request.id, token, logprobs, reason, progress.cached_tokens or 0, opening)
+    def _must_yield_to_waiting(self) -> bool:
+        """Whether the last running sequence holds the `req_index` that a more urgent request waits for."""
+        if not self._waiting or not self.running or len(self._free_req_indices) > len(self._prefix_waiters):
+            return False
+        last = next(reversed(self.running.values()))
+        return self._waiting.first.priority < last.priority and last.status is not Status.FINISHED
 
-    def _settle(self, progress: Progress, drafts: int) -> None:
-        progress.pending_drafts -= drafts
-        progress.computed += progress.accepted
-        if drafts and progress.record and not progress.finished:
-            progress.record.learn(progress.accepted, drafts)
-            self._totals.drafts += 1
-            self._totals.draft_tokens += drafts
-            self._totals.accepted_tokens += progress.accepted
+    def _schedule_waiting(self, step: Step, budget: _Budget) -> None:
+        for sequence in self._prefix_waiters.pop_ready():
+            self._enqueue(sequence)
+        # A `req_index` is kept for each prefix waiter, or it would lose its turn to later requests.
+        while self._waiting and len(self._free_req_indices) > len(self._prefix_waiters):
+            sequence = self._waiting.first
+            if not budget.tokens or self._is_still_refused(sequence):
+                return
+            hit = self.cache.longest_prefix(sequence)
+            if self._prefix_waiters.try_add(sequence, hit, self.running.values()):
+                self._waiting.pop()
+                sequence.status = Status.WAITING_FOR_PREFIX
+                continue
+            is_long = sequence.length - hit.length * self._block_size > self._token_budget
+            if budget.out_of_blocks or (is_long and budget.long_prefill):
+                return
+            if not self.cache.can_admit(sequence, hit):
+                self._refused = sequence, self._admission_chances()
+                return
+            self._waiting.pop()
+            self._admit(sequence, hit, step)
+            self._allocate_chunk(sequence, step, budget)
+            budget.tokens -= self._add_row(sequence, budget.tokens, step)
 
-    def _opening(self, progress: Progress) -> FirstToken:
-        self._totals.prompt_tokens += len(progress.request.prompt)
-        scores, progress.scores = progress.scores, []
-        return FirstToken(time.monotonic() - progress.scheduled_at, scores)
+    def _admission_chances(self) -> list[int]:
+        """Numbers of which one must rise before a refused request can fit: prompts served, and free blocks."""
+        return [self._totals.prompt_tokens, *self.cache.num_free_blocks]
 
-    def _pages_for(self, tokens: int) -> int:
-        return -(-tokens // self._page_size)
+    def _is_still_refused(self, sequence: Sequence) -> bool:
+        """Spares looking up a long prompt in every step for as long as it finds no room."""
+        if not self._refused or self._refused[0] is not sequence:
+            return False
+        return all(map(operator.le, self._admission_chances(), self._refused[1]))
 
-    def _advance(self, progress: Progress, budget: int, step: Step) -> int:
-        start = progress.computed
-        end = min(progress.length, start + budget, *progress.stops[:1])
-        samples = end == progress.length
-        step.rows.append(
-            Row(
-                progress.req_index,
-                start,
-                None if progress.num_output_placeholders else progress.tokens[start:end],
-                samples,
-            )
-        )
-        if progress.unscored and (first := progress.length - 1 - progress.unscored) < end:
-            targets = progress.tokens[first + 1 : end + 1]
-            step.prompt_logprobs.append(
-                PromptLogprobs(progress.req_index, first, targets, progress.request.prompt_logprobs or 0)
-            )
-            progress.unscored -= len(targets)
-        if samples and progress.request.grammar:
-            step.guided[progress.req_index] = progress.request.id
-        if progress.pending_drafts:
-            step.pending_drafts[progress.req_index] = progress.pending_drafts
-        elif progress.accepted and not progress.steps_in_flight:
-            step.accepted[progress.req_index] = progress.accepted
+    def _admit(self, sequence: Sequence, hit: PrefixHit, step: Step) -> None:
+        self._refused = None
+        sequence.status = Status.RUNNING
+        sequence.req_index = self._free_req_indices.pop()
+        last = next(reversed(self.running.values()), sequence)
+        self.running[sequence.req_index] = sequence
+        if sequence.priority < last.priority:
+            self.running = dict(sorted(self.running.items(), key=lambda item: item[1].priority))
+
+        request = sequence.request
+        prompt, output = [], []
+        if request.sampling.penalized:
+            prompt, output = request.prompt, sequence.tokens[len(request.prompt) :]
+        step.admissions.append(Admission(sequence.req_index, request.sampling, prompt, output))
+        self.cache.admit(sequence, hit, step)
+        if sequence.num_cached_tokens is None:
+            sequence.tokens = list(sequence.tokens)  # until now, the `n` choices of a request shared one list
+            sequence.num_cached_tokens = sequence.num_computed_tokens
+            sequence.first_scheduled_at = time.monotonic()
+            if self._prefix_caching:
+                self._totals.prefix_queries += sequence.length
+                self._totals.prefix_hits += sequence.num_computed_tokens
+
+    def _allocate_or_preempt(self, sequence: Sequence, num_tokens: int, step: Step) -> bool:
+        """Finds a block for a sequence's next token, if need be by preempting the last of the running sequences."""
+        while not self.cache.allocate(sequence, num_tokens, step):
+            last = next(reversed(self.running.values()))
+            # One with a step in flight is left out of this step, and so can be preempted in a later one.
+            if last is sequence or last.steps_in_flight:
+                return False
+            if sequence.steps_in_flight and self.cache.frees_while_running:
+                return False  # its own step may free a block when it retires
+            self._preempt(last)
+        return True
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._release(sequence)
+        self._enqueue(sequence, paused=sequence.status is Status.PAUSED)
+        self._totals.preemptions += 1
+
+    def _allocate_chunk(self, sequence: Sequence, step: Step, budget: _Budget) -> None:
+        """Allocates as much of a prefill chunk as fits, and leaves each other sequence a block for its next token."""
+        end = min(sequence.length, sequence.num_computed_tokens + budget.tokens)
+        if not self.cache.allocate(sequence, end, step, headroom=len(self.running) - 1):
+            budget.out_of_blocks = True
+
+    def _add_row(self, sequence: Sequence, max_tokens: int, step: Step) -> int:
+        """Schedules as many of a sequence's tokens as it has blocks for, up to `max_tokens`. Returns their number."""
+        req_index = sequence.req_index
+        length = sequence.length
+        start = sequence.num_computed_tokens
+        end = length
+        if length - start > 1:
+            end = self.cache.row_end(sequence, min(length, start + max_tokens))
+            if end == start:
+                return 0
+        samples = end == length
+        tokens = None if sequence.num_output_placeholders else sequence.tokens[start:end]
+        step.rows.append(Row(req_index, start, tokens, samples))
+        if sequence.num_unscored_tokens:
+            self._add_prompt_logprobs(sequence, end, step)
+        if samples and (sequence.request.grammar or sequence.request.masked):
+            step.guided[req_index] = sequence.request.id
+        if sequence.num_pending_drafts:
+            step.pending_drafts[req_index] = sequence.num_pending_drafts
+        elif sequence.num_accepted_drafts and not sequence.steps_in_flight:
+            step.accepted[req_index] = sequence.num_accepted_drafts
         if self._lookahead and not samples:
-            step.next_tokens[progress.req_index] = progress.tokens[end]
-        progress.computed = end
-        progress.num_output_placeholders += samples
-        progress.steps_in_flight += 1
-        if self._snapshots and (save := self._snapshots.save(progress)):
-            step.snapshots.append(save)
+            step.next_tokens[req_index] = sequence.tokens[end]
+        sequence.num_computed_tokens = end
+        sequence.num_output_placeholders += samples
+        sequence.steps_in_flight += 1
         return end - start
 
-    def _grow(self, progress: Progress, step: Step) -> bool:
-        """Finds a page for the next token, if need be by preempting the least urgent and youngest requests."""
-        if (furthest := progress.length + progress.pending_drafts) <= len(progress.pages) * self._page_size:
-            return True
-        while (pages := self.pool.take(self._pages_for(furthest) - len(progress.pages))) is None:
-            last = next(reversed(self._seated.values()))
-            # One that is in flight sits this step out, and so can be preempted in the next.
-            if last is progress or last.steps_in_flight:
-                return False
-            self._unseat(last)
-            (self._parked if last.paused else self._waiting).add(last)
-            self._totals.preemptions += 1
-        step.new_blocks.append(NewBlocks(progress.req_index, 0, len(progress.pages), pages))
-        progress.pages += pages
-        return True
+    def _add_prompt_logprobs(self, sequence: Sequence, end: int, step: Step) -> None:
+        first = sequence.length - 1 - sequence.num_unscored_tokens
+        if first < end:
+            targets = sequence.tokens[first + 1 : end + 1]
+            num_logprobs = sequence.request.prompt_logprobs or 0
+            step.prompt_logprobs.append(PromptLogprobs(sequence.req_index, first, targets, num_logprobs))
+            sequence.num_unscored_tokens -= len(targets)
 
-    def _admit(self, progress: Progress, step: Step, *, only_short: bool) -> bool:
-        """Whether it leaves the queue, for a seat or as a borrower.
+    def retire(self, step: Step, sampled: Sampled) -> list[Update]:
+        """Takes a step's result, and returns the new tokens. Steps retire in the order in which they were scheduled."""
+        for wanted, logprobs in zip(step.prompt_logprobs, sampled.prompt_logprobs, strict=True):
+            self.running[wanted.req_index].prompt_logprobs += logprobs
+        updates, finished = [], []
+        logits_index = 0
+        logits_per_row = len(sampled.tokens) // len(step.rows) if step.drafts else 1
+        for index, row in enumerate(step.rows):
+            sequence = self.running[row.req_index]
+            sequence.steps_in_flight -= 1
+            accepted = sampled.accepted[index] if step.drafts else 0
+            written = row.position + row.length + accepted
+            if row.req_index in step.pending_drafts:
+                written += sequence.num_accepted_drafts  # by which the device moved this row on
+            sequence.num_accepted_drafts = accepted
+            if step.drafts:
+                self._count_drafts(sequence, step.drafts[index].size)
+            if row.samples:
+                sequence.num_output_placeholders -= 1
+                if sampled.tokens[logits_index] < 0:
+                    sequence.cacheable = False
+                for own in range(logits_index, logits_index + 1 + accepted):
+                    if sequence.status is not Status.FINISHED:
+                        updates.append(self._append_token(sequence, sampled.tokens[own], sampled.logprobs.get(own)))
+                logits_index += logits_per_row
+            full_blocks = min(written, len(sequence.tokens) - self._lookahead) // self._block_size
+            if full_blocks > sequence.num_committed_blocks and sequence.cacheable:
+                self.cache.commit(sequence, full_blocks)
+            if sequence.status is Status.FINISHED and not sequence.steps_in_flight:
+                finished.append(sequence)
+        self.cache.step_retired(step, self.running)
+        for sequence in finished:
+            self._release(sequence)
+        return updates
 
-        It takes the pages of its whole prompt at once, so that no prefill is started only to be preempted.
-        """
-        if (chances := (self._totals.prompt_tokens, self.pool.available)) <= progress.refused:
-            return False
-        # The cache holds no logits, so the last token is always computed, and so are those still to be scored.
-        reusable = (progress.length - 1 - progress.unscored) // self._page_size if self._prefix_caching else 0
-        shared = self.pool.lookup(self._keys(progress, page + 1)[page] for page in range(reusable))
-        in_cache, saved_state = len(shared), None
-        if self._snapshots:
-            resumable, saved_state = self._snapshots.latest(progress.keys[:in_cache])
-            del shared[resumable:]
-        if self._borrowers.enlist(progress, len(shared), reusable, self._seated.values()):
-            self._waiting.pop()
-            return True
-        if only_short and progress.length - len(shared) * self._page_size > self._token_budget:
-            return False
-        pages = self.pool.take(self._pages_for(progress.length) - len(shared), shared)
-        progress.refused = chances if pages is None else ()
-        if pages is None:
-            return False
-        progress.req_index, progress.pages = self._free_seats.pop(), pages
-        progress.published, progress.computed = len(shared), len(shared) * self._page_size
-        if progress.cached_tokens is None:
-            progress.tokens = list(progress.tokens)  # until now, the choices of one request shared it
-            progress.cached_tokens, progress.scheduled_at = progress.computed, time.monotonic()
-            self._totals.prefix_queries += progress.length if self._prefix_caching else 0
-            self._totals.prefix_hits += progress.computed
-        if self._snapshots:
-            self._snapshots.plan_stops(progress, in_cache)
-        self._waiting.pop()
-        self._seat(progress)
-        request = progress.request
-        history = (request.prompt, progress.tokens[len(request.prompt) :]) if request.sampling.penalized else ([], [])
-        step.admissions.append(Admission(progress.req_index, request.sampling, *history, saved_state))
-        step.new_blocks.append(NewBlocks(progress.req_index, 0, 0, list(pages)))
-        return True
+    def _count_drafts(self, sequence: Sequence, drafts: int) -> None:
+        sequence.num_pending_drafts -= drafts
+        sequence.num_computed_tokens += sequence.num_accepted_drafts
+        if drafts and sequence.draft_history and sequence.status is not Status.FINISHED:
+            sequence.draft_history.record(sequence.num_accepted_drafts, drafts)
+            self._totals.drafts += 1
+            self._totals.draft_tokens += drafts
+            self._totals.accepted_tokens += sequence.num_accepted_drafts
 
-    def _dequeue(self, progress: Progress) -> None:
-        for line in (self._waiting, self._borrowers, self._parked):
-            line.discard(progress)
-
-    def _seat(self, progress: Progress) -> None:
-        last = next(reversed(self._seated.values()), progress)
-        self._seated[progress.req_index] = progress
-        if progress.priority < last.priority:
-            self._seated = dict(sorted(self._seated.items(), key=lambda item: item[1].priority))
-
-    def _keys(self, progress: Progress, pages: int) -> list[bytes]:
-        keys, size = progress.keys, self._page_size
-        for page in range(len(keys), pages):
-            previous = keys[-1] if keys else progress.request.salt
-            keys.append(page_key(previous, progress.tokens[page * size : (page + 1) * size + self._lookahead]))
-        return keys
-
-    def _publish(self, progress: Progress, written: int) -> None:
-        full = written // self._page_size
-        if self._prefix_caching and full > progress.published:
-            keys = self._keys(progress, full)
-            for page in range(progress.published, full):
-                self.pool.publish(progress.pages[page], keys[page])
-            progress.published = full
-
-    def _append(self, progress: Progress, token: int) -> FinishReason | None:
+    def _append_token(self, sequence: Sequence, token: int, logprobs: Logprobs | None) -> Update:
+        request = sequence.request
+        first_token = None
+        if len(sequence.tokens) == len(request.prompt):
+            self._totals.prompt_tokens += len(request.prompt)
+            first_token = FirstToken(time.monotonic() - sequence.first_scheduled_at, sequence.prompt_logprobs)
+            sequence.prompt_logprobs = []
         reason: FinishReason | None = None
         if token < 0:
             reason = "error"
         else:
-            progress.tokens.append(token)
+            sequence.tokens.append(token)
             self._totals.generated_tokens += 1
-            if token in progress.request.stop_tokens:
+            if token in request.stop_tokens:
                 reason = "stop"
-            elif len(progress.tokens) == progress.limit:
+            elif len(sequence.tokens) == sequence.max_length:
                 reason = "length"
         if reason:
-            self._finish(progress)
-        return reason
+            self._finish(sequence)
+        return Update(request.id, token, logprobs, reason, sequence.num_cached_tokens or 0, first_token)
 
-    def _finish(self, progress: Progress) -> None:
-        progress.finished = True
-        del self._open[progress.request.id]
+    def _enqueue(self, sequence: Sequence, *, paused: bool = False) -> None:
+        if paused:
+            sequence.status = Status.WAITING_PAUSED
+            self._waiting_paused.add(sequence)
+        else:
+            sequence.status = Status.WAITING
+            self._waiting.add(sequence)
 
-    def _unseat(self, progress: Progress) -> None:
-        self.pool.release(progress.pages)
-        self._free_seats.append(progress.req_index)
-        del self._seated[progress.req_index]
-        progress.req_index, progress.pages, progress.accepted, progress.record = -1, [], 0, None
+    def _dequeue(self, sequence: Sequence) -> None:
+        if sequence.status is Status.WAITING:
+            self._waiting.remove(sequence)
+        elif sequence.status is Status.WAITING_FOR_PREFIX:
+            self._prefix_waiters.remove(sequence)
+        else:
+            self._waiting_paused.remove(sequence)
+
+    def _finish(self, sequence: Sequence) -> None:
+        sequence.status = Status.FINISHED
+        del self._unfinished[sequence.request.id]
+
+    def _release(self, sequence: Sequence) -> None:
+        """Takes back the blocks and the `req_index` of a sequence that has no step in flight."""
+        self.cache.free(sequence)
+        self._free_req_indices.append(sequence.req_index)
+        del self.running[sequence.req_index]
+        sequence.req_index = -1
+        sequence.num_accepted_drafts = 0
+        sequence.draft_history = None

@@ -1,70 +1,81 @@
-"""Whether a step should verify drafts: only if the tokens that it is expected to gain are worth its extra time."""
+"""The policy of speculative decoding: a step verifies drafts only if the expected tokens are worth its extra time."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-_HOPE = 0.7  # the share of a new request's drafts that is expected to be accepted
+_INITIAL_ACCEPTANCE_RATE = 0.7
 _LEARNING_RATE = 0.3
-# In tokens, for each step sat out. Whatever a try costs, trying again at this pace takes under 1% of the time.
+# The expected gain, in tokens, that a request regains with each step that does not draft. At this pace, trying again
+# takes under 1% of the time, whatever a try costs.
 _RECOVERY = 0.001
-_EFFORT = 4096  # for all the guessers of a step together: a millisecond or two
+_EFFORT = 4096  # for all the proposers of a step together: a millisecond or two
 
 
 class Proposer(Protocol):
+    """Proposes draft tokens for one request, on the host."""
+
     def __call__(self, count: int, effort: int) -> list[int]:
-        """So many tokens that may follow those known, or none. `effort` bounds the entries that it may index."""
+        """Returns `count` tokens that may follow the known ones, or none. It may index up to `effort` new tokens."""
 
 
 @dataclass(slots=True)
-class Record:
+class DraftHistory:
     """How drafting has gone for one request."""
 
     proposer: Proposer | None
-    rate: float = _HOPE
-    """The share of its drafts that were accepted, of late."""
-    untried: tuple[int, list[int]] | None = None
-    """A guess that no step verified, and its position. The text will show how good it was, at no cost."""
+    acceptance_rate: float = _INITIAL_ACCEPTANCE_RATE
+    """A moving average of the share of its draft tokens that were accepted."""
+    unverified: tuple[int, list[int]] | None = None
+    """The position and tokens of a proposal that no step verified. The output shows for free how good it was."""
 
-    def learn(self, accepted: int, drafts: int) -> None:
-        self.rate += _LEARNING_RATE * (accepted / drafts - self.rate)
+    def record(self, accepted: int, drafts: int) -> None:
+        self.acceptance_rate += _LEARNING_RATE * (accepted / drafts - self.acceptance_rate)
 
-    def review(self, tokens: list[int]) -> None:
-        if self.untried:
-            position, guess = self.untried
-            text = tokens[position : position + len(guess)]
-            wrong = next((index for index, token in enumerate(text) if token != guess[index]), None)
-            if wrong is not None or len(text) == len(guess):
-                self.learn(len(guess) if wrong is None else wrong, len(guess))
-                self.untried = None
+    def score_unverified(self, tokens: list[int]) -> None:
+        """Compares the unverified proposal with the output, once there is enough of that to tell."""
+        if not self.unverified:
+            return
+        position, proposal = self.unverified
+        output = tokens[position : position + len(proposal)]
+        matched = next((index for index, token in enumerate(output) if token != proposal[index]), len(output))
+        if matched < len(output) or matched == len(proposal):
+            self.record(matched, len(proposal))
+            self.unverified = None
 
 
 @dataclass(frozen=True)
 class SpeculationPolicy:
+    """What the scheduler knows of the drafter, and of the cost of verifying."""
+
     drafts: int
+    """The most draft tokens that a request has in a step."""
     costs: Sequence[float]
-    """The time of a step that verifies over that of a plain one, for 1 row and up. More rows never verify."""
+    """The time of a verify step over that of a decode step, for 1 row and up. Larger steps never verify."""
     proposer: Callable[[list[int]], Proposer | None]
+    """Makes a request's proposer from its growing list of tokens. It returns None if the device drafts."""
     lookahead: int = 0
-    """How many tokens after a page's own the drafter's entries in it depend on."""
+    """The number of tokens after a block on which the drafter's cache entries in it depend."""
 
-    def guess(self, record: Record, tokens: list[int], rows: int) -> list[int] | None:
-        """Enough for a row in flight and the one after it. None if the drafts are made on the device."""
-        record.review(tokens)
-        return record.proposer(2 * self.drafts + 1, _EFFORT // rows) if record.proposer else None
+    def propose(self, history: DraftHistory, tokens: list[int], rows: int) -> list[int] | None:
+        """Enough draft tokens for a step in flight and the one after it, or None if the device drafts."""
+        history.score_unverified(tokens)
+        if not history.proposer:
+            return None
+        return history.proposer(2 * self.drafts + 1, _EFFORT // rows)
 
-    def pays(self, offers: Sequence[tuple[Record, int]]) -> bool:
-        """Each row has an offer: its record, and how many drafts it could take."""
-        gain = sum(record.rate * drafts for record, drafts in offers)
-        return gain > len(offers) * max(self.costs[len(offers) - 1] - 1, 0)
+    def is_worth_verifying(self, expected_tokens: float, rows: int) -> bool:
+        """Whether so many accepted draft tokens pay for the extra time of a verify step."""
+        return expected_tokens > rows * max(self.costs[rows - 1] - 1, 0)
 
-    def sit_out(self, record: Record, position: int, guess: list[int] | None) -> None:
-        if guess is None:
-            record.rate = min(record.rate + _RECOVERY / self.drafts, 1)
-        elif guess and not record.untried:
-            record.untried = position, guess[: self.drafts]
+    def skip(self, history: DraftHistory, position: int, proposal: list[int] | None) -> None:
+        """Takes note of a step that did not verify, so that a request whose drafts improve gets to use them again."""
+        if proposal is None:
+            history.acceptance_rate = min(history.acceptance_rate + _RECOVERY / self.drafts, 1)
+        elif proposal and not history.unverified:
+            history.unverified = position, proposal[: self.drafts]
 
 
 def estimate_costs(rows: int, drafts: int) -> list[float]:
-    """Where nothing was timed. A dense model turns from reading weights to arithmetic at about a hundred tokens."""
+    """`SpeculationPolicy.costs` where nothing was timed. A dense model becomes compute-bound at about 100 tokens."""
     return [(110 + count * (1 + drafts)) / (100 + count) for count in range(1, rows + 1)]

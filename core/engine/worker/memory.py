@@ -1,55 +1,58 @@
-"""How many pages the KV cache gets, and the context that those allow."""
+"""Checks that the weights fit, and divides the memory that they leave between the cache groups."""
 
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from engine.config.options import Options
 from engine.planner.plan import Plan
+from engine.scheduler.managers.paged import window_blocks
 from engine.spec.cache_group import FULL, STATE, CacheGroup
 from engine.utils.console import log, size
 from engine.utils.errors import EngineError
+from engine.worker.buckets import graph_bytes
 
-_CPU_BYTES = 2 * 2**30
-_RESERVE_BYTES = 512 * 2**20  # for graphs, the libraries' own buffers and fragmentation
-_ENOUGH_PAGES = 2**20  # a tiny model would otherwise fill a card with pages that only burden the host
-_LESS_MEMORY = "lower --max-num-batched-tokens or --max-num-seqs, or stop other programs on this GPU"
+_CPU_CACHE_BYTES = 2 * 2**30
+_RESERVE_BYTES = 512 * 2**20  # for the libraries' own buffers and fragmentation
+_ENOUGH_BLOCKS = 2**20  # a tiny model would otherwise fill a card with blocks that only burden the host
+_PREFIX_SHARE = 0.1  # of the memory beyond what running requests' windows can use, for the windows of cached prefixes
+
+Blocks = dict[CacheGroup, int]
+
+
+class RankMemory(NamedTuple):
+    """What one rank can hold."""
+
+    room: int
+    """The bytes that are left for paged caches."""
+    block_bytes: Mapping[CacheGroup, int]
+    """Its `Plan.block_bytes`."""
+
+    def bytes_of(self, blocks: Blocks) -> int:
+        """What its share of these paged caches takes."""
+        return sum(count * self.block_bytes.get(group, 0) for group, count in blocks.items() if group.paged)
 
 
 class CacheSize(NamedTuple):
     """The size of the whole model's cache, which is the same on every rank."""
 
-    blocks: dict[CacheGroup, int]
+    blocks: Blocks
     """By cache group, in sorted order. At least one group is paged. The state group counts slots."""
     max_length: int
     """The longest request that fits."""
 
 
-def size_cache(plan: Plan, options: Options, agree: Callable[[Any], list[Any]]) -> CacheSize:
-    """Sizes the cache. Call it on every rank after the warm-up, while PyTorch still holds a step's peak memory.
-
-    `agree` is an all-gather of plain data over the ranks.
-    """
-    page_bytes = plan.block_bytes.get(FULL, 1)
-    counts, stateful = zip(*agree((count_pages(plan, options, page_bytes), STATE in plan.block_bytes)), strict=True)
-    blocks = {FULL: min(counts)}
-    if any(stateful):
-        blocks[STATE] = plan.max_num_seqs + plan.snapshots
-    max_length = fit_context(plan, options, blocks[FULL])
-    log.info("KV cache: %d tokens in %s", blocks[FULL] * plan.page_size, size(blocks[FULL] * page_bytes))
-    return CacheSize(blocks, max_length)
-
-
 def check_room(plan: Plan, options: Options) -> None:
-    """Before loading, so that the answer comes in seconds."""
+    """Raises if the weights cannot fit. It runs before loading, so that the answer comes in seconds."""
     target = plan.placement.target
     if plan.weight_bytes > target.memory_bytes:
         raise EngineError(
             f"The weights take {size(plan.weight_bytes)}, and {target.name} has {size(target.memory_bytes)}. "
             f"Use --tensor-parallel-size {_ranks_needed(plan, options)}, or a smaller or quantized model."
         )
-    if plan.placement.device.type == "cuda" and plan.weight_bytes > (room := _room(plan, options)):
+    if plan.placement.device.type == "cuda" and plan.weight_bytes > (room := _gpu_room(plan, options)):
         raise EngineError(
             f"The weights take {size(plan.weight_bytes)}, and only {size(max(room, 0))} of the GPU's memory is "
             "available. Raise --gpu-memory-utilization, stop other programs on this GPU, or use more GPUs."
@@ -57,54 +60,96 @@ def check_room(plan: Plan, options: Options) -> None:
 
 
 def _ranks_needed(plan: Plan, options: Options) -> int:
-    ranks, room = plan.parallel.size, 0.9 * options.gpu_memory_utilization * plan.placement.target.memory_bytes
+    room = 0.9 * options.gpu_memory_utilization * plan.placement.target.memory_bytes
+    ranks = plan.parallel.size
     while plan.weight_bytes * plan.parallel.size > ranks * room:
         ranks *= 2
     return ranks
 
 
-def count_pages(plan: Plan, options: Options, page_bytes: int) -> int:
-    """Call it after the warm-up, while PyTorch still holds a step's peak memory."""
-    on_gpu = plan.placement.device.type == "cuda"
-    room = _room(plan, options) if on_gpu else plan.placement.target.memory_bytes - plan.weight_bytes
-    return pages_in(room, plan, options, page_bytes)
-
-
-def pages_in(room: int, plan: Plan, options: Options, page_bytes: int) -> int:
-    if options.num_gpu_blocks_override or options.kv_cache_memory_bytes:
-        pages = options.num_gpu_blocks_override or (options.kv_cache_memory_bytes or 0) // page_bytes
-        if pages * page_bytes > room:
-            raise EngineError(f"A KV cache of {size(pages * page_bytes)} does not fit in {size(room)}. Ask for less.")
-        if not pages:
-            raise EngineError(f"--kv-cache-memory-bytes must cover at least one page: {page_bytes} bytes.")
-    else:
-        useful = max(plan.max_num_seqs * -(-plan.max_length // plan.page_size), _ENOUGH_PAGES)
-        pages = min((_CPU_BYTES if plan.placement.device.type == "cpu" else room) // page_bytes, useful)
-        if pages < 1:
-            raise EngineError(f"No memory is left for the KV cache. Raise --gpu-memory-utilization, {_LESS_MEMORY}.")
-    return min(pages, (2**31 - 1) // plan.page_size)  # slots are int32
-
-
 def allowed_bytes(total: int, options: Options) -> int:
-    sized = options.num_gpu_blocks_override or options.kv_cache_memory_bytes
-    return total if sized else int(total * options.gpu_memory_utilization)
+    """How much of a GPU's memory may be used. An explicit cache size overrides --gpu-memory-utilization."""
+    if options.num_gpu_blocks_override or options.kv_cache_memory_bytes:
+        return total
+    return int(total * options.gpu_memory_utilization)
 
 
 def set_aside(plan: Plan) -> int:
-    return max(plan.kernel(spec).workspace_bytes for spec in plan.operations) + _RESERVE_BYTES
+    """The bytes that are kept free for kernel workspaces, graphs and a reserve."""
+    return max(plan.kernel(spec).workspace_bytes for spec in plan.operations) + graph_bytes(plan) + _RESERVE_BYTES
 
 
-def _room(plan: Plan, options: Options) -> int:
+def _gpu_room(plan: Plan, options: Options) -> int:
     free, total = torch.cuda.mem_get_info(plan.placement.device)
     share = allowed_bytes(total, options) // plan.placement.sharers
     return min(share - torch.cuda.memory_reserved(plan.placement.device), free) - set_aside(plan)
 
 
+def size_cache(plan: Plan, options: Options, all_gather: Callable[[Any], list[Any]]) -> CacheSize:
+    """Sizes the cache. Call it on every rank after the warm-up, while PyTorch still holds a step's peak memory."""
+    if plan.placement.device.type == "cuda":
+        room = _gpu_room(plan, options)
+    else:
+        room = plan.placement.target.memory_bytes - plan.weight_bytes
+    own = RankMemory(room, plan.block_bytes)
+    gathered = all_gather((room, [(group.kind, group.window, each) for group, each in own.block_bytes.items()]))
+    ranks = [
+        RankMemory(each_room, {CacheGroup(kind, window): each for kind, window, each in groups})
+        for each_room, groups in gathered
+    ]
+    blocks = divide(ranks, plan, options)
+    cache = CacheSize(blocks, fit_max_length(blocks, plan, options))
+    windows = "".join(
+        f"; {group.describe()}: {count * plan.page_size} tokens" for group, count in blocks.items() if group.window
+    )
+    log.info("KV cache: %d tokens in %s%s", count_tokens(blocks, plan), size(own.bytes_of(blocks)), windows)
+    return cache
+
+
+def divide(ranks: Sequence[RankMemory], plan: Plan, options: Options) -> Blocks:
+    """The blocks of each cache group, such that they fit on every rank. `plan` is that of any one rank."""
+    groups = {group for rank in ranks for group in rank.block_bytes}
+    paged = [group for group in groups if group.paged] or [FULL]  # a step always has a block table
+    sizer = _Sizer(paged, ranks, plan, options)
+    if options.num_gpu_blocks_override:
+        blocks = dict.fromkeys(paged, options.num_gpu_blocks_override)
+    else:
+        blocks = sizer.divide()
+    for rank in ranks:
+        if rank.bytes_of(blocks) > rank.room:
+            raise EngineError(
+                f"A KV cache of {size(rank.bytes_of(blocks))} does not fit in {size(rank.room)}. Ask for less."
+            )
+    blocks = {group: min(count, sizer.max_blocks) for group, count in blocks.items()}
+    if STATE in groups:
+        blocks[STATE] = plan.max_num_seqs + plan.snapshots
+    return dict(sorted(blocks.items()))
+
+
+def count_tokens(blocks: Blocks, plan: Plan) -> int:
+    """The cache's size in tokens, which is that of its largest paged group."""
+    return plan.page_size * max(count for group, count in blocks.items() if group.paged)
+
+
+def longest_request(blocks: Blocks, plan: Plan) -> int:
+    """The context that these blocks allow: the longest request must fit the cache alone, or it could never finish."""
+    tokens = plan.max_length
+    for group, count in blocks.items():
+        holds_a_window = group.window and count >= _window_blocks(group, plan)
+        if group.paged and not holds_a_window:
+            tokens = min(tokens, count * plan.page_size)
+    return tokens
+
+
 def fit_context(plan: Plan, options: Options, pages: int) -> int:
-    """The longest request must fit the cache alone, or it could never finish."""
-    tokens = pages * plan.page_size
-    if tokens >= plan.max_length:
-        return plan.max_length
+    return fit_max_length({FULL: pages}, plan, options)
+
+
+def fit_max_length(blocks: Blocks, plan: Plan, options: Options) -> int:
+    """`longest_request`, with a warning if it is less than the model's context, or an error if less than asked for."""
+    tokens = longest_request(blocks, plan)
+    if tokens == plan.max_length:
+        return tokens
     if options.max_model_len:
         raise EngineError(
             f"The KV cache holds {tokens} tokens, fewer than --max-model-len {options.max_model_len}. Lower that, "
@@ -112,3 +157,111 @@ def fit_context(plan: Plan, options: Options, pages: int) -> int:
         )
     log.warning("The KV cache holds %d tokens, so that is the context, not the model's %d.", tokens, plan.max_length)
     return tokens
+
+
+def _window_blocks(group: CacheGroup, plan: Plan) -> int:
+    lookahead = 1 if plan.drafts else 0  # a drafter may read one token further back
+    return window_blocks(group.window + lookahead, plan.page_size)
+
+
+class _Sizer:
+    """Divides one budget of bytes between the paged groups.
+
+    First, every group gets room for one request of the longest length that fits. Then all grow to an equal number of
+    tokens, except that a window group stops at what the running requests can use, plus a share for prefix hits.
+    """
+
+    def __init__(self, groups: list[CacheGroup], ranks: Sequence[RankMemory], plan: Plan, options: Options) -> None:
+        self._groups = groups
+        self._ranks = ranks
+        self._plan = plan
+        self._options = options
+        self.max_blocks = (2**31 - 1) // plan.page_size  # slots are int32
+
+    def divide(self) -> Blocks:
+        limit = max(self._plan.max_num_seqs * self._blocks_for(self._plan.max_length), _ENOUGH_BLOCKS)
+        if self._options.kv_cache_memory_bytes and any(self._bytes_of(dict.fromkeys(self._groups, 1))):
+            limit = self.max_blocks
+        blocks = self._grow(self._guarantee(), self._groups, limit)
+        # Another pipeline stage's windows may have stopped the growth, and left room for the full group.
+        return self._grow(blocks, [group for group in self._groups if not group.window], limit)
+
+    def _grow(self, blocks: Blocks, groups: list[CacheGroup], limit: int) -> Blocks:
+        """Grows these groups together, until a rank is full."""
+
+        def grown(count: int) -> Blocks:
+            return blocks | {group: max(blocks[group], self._share(group, count)) for group in groups}
+
+        return grown(self._largest(grown, limit))
+
+    def _guarantee(self) -> Blocks:
+        """The blocks for one request of the plan's `max_length`, or of the longest that fits."""
+        longest = self._blocks_for(self._plan.max_length)
+        if self._fits(self._one_request(longest, 0)):
+            return self._one_request(longest, 0)
+        equal = self._largest(lambda count: dict.fromkeys(self._groups, count), longest)
+        if not equal:
+            raise self._no_room()
+        # The context will take all the memory. Keep some for the window groups' prefill chunks, or they would be tiny.
+        chunk = min(self._blocks_for(self._plan.token_budget), equal // 4)
+        return self._one_request(self._largest(lambda count: self._one_request(count, chunk), longest), chunk)
+
+    def _one_request(self, length: int, chunk: int) -> Blocks:
+        """For a request of `length` blocks, which window groups prefill in chunks of `chunk` blocks."""
+        return {
+            group: min(length, _window_blocks(group, self._plan) + chunk) if group.window else length
+            for group in self._groups
+        }
+
+    def _share(self, group: CacheGroup, count: int) -> int:
+        """What a group gets when a full group gets `count` blocks."""
+        if not group.window:
+            return count
+        plan = self._plan
+        # The scheduler has a step in flight for each stage, and at least two. It allocates for one more.
+        steps = max(plan.parallel.stages, 2) + 1
+        # A request needs its window, its tokens in flight, and the block that prefill chunks leave free for it.
+        each = _window_blocks(group, plan) + self._blocks_for(2 * (1 + plan.drafts)) + 1
+        usable = plan.max_num_seqs * each + steps * self._blocks_for(plan.token_budget)
+        if count <= usable:
+            return count
+        return usable + int((count - usable) * self._prefix_ratio())
+
+    def _prefix_ratio(self) -> float:
+        """The blocks that a window group gets for prefix hits, for each further block of the full group."""
+        if not self._options.enable_prefix_caching:
+            return 0
+        full = sum(self._bytes_of({FULL: 1}))
+        windows = sum(self._bytes_of({group: 1 for group in self._groups if group.window}))
+        if not full or not windows:
+            return 1
+        return min(_PREFIX_SHARE / (1 - _PREFIX_SHARE) * full / windows, 1)
+
+    def _largest(self, blocks_for: Callable[[int], Blocks], limit: int) -> int:
+        """The largest count up to `limit` whose blocks fit, or 0."""
+        return bisect_left(range(1, limit + 1), True, key=lambda count: not self._fits(blocks_for(count)))
+
+    def _fits(self, blocks: Blocks) -> bool:
+        return all(rank.bytes_of(blocks) <= self._budget(rank) for rank in self._ranks)
+
+    def _budget(self, rank: RankMemory) -> int:
+        if self._options.kv_cache_memory_bytes:
+            return self._options.kv_cache_memory_bytes
+        if self._plan.placement.device.type == "cpu":
+            return min(rank.room, _CPU_CACHE_BYTES)
+        return rank.room
+
+    def _bytes_of(self, blocks: Blocks) -> list[int]:
+        return [rank.bytes_of(blocks) for rank in self._ranks]
+
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self._plan.page_size)
+
+    def _no_room(self) -> EngineError:
+        if self._options.kv_cache_memory_bytes:
+            needed = max(self._bytes_of(dict.fromkeys(self._groups, 1)))
+            return EngineError(f"--kv-cache-memory-bytes must cover at least one block: {needed} bytes.")
+        return EngineError(
+            "No memory is left for the KV cache. Raise --gpu-memory-utilization, lower --max-num-batched-tokens or "
+            "--max-num-seqs, or stop other programs on this GPU."
+        )

@@ -1,0 +1,137 @@
+"""The scheduler's view of the whole cache: the managers of all cache groups, behind one interface."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from engine.scheduler.block_pool import BlockHasher
+from engine.scheduler.managers.base import CacheManager
+from engine.scheduler.managers.paged import FullManager, PagedManager, WindowManager
+from engine.scheduler.managers.state import StateManager
+from engine.scheduler.sequence import Sequence
+from engine.scheduler.step import Step
+from engine.spec.cache_group import STATE, CacheGroup
+
+
+class PrefixHit(NamedTuple):
+    """What the prefix cache has for a sequence. All are lengths in blocks."""
+
+    length: int
+    """The longest prefix from which every group can resume."""
+    seen: int
+    """The longest that the first group has: where this prompt parts from those before it."""
+    limit: int
+    """The longest that the sequence could use."""
+
+
+class KVCache:
+    """Asks each group's manager in turn. All groups have the same block size, and share a sequence's block hashes."""
+
+    def __init__(
+        self, blocks: Mapping[CacheGroup, int], hasher: BlockHasher, *, max_num_seqs: int, prefix_caching: bool
+    ) -> None:
+        self._block_size = hasher.block_size
+        self._prefix_caching = prefix_caching
+        groups = sorted(group for group in blocks if group.paged)
+        self.num_blocks = max(blocks[group] for group in groups)
+        """The size of the largest pool."""
+        self.frees_while_running = any(group.window for group in groups)
+        """Whether a sequence gives blocks back before it finishes."""
+        self._paged: list[PagedManager] = []
+        for index, group in enumerate(groups):
+            size = blocks[group]
+            if group.kind == "window":
+                selective = size < self.num_blocks
+                window = group.window + hasher.lookahead  # a drafter that looks ahead runs that far behind the model
+                self._paged.append(
+                    WindowManager(size, hasher, index, window, prefix_caching=prefix_caching, selective=selective)
+                )
+            else:
+                self._paged.append(FullManager(size, hasher, index, prefix_caching=prefix_caching))
+        self.managers: list[CacheManager] = [*self._paged]
+        if STATE in blocks and prefix_caching:  # otherwise there are no snapshots to manage
+            self.managers.append(StateManager(blocks[STATE] - max_num_seqs, hasher, first_slot=max_num_seqs))
+
+    @property
+    def num_used_blocks(self) -> int:
+        """The share of the fullest pool that is in use, as a part of `num_blocks`."""
+        used = 0
+        for manager in self._paged:
+            pool = manager.pool
+            used = max(used, (pool.size - pool.num_free) * self.num_blocks // pool.size)
+        return used
+
+    @property
+    def num_free_blocks(self) -> list[int]:
+        """For each paged group."""
+        return [manager.pool.num_free for manager in self._paged]
+
+    def longest_prefix(self, sequence: Sequence) -> PrefixHit:
+        if not self._prefix_caching:
+            return PrefixHit(0, 0, 0)
+        # The cache holds no logits, so the last token is always computed, and so are those that need logprobs.
+        limit = (sequence.length - 1 - sequence.num_unscored_tokens) // self._block_size
+        seen = self.managers[0].longest_prefix(sequence, limit)
+        # A window or a state that accepts a hit may not accept a shorter one, so go round until all agree.
+        hit, agreed, turn = seen, 1, 0
+        while agreed < len(self.managers):
+            turn = (turn + 1) % len(self.managers)
+            accepted = self.managers[turn].longest_prefix(sequence, hit)
+            agreed = agreed + 1 if accepted == hit else 1
+            hit = accepted
+        return PrefixHit(hit, seen, limit)
+
+    def can_admit(self, sequence: Sequence, hit: PrefixHit) -> bool:
+        return all(manager.can_admit(sequence, hit.length) for manager in self.managers)
+
+    def admit(self, sequence: Sequence, hit: PrefixHit, step: Step) -> None:
+        sequence.num_computed_tokens = hit.length * self._block_size
+        sequence.num_committed_blocks = hit.length
+        sequence.reuse_points = (hit.length, hit.seen, (sequence.length - 1) // self._block_size)
+        for manager in self.managers:
+            manager.admit(sequence, hit.length, step)
+        sequence.capacity = self._block_size * min(manager.num_blocks(sequence) for manager in self._paged)
+
+    def allocate(self, sequence: Sequence, num_tokens: int, step: Step, headroom: int = 0) -> bool:
+        """Raises a sequence's capacity towards `num_tokens`, and returns whether it got there.
+
+        It leaves `headroom` blocks of each pool free.
+        """
+        if num_tokens <= sequence.capacity:
+            return True
+        num_blocks = -(-num_tokens // self._block_size)
+        for manager in self._paged:
+            num_blocks = min(num_blocks, manager.max_blocks(sequence, headroom))
+        for manager in self._paged:
+            manager.allocate(sequence, num_blocks, step)
+        sequence.capacity = num_blocks * self._block_size
+        return num_tokens <= sequence.capacity
+
+    def row_end(self, sequence: Sequence, end: int) -> int:
+        end = min(end, sequence.capacity)
+        for manager in self.managers:
+            end = manager.row_end(sequence, end)
+        return end
+
+    def draft_end(self, position: int, end: int) -> int:
+        for manager in self.managers:
+            end = manager.draft_end(position, end)
+        return end
+
+    def step_scheduled(self, step: Step, running: Mapping[int, Sequence]) -> None:
+        for manager in self.managers:
+            manager.step_scheduled(step, running)
+
+    def commit(self, sequence: Sequence, num_blocks: int) -> None:
+        """Caches a sequence's newly filled blocks, and frees those that its windows have left behind."""
+        for manager in self._paged:
+            manager.commit(sequence, num_blocks)
+        sequence.num_committed_blocks = num_blocks
+
+    def step_retired(self, step: Step, running: Mapping[int, Sequence]) -> None:
+        for manager in self.managers:
+            manager.step_retired(step, running)
+
+    def free(self, sequence: Sequence) -> None:
+        for manager in self.managers:
+            manager.free(sequence)
+        sequence.capacity = 0
