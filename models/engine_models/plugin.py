@@ -1,9 +1,20 @@
 """Offers the bundled architectures, and their formats for reasoning and tool calls, to the engine."""
 
-from engine.formats import ReasoningFormat, TokenizerFormat, ToolFormat
+from engine.formats import FallbackTemplate, ReasoningFormat, TokenizerFormat, ToolFormat
 from engine.layers import Architecture
 from engine.plugin import hookimpl
-from engine_models import deepseek, formats, granite, kimi_tokenizer, llama, mistral, qwen, qwen_moe, smollm3
+from engine_models import (
+    deepseek,
+    deepseek_template,
+    formats,
+    granite,
+    kimi_tokenizer,
+    llama,
+    mistral,
+    qwen,
+    qwen_moe,
+    smollm3,
+)
 
 api_version = 1
 
@@ -35,3 +46,8 @@ def engine_formats() -> list[ReasoningFormat | ToolFormat]:
 @hookimpl
 def engine_tokenizers() -> list[TokenizerFormat]:
     return [kimi_tokenizer.KIMI]
+
+
+@hookimpl
+def engine_fallback_templates() -> list[FallbackTemplate]:
+    return [deepseek_template.DEEPSEEK_V3]

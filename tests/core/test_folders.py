@@ -156,3 +156,11 @@ def test_tensor_names_come_from_the_headers(folder):
     (folder / WEIGHTS).write_bytes(b"cut")
     with pytest.raises(EngineError, match="damaged or cut short"):
         Source(str(folder)).tensor_names()
+
+
+def test_overrides_merge_at_every_depth(folder):
+    yarn = {"type": "yarn", "factor": 40, "beta_fast": 32}
+    edit_json(folder / "config.json", rope_scaling=yarn, text_config={"rope_scaling": yarn}, unwanted=1)
+    config = Source(str(folder)).read_config({"rope_scaling": {"factor": 8, "beta_fast": None}, "unwanted": None})
+    assert config["rope_scaling"] == config["text_config"]["rope_scaling"] == {"type": "yarn", "factor": 8}
+    assert "unwanted" not in config

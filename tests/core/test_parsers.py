@@ -128,6 +128,7 @@ def random_reply(name, generator):
     arguments = [{"a": value(2)} if generator.random() < 0.8 else {} for _ in range(generator.randint(0, 3))]
     calls = [(generator.choice(NAMES), json.dumps(one, ensure_ascii=False)) for one in arguments]
     content = prose().strip() if not calls or (name != "llama3_json" and generator.random() < 0.5) else ""
+    content = content.replace("```", "'") if calls else content  # a call in a fence is only quoted
     text = f"{'' if opened else form.start}\n{thought}\n{form.end}\n\n" if thought else ""
     return text + content + "\n" * bool(calls) + wire(name, calls), opened, (thought, content, calls)
 
@@ -197,6 +198,24 @@ def test_a_call_ends_reasoning_that_was_never_closed(name):
     assert read(name, "I should look.\n" + wire(name, calls), thinking=True) == ("I should look.", "", calls)
 
 
+@pytest.mark.parametrize("name", [name for name in WIRE if name != "llama3_json"])
+def test_a_quoted_call_is_not_run(name):
+    form, real = REASONING[PAIRS[name]], [(NAMES[0], '{"command": "ls"}')]
+    quoted = wire(name, [(NAMES[1], '{"command": "rm -r x"}')])
+    thought, fenced = f"I could write {quoted}, but no.", f"Like this:\n```xml\n{quoted}\n```"
+    for text, expected in [
+        (f"{form.start}{thought}{form.end} {wire(name, real)}", (thought, "", real)),
+        (f"{form.start}{thought}{form.end}No.", (thought, "No.", [])),
+        (fenced, ("", fenced, [])),
+        (f"{fenced}\n{wire(name, real)}", ("", fenced, real)),
+        (f"{fenced}{wire(name, real)}", ("", fenced, real)),
+        (f"```\nnever closed\n{wire(name, real)}", ("", "```\nnever closed", real)),
+    ]:
+        assert read(name, text) == gist(message_from(name, [*text, ""])) == expected, text
+    pieces = Parser(form, TOOLS[name], NAMES, thinking=True).feed(thought, last=True, cut=True)
+    assert {kind for kind, _ in pieces} == {"reasoning"}
+
+
 @pytest.mark.parametrize(
     ("name", "text", "content", "calls"),
     [
@@ -205,6 +224,7 @@ def test_a_call_ends_reasoning_that_was_never_closed(name):
         ("hermes", '<tool_call>{"name": "f"}</tool_call>', "", [("f", "{}")]),
         ("hermes", 'A\n<tool_call>{"name": "f", "arguments": {}</tool_call>B', "A\nB", [("f", "{}")]),
         ("hermes", "Write <tool_call> and </tool_call>.\n", None, []),
+        ("hermes", 'Say `<tool_call>{"name": "f", "arguments": {}}</tool_call>`.', None, []),
         ("hermes", " Quote <think>this</think>.", None, []),
         ("mistral", '[TOOL_CALLS]f[CALL_ID]a1B2c3D4e[ARGS]{"a": 1}', "", [("f", '{"a": 1}')]),
         ("kimi_k2", "<|tool_call_begin|> f:7 <|tool_call_argument_begin|><|tool_call_end|>", "", [("f", "{}")]),

@@ -29,7 +29,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     load_format: Annotated[
         Literal["auto", "safetensors", "dummy"], _help("dummy makes random weights from config.json alone.")
     ] = "auto"
-    hf_overrides: Annotated[dict[str, Any], _help("JSON whose keys replace those of config.json.")] = {}
+    hf_overrides: Annotated[dict[str, Any], _help("JSON that is merged into config.json. null removes a key.")] = {}
     generation_config: Annotated[
         str,
         _help("Where sampling defaults come from: auto for the model's, vllm for the neutral ones, or a folder."),
@@ -92,6 +92,12 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     default_chat_template_kwargs: Annotated[
         dict[str, Any], _help("JSON of variables for the chat template. A request's own win.")
     ] = {}
+    chat_template_content_format: Annotated[
+        Literal["auto", "string", "openai"], _help("openai gives the template each content as a list of text parts.")
+    ] = "auto"
+    parse_special_tokens: Annotated[
+        bool, _help("Let the text of messages and tools spell control tokens, as vLLM does. It can then forge turns.")
+    ] = False
     enable_auto_tool_choice: Annotated[
         bool, _help("Require a tool call parser. Without this, one is used if the model's format is known.")
     ] = False
@@ -146,6 +152,20 @@ SYNONYMS: dict[str, dict[str, Any]] = {
 """Values that vLLM takes, and what they are here."""
 
 _Kind = TypeVar("_Kind", Options, ServerOptions)
+
+
+def merged(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """`values` with `overrides` applied. Objects merge at every depth, and None removes a key."""
+    result = dict(values)
+    for key, override in overrides.items():
+        if override is None:
+            result.pop(key, None)
+        elif isinstance(override, dict):
+            inner = result.get(key)
+            result[key] = merged(inner if isinstance(inner, dict) else {}, override)
+        else:
+            result[key] = override
+    return result
 
 
 def unknown_option(name: str) -> str:

@@ -15,6 +15,7 @@ from engine.frontend.chat.parser import Parser
 from engine.frontend.frontend import Frontend
 from engine.frontend.outputs import CompletionOutput, RequestOutput
 from engine.frontend.reply import Reply
+from engine.frontend.tokenizer.escaping import unescaped
 from engine.utils.console import progress
 from engine.utils.errors import RequestError
 
@@ -87,7 +88,7 @@ class LLM:
             )
             text = frontend.chat.render(conversation)
             tokens = frontend.tokenizer.encode(text, add_special_tokens=False)
-            prompts.append(_Tokenized(text, tokens, thinking=frontend.chat.is_thinking(conversation, text)))
+            prompts.append(_Tokenized(unescaped(text), tokens, thinking=frontend.chat.is_thinking(conversation, text)))
         return self._run(prompts, sampling_params, use_tqdm)
 
     def get_tokenizer(self) -> Any:

@@ -12,6 +12,7 @@ import pluggy
 from engine.spec.architecture import Architecture
 from engine.spec.attention import PagedAttentionKernel
 from engine.spec.cache import CacheSpec, KVLayout
+from engine.spec.chat_template import FallbackTemplate
 from engine.spec.formats import ReasoningFormat, ToolFormat
 from engine.spec.gdn import DeltaRuleKernel
 from engine.spec.kernel import Kernel, Refusal, Spec
@@ -51,6 +52,11 @@ def engine_models() -> Sequence[Architecture] | None:
 @_hookspec
 def engine_formats() -> Sequence[ReasoningFormat | ToolFormat] | None:
     """The ways of writing reasoning and tool calls that this plugin adds."""
+
+
+@_hookspec
+def engine_fallback_templates() -> Sequence[FallbackTemplate] | None:
+    """Chat templates that stand in for a publisher's faulty one."""
 
 
 @_hookspec

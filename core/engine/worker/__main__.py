@@ -6,6 +6,7 @@ import sys
 import time
 import traceback
 
+from engine.platform.blame import plugin_at_fault
 from engine.utils.console import log
 from engine.utils.errors import EngineError
 from engine.utils.process import Channel, connect_to_parent, quieten_collector
@@ -43,8 +44,10 @@ def main() -> None:
             _work(frontend, channel, start)
         except EngineError as error:
             channel.send(Failed(str(error)))
-        except Exception:
-            channel.send(Failed(traceback.format_exc().strip(), expected=False))
+        except Exception as error:
+            plugin = plugin_at_fault(error)
+            heading = f"An error in plugin {plugin}:\n" if plugin else ""
+            channel.send(Failed(heading + traceback.format_exc().strip(), expected=False))
         # Leaving now would break the other ranks' collectives, and bury this error under theirs.
         time.sleep(60)
     sys.exit(1)

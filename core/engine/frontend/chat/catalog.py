@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from engine.config.options import Options
+from engine.spec.chat_template import FallbackTemplate
 from engine.spec.formats import ReasoningFormat, ToolFormat
 from engine.utils.console import log
 from engine.utils.errors import EngineError
@@ -29,6 +30,15 @@ def pick_formats(options: Options, template: str) -> tuple[ReasoningFormat | Non
     if picked := [f"{kind} as {form.name}" for kind, form in (("reasoning", reasoning), ("tool calls", tools)) if form]:
         log.info("Reading %s", " and ".join(picked))
     return reasoning, tools
+
+
+def fallback_template(tools: ToolFormat) -> str | None:
+    """The source of the template that a plugin offers for this format, if any."""
+    from engine.platform.registry import Registry
+
+    offered = [each for plugin in Registry.load().plugins.values() for each in plugin.ask("engine_fallback_templates")]
+    fitting = [each for each in offered if isinstance(each, FallbackTemplate) and each.tool_format == tools.name]
+    return fitting[-1].source if fitting else None
 
 
 def _pick(formats: Sequence[_Format], name: str | None, template: str, flag: str) -> _Format | None:

@@ -1,5 +1,6 @@
 """Messages as clients send them, made into what chat templates can read."""
 
+import contextlib
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
@@ -35,6 +36,8 @@ def _checked(given: Any) -> Message:
     message = {key: value for key, value in given.items() if value is not None}
     if older_form := message.pop("function_call", None):
         message["tool_calls"] = message.get("tool_calls") or [{"function": older_form}]
+    if message["role"] == "function":
+        message = {"tool_call_id": ""} | message | {"role": "tool"}
     if "audio" in message:
         raise only_text("audio", "messages")
     message["content"] = as_text(message.get("content") or "", "messages")
@@ -125,6 +128,18 @@ def with_calls_in_content(message: Message, form: ToolFormat) -> Message:
     return rest | {"content": "\n".join(filter(None, [message["content"], calls]))}
 
 
+def with_plain_arguments(message: Message) -> Message:
+    r"""The message without escapes such as \u003c in its calls' arguments, which could hide a control token."""
+    calls = []
+    for call in message.get("tool_calls", ()):
+        text = call["function"]["arguments"]
+        if "\\u" in text or "\\/" in text:
+            with contextlib.suppress(ValueError, RecursionError):
+                text = json.dumps(msgspec.json.decode(text), ensure_ascii=False)
+        calls.append(call | {"function": call["function"] | {"arguments": text}})
+    return message | {"tool_calls": calls} if calls else message
+
+
 def with_decoded_arguments(message: Message) -> Message:
     """The message with its calls' arguments as objects. Any that are none, as when they were cut, become {}."""
     if "tool_calls" not in message:
@@ -140,4 +155,4 @@ def with_decoded_arguments(message: Message) -> Message:
 
 
 def is_empty_reply(message: Message) -> bool:
-    return message["role"] == "assistant" and not any(map(message.get, ("content", "reasoning", "tool_calls")))
+    return message["role"] == "assistant" and not message["content"] and "tool_calls" not in message

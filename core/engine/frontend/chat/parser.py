@@ -2,11 +2,15 @@
 
 Each character is read a bounded number of times, and no decision depends on where a chunk ends. So a stream adds up
 to the message that the whole text gives.
+
+A call inside reasoning or a code fence is only quoted, unless the model ends its reply without closing either. So the
+text from there on is held back until that is known.
 """
 
 from collections.abc import Container
 
 from engine.frontend.chat.calls import CallReader, Piece
+from engine.frontend.chat.fences import Fences
 from engine.frontend.chat.markers import Splitter
 from engine.spec.formats import ReasoningFormat, ToolFormat
 
@@ -23,6 +27,7 @@ class Parser:
         parts = (tools.start, tools.end, tools.tail, tools.separator, *tools.section) if tools else ("",) * 6
         self._start, end, tail, separator, *section = (part.strip() for part in parts)
         self._section = set(section)
+        self._call_starters = {self._start, section[0]}
         self._call_enders = {self._start, end, *section, self._end_think}
         self._after_call = {end, tail, separator, self._end_think}
         self._splitter = Splitter(frozenset({self._think, *self._call_enders, *self._after_call} - {""}))
@@ -34,18 +39,60 @@ class Parser:
         self._call: CallReader | None = None
         self._call_start = ""
         self._pieces: list[Piece] = []
+        self._fences = Fences()
+        self._quote: list[tuple[str, bool]] = []  # from a call's start in reasoning or a fence, until that closes
+        self._fences_before_quote = 0
+        self._replaying = False
 
-    def feed(self, chunk: str, *, last: bool = False) -> list[Piece]:
+    def feed(self, chunk: str, *, last: bool = False, cut: bool = False) -> list[Piece]:
+        """Parses more text. `last` ends the reply, and `cut` says that the token limit did that."""
         for text, is_marker in self._splitter.split(chunk, last=last):
-            if not (is_marker and self._apply_marker(text)):
-                self._read(text)
+            self._take(text, is_marker)
         if last:
+            self._settle_quote(cut)
             self._end_call()
             if not (self._trimming or self._between_calls) and (space := "".join(self._space)):
                 self._pieces.append(("reasoning" if self.thinking else "content", space))
         pieces = self._pieces.copy()
         self._pieces.clear()
         return pieces
+
+    def _take(self, text: str, is_marker: bool) -> None:
+        starts_call = is_marker and text in self._call_starters and not self._call and not self._replaying
+        if starts_call and not self.thinking:
+            self._fences.before_call()
+        if self._quote:
+            closes_reasoning = self.thinking and is_marker and text == self._end_think
+            if closes_reasoning or self._fences.closed > self._fences_before_quote:
+                self._release_quote()
+        if self._quote or (starts_call and (self.thinking or self._fences.in_block)):
+            if not self._quote:
+                self._fences_before_quote = self._fences.closed
+            self._quote.append((text, is_marker))
+            if not self.thinking:
+                self._fences.add(text)
+        elif starts_call and self._fences.in_span:
+            self._emit_text(text)
+        elif not (is_marker and self._apply_marker(text)):
+            self._read(text)
+
+    def _release_quote(self) -> None:
+        """Emits the held text as it stands."""
+        quote, self._quote = self._quote, []
+        self._emit_text("".join(text for text, _ in quote), tracked=True)
+
+    def _settle_quote(self, cut: bool) -> None:
+        """At the reply's end, decides whether the held text has calls."""
+        if not self._quote:
+            return
+        self._fences.end_line()
+        if cut or self._fences.closed > self._fences_before_quote:
+            self._release_quote()
+            return
+        quote, self._quote = self._quote, []
+        self._replaying = True
+        for text, is_marker in quote:
+            self._take(text, is_marker)
 
     def _apply_marker(self, marker: str) -> bool:
         """Acts on a marker. Returns False if it means nothing here."""
@@ -59,7 +106,7 @@ class Parser:
             self.thinking, self._trimming = False, True
         elif marker == self._start:
             self._begin_call(marker)
-        elif marker in self._section:
+        elif marker in self._section and (marker in self._call_starters or self._between_calls):
             self._enter_calls()
         elif not (self._between_calls and marker in self._after_call):
             return False
@@ -104,7 +151,10 @@ class Parser:
         """Notes that tool calls have begun, which also ends any reasoning that was left open."""
         self.thinking, self._between_calls, self._trimming = False, True, not self._has_content
 
-    def _emit_text(self, text: str) -> None:
+    def _emit_text(self, text: str, *, tracked: bool = False) -> None:
+        """Emits reasoning or content. `tracked` says that `_fences` has seen it already."""
+        if self._tools and not self.thinking and not tracked:
+            self._fences.add(text)
         no_marker_can_follow = self._has_content and not self._tools
         body = text if no_marker_can_follow else text.rstrip()
         if not body:

@@ -1,6 +1,9 @@
 """A conversation as the model's prompt. transformers runs the template, in Jinja's sandbox."""
 
+import dataclasses
+import functools
 import inspect
+import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -12,9 +15,11 @@ import jinja2
 
 from engine.config.options import Options
 from engine.frontend.chat import history
+from engine.frontend.chat.adapter import SYSTEM_ROLES, HistoryAdapter
 from engine.frontend.chat.calls import write_calls
-from engine.frontend.chat.catalog import pick_formats
+from engine.frontend.chat.catalog import fallback_template, pick_formats
 from engine.frontend.chat.history import Message
+from engine.frontend.tokenizer.escaping import Escaper, unescaped
 from engine.model.checkpoint.textfile import read_text
 from engine.spec.formats import ToolFormat
 from engine.utils.console import log
@@ -60,22 +65,163 @@ class ChatTemplate:
         added, form = tokenizer.get_added_vocab(), self.tools
         self.tool_tokens = _tokens_in(added, [form.start, *form.heads, form.tail, form.end, *form.section])
         self.reasoning_tokens = _tokens_in(added, [self.reasoning.start, self.reasoning.end] if self.reasoning else [])
+        self._content_as_parts = options.chat_template_content_format == "openai"
+        control = [] if options.parse_special_tokens else self._control_tokens()
+        markers = {*self.tool_tokens.values(), *self.reasoning_tokens.values()}
+        self._escaper = Escaper(control)
+        self._reply_escaper = Escaper(set(control) - markers)
+        self._adapter = HistoryAdapter(functools.partial(self._probe, source=None))
+        self._generation_prompt = self._probe_generation_prompt()
+        self._fallback = fallback_template(tools) if tools and not self._adapter.later_rounds else None
+        self._fallback_adapter = self._fallback and HistoryAdapter(
+            functools.partial(self._probe, source=self._fallback)
+        )
+
+    def _control_tokens(self) -> list[str]:
+        """The added tokens that give a prompt its structure, as opposed to added words and runs of spaces."""
+        control = [*self.tool_tokens.values(), *self.reasoning_tokens.values()]
+        for token in self._tokenizer.added_tokens_decoder.values():
+            text = token.content
+            in_template = re.search(r"[^\w\s]", text) and re.search(r"\w", text) and text in self._source
+            if token.special or in_template or re.fullmatch(r"<.+>|\[.+\]", text):
+                control.append(text)
+        return control
+
+    def _probe(self, messages: list[Message], source: str | None, *, add_generation_prompt: bool = True) -> str:
+        conversation = Conversation(messages=messages, add_generation_prompt=add_generation_prompt)
+        return self._apply(self._with_native_calls(messages), conversation, self._defaults, source)
+
+    def _probe_generation_prompt(self) -> str:
+        """What the template writes after a question, to open the reply."""
+        question = [{"role": "user", "content": "Hello"}]
+        try:
+            return self._probe(question, None).removeprefix(self._probe(question, None, add_generation_prompt=False))
+        except RequestError:
+            return ""
 
     def render(self, conversation: Conversation) -> str:
+        """The prompt. Where a message spelled a control token it holds `ESCAPE`, which `Tokenizer.encode` removes."""
         if not self._source:
             raise RequestError(
                 "This model has no chat template. Send a plain prompt, or start with --chat-template.", "messages"
             )
-        messages, arguments = self._adapt(conversation), self._arguments(conversation)
-        # Most templates take arguments as objects. Some need them as text, and some refuse an empty reply.
-        usual = [history.with_decoded_arguments(message) for message in messages]
-        plain = [message for message in messages if not history.is_empty_reply(message)]
+        messages = self._escape_messages(history.checked(conversation.messages), conversation.continue_final_message)
+        conversation = dataclasses.replace(conversation, tools=self._escaper.escape(conversation.tools))
+        arguments = self._arguments(conversation)
+        # Templates rewrite or drop the reasoning of a message, so one that begins with it is appended as written.
+        if (prefill := self._prefilled_reasoning(conversation)) and len(messages) > 1:
+            opening = dataclasses.replace(conversation, continue_final_message=False, add_generation_prompt=True)
+            return self._without_reasoning_markers(self._render(messages[:-1], opening, arguments)) + prefill
+        prompt = self._render(messages, conversation, arguments)
+        if conversation.add_generation_prompt and arguments.get("enable_thinking") is False:
+            return self._with_reasoning_closed(prompt)
+        return prompt
+
+    def is_thinking(self, conversation: Conversation, prompt: str) -> bool | None:
+        """Whether the reply begins inside reasoning. None if the model may open it."""
+        if not self.reasoning:
+            return False
+        start, end = self.reasoning.start.strip(), self.reasoning.end.strip()
+        # Only the reply's own turn counts: a user may quote the markers.
+        if prefill := self._prefilled_reasoning(conversation):
+            return end not in prefill
+        if conversation.continue_final_message and history.checked(conversation.messages[-1:])[0]["content"]:
+            return False
+        ending = prompt.rstrip()
+        return True if ending.endswith(start) else False if ending.endswith(end) else None
+
+    def _prefilled_reasoning(self, conversation: Conversation) -> str:
+        """The text of a final message that is to be continued, if it begins with reasoning."""
+        if not (self.reasoning and conversation.continue_final_message):
+            return ""
+        (last,) = history.checked(conversation.messages[-1:])
+        content: str = last["content"]
+        if last["role"] != "assistant":
+            return ""
+        if not content and last.get("reasoning"):
+            return f"{self.reasoning.start}{last['reasoning']}"
+        return content if content.lstrip().startswith(self.reasoning.start.strip()) else ""
+
+    def _without_reasoning_markers(self, prompt: str) -> str:
+        """The prompt without the reasoning that its generation prompt opens, or opens and closes."""
+        for marker in (self.reasoning.end, self.reasoning.start) if self.reasoning else ():
+            if prompt.rstrip().endswith(marker.strip()):
+                prompt = prompt.rstrip().removesuffix(marker.strip())
+        return prompt
+
+    def _with_reasoning_closed(self, prompt: str) -> str:
+        """Turns reasoning off for a template that has no switch, and always opens it."""
+        if not self.reasoning:
+            return prompt
+        start, end = self.reasoning.start.strip(), self.reasoning.end.strip()
+        if prompt.rstrip().endswith(start):
+            return f"{prompt}\n{end}\n\n"
+        if self._generation_prompt.rstrip().endswith(start) and not self._words & {
+            *self.reasoning.off,
+            "enable_thinking",
+        }:
+            return f"{prompt}{start}\n\n{end}\n\n"  # after a tool result, where it writes no generation prompt
+        return prompt
+
+    def _escape_messages(self, messages: list[Message], continuing: bool) -> list[Message]:
+        """Escapes all text but the application's own: the opening system text, and a reply that it prefills."""
+        opening = list(itertools.takewhile(lambda message: message["role"] in SYSTEM_ROLES, messages))
+        escaped = []
+        for message in messages[len(opening) :]:
+            safe = self._escaper.escape(history.with_plain_arguments(message))
+            if message["role"] == "assistant":  # its content may hold its reasoning and calls, with their markers
+                as_written = continuing and message is messages[-1]
+                safe["content"] = message["content"] if as_written else self._reply_escaper.escape(message["content"])
+            escaped.append(safe)
+        return opening + escaped
+
+    def _with_native_calls(self, messages: list[Message]) -> list[Message]:
+        """The messages, with their tool calls as the format and the template want them."""
+        form = self.tools
+        if form.call_id:
+            messages = list(history.with_own_ids(messages, form.call_id))
+        if not form.parallel:
+            messages = list(history.one_call_a_turn(messages))
+        if "tool_calls" not in self._words:  # the template would drop them without a word
+            messages = [history.with_calls_in_content(message, form) for message in messages]
+        return messages
+
+    def _render(self, messages: list[Message], conversation: Conversation, arguments: dict[str, Any]) -> str:
+        source, adapter = None, self._adapter
+        if self._fallback_adapter and any("tool_calls" in each or each["role"] == "tool" for each in messages):
+            source, adapter = self._fallback, self._fallback_adapter
+        if "developer" not in self._words:
+            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        messages = self._with_native_calls(messages)
+        if conversation.tools and "tools" not in self._words:
+            system = messages[0]["content"] + "\n\n" if messages[0]["role"] == "system" else ""
+            described = {"role": "system", "content": system + _describe(conversation.tools, self.tools)}
+            messages = [described, *messages[bool(system) :]]
+        try:
+            return self._apply(adapter.adapt(messages), conversation, arguments, source)
+        except RequestError:
+            # Some templates refuse an empty reply.
+            kept = [message for message in messages if not history.is_empty_reply(message)]
+            if len(kept) in (0, len(messages)):
+                raise
+            return self._apply(adapter.adapt(kept), conversation, arguments, source)
+
+    def _apply(
+        self, messages: list[Message], conversation: Conversation, arguments: dict[str, Any], source: str | None
+    ) -> str:
+        """Runs the model's template, or `source`. Most take a call's arguments as an object, and some as text."""
+        if source:
+            arguments = arguments | {"generation_prompt": self._generation_prompt}
+        elif self._content_as_parts:
+            messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
+        decoded = [history.with_decoded_arguments(message) for message in messages]
         errors = []
-        for attempt in [usual] if usual == plain or not plain else [usual, plain]:
+        for attempt in [decoded] if decoded == messages else [decoded, messages]:
             try:
                 text: str = self._tokenizer.apply_chat_template(
                     attempt,
                     tools=list(conversation.tools) or None,
+                    chat_template=source,
                     tokenize=False,
                     add_generation_prompt=conversation.add_generation_prompt,
                     continue_final_message=conversation.continue_final_message,
@@ -86,34 +232,7 @@ class ChatTemplate:
                 raise RequestError(_BROKEN.format(_place(error)), "messages") from None
             except Exception as error:  # a template can raise anything
                 errors.append(error)
-        raise RequestError(f"The chat template refused these messages: {errors[-1]}", "messages")
-
-    def is_thinking(self, conversation: Conversation, prompt: str) -> bool | None:
-        """Whether the reply begins inside reasoning. None if the model may open it."""
-        if not self.reasoning:
-            return False
-        start, end = self.reasoning.start.strip(), self.reasoning.end.strip()
-        # Only the reply's own turn counts: a user may quote the markers.
-        if conversation.continue_final_message and (begun := history.checked(conversation.messages[-1:])[0]["content"]):
-            return begun.lstrip().startswith(start) and end not in begun
-        ending = prompt.rstrip()
-        return True if ending.endswith(start) else False if ending.endswith(end) else None
-
-    def _adapt(self, conversation: Conversation) -> list[Message]:
-        messages, form = history.checked(conversation.messages), self.tools
-        if "developer" not in self._words:
-            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-        if form.call_id:
-            messages = list(history.with_own_ids(messages, form.call_id))
-        if not form.parallel:
-            messages = list(history.one_call_a_turn(messages))
-        # A template that knows nothing of tools would drop them without a word. DeepSeek-R1's shows only the calls.
-        if "tool_calls" not in self._words:
-            messages = [history.with_calls_in_content(message, form) for message in messages]
-        if conversation.tools and "tools" not in self._words:
-            system = messages.pop(0)["content"] + "\n\n" if messages[0]["role"] == "system" else ""
-            messages.insert(0, {"role": "system", "content": system + _describe(conversation.tools, form)})
-        return messages
+        raise RequestError(f"The chat template refused these messages: {unescaped(str(errors[-1]))}", "messages")
 
     def _arguments(self, conversation: Conversation) -> dict[str, Any]:
         own = conversation.template_arguments or {}

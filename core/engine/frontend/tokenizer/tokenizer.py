@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
+from engine.frontend.tokenizer.escaping import ESCAPE, EscapedEncoder
 from engine.frontend.tokenizer.loading import load_tokenizer
 from engine.model.checkpoint.source import Source
 from engine.utils.errors import RequestError
@@ -27,9 +28,15 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError:
             raise RequestError("The prompt holds half of a surrogate pair. Send valid Unicode.", "prompt") from None
+        if ESCAPE in text:
+            return self._escaped_encoder.encode(text, add_special_tokens=add_special_tokens)
         # Unlike `encode`, this lets other threads run.
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
+
+    @functools.cached_property
+    def _escaped_encoder(self) -> EscapedEncoder:
+        return EscapedEncoder(self._backend)
 
     def far_exceeds(self, text: str, tokens: int) -> bool:
         """Whether the text has far more than `tokens` tokens, found by tokenizing ever longer prefixes of it."""

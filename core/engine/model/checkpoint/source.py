@@ -7,6 +7,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from engine.config.options import merged
 from engine.model.checkpoint import hub, mistakes
 from engine.model.checkpoint.settings import read_object
 from engine.model.checkpoint.textfile import check_readable, read_text
@@ -55,15 +56,15 @@ class Source:
         return read_object(path)
 
     def read_config(self, overrides: dict[str, Any]) -> dict[str, Any]:
-        """An override also reaches into `text_config`, where it would otherwise lose."""
-        values = self.read_json("config.json", required=True) | overrides
+        """config.json, with the overrides merged in. They also reach into `text_config`, where they would lose."""
+        values = merged(self.read_json("config.json", required=True), overrides)
         for key, kind in (("text_config", dict), ("quantization_config", dict), ("architectures", list)):
             if not isinstance(values.get(key) or kind(), kind):
                 raise EngineError(
                     f"config.json: {key} must be {'a list' if kind is list else 'an object'}. Correct it."
                 )
         if text := values.get("text_config"):
-            values["text_config"] = text | {key: overrides[key] for key in overrides.keys() & text.keys()}
+            values["text_config"] = merged(text, {key: overrides[key] for key in overrides.keys() & text.keys()})
         return values
 
     @functools.cached_property

@@ -49,7 +49,7 @@ class Choice:
             return [("content", text)] if text else []
         pieces: list[Piece] = []
         options = self._options
-        for piece in self._parser.feed(text, last=output.finish_reason is not None):
+        for piece in self._parser.feed(text, last=output.finished(), cut=output.finish_reason == "length"):
             kind = piece[0]
             if kind == "call":
                 self._past_the_call = options.one_call and bool(self.calls)

@@ -1,0 +1,16 @@
+"""A chat template that stands in for a publisher's, where that one is wrong."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class FallbackTemplate:
+    """Renders conversations with tool calls if the checkpoint's template garbles a second round of them.
+
+    A plugin offers it through `engine_fallback_templates`.
+    """
+
+    tool_format: str
+    """The name of the `ToolFormat` that it belongs to."""
+    source: str
+    """In Jinja. Besides the usual variables it gets `generation_prompt`, as the checkpoint's template writes it."""
