@@ -114,7 +114,7 @@ def test_check_compiles_its_kernels(arcee):
     findings = check(arcee[0], "mi300x", "--max-num-batched-tokens", 4, "--spec-method", "bigram")
     assert findings["ok"]
     assert "relu2" in {kernel["name"] for kernel in findings["kernels"]}
-    assert any("grouped_int8" in line and "features" in line for line in findings["fallbacks"])
+    assert any("no kernel for grouped_int8" in line for line in findings["fallbacks"])
     findings = check(arcee[1], "mi300x", "--max-num-batched-tokens", 1)
     assert {"relu2", "int8_decode"} <= {kernel["name"] for kernel in findings["kernels"]}
 

@@ -51,7 +51,7 @@ def at(server, code):
 
 
 def test_the_plugins_are_used(server):
-    assert re.search(r"manual\d/product", server.log)
+    assert re.search(r"manual\d/gemm", server.log)
     assert "tool calls as tagged" in server.log
     assert "FAILED" not in server.log
 
