@@ -39,28 +39,24 @@ def test_after_a_killed_compile_two_more_start_and_a_read_only_cache_is_still_re
     monkeypatch.setenv("TRITON_CACHE_DIR", str(kernels))
     with mock.patch.object(tempfile, "TemporaryFile", side_effect=PermissionError(13, "Permission denied")):
         assert "cannot be written (Permission denied)" in cache.ensure_writable(kernels)  # root could write anywhere
-    stand_in = Path(os.environ["TRITON_CACHE_DIR"])
-    assert stand_in != kernels
+    fallback = Path(os.environ["TRITON_CACHE_DIR"])
+    assert fallback != kernels
     assert_sound(check(folder, "mi210", *FLAGS), "cdna2")
-    assert not list(stand_in.glob("*/*.hsaco"))
+    assert not list(fallback.glob("*/*.hsaco"))
 
 
 KEYS = """
 import json, sys
-from engine_cdna3 import plugin
-from engine_kernels import launch
+from engine_kernels.compiler import prepare_constants
 from engine_kernels.attention import triton_kernels as attention
 from engine_kernels.gemm import triton_kernels as gemm
 from engine_kernels.mla import triton_attention as mla
 from engine_kernels.moe import triton_kernels as moe
 
-toolchain = plugin.engine_toolchain()
-toolchain.compile_only(plugin.family.cards[0])
-toolchain.share_work(lambda name: False)
 kernels = [gemm.matvec, moe.route, gemm.matmul, moe.grouped, attention.decode, mla.decode_latent]
 keys = {}
 for kernel in kernels[:: int(sys.argv[1])]:
-    launch(kernel, (1,))
+    prepare_constants(kernel, (), {})
     keys[kernel.__name__] = kernel.cache_key
 print(json.dumps(keys))
 """
@@ -72,7 +68,7 @@ def test_a_kernels_key_does_not_depend_on_what_was_launched_before():
     assert forwards == backwards
 
 
-def test_a_cache_that_cannot_be_made_gets_a_stand_in(monkeypatch):
+def test_a_cache_that_cannot_be_made_gets_a_fallback(monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", "unset again afterwards")
     assert "Set TRITON_CACHE_DIR" in cache.ensure_writable(Path(os.devnull) / "cache")
     assert os.access(os.environ["TRITON_CACHE_DIR"], os.W_OK)

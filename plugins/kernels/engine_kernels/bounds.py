@@ -20,7 +20,7 @@ def _tensors(arguments: Iterable[Any]) -> Iterator[torch.Tensor]:
 
 
 class Bounds:
-    """A view may reach all of its storage, which on a card is one allocation."""
+    """The address ranges that a launch may touch: its tensors' whole storages, each one allocation on a card."""
 
     def __init__(self, arguments: Iterable[Any]) -> None:
         storages = (tensor.untyped_storage() for tensor in _tensors(arguments))

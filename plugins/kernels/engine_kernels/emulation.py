@@ -24,6 +24,7 @@ _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, 
 
 
 def _numbers(handle: Any) -> NDArray[Any]:
+    """A handle's values, with the formats that NumPy lacks widened to fp32."""
     data: NDArray[Any] = handle.data
     if dtype := _NARROW.get(handle.dtype.scalar.name):
         return torch.from_numpy(np.array(data).view(f"i{data.itemsize}")).view(dtype).float().numpy()
@@ -31,6 +32,7 @@ def _numbers(handle: Any) -> NDArray[Any]:
 
 
 def _stored(numbers: NDArray[Any], kind: Any) -> Any:
+    """A handle with the numbers rounded to Triton's dtype `kind`."""
     storage = interpreter._get_np_dtype(kind.scalar)
     if dtype := _NARROW.get(kind.scalar.name):
         narrow = torch.from_numpy(np.array(numbers, np.float32)).to(dtype)
@@ -39,7 +41,7 @@ def _stored(numbers: NDArray[Any], kind: Any) -> Any:
 
 
 def _scaled(handle: Any, scales: Any) -> NDArray[Any]:
-    """One side of `dot_scaled`, as [rows, depth]. Bytes hold two e2m1 codes."""
+    """One side of `dot_scaled`, as [rows, K]. Bytes hold two e2m1 codes."""
     if handle.dtype.scalar == tl.uint8:
         values = _E2M1[np.stack([handle.data & 15, handle.data >> 4], -1)].reshape(len(handle.data), -1)
     else:
@@ -49,7 +51,7 @@ def _scaled(handle: Any, scales: Any) -> NDArray[Any]:
 
 
 class _Format(str):
-    """Triton 3.7 takes a format of `dot_scaled` for a constant, and 3.8 for text."""
+    """A format argument of `dot_scaled`. Triton 3.7 expects a constant, and 3.8 a string."""
 
     @property
     def value(self) -> str:
@@ -102,17 +104,20 @@ class _Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
         result = operation(_numbers(left), _numbers(right))
         return TensorHandle(result, tl.int1) if result.dtype == np.bool_ else _stored(result, tl.bfloat16)
 
-    def create_dot(self, left: Any, right: Any, sums: Any, *_: object) -> Any:
-        left, right = (_numbers(side).astype(sums.data.dtype) for side in (left, right))
-        return TensorHandle(left @ right + sums.data, sums.dtype.scalar)
+    def create_dot(self, left: Any, right: Any, acc: Any, *_: object) -> Any:
+        left, right = (_numbers(side).astype(acc.data.dtype) for side in (left, right))
+        return TensorHandle(left @ right + acc.data, acc.dtype.scalar)
 
     def create_dot_scaled(self, left: Any, left_scales: Any, _: Any, right: Any, right_scales: Any, *rest: Any) -> Any:
-        across = _scaled(TensorHandle(right.data.T, right.dtype), right_scales).T
-        return TensorHandle(_scaled(left, left_scales) @ across + rest[-1].data, tl.float32)
+        transposed = _scaled(TensorHandle(right.data.T, right.dtype), right_scales).T
+        return TensorHandle(_scaled(left, left_scales) @ transposed + rest[-1].data, tl.float32)
 
     def create_inline_asm(self, text: str, constraints: str, values: list[Any], *_: object) -> _Assembled:
         if not text:
             return _Assembled(values[0])
+        if text in ("fma.rn.bf16x2 $0, $1, $2, $3;", "fma.rn.f16x2 $0, $1, $2, $3;"):
+            x, y, z = (_numbers(each).astype(np.float64) for each in values)
+            return _Assembled(_stored(x * y + z, values[0].dtype.scalar))
         if text != "v_dot2_f32_f16 $0, $1, $2, $3":
             raise NotImplementedError(f"the interpreter cannot run the assembly {text!r}")
         left, right = (np.array(each.data)[..., None].view(np.float16).astype(np.float32) for each in values[:2])
@@ -121,6 +126,7 @@ class _Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
 
 @functools.cache
 def install() -> None:
+    """Patches Triton's interpreter, once."""
     builder = interpreter.interpreter_builder
     builder.__class__ = _Builder
     tl.float8e4b8.to_ir = lambda _: tl.float8e4b8

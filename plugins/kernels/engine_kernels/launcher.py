@@ -1,123 +1,163 @@
-"""The one place where kernels are launched, or only compiled."""
+"""The one place where kernels are launched, interpreted, or only compiled.
 
-import dataclasses
-import functools
-import re
+Triton binds a kernel's arguments anew at every launch, which takes the host longer than most kernels run. So a launch
+goes through Triton only the first time. Later ones with the same specialization call the compiled kernel directly.
+"""
+
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from engine.plugin import Build, Target
-from engine_kernels.chip import lanes
+from engine_kernels import compiler
 
-_MATRIX_INSTRUCTION = re.compile(r"^\s*(v_(?:mfma|wmma|dot)\w+?(?=_e32|_e64|_dpp|\s)|w?g?mma\.\w+)", re.MULTILINE)
-
-
-@dataclass
-class _Recording:
-    target: Target
-    builds: list[Build] = field(default_factory=list)
-    seen: set[str] = field(default_factory=set)
-    claim: Callable[[str], bool] = lambda _: True
-
-    # Triton asks its driver these three things before it compiles.
-    def get_current_target(self) -> Any:
-        from triton.backends.compiler import GPUTarget
-
-        arch = self.target.arch
-        if arch.startswith("sm_"):
-            return GPUTarget("cuda", int(arch.removeprefix("sm_")), 32)
-        return GPUTarget("hip", arch, lanes(self.target))
-
-    def get_current_device(self) -> str:
-        return self.target.arch  # Triton keeps a cache for each device
-
-    def get_current_stream(self, device: object) -> int:
-        return 0
-
-    def add(self, kernel: Any, grid: tuple[int, ...], arguments: tuple[object, ...], constants: dict[str, Any]) -> None:
-        # Triton tells more launches apart than this name does. Whoever has the name builds them all.
-        if not self.claim(repr((kernel.__name__, [getattr(each, "dtype", None) for each in arguments], constants))):
-            return
-        compiled = kernel.warmup(*arguments, grid=grid, **constants)
-        if compiled.hash in self.seen:
-            return
-        self.seen.add(compiled.hash)
-        assembly = compiled.asm.get("amdgcn") or compiled.asm["ptx"]
-
-        def figure(name: str) -> int:
-            found = re.search(rf"\.{name}:\s*(\d+)", assembly)
-            return int(found[1]) if found else 0  # PTX comes before register allocation
-
-        self.builds.append(
-            Build(
-                name=compiled.name,
-                lds_bytes=compiled.metadata.shared,
-                scratch_bytes=figure("private_segment_fixed_size"),
-                registers=figure("vgpr_count"),
-                assembly=assembly,
-                matrix_instructions=tuple(sorted(set(_MATRIX_INSTRUCTION.findall(assembly)))),
-                tile=tuple((name, value) for name, value in constants.items() if type(value) is int),
-            )
-        )
+_NEWEST_KNOWN_TRITON = (3, 8)  # a later one may specialize on more than `_specialize` tells apart
+_INT32_LIMIT = 2**31
 
 
-_recording: _Recording | None = None
+class _Bound(NamedTuple):
+    """A compiled kernel, ready to be called with a launch's positional arguments."""
+
+    run: Callable[..., None]
+    handles: tuple[Any, ...]
+    """What `run` takes between the stream and the arguments."""
+    constants: tuple[Any, ...]
+    """What it takes after them."""
+    kernel: Any
+    """Keeps the kernel alive, and so its id unique."""
+
+
+class _Device(NamedTuple):
+    """What a launch needs of Triton's driver."""
+
+    current: Callable[[], int]
+    current_stream: Callable[[int], int]
+    has_pointer_range: bool
+    """Whether kernels are specialized for tensors under 2 GiB, as AMD's are."""
+
+
+_bound: dict[tuple[Any, ...], _Bound] = {}
+_device: _Device | None = None  # known after the first launch on a card
+_offline: compiler.OfflineDriver | None = None
 
 
 def compile_only(target: Target) -> list[Build]:
-    global _recording
+    """From now on, launches only compile for `target`. The list grows with each new build."""
+    global _device, _offline
     import triton
 
-    _recording = _Recording(target)
-    triton.runtime.driver.set_active(_recording)
-    return _recording.builds
+    _device = None
+    _offline = compiler.OfflineDriver(target)
+    triton.runtime.driver.set_active(_offline)
+    return _offline.builds
 
 
 def share_work(claim: Callable[[str], bool]) -> None:
-    if _recording:
-        _recording.claim = claim
+    if _offline:
+        _offline.claim = claim
 
 
-@functools.cache
-def _for_compiler(record: Any) -> Any:
-    """Triton takes a constant's attributes as they are, and accepts plain numbers only in some places."""
-    import triton.language as tl
-
-    names = [each.name for each in dataclasses.fields(record)]
-    kind = dataclasses.make_dataclass(type(record).__name__, names, frozen=True, eq=False)
-    return kind(*(tl.constexpr(getattr(record, name)) for name in names))
-
-
-def _hash_helpers_first(function: Any, callers: tuple[Any, ...] = ()) -> str:
-    """Before Triton 3.8, a cache key holds the constants of only those helpers that were hashed earlier.
-
-    So it would depend on the order of launches, and one process would miss what another had compiled.
-    """
-    source = function.fn
-    for helper in map(source.__globals__.get, source.__code__.co_names):
-        if isinstance(helper, type(function)) and helper.hash is None and helper.fn not in (source, *callers):
-            _hash_helpers_first(helper, (source, *callers))
-    return str(function.cache_key)
+def count_launches() -> int:
+    """The launches since `compile_only`."""
+    return _offline.launches if _offline else 0
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: object) -> None:
     """Use it in place of `kernel[grid](...)`, so that the kernel can be compiled without its card.
 
     A constant may be a frozen dataclass, whose fields the kernel then reads as constants. None may be named `value`
-    or `type`, which are Triton's own.
+    or `type`, which are Triton's own. A launch is cheapest if its positional arguments are all the tensors, numbers and
+    None, and its keywords are all the constants and options.
     """
-    if hasattr(kernel, "device_caches"):  # not the interpreter's
-        if kernel.hash is None:
-            _hash_helpers_first(kernel)
-        for name, constant in constants.items():
-            if hasattr(constant, "__dataclass_fields__"):
-                constants[name] = _for_compiler(constant)
+    if _device is None:
+        _launch_through_triton(kernel, grid, arguments, constants)
+        return
+    current, current_stream, has_pointer_range = _device
+    device = current()
+    specialization, values = _specialize(arguments, has_pointer_range)
+    key = (id(kernel), device, *constants, *constants.values(), *specialization)
+    try:
+        run, handles, trailing, _ = _bound[key]
+    except (KeyError, TypeError):  # a first launch, or an option that has no hash
+        pass
     else:
+        rank = len(grid)
+        y = grid[1] if rank > 1 else 1
+        z = grid[2] if rank > 2 else 1
+        run(grid[0], y, z, current_stream(device), *handles, *values, *trailing)
+        return
+    if bound := _launch_through_triton(kernel, grid, arguments, constants):
+        _bound[key] = bound
+
+
+def _specialize(arguments: tuple[Any, ...], has_pointer_range: bool) -> tuple[list[object], list[object]]:
+    """All that Triton could specialize the arguments on, and the arguments with each tensor as its address."""
+    key: list[object] = []
+    values: list[object] = []
+    for argument in arguments:
+        kind = type(argument)
+        if kind is Tensor:
+            address = argument.data_ptr()
+            key += (argument.dtype, address & 15 == 0, argument.is_cuda)
+            if has_pointer_range:
+                size = argument.ptr_range() if hasattr(argument, "ptr_range") else argument.untyped_storage().size()
+                key.append(size < _INT32_LIMIT)
+            values.append(address)
+            continue
+        if kind is int:
+            key += (kind, argument == 1, argument & 15 == 0, -_INT32_LIMIT <= argument < _INT32_LIMIT, argument < 2**63)
+        elif kind is bool:
+            key += (kind, argument)
+        else:
+            key.append(kind)
+        values.append(argument)
+    return key, values
+
+
+def _launch_through_triton(
+    kernel: Any, grid: tuple[int, ...], arguments: tuple[object, ...], constants: dict[str, Any]
+) -> _Bound | None:
+    """Launches, interprets or only compiles. Returns the binding for later launches like it, if they can have one."""
+    global _device
+    if not hasattr(kernel, "device_caches"):  # it is the interpreter's
         from engine_kernels import emulation
 
         emulation.install()
-    if _recording:
-        _recording.add(kernel, grid, arguments, constants)
-    else:
         kernel[grid](*arguments, **constants)
+        return None
+    if _offline:
+        _offline.compile(kernel, arguments, constants)
+        return None
+    import triton
+
+    constants = compiler.prepare_constants(kernel, arguments, constants)
+    compiled = kernel[grid](*arguments, **constants)
+    if _device is None:
+        driver = triton.runtime.driver.active
+        is_amd = driver.get_current_target().backend == "hip"
+        _device = _Device(driver.get_current_device, driver.get_current_stream, is_amd)
+    if not _can_bind(kernel, arguments, constants):
+        return None
+    trailing = tuple(constants.get(param.name, param.default) for param in kernel.params[len(arguments) :])
+    return _Bound(compiled.run, (compiled.function, compiled.packed_metadata, None, None, None), trailing, kernel)
+
+
+def _can_bind(kernel: Any, arguments: tuple[object, ...], constants: dict[str, Any]) -> bool:
+    """Whether `launch`'s key decides the build, and Triton would do nothing else that a direct call leaves out."""
+    import triton
+
+    if tuple(int(part) for part in triton.__version__.split(".")[:2]) > _NEWEST_KNOWN_TRITON:
+        return False
+    runtime = triton.knobs.runtime
+    hooks = (runtime.launch_enter_hook, runtime.launch_exit_hook)  # a profiler's
+    if kernel.pre_run_hooks or any(getattr(hook, "calls", hook) for hook in hooks):
+        return False
+    if any(param.is_constexpr != (index >= len(arguments)) for index, param in enumerate(kernel.params)):
+        return False
+    if any(isinstance(value, dict | list) for value in constants.values()):
+        return False
+    return all(
+        argument.is_cuda if type(argument) is Tensor else type(argument) in (int, float, bool, type(None))
+        for argument in arguments
+    )

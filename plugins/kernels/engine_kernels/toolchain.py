@@ -1,4 +1,4 @@
-"""Whether Triton can work on this machine."""
+"""Triton as the engine's `Toolchain`: whether it can work on this machine, and compiling without a card."""
 
 import functools
 import os
@@ -55,12 +55,16 @@ class TritonToolchain(Toolchain):
     def share_work(self, claim: Callable[[str], bool]) -> None:
         launcher.share_work(claim)
 
+    @property
+    def launches(self) -> int:
+        return launcher.count_launches()
+
     def prepare(self) -> str | None:
         return None if self.interpreted else cache.ensure_writable(Path(_triton().knobs.cache.dir))
 
 
 def _launcher_problem() -> str | None:
-    """Triton builds a small C extension before its first launch."""
+    """Why Triton could not build the small C extension that it needs before its first launch."""
     named = os.environ.get("CC")
     if not any(map(shutil.which, [named] if named else ["gcc", "clang"])):
         missing = f"CC names {named}, which is not there" if named else "there is none"
