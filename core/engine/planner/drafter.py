@@ -85,11 +85,11 @@ def choose_drafter(options: Options, registry: Registry) -> DrafterChoice | None
     speculation = options.speculation
     if not speculation:
         return None
-    installed = _installed(registry)
+    installed, problems = _installed(registry)
     if speculation.method not in installed:
         names = ", ".join(sorted({method.name for _, method in installed.values()}))
-        skipped = "".join(f" Plugin {name} was skipped: {why}." for name, why in registry.skipped.items())
-        raise refuse(f'{speculation.method!r} is not supported. Set "method" to one of these: {names}.{skipped}')
+        advice = f'Set "method" to one of these: {names}.'
+        raise refuse(" ".join([f"{speculation.method!r} is not supported.", advice, *problems]))
     plugin, method = installed[speculation.method]
     names_checkpoint = speculation.model not in (None, method.name, *method.aliases)
     if names_checkpoint and not method.takes_model:
@@ -118,17 +118,16 @@ def _label(plugin: str, method: str) -> str:
     return f"The drafter {method} of plugin {plugin}"
 
 
-def _installed(registry: Registry) -> dict[str, tuple[str, DraftMethod]]:
-    """By name and by alias, each method and its plugin."""
+def _installed(registry: Registry) -> tuple[dict[str, tuple[str, DraftMethod]], list[str]]:
+    """By name and by alias, each method and its plugin. Also the reasons why others may be missing."""
     installed = {}
+    problems = [f"Plugin {name} was skipped: {why}." for name, why in registry.skipped.items()]
     for plugin, method in registry.drafters():
-        if not isinstance(method, DraftMethod) or not hasattr(method, "name"):
-            raise EngineError(
-                f"Plugin {plugin}: engine_drafters returned {method!r}, not an instance of DraftMethod with a `name`."
-            )
-        for name in (method.name, *method.aliases):
-            installed[name] = plugin, method
-    return installed
+        if isinstance(method, DraftMethod) and hasattr(method, "name"):
+            installed |= dict.fromkeys((method.name, *method.aliases), (plugin, method))
+        else:
+            problems.append(f"Plugin {plugin} offers {method!r}, which is not a DraftMethod instance with a `name`.")
+    return installed, problems
 
 
 def _read_own_keys(method: DraftMethod, values: dict[str, Any]) -> Any:
