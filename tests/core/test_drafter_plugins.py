@@ -71,7 +71,7 @@ SOURCE = """
 
     @hookimpl
     def engine_drafters():
-        return [ScriptedMethod(), MedusaMethod(), "not a method"]
+        return [ScriptedMethod(), MedusaMethod()]
 """
 
 
@@ -141,7 +141,7 @@ def test_a_drafter_with_its_own_checkpoint_sees_the_models_hidden_states(tiny, h
 @pytest.mark.parametrize(
     ("config", "expected"),
     [
-        ({"method": "medusas"}, "one of these: medusa, mtp, ngram, scripted.* third .*'not a method'"),
+        ({"method": "medusas"}, "one of these: medusa, mtp, ngram, scripted"),
         ({"method": "scripted"}, "missing required field `result`"),
         ({"method": "scripted", "result": 3}, "Expected `str`, got `int`"),
         ({"method": "scripted", "results": ""}, "Did you mean 'result'"),

@@ -85,11 +85,14 @@ def choose_drafter(options: Options, registry: Registry) -> DrafterChoice | None
     speculation = options.speculation
     if not speculation:
         return None
-    installed, problems = _installed(registry)
+    installed = {
+        name: (plugin, method) for plugin, method in registry.drafters() for name in (method.name, *method.aliases)
+    }
     if speculation.method not in installed:
         names = ", ".join(sorted({method.name for _, method in installed.values()}))
+        skipped = [f"Plugin {name} was skipped: {why}." for name, why in registry.skipped.items()]
         advice = f'Set "method" to one of these: {names}.'
-        raise refuse(" ".join([f"{speculation.method!r} is not supported.", advice, *problems]))
+        raise refuse(" ".join([f"{speculation.method!r} is not supported.", advice, *skipped]))
     plugin, method = installed[speculation.method]
     names_checkpoint = speculation.model not in (None, method.name, *method.aliases)
     if names_checkpoint and not method.takes_model:
@@ -116,18 +119,6 @@ def blaming(label: str) -> Iterator[None]:
 
 def _label(plugin: str, method: str) -> str:
     return f"The drafter {method} of plugin {plugin}"
-
-
-def _installed(registry: Registry) -> tuple[dict[str, tuple[str, DraftMethod]], list[str]]:
-    """By name and by alias, each method and its plugin. Also the reasons why others may be missing."""
-    installed = {}
-    problems = [f"Plugin {name} was skipped: {why}." for name, why in registry.skipped.items()]
-    for plugin, method in registry.drafters():
-        if isinstance(method, DraftMethod) and hasattr(method, "name"):
-            installed |= dict.fromkeys((method.name, *method.aliases), (plugin, method))
-        else:
-            problems.append(f"Plugin {plugin} offers {method!r}, which is not a DraftMethod instance with a `name`.")
-    return installed, problems
 
 
 def _read_own_keys(method: DraftMethod, values: dict[str, Any]) -> Any:
