@@ -17,6 +17,7 @@ from engine.worker import logprobs
 from engine.worker.buckets import MAX_PREFILL_TOKENS, Bucket, Buckets
 from engine.worker.drafting.device import DeviceDrafting
 from engine.worker.inputs import InputBuilder, Inputs
+from engine.worker.pipeline import receive_from_previous_stage, send_to_next_stage
 from engine.worker.replays import GraphKey, Replays, graph_key
 from engine.worker.sampler import Sampler, SamplerOutput, SamplingMetadata
 
@@ -142,14 +143,14 @@ class ModelRunner:
                 token_ids = _HostCopy(self._to_host(inputs.token_ids), self._record_event())
 
         parallel = self.plan.parallel
-        if parallel.collectives and not parallel.first_stage:
-            parallel.collectives.receive(self._received[: inputs.num_tokens])
+        if not parallel.first_stage:
+            receive_from_previous_stage(parallel, self._received[: inputs.num_tokens])
         if bucket:
             hidden_states, prompt_logprobs = self._run_padded(step, inputs, bucket)
         else:
             hidden_states, prompt_logprobs = self._run_unpadded(step, inputs, sampling.num_logits, whole)
-        if parallel.collectives and not parallel.last_stage:
-            parallel.collectives.send(hidden_states)
+        if not parallel.last_stage:
+            send_to_next_stage(parallel, hidden_states)
         for snapshot in step.snapshots:
             self._copy_state(snapshot.req_index, snapshot.slot)
         return Forward(step, sampling, inputs, hidden_states, prompt_logprobs, token_ids)
