@@ -207,7 +207,7 @@ class Sampler:
         inputs.token_ids[index + 1 :: width] = self._pick(logits, filters, keys).clamp(min=0)
 
     def _pick(self, logits: Tensor, filters: Tensor, keys: Tensor) -> Tensor:
-        tokens = self._kernel(logits, SamplingBatch(filters, keys))
+        tokens: Tensor = self._kernel(logits, SamplingBatch(filters, keys))
         self._parallel.broadcast(tokens)  # ranks with other kernels could round a close draw differently
         return tokens
 

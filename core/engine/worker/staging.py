@@ -11,7 +11,7 @@ from torch import Tensor
 
 Indices = NDArray[np.int64]
 
-NUMPY_DTYPES = {torch.int32: np.dtype(np.int32), torch.int64: np.dtype(np.int64), torch.float32: np.dtype(np.float32)}
+NUMPY_DTYPES: dict[torch.dtype, type[Any]] = {torch.int32: np.int32, torch.int64: np.int64, torch.float32: np.float32}
 ALIGNMENT = 4  # in 32-bit words: Triton compiles again for a pointer that is not aligned to 16 bytes
 
 
