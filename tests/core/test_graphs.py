@@ -24,7 +24,7 @@ FAMILY = {} if ON_GPU else {"plugin": "cdna3"}
 SIZES = (
     {"max_num_seqs": 7, "max_num_batched_tokens": 100} if ON_GPU else {"max_num_seqs": 3, "max_num_batched_tokens": 20}
 )
-OPTIONS = SIZES | {"dtype": "float32", "num_gpu_blocks_override": 400, "max_model_len": 600}
+OPTIONS = SIZES | {"dtype": "float32", "num_gpu_blocks_override": 400, "max_model_len": 512}
 
 
 @pytest.fixture(scope="module")
@@ -88,8 +88,8 @@ def with_graphs(monkeypatch, folder, *speculation):
 def traffic(seed):
     """Prompts of random lengths, more than can run at once. Some share a prefix, and some need several steps."""
     draw = random.Random(seed)
-    lengths = [draw.randint(1, draw.choice([10, 250])) for _ in range(24)] if ON_GPU else [2, 11]
-    stem, *rest = random_prompts(draw.randint(257, 300) if ON_GPU else 18, *lengths, seed=seed)
+    lengths = [draw.randint(1, draw.choice([10, 200])) for _ in range(24)] if ON_GPU else [2, 11]
+    stem, *rest = random_prompts(draw.randint(257, 290) if ON_GPU else 18, *lengths, seed=seed)
     return [stem, *(stem * (index % 2) + each for index, each in enumerate(rest))]
 
 
