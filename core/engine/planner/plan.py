@@ -74,8 +74,6 @@ class Plan:
         """The most rows of logits that a step has."""
         return max(self.max_num_seqs, self.verified_rows * (1 + self.drafts))
 
-    lines = max_logits
-
     @property
     def block_bytes(self) -> dict[CacheGroup, int]:
         """By cache group: the size of one block, or of one state, over all of this rank's layers."""

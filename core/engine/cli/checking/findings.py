@@ -20,7 +20,7 @@ from engine.platform.registry import Registry
 from engine.spec.kernel import Spec
 from engine.spec.target import Build
 from engine.utils.errors import EngineError
-from engine.worker.memory import fit_context
+from engine.worker.memory import fit_max_length
 
 
 @dataclass
@@ -31,6 +31,7 @@ class Findings:
     plans: list[Plan]
     """By rank, within one replica."""
     kv_tokens: int = 0
+    kv_bytes: int = 0
     context: int = 0
     problem: str | None = None
     nearest: list[str] = field(default_factory=list)
@@ -57,8 +58,9 @@ def check(options: Options, card: str) -> Findings:
         options, [first, *(setup.plan(registry, rank) for rank in range(1, ranks_per_replica(options)))]
     )
     try:
-        findings.kv_tokens = fit.cache_tokens(findings.plans, options)
-        findings.context = fit_context(first, options, findings.kv_tokens // first.page_size)
+        cache = fit.estimate_cache(findings.plans, options)
+        findings.kv_tokens, findings.kv_bytes = cache.tokens, cache.nbytes
+        findings.context = fit_max_length(cache.blocks, first, options)
     except EngineError as error:
         findings.problem = str(error)
         findings.nearest = fit.nearest_that_fit(setup, registry, findings.fullest.weight_bytes)

@@ -89,8 +89,7 @@ def as_text(findings: Findings) -> str:
     lines += [f"  recurrent states  {size(room.states)}"] * bool(room.states)
     lines.append(f"  working memory    {size(room.working)} (an estimate)")
     if findings.kv_tokens:
-        cache = size(findings.kv_tokens // plan.page_size * room.page)
-        lines.append(f"  KV cache          {cache}: {findings.kv_tokens:,} tokens")
+        lines.append(f"  KV cache          {size(findings.kv_bytes)}: {findings.kv_tokens:,} tokens")
     lines.append("")
     if findings.problem:
         advice = [f"  {flags}" for flags in findings.nearest] or ["  a smaller or quantized model"]
