@@ -88,7 +88,7 @@ def with_graphs(monkeypatch, folder, *speculation):
 def traffic(seed):
     """Prompts of random lengths, more than can run at once. Some share a prefix, and some need several steps."""
     draw = random.Random(seed)
-    lengths = [draw.randint(1, draw.choice([10, 200])) for _ in range(24)] if ON_GPU else [2, 11]
+    lengths = [draw.randint(1, draw.choice([10, 200])) for _ in range(24)] if ON_GPU else [2, 21]
     stem, *rest = random_prompts(draw.randint(257, 290) if ON_GPU else 18, *lengths, seed=seed)
     return [stem, *(stem * (index % 2) + each for index, each in enumerate(rest))]
 
