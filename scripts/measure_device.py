@@ -10,9 +10,8 @@ import torch
 
 from engine import plugin as api
 from engine.config.options import parse_options
+from engine.model.ops.batches import make_batch
 from engine.planner.ranking import rank
-from engine.planner.selftest.attention import make_case
-from engine.planner.selftest.inputs import Random, make_batch
 from engine.planner.selftest.timing import time_calls
 from engine.platform.machine import detect
 from engine.platform.placement import place
@@ -51,10 +50,11 @@ def bandwidths() -> dict[str, Any]:
         kernel: Any = rank(spec, placement.target, [family or registry.plugins["reference"]]).chosen.kernel
         for rows, context in BATCHES:
             batch = make_batch([api.Span(req_index, context - 1, 1) for req_index in range(rows)], 16, device)
-            pages, (_, call) = batch.block_table.numel(), make_case(kernel, Random(device), rows, context)
-            read = pages * kernel.layout.page_bytes
-            caches = [kernel.layout.allocate(pages, device).normal_() for _ in range(_BEYOND_CACHES // read + 1)]
-            calls: Sequence[Callable[[], object]] = [partial(call, kernel, cache, batch) for cache in caches]
+            op: Any = registry.op_for(spec)
+            blocks, call = batch.block_table.numel(), op.bind(kernel, rows, context, api.Random(device))
+            read = blocks * kernel.layout.page_bytes
+            caches = [kernel.layout.allocate(blocks, device).normal_() for _ in range(_BEYOND_CACHES // read + 1)]
+            calls: Sequence[Callable[[], object]] = [partial(call, cache, batch) for cache in caches]
             share = read / time_calls(calls) / copy
             results[f"{name} {rows} × {context}"] = {"megabytes": round(read / 1e6), "share": round(share, 3)}
     return results

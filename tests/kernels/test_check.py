@@ -134,6 +134,16 @@ def test_a_checkpoint_on_mi308x_leaves_nothing_to_compile(tmp_path, model):
     assert served["hits"] > 20
 
 
+def test_the_launches_of_a_decode_step_are_counted(tmp_path):
+    def launches(layers):
+        folder = model_folder(tmp_path, published.QWEN3_8B | {"num_hidden_layers": layers})
+        return check(folder, "mi300x", "--max-num-batched-tokens", 1)["decode_launches"]
+
+    one, three = launches(1), launches(3)
+    assert one.keys() == {"1"}
+    assert three["1"] - one["1"] == 2 * 6  # four GEMVs, attention and its merge
+
+
 def test_figures_and_advice_when_it_does_not_fit(tmp_path):
     folder = model_folder(tmp_path, published.QWEN3_8B)
     findings = check(folder, "Radeon RX 6900 XT")

@@ -14,13 +14,13 @@ import triton
 from triton.backends.amd.driver import HIPDriver
 
 from engine.config.options import parse_options
-from engine.planner.selftest.cases import compare
-from engine.planner.selftest.inputs import MismatchError
+from engine.planner.plan import launched_variants
+from engine.planner.selftest.checks import checks_for
 from engine.platform.placement import Placement
-from engine.plugin import Target
+from engine.plugin import MismatchError, Target
 from engine.scheduler.request import Request
 from engine.scheduler.step import Sampling
-from engine.worker import startup, warmup
+from engine.worker import startup
 
 
 def mock_device(arch, launches):
@@ -49,10 +49,10 @@ def main(arch, units, options):
         return Placement(detected, torch.device("cpu"), registry.family_for(arch))
 
     def self_test(plan):
-        for spec in plan.operations:
-            for tokens in warmup.launched_variants(plan, spec):
+        for spec, operation in plan.operations.items():
+            for check in checks_for(operation.op, operation.kernel, launched_variants(plan, spec)):
                 with contextlib.suppress(MismatchError):
-                    compare(plan.kernel(spec), tokens, plan.placement.device)
+                    operation.op.compare(operation.kernel, *check, plan.placement.device)
 
     with mock.patch.multiple(startup, place=place, self_test=self_test):
         rank = startup.start(parse_options(json.loads(options)))

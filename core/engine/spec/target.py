@@ -76,6 +76,11 @@ class Toolchain(ABC):
     def compile_only(self, target: Target) -> list[Build]:
         """From now on, launches only compile for `target`. The list grows with each new kernel."""
 
+    @property
+    def launches(self) -> int:
+        """How many launches there have been since `compile_only`, built or not. 0 if it does not count them."""
+        return 0
+
     def share_work(self, claim: Callable[[str], bool]) -> None:  # noqa: B027 (without it, each process builds all)
         """After `compile_only`: other processes make the same launches, so build only those that `claim` grants.
 

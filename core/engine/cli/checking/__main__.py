@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from engine.cli.checking.builds import Began, Ended, Finished, Job
+from engine.cli.checking.launches import count_launches
 from engine.model.checkpoint.readers import DummyReader
 from engine.planner.operation import Candidate
 from engine.platform.registry import REFERENCE, Registry
@@ -30,7 +31,10 @@ class _Watched:
     def __init__(self, op: Op[Any], chosen: Candidate, builds: list[Build], parent: Channel) -> None:
         self._op, self._chosen, self._builds, self._parent = op, chosen, builds, parent
         self._seen: set[object] = set()
-        self._idle = chosen.plugin == REFERENCE
+        self.idle = chosen.plugin == REFERENCE
+        """It is not called: it compiles nothing, or has failed."""
+        self.counting = False
+        """Every call goes through, so that its launches can be counted."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._chosen.kernel, name)
@@ -40,7 +44,10 @@ class _Watched:
         batches = [each for each in rest if isinstance(each, Batch)]
         given = [name for name, value in named.items() if value is not None]
         kind = len(x), *given, *((each.num_decodes, each.drafts, each.spans, each.counts is None) for each in batches)
-        if not self._idle and kind not in self._seen:
+        if self.counting:
+            result: Tensor | None = kernel(x, *rest, **named)  # type: ignore[operator]
+            return result
+        if not self.idle and kind not in self._seen:
             self._seen.add(kind)
             variant = max((count for count in kernel.variants if count <= len(x)), default=1)
             self._parent.send(Began(encode_spec(kernel.spec), self._chosen.label, variant))
@@ -48,7 +55,7 @@ class _Watched:
             try:
                 kernel(x, *rest, **named)  # type: ignore[operator]
             except Exception as error:
-                self._idle = True
+                self.idle = True
                 if kernel.capturable:  # any other may read values on the host, and meta tensors have none
                     failure = f"it raised {type(error).__name__}: {last_line(error)}"
             self._parent.send(Ended(self._builds[known:], failure))
@@ -64,6 +71,19 @@ def _claim(folder: Path, name: str, won: set[str]) -> bool:
     return True
 
 
+def _count(runner: ModelRunner) -> dict[int, int]:
+    """Empty if some kernel cannot run on meta tensors."""
+    plan = runner.plan
+    family = plan.placement.family
+    kernels: list[Any] = [each.kernel for operation in plan.operations.values() for each in operation.in_use]
+    if not family or not family.toolchain or any(kernel.idle for kernel in kernels):
+        return {}
+    family.toolchain.share_work(lambda _: False)
+    for kernel in kernels:
+        kernel.counting = True
+    return count_launches(runner, family.toolchain)
+
+
 @torch.inference_mode()
 def main() -> None:
     log.setLevel("WARNING")
@@ -71,6 +91,7 @@ def main() -> None:
     job: Job = parent.receive()
     builds: list[Build] = []
     won: set[str] = set()
+    runners = []
     for rank in job.ranks:
         plan = job.setup.plan(registry, rank)
         if rank == job.ranks[0] and (family := plan.placement.family) and family.toolchain:
@@ -80,8 +101,10 @@ def main() -> None:
             watched: list[Any] = [_Watched(operation.op, each, builds, parent) for each in operation.candidates]
             operation.replace_kernels(watched)
         load_weights(plan, DummyReader(_META, plan.max_length))
-        warm_up(ModelRunner(plan, _META), variants(plan))
-    parent.send(Finished())
+        runners.append(ModelRunner(plan, _META))
+        warm_up(runners[-1], variants(plan))
+    counts_here = _claim(Path(job.claims), "the count of launches", won)
+    parent.send(Finished(_count(runners[0]) if counts_here else {}))
 
 
 main()

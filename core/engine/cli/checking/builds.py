@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from multiprocessing.connection import wait
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import msgspec
 
@@ -48,16 +48,28 @@ class Ended(msgspec.Struct, frozen=True, tag=True):
 class Finished(msgspec.Struct, frozen=True, tag=True):
     """A child has run all its ranks."""
 
+    launches: dict[int, int] = {}
+    """From one of the children: see `Compiled`."""
 
-def compile_ranks(setup: Setup, plans: Sequence[Plan], registry: Registry) -> dict[Spec, list[Build]]:
-    """The builds of each operation's kernel. One that cannot be built is demoted, in `setup` and in `plans`."""
+
+class Compiled(NamedTuple):
+    """What compiling a model's ranks shows."""
+
+    builds: dict[Spec, list[Build]]
+    launches: dict[int, int]
+    """By number of requests, those of the first rank's decode step. Empty if any operation falls back."""
+
+
+def compile_ranks(setup: Setup, plans: Sequence[Plan], registry: Registry) -> Compiled:
+    """Builds each operation's kernel. One that cannot be built is demoted, in `setup` and in `plans`."""
     ranks = {frozenset(plan.operations): rank for rank, plan in reversed(list(enumerate(plans)))}
     variants = {(spec, count) for plan in plans for spec in plan.operations for count in launched_variants(plan, spec)}
     while True:
         builds: dict[Spec, list[Build]] = {}
+        launches: dict[int, int] = {}
         done, known = set(), len(setup.demotions)
         with progress("Compiling kernels", len(variants)) as advance, tempfile.TemporaryDirectory() as claims:
-            for call, ended in _calls(Job(setup, sorted(ranks.values()), claims)):
+            for call, ended in _calls(Job(setup, sorted(ranks.values()), claims), launches):
                 spec = cast(Spec, registry.decode_spec(call.spec))
                 own = builds.setdefault(spec, [])
                 own += [build for build in ended.builds if build not in own]
@@ -67,12 +79,13 @@ def compile_ranks(setup: Setup, plans: Sequence[Plan], registry: Registry) -> di
                     done.add(variant)
                     advance(1)
         if len(setup.demotions) == known:
-            return builds
+            return Compiled(builds, launches)
         for plan in plans:
             setup.demote(plan, registry)
 
 
-def _calls(job: Job) -> Iterator[tuple[Began, Ended]]:
+def _calls(job: Job, launches: dict[int, int]) -> Iterator[tuple[Began, Ended]]:
+    """Runs the children, and yields each call that they compile. It fills in `launches` at the end."""
     with ExitStack() as stack:
         children: dict[Any, Child] = {}
         for _ in range(min(len(os.sched_getaffinity(0)), _MOST_CHILDREN)):
@@ -97,4 +110,5 @@ def _calls(job: Job) -> Iterator[tuple[Began, Ended]]:
                 elif isinstance(message, Ended):
                     yield calls.pop(child), message
                 else:
+                    launches.update(message.launches)
                     del children[cast(Any, connection)]

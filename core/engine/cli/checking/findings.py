@@ -36,6 +36,7 @@ class Findings:
     problem: str | None = None
     nearest: list[str] = field(default_factory=list)
     builds: dict[Spec, list[Build]] = field(default_factory=dict)
+    launches: dict[int, int] = field(default_factory=dict)
 
     @property
     def fullest(self) -> Plan:
@@ -66,7 +67,7 @@ def check(options: Options, card: str) -> Findings:
         findings.nearest = fit.nearest_that_fit(setup, registry, findings.fullest.weight_bytes)
     else:
         ready_toolchain(first.placement)
-        findings.builds = compile_ranks(setup, findings.plans, registry)
+        findings.builds, findings.launches = compile_ranks(setup, findings.plans, registry)
     return findings
 
 

@@ -57,6 +57,7 @@ def as_json(findings: Findings) -> dict[str, Any]:
         "kv_tokens": findings.kv_tokens,
         "max_model_len": findings.context,
         "ceiling_tokens_per_second": (ceiling := fit.speed_ceiling(findings.plans)) and round(ceiling, 1),
+        "decode_launches": {str(requests): count for requests, count in findings.launches.items()},
         "lds_limit_bytes": plan.placement.target.lds_bytes,
         "kernels": [
             {
@@ -99,6 +100,9 @@ def as_text(findings: Findings) -> str:
             f"Estimate: at most {ceiling:,.0f} tokens/s for one request, if it only read the weights at "
             f"{card.bandwidth / 1e9:,.0f} GB/s."
         )
+    if findings.launches:
+        counts = " and ".join(f"{count:,} kernels for a batch of {rows}" for rows, count in findings.launches.items())
+        lines.append(f"A decode step launches {counts}, apart from collectives.")
     lines += [f"SLOW, in plain PyTorch: {fallback}" for fallback in facts["fallbacks"]]
     if spilling := sorted({kernel["name"] for kernel in facts["kernels"] if kernel["scratch_bytes"]}):
         lines.append(f"SLOW, with registers spilled to scratch memory: {', '.join(spilling)}")
