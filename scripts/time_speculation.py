@@ -33,19 +33,19 @@ _TOKENS, _REPEATS = 256, 3
 
 
 def _missing(policy: SpeculationPolicy, vocab_size: int) -> SpeculationPolicy:
-    """The lookup does its work, but always has a guess, and a random one."""
+    """The lookup does its work, but always proposes something, and at random."""
 
-    def guesser(tokens: list[int]) -> Proposer | None:
+    def proposer(tokens: list[int]) -> Proposer | None:
         if not (lookup := policy.proposer(tokens)):
             return None
 
-        def guess(count: int, effort: int) -> list[int]:
+        def propose(count: int, effort: int) -> list[int]:
             lookup(count, effort)
             return random.choices(range(vocab_size), k=count)
 
-        return guess
+        return propose
 
-    return dataclasses.replace(policy, proposer=guesser)
+    return dataclasses.replace(policy, proposer=proposer)
 
 
 def _milliseconds(rank: startup.Rank, policy: SpeculationPolicy | None, context: int) -> tuple[float, float]:
@@ -55,7 +55,7 @@ def _milliseconds(rank: startup.Rank, policy: SpeculationPolicy | None, context:
     runs = []
     for _ in range(_REPEATS):
         scheduler = Scheduler(rank.scheduler.blocks, **sizes, prefix_caching=False, speculation=policy)
-        prompt = random.choices(range(plan.sampling.vocab_size), k=context)
+        prompt = random.choices(range(plan.vocab_size), k=context)
         scheduler.add(Request(id=0, prompt=prompt, max_tokens=_TOKENS))
         ends = [time.perf_counter() for _ in OverlapLoop(scheduler, rank.runner).run_until_idle()]
         runs.append(1000 * (ends[-1] - ends[0]) / (len(ends) - 1))
@@ -77,7 +77,7 @@ def main() -> None:
     rank = startup.start(options)
     if not rank.scheduler.policy:
         parser.error("--speculative-config is empty")
-    missing = _missing(rank.scheduler.policy, rank.runner.plan.sampling.vocab_size)
+    missing = _missing(rank.scheduler.policy, rank.runner.plan.vocab_size)
     for context, usual in plain.items():
         print(f"Context {context}: a plain step takes {usual:.3f} ms")
         for name, policy in (("always verifying", dataclasses.replace(missing, costs=[0])), ("never hitting", missing)):

@@ -17,15 +17,15 @@ from engine.worker.structured.vocabulary import read_vocabulary
 from support.checkpoints import END, VOCAB
 
 
-def guess(text, lengths=range(2, 5), count=4):
+def propose(text, lengths=range(2, 5), count=4):
     return Ngram(lengths).proposer(text)(count, 10**6)
 
 
 def test_the_longest_match_wins_and_then_the_latest():
-    assert guess([1, 2, 3, 4, 5, 9, 2, 3, 6, 7, 1, 2, 3], count=2) == [4, 5]
-    assert guess([2, 3, 4, 5, 2, 3, 6, 7, 1, 2, 3], count=2) == [6, 7]
-    assert guess([5, 1, 2, 1, 2], count=5) == [1, 2, 1, 2, 1]
-    assert guess([1, 2, 3, 2]) == guess([1]) == []
+    assert propose([1, 2, 3, 4, 5, 9, 2, 3, 6, 7, 1, 2, 3], count=2) == [4, 5]
+    assert propose([2, 3, 4, 5, 2, 3, 6, 7, 1, 2, 3], count=2) == [6, 7]
+    assert propose([5, 1, 2, 1, 2], count=5) == [1, 2, 1, 2, 1]
+    assert propose([1, 2, 3, 2]) == propose([1]) == []
 
 
 def test_a_copy_keeps_to_its_source():
@@ -48,10 +48,10 @@ def test_a_long_text_is_indexed_a_bounded_part_at_a_time():
 def verified(right, *, requests=1, tokens=1000, on_device=False):
     """For each step, whether it verified. The text is all ones, and the drafts are too wherever `right` says so."""
 
-    def guesser(known):
+    def proposer(known):
         return None if on_device else lambda count, _: [int(right(len(known)))] * count
 
-    policy = SpeculationPolicy(3, estimate_costs(64, 3), guesser)
+    policy = SpeculationPolicy(3, estimate_costs(64, 3), proposer)
     scheduler = Scheduler(
         {FULL: 999}, block_size=64, max_num_seqs=99, token_budget=999, prefix_caching=False, speculation=policy
     )

@@ -66,7 +66,7 @@ def test_greedy_output_is_the_same_whatever_is_accepted(make, name, method):
 def test_mtp_logits_match_plain_pytorch_with_chunks_prefix_hits_and_preemption(make, name):
     folder, model, tiny = make(name)
     stem, *rest = random_prompts(16, 1, 2, 7)
-    # They part at the end of a page, whose last entry in the drafter's cache depends on the token after it.
+    # They part at the end of a block, whose last entry in the drafter's cache depends on the token after it.
     prompts, drafter = [stem + each for each in rest], tiny.drafter()
     plain = Bench(folder, **SMALL).run(prompts, 15)
     sizes = {"max_model_len": 40, "num_gpu_blocks_override": 17, "max_num_batched_tokens": 15}

@@ -13,11 +13,11 @@ from engine.worker.overlap import OverlapLoop
 from support import inprocess
 
 WRONG_AT = {"all": lambda position: False, "some": lambda position: position % 5 in (1, 2), "none": lambda _: True}
-"""By how many drafts are accepted."""
+"""The positions at which a dictated draft token is wrong, by how many are to be accepted."""
 
 
 class Bench:
-    """Verifies whenever it can. Once `dictate` has the right texts, they replace what the drafter says."""
+    """An engine in this process that verifies whenever it can. After `dictate`, drafts come from the given outputs."""
 
     def __init__(self, folder, method=None, drafts=0, **options):
         self._texts, self._wrong_at, self._ids = [], None, itertools.count()
