@@ -31,7 +31,7 @@ def test_the_reference_draws_from_transformers_distribution(filters):
     assert ((found - expected).abs() <= 4 * (expected * (1 - expected) / draws).sqrt()).all()
 
 
-@pytest.mark.parametrize("vocab", [50, 2500, pytest.param(151936, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("vocab", [50, 9000, pytest.param(151936, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("spread", [0.3, 4])
 def test_triton_draws_what_the_reference_draws(vocab, spread):
     filters = [(0, 0, vocab, 1), (1, 0, vocab, 1), (0.01, 0, vocab, 1), (1, 0.3, vocab, 1), (1, 1, vocab, 1)]

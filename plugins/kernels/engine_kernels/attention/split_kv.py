@@ -9,7 +9,7 @@ from engine.plugin import Batch
 from engine_kernels.attention import metadata, triton_metadata
 from engine_kernels.attention.triton_softmax import MAX_SPLITS, merge_splits
 from engine_kernels.launcher import launch
-from engine_kernels.tiles import ceil_div
+from engine_kernels.tiles import ceil_div, next_power_of_two
 
 _NO_WINDOW = 2**30
 _MERGE_TILE = 4096  # elements
@@ -90,5 +90,6 @@ class SplitKV:
             *(splits.items, splits.partial_out, splits.partial_lse, out),
             HEADS=self._num_heads,
             SIZE=self._size,
+            BLOCK_SIZE=next_power_of_two(self._size),
             TILE=_MERGE_TILE,
         )

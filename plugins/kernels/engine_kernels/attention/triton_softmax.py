@@ -80,21 +80,30 @@ def store_split(
 
 @triton.jit
 def _merge_tiles(
-    job: tl.tuple, HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_SPLITS: tl.constexpr, TILE: tl.constexpr
+    job: tl.tuple,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    """This program's tiles of one row, each with all its splits and TILE / BLOCK_SPLITS of its columns."""
-    BLOCK_COLUMNS: tl.constexpr = TILE // BLOCK_SPLITS
+    """This program's tiles of one row. A tile is [BLOCK_SPLITS, heads, columns], and holds all their splits."""
+    BLOCK_COLUMNS: tl.constexpr = min(TILE // BLOCK_SPLITS, BLOCK_SIZE)
+    BLOCK_HEADS: tl.constexpr = TILE // BLOCK_SPLITS // BLOCK_COLUMNS
+    COLUMN_TILES: tl.constexpr = (SIZE + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
     partial_out, partial_lse, out, split, num_splits = job
     program = split * tl.num_programs(0) + tl.program_id(0)
-    splits = tl.arange(0, BLOCK_SPLITS)[:, None]
-    for tile in range(program, tl.cdiv(HEADS * SIZE, BLOCK_COLUMNS), num_splits * tl.num_programs(0)):
-        columns = tile * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
-        inside = (splits < num_splits) & (columns < HEADS * SIZE)
-        lse = tl.load(partial_lse + splits * HEADS + columns // SIZE, inside, NO_SCORE)
-        values = tl.load(partial_out + splits * (HEADS * SIZE) + columns, inside, 0)
+    splits = tl.arange(0, BLOCK_SPLITS)[:, None, None]
+    for tile in range(program, tl.cdiv(HEADS, BLOCK_HEADS) * COLUMN_TILES, num_splits * tl.num_programs(0)):
+        heads = tile // COLUMN_TILES * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[None, :, None]
+        columns = tile % COLUMN_TILES * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, None, :]
+        real = (splits < num_splits) & (heads < HEADS)
+        lse = tl.load(partial_lse + splits * HEADS + heads, real, NO_SCORE)
+        values = tl.load(partial_out + (splits * HEADS + heads) * SIZE + columns, real & (columns < SIZE), 0)
         weights = tl.exp2(lse - tl.max(lse, 0, keep_dims=True))
-        result = tl.sum(values * weights, 0, keep_dims=True) / tl.sum(weights, 0, keep_dims=True)
-        tl.store(out + columns, result, columns < HEADS * SIZE)
+        weights /= tl.sum(weights, 0, keep_dims=True)
+        result = tl.sum(values * weights, 0, keep_dims=True)
+        tl.store(out + heads * SIZE + columns, result, (heads < HEADS) & (columns < SIZE))
 
 
 @triton.jit
@@ -105,6 +114,7 @@ def merge_splits(
     out: tl.tensor,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     """Averages partial_out [items, HEADS, SIZE] under exp2(partial_lse [items, HEADS]), into out [rows, HEADS, SIZE].
@@ -119,8 +129,8 @@ def merge_splits(
         first = (item - split) * HEADS
         job = (partial_out + first * SIZE, partial_lse + first, out + row * (HEADS * SIZE), split, num_splits)
         if num_splits <= 4:
-            _merge_tiles(job, HEADS, SIZE, 4, TILE)
+            _merge_tiles(job, HEADS, SIZE, BLOCK_SIZE, 4, TILE)
         elif num_splits <= 16:
-            _merge_tiles(job, HEADS, SIZE, 16, TILE)
+            _merge_tiles(job, HEADS, SIZE, BLOCK_SIZE, 16, TILE)
         else:
-            _merge_tiles(job, HEADS, SIZE, MAX_SPLITS, TILE)
+            _merge_tiles(job, HEADS, SIZE, BLOCK_SIZE, MAX_SPLITS, TILE)

@@ -1,4 +1,4 @@
-"""Launches the two sampling kernels."""
+"""Launches sampling: one kernel that summarizes groups of logits, and one that picks each row's token."""
 
 import torch
 from torch import Tensor
@@ -8,8 +8,6 @@ from engine_kernels.launcher import launch
 from engine_kernels.sampling import triton_kernels
 from engine_kernels.tiles import ceil_div, next_power_of_two
 
-_WIDTH, _AT_ONCE = 128, 16
-
 
 class Sampler(SamplingKernel):
     name = "sampling"
@@ -17,23 +15,21 @@ class Sampler(SamplingKernel):
     captures_prefill = True
 
     def __call__(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
-        rows, vocab = logits.shape
-        groups = ceil_div(vocab, _WIDTH)
-        floats, integers = (
-            logits.new_empty(rows, 3, groups),
-            logits.new_empty(rows, 2, groups, dtype=torch.int32),
-        )
-        tokens = integers.new_empty(rows)
-        given = (logits, batch.filters, batch.keys, floats, integers)
-        shape = {"VOCAB": vocab, "GROUPS": groups, "WIDTH": _WIDTH, "AT_ONCE": _AT_ONCE}
-        launch(triton_kernels.summarize, (rows, ceil_div(groups, _AT_ONCE)), *given, **shape)
+        rows, vocab_size = logits.shape
+        num_groups = ceil_div(vocab_size, triton_kernels.GROUP_SIZE.value)
+        group_stats = logits.new_empty(rows, 3, num_groups)
+        group_ids = logits.new_empty(rows, 2, num_groups, dtype=torch.int32)
+        tokens = group_ids.new_empty(rows)
+        inputs = (logits, batch.filters, batch.keys, group_stats, group_ids)
+        grid = (rows, ceil_div(num_groups, triton_kernels.NOISE_GROUPS.value))
+        launch(triton_kernels.summarize, grid, *inputs, VOCAB=vocab_size, GROUPS=num_groups)
         launch(
             triton_kernels.pick,
             (rows,),
-            *given,
-            tokens,
-            **shape,
-            BLOCK=next_power_of_two(groups),
+            *(*inputs, tokens),
+            VOCAB=vocab_size,
+            GROUPS=num_groups,
+            BLOCK=next_power_of_two(num_groups),
             num_warps=8,
             num_stages=1,
         )
