@@ -328,7 +328,8 @@ def _attend_masked(
     block_ids = _load_block_ids(source[1], start, end, SHAPE, BLOCK_N)
     first = query_positions + 1 - SHAPE.window if SHAPE.window > 0 else None
     last = tl.minimum(query_positions, end - 1) if SHAPE.window > 0 else query_positions
-    return _attend(state, queries, first, last, source, block_ids, start, end, qk_scale, SHAPE, BLOCK_N, False)
+    m_i, l_i, acc = _attend(state, queries, first, last, source, block_ids, start, end, qk_scale, SHAPE, BLOCK_N, False)
+    return m_i, l_i, acc
 
 
 @triton.jit(do_not_specialize=["table_width"])

@@ -25,6 +25,7 @@ _CHUNK_BYTES = 512 * 2**20
 _ROPE_HEADS = 32  # to a program
 _LIST_BLOCK = 256
 _HEAD_GEMM_COLUMNS = 64
+_MAX_EXPAND_TILE = 128
 _PROGRAMS_PER_UNIT = 8  # for kernels whose programs loop over the tiles
 _MAX_FUSED_ROWS = 16  # for `merge_and_project_values`
 _FUSED_COLUMNS = 32
@@ -142,8 +143,9 @@ class LatentAttention(Tiled, LatentAttentionKernel):
         }
         gemm = tiles.matmul[-1]
         self._expand_constants = {
-            "BLOCK_M": gemm.tokens,
-            "BLOCK_N": gemm.rows,
+            # The gather needs registers too, so a chip whose prefill tile is small gets a smaller tile here.
+            "BLOCK_M": min(gemm.tokens, max(prefill.queries, 64), _MAX_EXPAND_TILE),
+            "BLOCK_N": min(gemm.rows, _MAX_EXPAND_TILE),
             "BLOCK_K": max(gemm.depth * 2 // itemsize, SMALLEST_DOT),
             **compiler_options(gemm, chip),
         }
