@@ -60,7 +60,7 @@ _KIMI = {
 
 
 def _uneven(scales, name):
-    """So that a scale from the wrong block or expert shows."""
+    """Scales that differ, so that one from the wrong block or expert shows."""
     return scales * (0.5 + torch.rand(scales.shape, generator=_generator(name + "scale")))
 
 
@@ -69,8 +69,8 @@ def _block_fp8(name, weight):
         return None
     scales = _uneven(torch.full([-(-size // 128) for size in weight.shape], float(weight.std()) / 64), name)
     codes = (weight / weight.std() * 64).clamp(-448, 448).to(torch.float8_e4m3fn)
-    spread = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[: len(weight), : weight.shape[1]]
-    return {name: codes, f"{name}_scale_inv": scales}, codes.float() * spread
+    expanded = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[: len(weight), : weight.shape[1]]
+    return {name: codes, f"{name}_scale_inv": scales}, codes.float() * expanded
 
 
 def _tensor_fp8(name, weight):
@@ -118,12 +118,17 @@ MODELS = {
 _DRAFTING = {"deepseek_v3": "model.layers.2.eh_proj.weight", "qwen3_next": "mtp.fc.weight"}
 
 
+# Tests allow this model FP8's rounding of activations. Wrong attention scores stand out from that only if attention
+# is sharp, and makes up much of the residual.
+_GAINS = {"deepseek_v3_fp8": {"q_b_proj": 2, "o_proj": 3}}
+
+
 def _generator(name):
     return torch.Generator().manual_seed(zlib.crc32(name.encode()))
 
 
 def _draw(name, shape, zero_centred):
-    """No norm, bias or gate is left at a value that would hide its being skipped."""
+    """A random tensor. No norm, bias or gate is left at a value that would hide its being skipped."""
     values = torch.randn(shape, generator=_generator(name))
     if name.endswith("correction_bias"):
         return 0.2 * values - 0.8  # negative, so that masking a group with 0 would show
@@ -151,6 +156,8 @@ def _write(folder, config, tensors):
 
 
 class Tiny:
+    """One of `MODELS`, written to `folder`. `load` gives transformers on the same weights."""
+
     def __init__(self, name, folder, *, salt="", **changes):
         """Weights depend on their names, and on the `salt`."""
         config, quantize, quantization = MODELS[name]
@@ -167,6 +174,7 @@ class Tiny:
             key = key.replace("language_model.model.blocks.", "language_model.model.layers.")
             key = key.replace("model.mm_projector.", "mm_projector.").replace("encoder.patch_embed.", "patch_embed.")
             weight = _draw(salt + key, shape, kind == "qwen3_next")
+            weight *= _GAINS.get(name, {}).get(key.split(".")[-2], 1)
             own, plain[key] = (quantize and quantize(key, weight.float())) or ({key: weight}, weight)
             stored |= own
         if kind in _DRAFTING:
