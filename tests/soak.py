@@ -41,7 +41,7 @@ _EXTRAS = [
     {"priority": -1},
     {"cache_salt": "other"},
 ]
-_SPOILERS = [{"temperature": -1}, {"no_such_field": 1}, {"stop_token_ids": [999]}, {"guided_regex": "("}]
+_SPOILERS = [{"temperature": -1}, {"use_beam_search": True}, {"stop_token_ids": [999]}, {"guided_regex": "("}]
 _SPOILERS += [{"min_tokens": 10**6}, {"seed": "one"}, {"metadata": json.loads("[" * 200 + "]" * 200)}]
 _READ = {"text", "content", "arguments", "name", "finish_reason", "stop_reason", "token_ids", "token_logprobs"}
 _READ |= {"logprob", "status", "completion_tokens", "output_tokens"}

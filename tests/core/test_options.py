@@ -1,5 +1,6 @@
 """The command line, `--config` and `LLM(...)` take what vLLM's do, and drop nothing in silence."""
 
+import os
 import runpy
 import shlex
 import subprocess
@@ -14,6 +15,7 @@ from engine.cli.main import parse
 from engine.config.options import NAMES, parse_options
 from engine.config.vllm_flags import UNSUPPORTED
 from engine.model.checkpoint.generation import read_suggested
+from engine.model.checkpoint.source import Source
 from engine.model.quantization.settings import check_named_method
 from engine.utils.console import log
 
@@ -87,6 +89,15 @@ def test_commands_as_vllms_users_type_them(lines, command, expected, noted):
     assert sorted(line.split()[0] for line in lines.messages) == sorted(noted)
 
 
+def test_flags_that_spell_another_setting(monkeypatch, tiny):
+    monkeypatch.setenv("HF_TOKEN", "")
+    options, _ = read("serve m --hf-token made-up --kv-cache-dtype bfloat16 --rope-scaling.factor 4 --rope-theta 5")
+    assert (options.hf_token, os.environ["HF_TOKEN"]) == (None, "made-up")
+    assert (options.dtype, options.kv_cache_dtype) == ("bfloat16", "auto")
+    config = Source(str(tiny)).read_config(options.hf_overrides)
+    assert (config["rope_scaling"]["factor"], config["rope_parameters"]["rope_theta"]) == (4, 5)
+
+
 def test_python_takes_the_same(lines):
     given = {"model": "m", "trust_remote_code": True, "tool_call_parser": "mistral", "seed": None}
     assert parse_options(given | {"disable_log_stats": True}).tool_call_parser == "mistral"
@@ -106,6 +117,7 @@ def test_python_takes_the_same(lines):
         ("--headless", "Leave out --headless"),
         ("--ssl-keyfile key.pem", "needs --ssl-certfile"),
         ("--api-key ''", "--api-key is empty"),
+        ("--kv-cache-dtype bfloat16 --dtype half", "needs --dtype bfloat16"),
         ("--port 70000", "port=70000"),
         ("--model other", "Two models"),
     ],
@@ -121,7 +133,7 @@ def test_what_cannot_be_honoured_is_refused(flags, expected):
         ("serve --tensor-paralel-size 2 m", "Did you mean --tensor-parallel-size?"),
         ("serve m --api-keys=secret", "Unknown flag --api-keys. Did you mean --api-key?"),
         ("serve m --max-model-len lots", "'lots' is not a whole number"),
-        ("serve m --kv-cache-dtype fp8_e5m2", "one of auto, fp8, fp8_e4m3"),
+        ("serve m --kv-cache-dtype fp8_e5m2", "one of auto, bfloat16, float16, fp8, fp8_e4m3"),
         ("serve m --hf-overrides {a:1}", "is not JSON"),
         ("serv m", "Did you mean serve?"),
     ],
@@ -201,6 +213,7 @@ def test_where_sampling_defaults_come_from(tmp_path):
     assert suggested(generation_config="vllm") == ({}, None)
     assert suggested(generation_config=str(tmp_path)) == ({"top_p": 0.5}, 7)
     assert suggested(override_generation_config={"top_k": 5}).sampling == {"temperature": 0.6, "top_k": 5}
+    assert suggested(override_generation_config={"presence_penalty": 1.5}).sampling["presence_penalty"] == 1.5
     for wrong, expected in (({"top_p": 3}, "--override-generation-config: top_p"), ({"topk": 3}, "cannot set topk")):
         with pytest.raises(EngineError, match=expected):
             suggested(override_generation_config=wrong)

@@ -169,7 +169,14 @@ BAD = [
     ("completions", {"prompt": "a", "seed": 2**70}, "seed"),
     ("completions", {"prompt": "a", "logprobs": 21}, "--max-logprobs"),
     ("completions", {"prompt": "a", "stop_token_ids": [2**70]}, "stop_token_ids"),
-    ("completions", {"prompt": "a", "no_such_field": 1}, "no_such_field"),
+    ("completions", {"prompt": "a", "use_beam_search": True}, "use_beam_search"),
+    ("responses", {"input": "a", "max_tokens": 1}, "`max_tokens` is not supported"),
+    ("messages", {"messages": HI, "max_tokens": 1, "n": 2}, "`n` is not supported"),
+    ("completions", {"prompt": "a", "allowed_token_ids": []}, "at least one"),
+    ("completions", {"prompt": "a", "allowed_token_ids": [64], "guided_regex": "a"}, "cannot be combined"),
+    ("completions", {"prompt": "a" * 40_000, "n": 1024}, "Prompt tokens × n"),
+    ("completions", {"prompt": "a" * 4000, "n": 64, "prompt_logprobs": 20}, "1 + logprobs"),
+    ("completions", {"prompt": "1,2," * 2**21, "truncate_prompt_tokens": 5}, "far more than 262144"),
     ("completions", {"prompt": [VOCAB]}, "vocabulary"),
     ("completions", {"prompt": "a", "seed": 2**64}, "seed"),
     ("completions", {"prompt": "a", "top_k": 0.01}, "top_k"),
@@ -182,7 +189,11 @@ BAD = [
     ("completions", {"prompt": "a", "stop": "a" * 1025}, "1024 characters"),
     ("completions", {"prompt": "a", "guided_json": HUGE}, "262144 bytes"),
     ("completions", {"prompt": "a", "guided_json": {}, "guided_regex": "a"}, "two forms"),
-    ("completions", {"prompt": "a", "structured_outputs": {"regex": "a", "other": 1}}, "`other`"),
+    (
+        "completions",
+        {"prompt": "a", "structured_outputs": {"regex": "a", "whitespace_pattern": " "}},
+        "`whitespace_pattern`",
+    ),
     ("chat/completions", {"messages": HI, "tools": [TOOL]}, "--tool-call-parser"),
     ("chat/completions", {"messages": HI, "tools": [TOOL] * 1025}, "1024 tools"),
     ("chat/completions", {"messages": HI, "tools": [{"function": {}}]}, "tools.0.function.name"),
@@ -190,7 +201,7 @@ BAD = [
     ("chat/completions", {"messages": HI, "tool_choice": "required"}, "at least one"),
     ("chat/completions", {"messages": HI, "chat_template": "{{ 1 }}"}, "--chat-template"),
     ("responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "text only"),
-    ("responses", {"input": "a", "tools": [{"type": "web_search"}]}, "tools.0.type"),
+    ("responses", {"input": "a", "tools": [{"type": "function"}]}, "tools.0.function.name"),
     ("completions", [], "JSON object"),
     ("chat/completions", {"messages": []}, "empty"),
     ("chat/completions", {"messages": [{"content": "a"}]}, "role"),
@@ -209,7 +220,7 @@ def test_bad_requests_beside_a_live_stream(server):
             )
             assert response.status_code == 400, body
             error = response.json()["error"]
-            assert error.keys() == {"message", "type", "param", "code"}
+            assert route == "messages" or error.keys() == {"message", "type", "param", "code"}
             assert expected in error["message"]
             assert '"finish_reason":null' in next(lines) + next(lines)
 

@@ -19,7 +19,7 @@ COMMANDS = {
     "check": "Say whether a model will start on a card, and compile its kernels, without the card.",
     "tune": "Find the fastest tiles for a model on this card.",
     "chat": "Talk to a running server in the terminal.",
-    "bench": "Measure tokens a second on three workloads.",
+    "bench": "Measure tokens a second on a set of workloads.",
     "bench serve": "Load any OpenAI endpoint, and measure latency and throughput.",
     "plugins": "List the installed plugins, or test one.",
     "doctor": "Print what a bug report needs, and known problems with this machine.",

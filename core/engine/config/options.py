@@ -1,6 +1,7 @@
 """The engine's options. This one definition serves the command line, `--config`, `LLM(...)` and the docs."""
 
 import difflib
+import os
 import re
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -25,11 +26,14 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer: Annotated[str | None, _help("Take the tokenizer from this name or folder instead.")] = None
     tokenizer_revision: Annotated[str | None, _help("Branch, tag or commit of a hub tokenizer.")] = None
     download_dir: Annotated[str | None, _help("Keep a hub model's weights here, not in the hub's cache.")] = None
+    hf_token: Annotated[str | None, _help("The token for the hub. Default: HF_TOKEN, or `hf auth login`'s.")] = None
     skip_tokenizer_init: Annotated[bool, _help("Load no tokenizer; take and give token ids.")] = False
     load_format: Annotated[
         Literal["auto", "safetensors", "dummy"], _help("dummy makes random weights from config.json alone.")
     ] = "auto"
     hf_overrides: Annotated[dict[str, Any], _help("JSON that is merged into config.json. null removes a key.")] = {}
+    rope_scaling: Annotated[dict[str, Any], _help("Short for that key of --hf-overrides.")] = {}
+    rope_theta: Annotated[float | None, _help("Short for that key of --hf-overrides.")] = None
     generation_config: Annotated[
         str,
         _help("Where sampling defaults come from: auto for the model's, vllm for the neutral ones, or a folder."),
@@ -42,7 +46,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     dtype: Annotated[Dtype, _help("auto is the checkpoint's, unless the chip is slow at it.")] = "auto"
     kv_cache_dtype: Annotated[
-        Literal["auto", "fp8", "fp8_e4m3"], _help("fp8 halves the KV cache, at some cost in accuracy.")
+        Literal["auto", "fp8", "fp8_e4m3", "bfloat16", "float16"],
+        _help("fp8 halves the KV cache, at some cost in accuracy. A 16-bit type is also the model's."),
     ] = "auto"
     plugin: Annotated[
         str | None, _help("Use this family plugin instead of the detected one; reference is plain PyTorch.")
@@ -62,7 +67,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     kv_cache_memory_bytes: Annotated[
         Count | None, _help("Size of the KV cache, in place of that share. On a CPU the default is 2 GiB.")
     ] = None
-    num_gpu_blocks_override: Annotated[Count | None, _help("Size of the KV cache in blocks.")] = None
+    num_gpu_blocks_override: Annotated[Count | None, _help("Size of the KV cache, in blocks for each cache group.")] = (
+        None
+    )
     enable_prefix_caching: Annotated[bool, _help("Reuse the cache of prompts that start alike.")] = True
     speculative_config: Annotated[
         dict[str, Any], _help('Speculative decoding, as JSON such as {"method": "ngram", "num_speculative_tokens": 3}.')
@@ -118,6 +125,7 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
 
     host: Annotated[str, _help("The address to listen on. Only this machine reaches 127.0.0.1.")] = "127.0.0.1"
     port: Annotated[Annotated[int, Meta(ge=0, le=65535)], _help("0 takes any free one.")] = 8000
+    uds: Annotated[str | None, _help("Listen on this Unix socket, in place of the host and the port.")] = None
     served_model_name: Annotated[list[str], _help("What clients call the model. Default: as it was given.")] = []
     api_key: Annotated[list[str], _help("Clients must send one of these keys. Default: VLLM_API_KEY, if set.")] = []
     root_path: Annotated[str, _help("The path under which a proxy offers this server.")] = ""
@@ -137,6 +145,13 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
     shutdown_timeout: Annotated[
         Annotated[int, Meta(ge=0)], _help("Seconds that open requests get to finish, after SIGTERM.")
     ] = 25
+    sse_keep_alive_interval: Annotated[
+        Annotated[float, Meta(ge=0, le=3600)], _help("Seconds of silence after which a stream gets a keep-alive event.")
+    ] = 0
+    enable_log_requests: Annotated[bool, _help("Log each request's id, size, settings and status; never its text.")] = (
+        False
+    )
+    enable_request_id_headers: Annotated[bool, _help("Send X-Request-Id even if the request had none.")] = False
     disable_log_stats: Annotated[bool, _help("Log no throughput line.")] = False
     disable_fastapi_docs: Annotated[bool, _help("Serve no /docs, /redoc or /openapi.json.")] = False
 
@@ -145,12 +160,14 @@ NAMES = (*Options.__struct_fields__, *ServerOptions.__struct_fields__, *UNSUPPOR
 SYNONYMS: dict[str, dict[str, Any]] = {
     "max_model_len": {"auto": None, "-1": None},
     "max_logprobs": {"-1": 2**31},
+    "hf_token": {"True": None, "true": None},
     "device": {"cuda": "auto"},
     "load_format": dict.fromkeys(("hf", "mistral", "fastsafetensors", "runai_streamer"), "auto"),
     "quantization": {"None": None, "none": None},
 }
 """Values that vLLM takes, and what they are here."""
 
+_SECRETS = ("api_key", "hf_token")
 _Kind = TypeVar("_Kind", Options, ServerOptions)
 
 
@@ -181,8 +198,25 @@ def _convert(values: dict[str, Any], kind: type[_Kind]) -> _Kind:
         return msgspec.convert({name: value for name, value in plain.items() if value is not None}, kind)
     except msgspec.ValidationError as error:
         found = re.fullmatch(r"(.*) - at `\$\.(\w+).*`", str(error))
-        problem = f"{found[2]}={values[found[2]]!r}: {found[1]}" if found and found[2] != "api_key" else error
+        problem = f"{found[2]}={values[found[2]]!r}: {found[1]}" if found and found[2] not in _SECRETS else error
         raise EngineError(f"Invalid option {problem}. `engine serve --help` says what it takes.") from None
+
+
+def _with_shorthands_applied(options: Options) -> Options:
+    """Folds the options that only spell another setting into that one."""
+    if options.hf_token:  # the hub's client reads it there, in this process and in the workers
+        os.environ["HF_TOKEN"] = options.hf_token.strip()
+    rope: dict[str, Any] = {"rope_scaling": options.rope_scaling} if options.rope_scaling else {}
+    if options.rope_theta is not None:
+        rope["rope_theta"] = options.rope_theta
+    if both := sorted(rope.keys() & options.hf_overrides.keys()):
+        raise EngineError(f"{flag(both[0])} and --hf-overrides both set {both[0]}. Give one.")
+    changes: dict[str, Any] = {"hf_token": None, "hf_overrides": options.hf_overrides | rope}
+    if (cache := options.kv_cache_dtype) in ("bfloat16", "float16"):
+        if {"half": "float16", "auto": cache}.get(options.dtype, options.dtype) != cache:
+            raise EngineError(f"--kv-cache-dtype {cache} needs --dtype {cache}. Give that, or leave one out.")
+        changes |= {"dtype": cache, "kv_cache_dtype": "auto"}
+    return msgspec.structs.replace(options, rope_scaling={}, rope_theta=None, **changes)
 
 
 def parse_options(values: dict[str, Any]) -> Options:
@@ -191,7 +225,7 @@ def parse_options(values: dict[str, Any]) -> Options:
             raise EngineError(unknown_option(name))
         if name in ServerOptions.__struct_fields__:
             note(name, "only `engine serve` uses it")
-    options = _convert(without_unsupported(values), Options)
+    options = _with_shorthands_applied(_convert(without_unsupported(values), Options))
     if options.kv_cache_memory_bytes and options.num_gpu_blocks_override:
         raise EngineError("kv_cache_memory_bytes and num_gpu_blocks_override both size the cache. Give one.")
     if options.skip_tokenizer_init and options.tokenizer:

@@ -27,6 +27,7 @@ _RANGES: dict[str, tuple[type, float, float, bool]] = {
     "min_tokens": (int, 0, _INT64, False),
     "logprobs": (int, 0, _INT64, True),
     "prompt_logprobs": (int, 0, _INT64, True),
+    "thinking_token_budget": (int, -1, _INT64, True),
     "truncate_prompt_tokens": (int, -1, _INT64, True),
 }
 _ABOVE_LOWEST = ("top_p", "repetition_penalty")
@@ -99,6 +100,12 @@ class SamplingParams:
     truncate_prompt_tokens: int | None = None
     """Keeps the prompt's last so many tokens; with -1, as many as leave room for the reply."""
     structured_outputs: StructuredOutputsParams | None = None
+    bad_words: list[str] | None = None
+    """The reply never has these words' tokens, as they are split at the start of a text or after a space."""
+    allowed_token_ids: list[int] | None = None
+    """Only these tokens are sampled."""
+    thinking_token_budget: int | None = None
+    """After this many tokens of reasoning, its end marker is forced. -1 sets no limit."""
 
     def __post_init__(self) -> None:
         for name in _RANGES:
@@ -119,6 +126,12 @@ class SamplingParams:
             )
         if self.truncate_prompt_tokens == 0:
             raise RequestError("truncate_prompt_tokens must be at least 1, or -1.", "truncate_prompt_tokens")
+        words = self.bad_words or []
+        if not isinstance(words, list | tuple) or not all(isinstance(word, str) and word for word in words):
+            raise RequestError("bad_words must be a list of strings, none of them empty.", "bad_words")
+        allowed = self.allowed_token_ids
+        if allowed is not None and not (isinstance(allowed, list | tuple) and allowed):
+            raise RequestError("allowed_token_ids must list at least one token id.", "allowed_token_ids")
         if self.logit_bias is not None:
             self.logit_bias = _biases(self.logit_bias)
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from msgspec.structs import replace
@@ -21,6 +21,7 @@ from engine.utils.errors import EngineError
 from engine.utils.process import Channel, Child, listen
 from engine.worker.distributed.store import StoreAddress, serve_store
 from engine.worker.messages import Abort, Capturing, FromWorker, Ready, Start, Submit, ToWorker, Updates
+from engine.worker.structured.rules import TokenRules
 from engine.worker.structured.vocabulary import Vocabulary
 
 # How long a rank may send no heartbeat. At start-up, a compiler or a cold disk can hold the GIL for long.
@@ -137,12 +138,12 @@ class EngineClient:
         for leader in range(0, len(self._channels), self._size):
             self._send(leader, vocabulary)
 
-    def submit(self, requests: Sequence[Request]) -> None:
+    def submit(self, requests: Sequence[Request], rules: Mapping[int, TokenRules]) -> None:
         by_replica = defaultdict(list)
         for request in requests:
             by_replica[self._router.assign(request.id, request.prompt, request.salt)].append(request)
         for replica, batch in by_replica.items():
-            self._send(replica * self._size, Submit.pack(batch))
+            self._send(replica * self._size, Submit.pack(batch, rules))
 
     def abort(self, ids: Sequence[int]) -> None:
         by_replica = defaultdict(list)

@@ -18,6 +18,7 @@ from engine.frontend.engine_client import EngineClient
 from engine.frontend.hosts import run_if_other_host
 from engine.frontend.reply import Reply
 from engine.frontend.structured.checker import Checker
+from engine.frontend.structured.rules import bad_sequences, thinking_budget, token_rules
 from engine.frontend.tokenizer.tokenizer import Tokenizer
 from engine.model.checkpoint.generation import read_suggested
 from engine.model.checkpoint.source import Source
@@ -26,9 +27,11 @@ from engine.scheduler.request import Request
 from engine.scheduler.stats import Stats, add_up
 from engine.scheduler.step import Sampling
 from engine.utils.errors import RequestError
+from engine.worker.structured.rules import TokenRules
 from engine.worker.structured.vocabulary import read_vocabulary
 
 _MIN_TOKENIZED = 2**18
+_EXTREME = 1e15
 
 
 class Frontend:
@@ -113,6 +116,13 @@ class Frontend:
             raise RequestError(f"The prompt has far more than {self.max_tokenized} tokens. Shorten it.", "prompt")
         return self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
 
+    def ends_in_reasoning(self, tokens: Sequence[int]) -> bool:
+        """Whether a prompt that came without messages has just opened the reasoning."""
+        if not (self._tokenizer and self._chat.reasoning):
+            return False
+        text = self._tokenizer.decode(self.checked(tokens[-4:], "prompt"))
+        return text.rstrip().endswith(self._chat.reasoning.start.strip())
+
     def prepare(self, prompt: Sequence[int], params: SamplingParams, **settings: Any) -> list[Reply]:
         """`prepare_many` for one prompt."""
         return self.prepare_many([prompt], params, **settings)
@@ -127,11 +137,12 @@ class Frontend:
         priority: int = 0,
         grammar: str | None = None,
         reasoning_ends: Sequence[int] = (),
+        thinking: bool = False,
     ) -> list[Reply]:
         """Checks a request, and returns `n` replies to each prompt, for `submit`. What they share is made once.
 
         `grammar` is a result of `self.grammar`, in place of `params.structured_outputs`. With `reasoning_ends`, the
-        grammar begins after the first of those tokens is sampled.
+        grammar begins after the first of those tokens is sampled. `thinking`: the prompts end inside reasoning.
         """
         fitted = [self._fit(prompt, params, cut_to_fit) for prompt in prompts]
         for name in ("logprobs", "prompt_logprobs"):
@@ -147,7 +158,11 @@ class Frontend:
         sampling = self._sampling(params, stop_tokens | self._ends)
         if params.structured_outputs:
             grammar = self.grammar(params.structured_outputs)
+        if grammar and params.allowed_token_ids is not None:
+            raise RequestError("allowed_token_ids cannot be combined with a grammar. Give one.", "allowed_token_ids")
+        rules = self._token_rules(params, sampling.banned, thinking)
         shared = Request(
+            masked=rules is not None,
             id=-1,
             prompt=[],
             max_tokens=0,
@@ -166,7 +181,16 @@ class Frontend:
                 own = replace(sampling, seed=seed, banned_before=len(tokens) + params.min_tokens)
                 request = replace(shared, id=next(self._ids), prompt=tokens, max_tokens=max_tokens, sampling=own)
                 replies.append(Reply(request, index, params, self._tokenizer))
+                replies[-1].rules = rules
         return replies
+
+    def _token_rules(self, params: SamplingParams, banned: list[int], thinking: bool) -> TokenRules | None:
+        allowed = params.allowed_token_ids and self.checked(params.allowed_token_ids, "allowed_token_ids")
+        sequences = bad_sequences(params.bad_words, self.tokenizer) if params.bad_words else []
+        budget = None
+        if params.thinking_token_budget is not None:
+            budget = thinking_budget(params, self.chat, opened=thinking)
+        return token_rules(self.vocab_size, allowed, sequences, budget, banned)
 
     def _fit(self, prompt: Sequence[int], params: SamplingParams, cut_to_fit: bool) -> tuple[list[int], int]:
         """The prompt, and the most tokens that its reply may have."""
@@ -193,6 +217,10 @@ class Frontend:
         if len(banned) == self.vocab_size:
             raise RequestError("Every token is a stop token, so min_tokens cannot be met.", "min_tokens")
         settings = {name: getattr(params, name) for name in Sampling.__struct_fields__ if hasattr(params, name)}
+        # Beyond these, the settings would round to 0 or overflow in float32, and already change nothing more.
+        settings["repetition_penalty"] = min(max(params.repetition_penalty, 1 / _EXTREME), _EXTREME)
+        settings["top_p"] = max(params.top_p, 1 / _EXTREME)
+        settings["logit_bias"] = params.logit_bias or None
         return Sampling(**settings, banned=banned)
 
     def grammar(self, form: StructuredOutputsParams, cancelled: threading.Event | None = None) -> str:
@@ -222,7 +250,8 @@ class Frontend:
         now = time.monotonic()
         for reply in replies:
             self._open[reply.request.id], reply.submitted_at = reply, now
-        self.engine.submit([reply.request for reply in replies])
+        rules = {reply.request.id: reply.rules for reply in replies if reply.rules}
+        self.engine.submit([reply.request for reply in replies], rules)
 
     def abort(self, replies: Iterable[Reply]) -> None:
         """Stops those of the replies that have not finished."""

@@ -152,10 +152,17 @@ class LLM:
         frontend, form, ends = self._frontend, params.structured_outputs, list[int]()
         if prompt.reasons_first(params):
             form, ends = constrain(frontend.chat, frontend.grammar, form, None, thinking=prompt.thinking)
+        thinking = bool(prompt.thinking) or frontend.ends_in_reasoning(prompt.tokens)
         # `replace` checks again, in case a field was assigned to since.
         checked = dataclasses.replace(params, structured_outputs=form)
         replies = frontend.prepare(
-            prompt.tokens, checked, cut_to_fit=True, cache_salt=prompt.salt, priority=priority, reasoning_ends=ends
+            prompt.tokens,
+            checked,
+            cut_to_fit=True,
+            cache_salt=prompt.salt,
+            priority=priority,
+            reasoning_ends=ends,
+            thinking=thinking,
         )
         for reply in replies if prompt.reasons_first(params) else ():
             reply.show_markers(frontend.chat.reasoning_tokens)

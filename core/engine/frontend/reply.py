@@ -9,6 +9,7 @@ from engine.frontend.outputs import CompletionOutput, Logprob
 from engine.frontend.tokenizer.tokenizer import Tokenizer
 from engine.scheduler.request import Request, Update
 from engine.scheduler.step import Logprobs
+from engine.worker.structured.rules import TokenRules
 
 _NOT_NUMBERS = "The model's logits were not numbers. If it runs in float16, try --dtype bfloat16."
 
@@ -22,6 +23,7 @@ class Reply:
         self._stream = tokenizer and tokenizer.stream(request.prompt, skip_special_tokens=params.skip_special_tokens)
         self._held = ""
         self._prompt_logprobs: list[Logprobs] | None = None
+        self.rules: TokenRules | None = None
         self.cached_tokens = 0
         self.submitted_at = 0.0
         self.scheduled_at: float | None = None

@@ -82,6 +82,8 @@ def make_app(dispatcher: Dispatcher, settings: ServerOptions) -> FastAPI:
         }
         return {"id": name, **about}
 
+    @app.head("/health", include_in_schema=False)
+    @app.head("/ping", include_in_schema=False)
     @app.get("/health")
     @app.get("/ping")
     @app.post("/ping")

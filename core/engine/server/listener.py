@@ -1,9 +1,11 @@
 """The port and its certificate. Both are checked before the model loads, so that a mistake is reported at once."""
 
 import contextlib
+import errno
 import resource
 import socket
 import ssl
+from pathlib import Path
 
 from engine.config.options import ServerOptions
 from engine.utils.errors import EngineError
@@ -18,7 +20,23 @@ def _unusable(options: ServerOptions, error: Exception) -> EngineError:
     )
 
 
+def _bind_unix(path: Path) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        if path.is_socket():
+            with socket.socket(socket.AF_UNIX) as probe:
+                if probe.connect_ex(str(path)) == errno.ECONNREFUSED:  # left by a server that has ended
+                    path.unlink()
+        listener.bind(str(path))
+    except OSError as error:
+        listener.close()
+        raise EngineError(f"Cannot listen on {path}: {error}. Choose another --uds.") from None
+    return listener
+
+
 def bind(options: ServerOptions) -> socket.socket:
+    if options.uds:
+        return _bind_unix(Path(options.uds).expanduser())
     family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
     # With the protocol named, asyncio turns off Nagle's algorithm, which would delay streamed tokens.
     listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
@@ -42,6 +60,8 @@ def listen(listener: socket.socket, options: ServerOptions) -> str:
         listener.listen(BACKLOG)
     except OSError as error:  # another server that was loading got there first
         raise _unusable(options, error) from None
+    if options.uds:
+        return f"unix:{options.uds}"
     host = f"[{options.host}]" if ":" in options.host else options.host
     return f"{'https' if options.ssl_certfile else 'http'}://{host}:{listener.getsockname()[1]}"
 

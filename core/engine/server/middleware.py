@@ -13,9 +13,10 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from engine.config.options import ServerOptions
-from engine.server.context import RequestContext, current_request
+from engine.server.context import RequestContext, clean_id, current_request
 from engine.server.nesting import Nesting
 from engine.server.protocol.errors import error_body, queue_full
+from engine.utils.console import log
 
 DEEPEST_JSON = 100
 _SECONDS_FOR_A_PIECE = 60  # of a body; a stalled or trickling upload holds a place in the queue
@@ -42,7 +43,10 @@ class Guards:
         route = path.removeprefix(self._root) if path.startswith(f"{self._root}/") else path
         scope = {**scope, "root_path": self._root, "path": self._root + route}
         headers, posted = Headers(scope=scope), scope["method"] == "POST"
-        current_request.set(RequestContext())
+        context = RequestContext(client_id=clean_id(headers.get("x-request-id")))
+        current_request.set(context)
+        if context.client_id or self._options.enable_request_id_headers or self._options.enable_log_requests:
+            send = self._traced(send, context, route if posted and self._options.enable_log_requests else None)
         self.open_requests += posted
         try:
             self._admit(route, headers, posted)
@@ -56,6 +60,18 @@ class Guards:
             await self._serve_until_hang_up(scope, body, receive, send)
         finally:
             self.open_requests -= posted
+
+    def _traced(self, send: Send, context: RequestContext, logged_route: str | None) -> Send:
+        """A `send` that adds the header X-Request-Id, and logs the response's status if a route is given."""
+
+        async def traced(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message = {**message, "headers": [*message["headers"], (b"x-request-id", context.id.encode())]}
+                if logged_route:
+                    log.info("Request %s: POST %s, status %d", context.id, clean_id(logged_route), message["status"])
+            await send(message)
+
+        return traced
 
     def _admit(self, route: str, headers: Headers, posted: bool) -> None:
         if self._keys and route not in _PUBLIC and not self._has_key(headers):

@@ -1,6 +1,7 @@
 """The HTTP response to a generation: one JSON body, or server-sent events."""
 
 import asyncio
+import time
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
@@ -14,12 +15,16 @@ _LONG_REPLY = 4096  # tokens
 
 
 class GenerationResponse(Response):
-    def __init__(self, dispatcher: Dispatcher, generation: Generation, writer: Writer, *, stream: bool) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, generation: Generation, writer: Writer, *, stream: bool, keep_alive_seconds: float
+    ) -> None:
         super().__init__()
         self._dispatcher = dispatcher
         self._generation = generation
         self._writer = writer
         self._streaming = stream
+        self._keep_alive_seconds = keep_alive_seconds or writer.keep_alive_seconds
+        self._sent_at = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._streaming:
@@ -49,6 +54,7 @@ class GenerationResponse(Response):
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         choices = {choice.reply: choice for choice in self._writer.choices}
         unread = {reply for reply in choices if reply.request.prompt_logprobs is not None}
+        pinger = asyncio.create_task(self._keep_alive(send)) if self._keep_alive_seconds else None
         try:
             async for reply in self._generation:
                 if reply in unread:
@@ -58,8 +64,20 @@ class GenerationResponse(Response):
                     if before != (len(reply.output.token_ids), reply.output.finish_reason):
                         continue  # it has grown meanwhile, and so will come again
                 if events := self._writer.chunk(choices[reply]):
+                    self._sent_at = time.monotonic()
                     await send({"type": "http.response.body", "body": events, "more_body": True})
             last = self._writer.ending()
         except EngineError as error:
             last = self._writer.failure(error_body(scope["path"], str(error), self._failure_status))
+        finally:
+            if pinger:
+                pinger.cancel()
         await send({"type": "http.response.body", "body": last})
+
+    async def _keep_alive(self, send: Send) -> None:
+        """Fills silences, such as a long prefill, which a proxy or a client would take for a dead connection."""
+        while True:
+            await asyncio.sleep(self._sent_at + self._keep_alive_seconds - time.monotonic())
+            if time.monotonic() >= self._sent_at + self._keep_alive_seconds:
+                self._sent_at = time.monotonic()
+                await send({"type": "http.response.body", "body": self._writer.keep_alive, "more_body": True})

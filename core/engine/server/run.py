@@ -1,9 +1,11 @@
 """Starts the engine and serves it until a signal comes or a worker fails."""
 
+import logging
 import os
 import signal
 import sys
 import time
+from collections import deque
 
 import msgspec
 import uvicorn
@@ -20,6 +22,7 @@ from engine.server.metrics import add_metrics
 from engine.server.middleware import Guards
 from engine.server.shutdown import DrainingServer
 from engine.utils.console import log
+from engine.utils.errors import EngineError
 from engine.utils.process import quieten_collector
 
 # The event loop waits this long for a busy thread after each of its system calls, and makes one for each stream.
@@ -37,10 +40,11 @@ def serve(options: Options, settings: ServerOptions) -> None:
     )
     run_if_other_host(options)  # the others take no port
     tls = tls_context(settings)
+    _keep_alive_seconds()  # a mistake is reported before the model loads
     with bind(settings) as listener:
         frontend = Frontend(options)
         try:
-            server = _assemble(frontend, options, settings)
+            server = _make_server(frontend, options, settings)
             server.config.ssl = tls
             quieten_collector()
             sys.setswitchinterval(_SECONDS_A_TURN)
@@ -51,7 +55,7 @@ def serve(options: Options, settings: ServerOptions) -> None:
             frontend.close()
 
 
-def _assemble(frontend: Frontend, options: Options, settings: ServerOptions) -> DrainingServer:
+def _make_server(frontend: Frontend, options: Options, settings: ServerOptions) -> DrainingServer:
     dispatcher = Dispatcher(frontend, settings.served_model_name[0])
     routes = make_app(dispatcher, settings)
     if settings.disable_fastapi_docs:
@@ -59,9 +63,38 @@ def _assemble(frontend: Frontend, options: Options, settings: ServerOptions) -> 
         routes.routes[:] = [route for route in routes.routes if getattr(route, "path", "") not in pages]
     guards = Guards(routes, settings, dispatcher.count_open)
     add_metrics(routes, dispatcher, guards, options)
-    config = uvicorn.Config(with_cors(guards, settings), ws="none", backlog=BACKLOG, log_level="warning")
+    config = uvicorn.Config(
+        with_cors(guards, settings),
+        ws="none",
+        backlog=BACKLOG,
+        log_level="warning",
+        timeout_keep_alive=_keep_alive_seconds(),
+    )
+    logging.getLogger("uvicorn.error").addFilter(_RateLimit())
     config.load()
     return DrainingServer(config, guards, dispatcher, settings)
+
+
+def _keep_alive_seconds() -> int:
+    text = os.environ.get("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", "").strip() or "5"
+    if not text.isdecimal():
+        raise EngineError(f"VLLM_HTTP_TIMEOUT_KEEP_ALIVE is {text!r}. Set it to a whole number of seconds.")
+    return int(text)
+
+
+class _RateLimit(logging.Filter):
+    """Passes ten of uvicorn's messages a minute. It logs one for each malformed request that any client sends."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._times: deque[float] = deque(maxlen=10)
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        now = time.monotonic()
+        if len(self._times) == self._times.maxlen and now - self._times[0] < 60:
+            return False
+        self._times.append(now)
+        return True
 
 
 def with_cors(app: ASGIApp, settings: ServerOptions) -> ASGIApp:

@@ -15,14 +15,17 @@ from engine.config.options import ServerOptions
 from engine.config.sampling_params import SamplingParams
 from engine.frontend.chat.constraints import constrain
 from engine.frontend.reply import Reply
-from engine.server.context import current_request
+from engine.server.context import clean_id, current_request
 from engine.server.dispatch import Dispatcher, Generation
+from engine.server.protocol import limits
 from engine.server.protocol.bodies import GenerationRequest
 from engine.server.protocol.errors import queue_full
 from engine.server.protocol.turn import ChatPrompt, ChatTurn
 from engine.server.protocol.writer import Writer
 from engine.server.response import GenerationResponse
+from engine.utils.console import log
 
+_LOGGED = ("n", "max_tokens", "temperature", "top_p", "top_k", "seed")
 _Result = TypeVar("_Result")
 
 
@@ -82,6 +85,9 @@ class Serving:
         chat: ChatPrompt | None = None,
     ) -> Generation:
         """Checks the request, and starts `n` replies to each prompt. `cut_to_fit` lowers `max_tokens` to what fits."""
+        context = current_request.get()
+        context.client_id = context.client_id or clean_id(body.request_id)
+        limits.check_repeated_prompts(prompts, params, body.repeats_prompt)
         grammar, reasoning_ends = await self._compile_grammar(params, chat)
 
         def prepare() -> list[Reply]:
@@ -93,6 +99,7 @@ class Serving:
                 priority=body.priority or 0,
                 grammar=grammar,
                 reasoning_ends=reasoning_ends,
+                thinking=bool(chat.thinking) if chat else all(map(self.frontend.ends_in_reasoning, prompts)),
             )
 
         replies = await self.in_thread(prepare)
@@ -103,11 +110,20 @@ class Serving:
         queued, most = self._dispatcher.count_open(), self._settings.max_num_queued_reqs
         if queued and queued + len(replies) > most:
             raise queue_full(most)
+        if self._settings.enable_log_requests:
+            settings = {name: getattr(params, name) for name in _LOGGED}
+            log.info("Request %s: %d prompt tokens, %s", context.id, sum(map(len, prompts)), settings)
         return self._dispatcher.submit(replies)
 
     def stream(self, generation: Generation, writer: Writer, body: GenerationRequest) -> Response:
         """The response: events if the request asked for a stream, or else one body at the end."""
-        return GenerationResponse(self._dispatcher, generation, writer, stream=bool(body.stream))
+        return GenerationResponse(
+            self._dispatcher,
+            generation,
+            writer,
+            stream=bool(body.stream),
+            keep_alive_seconds=self._settings.sse_keep_alive_interval,
+        )
 
     async def in_thread(self, work: Callable[..., _Result], *arguments: Any) -> _Result:
         return await self._run(self._text_threads, functools.partial(work, *arguments))

@@ -16,6 +16,7 @@ from engine.utils.console import log
 from engine.utils.errors import EngineError
 
 _SECONDS_OF_503 = 2  # after a failure, so that a health probe gets its answer rather than a closed port
+_SECONDS_FOR_HEADERS = 45
 _SECONDS_TO_FLUSH = 2  # for the last bytes to reach slow clients
 
 
@@ -25,6 +26,7 @@ class DrainingServer(uvicorn.Server):
         self._guards, self._dispatcher, self._timeout = guards, dispatcher, options.shutdown_timeout
         self._stats_logger = None if options.disable_log_stats else StatsLogger()
         self._signals: list[int] = []
+        self._idle_since: dict[object, float] = {}
         self._deadline = float("inf")
         self._failure: EngineError | None = None
 
@@ -34,6 +36,8 @@ class DrainingServer(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         await super().on_tick(counter)
         guards, now = self._guards, time.monotonic()
+        if counter % 10 == 0:
+            self._close_idle_connections(now)
         if self._stats_logger:
             self._stats_logger.tick(self._dispatcher.frontend.stats, now)
         if self._dispatcher.failure and not self._failure:
@@ -47,6 +51,19 @@ class DrainingServer(uvicorn.Server):
             self._dispatcher.fail(EngineError("The server was shut down before this reply ended. Send it again."))
             return True
         return False
+
+    def _close_idle_connections(self, now: float) -> None:
+        """Closes connections that never finish a request's headers. uvicorn only times the pause after a response."""
+        idle_since: dict[object, float] = {}
+        for connection in list(self.server_state.connections):
+            cycle = getattr(connection, "cycle", None)
+            if (cycle and not cycle.response_complete) or getattr(connection, "timeout_keep_alive_task", None):
+                continue
+            key = connection, cycle  # a finished request starts the count again
+            idle_since[key] = self._idle_since.get(key, now)
+            if now - idle_since[key] > _SECONDS_FOR_HEADERS:
+                connection.transport.close()
+        self._idle_since = idle_since
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         def hang_up() -> None:

@@ -12,10 +12,11 @@ from engine.scheduler.step import Step
 from engine.utils.console import log
 from engine.utils.process import Channel
 from engine.worker.channel import WorkerChannel
-from engine.worker.messages import Abort, Submit, Updates
+from engine.worker.messages import Abort, Submit, Updates, pack_step, unpack_step
 from engine.worker.model_runner import ModelRunner
 from engine.worker.overlap import OverlapLoop
 from engine.worker.structured.guides import Guides
+from engine.worker.structured.rules import CompiledRules
 from engine.worker.structured.vocabulary import Vocabulary
 
 _SECONDS_BETWEEN_WARNINGS = 30
@@ -62,9 +63,12 @@ class Leader(OverlapLoop):
 
     def _handle(self, message: Submit | Abort | Vocabulary) -> None:
         if isinstance(message, Submit):
+            rules: dict[int, CompiledRules] = {}
+            for shared, ids in message.rules:
+                rules |= dict.fromkeys(ids, CompiledRules(shared))
             for request in message.unpack():
                 self._scheduler.add(request)
-                self._guides.add(request)
+                self._guides.add(request, rules.get(request.id))
         elif isinstance(message, Abort):
             for id_ in message.ids:
                 self._scheduler.abort(id_)
@@ -75,7 +79,8 @@ class Leader(OverlapLoop):
     def _launch(self, step: Step) -> None:
         runner = self._runner
         with _step_limit(self._channel, runner):
-            Channel.send_to_all(self._followers, step)
+            if self._followers:
+                Channel.send_to_all(self._followers, pack_step(step))
             forward = runner.forward(step)
             if not step.guided:
                 self._in_flight.append(runner.sample(forward))
@@ -121,7 +126,7 @@ def follow(leader: Channel, channel: WorkerChannel, runner: ModelRunner) -> NoRe
     sender = ThreadPoolExecutor(1)
     sending: Future[None] | None = None
     while True:
-        step: Step = leader.receive()
+        step = unpack_step(leader.receive())
         with _step_limit(channel, runner):
             forward = runner.forward(step)
             launched = runner.sample(forward, leader.receive() if reports and step.guided else None)

@@ -1,7 +1,9 @@
 """The messages between the frontend and the ranks."""
 
-from collections.abc import Iterable
+import operator
+from collections.abc import Iterable, Mapping
 from itertools import accumulate, pairwise
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -10,7 +12,9 @@ from engine.config.options import Options
 from engine.config.parallel import RankInfo
 from engine.scheduler.request import Request, Update
 from engine.scheduler.stats import Stats
+from engine.scheduler.step import Step
 from engine.worker.distributed.store import StoreAddress
+from engine.worker.structured.rules import TokenRules
 from engine.worker.structured.vocabulary import Vocabulary
 
 
@@ -22,16 +26,65 @@ class Start(msgspec.Struct, tag=True):
 
 
 class Submit(msgspec.Struct, tag=True):
+    """New requests. What the choices of one API request share is sent, and held, only once."""
+
     requests: list[Request]
-    """An empty prompt stands for the one before it: a request's choices may be many, and their prompt long."""
+    """An empty prompt stands for the one before it."""
+    repeats: frozenset[int] = frozenset()
+    """The ids of those whose stop tokens, grammar, bias and banned tokens are those of the request before."""
+    rules: list[tuple[TokenRules, list[int]]] = []
+    """Each with the ids of its requests."""
 
     @classmethod
-    def pack(cls, requests: list[Request]) -> "Submit":
-        rest = (replace(one, prompt=[]) if one.prompt is before.prompt else one for before, one in pairwise(requests))
-        return cls([*requests[:1], *rest])
+    def pack(cls, requests: list[Request], rules: Mapping[int, TokenRules] | None = None) -> "Submit":
+        packed, repeats = requests[:1], set()
+        for before, request in pairwise(requests):
+            if all(map(operator.is_, _shared(before), _shared(request))):
+                repeats.add(request.id)
+                request = _with_shared(request, frozenset(), None, None, [])
+            packed.append(replace(request, prompt=[]) if request.prompt is before.prompt else request)
+        groups: dict[int, tuple[TokenRules, list[int]]] = {}
+        for request in requests:
+            if rules and (own := rules.get(request.id)):
+                groups.setdefault(id(own), (own, []))[1].append(request.id)
+        return cls(packed, frozenset(repeats), list(groups.values()))
 
     def unpack(self) -> Iterable[Request]:
-        return accumulate(self.requests, lambda before, one: one if one.prompt else replace(one, prompt=before.prompt))
+        def restore(before: Request, request: Request) -> Request:
+            if request.id in self.repeats:
+                request = _with_shared(request, *_shared(before))
+            return request if request.prompt else replace(request, prompt=before.prompt)
+
+        return accumulate(self.requests, restore)
+
+
+def _shared(request: Request) -> tuple[Any, Any, Any, Any]:
+    return request.stop_tokens, request.grammar, request.sampling.logit_bias, request.sampling.banned
+
+
+def _with_shared(request: Request, stop_tokens: Any, grammar: Any, logit_bias: Any, banned: Any) -> Request:
+    sampling = replace(request.sampling, logit_bias=logit_bias, banned=banned)
+    return replace(request, stop_tokens=stop_tokens, grammar=grammar, sampling=sampling)
+
+
+def pack_step(step: Step) -> Step:
+    """The step for followers, in which an empty `logit_bias` stands for the previous admission's bias and bans."""
+    admissions = step.admissions[:1]
+    for before, admission in pairwise(step.admissions):
+        earlier, own = before.sampling, admission.sampling
+        if (own.logit_bias or own.banned) and own.logit_bias is earlier.logit_bias and own.banned is earlier.banned:
+            admission = replace(admission, sampling=replace(own, logit_bias={}, banned=[]))
+        admissions.append(admission)
+    return replace(step, admissions=admissions) if len(admissions) > 1 else step
+
+
+def unpack_step(step: Step) -> Step:
+    for index, admission in enumerate(step.admissions):
+        if index and admission.sampling.logit_bias == {}:
+            earlier = step.admissions[index - 1].sampling
+            sampling = replace(admission.sampling, logit_bias=earlier.logit_bias, banned=earlier.banned)
+            step.admissions[index] = replace(admission, sampling=sampling)
+    return step
 
 
 class Abort(msgspec.Struct, tag=True):

@@ -6,6 +6,7 @@ from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from engine.frontend.chat.calls import layout
+from engine.frontend.structured.schemas import enforceable, without_unlisted_keys
 from engine.spec.formats import ReasoningFormat, ToolFormat
 
 _ANYTHING = "/(?s:.*)/"  # but no special token, so not the end of the reply either
@@ -36,7 +37,8 @@ class Grammar:
         for name, schema in schemas.items():
             before, after = layout(form, name)
             settings = {"type": "object", "x-guidance": _SPACING | {"lenient": name not in strict}}
-            arguments = self._rule(f"%json {json.dumps(_closed(schema) | settings)}")
+            closed = enforceable(without_unlisted_keys(dict(schema)), lenient=name not in strict)
+            arguments = self._rule(f"%json {json.dumps(closed | settings)}")
             options.append(f"{self._spell(before)} {arguments} {self._spell(after)}")
         call = self._rule(" | ".join(options))
         more = f"({self._spell(form.separator)} {call})*" if many and form.parallel else ""
@@ -83,15 +85,6 @@ class Grammar:
             for word in self._words.split(text)
             if word
         )
-
-
-def _closed(schema: Mapping[str, Any]) -> dict[str, Any]:
-    """The schema without unlisted keys. JSON Schema allows them by default, but a function would not take them."""
-    properties, required = schema.get("properties"), schema.get("required", [])
-    plain = schema.keys() <= {"$defs", "$schema", "description", "properties", "required", "title", "type"}
-    if plain and properties and isinstance(properties, dict) and isinstance(required, list):
-        return {**schema, "additionalProperties": any(str(key) not in properties for key in required)}
-    return dict(schema)
 
 
 def _quoted(text: str) -> str:

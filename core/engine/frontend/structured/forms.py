@@ -7,6 +7,8 @@ import msgspec
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
+from engine.frontend.structured.schemas import enforceable
+
 # Without a bound, a model that is lost pads its reply until the tokens run out.
 _WHITESPACE = {"whitespace_pattern": r"[ \t\n\r]{1,40}"}
 
@@ -31,4 +33,4 @@ def to_lark(form: Form) -> str:
         raise ValueError("a schema must be a JSON object")
     if isinstance(options := schema.get("x-guidance", {}), dict):
         schema["x-guidance"] = _WHITESPACE | options
-    return f"start: %json {json.dumps(schema)}"
+    return f"start: %json {json.dumps(enforceable(schema))}"

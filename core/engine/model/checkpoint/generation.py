@@ -10,6 +10,9 @@ from engine.utils.console import log
 from engine.utils.errors import EngineError, RequestError
 
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+# The operator can give any of these a default. The others shape the response, and so are the request's alone.
+_OF_THE_REQUEST = ("n", "logprobs", "prompt_logprobs", "structured_outputs", "detokenize")
+_SETTABLE = tuple(name for name in SamplingParams.__dataclass_fields__ if name not in _OF_THE_REQUEST)
 _LENGTH = "max_new_tokens"
 
 
@@ -23,20 +26,22 @@ class GenerationDefaults(NamedTuple):
 def read_suggested(options: Options, own: dict[str, Any]) -> GenerationDefaults:
     """The sampling defaults, from the options and `own`, the checkpoint's generation_config.json."""
     choice, chosen = options.generation_config, options.override_generation_config
-    if unknown := sorted(chosen.keys() - {*_SAMPLING, _LENGTH}):
-        known = ", ".join((*_SAMPLING, _LENGTH))
+    if unknown := sorted(chosen.keys() - {*_SETTABLE, _LENGTH}):
+        known = ", ".join((*_SETTABLE, _LENGTH))
         raise EngineError(f"--override-generation-config cannot set {unknown[0]}. It takes: {known}.")
     if choice not in ("auto", "vllm"):
         if not Path(choice, "generation_config.json").expanduser().is_file():
             raise EngineError(f"{choice} is no folder with a generation_config.json. Name one, or auto or vllm.")
         chosen = Source(choice).read_json("generation_config.json") | chosen
     values = ({name: own[name] for name in _SAMPLING if name in own} if choice == "auto" else {}) | chosen
-    sampling = {name: values[name] for name in _SAMPLING if values.get(name) is not None}
+    sampling = {name: values[name] for name in _SETTABLE if values.get(name) is not None}
     try:
-        SamplingParams(**sampling, max_tokens=values.get(_LENGTH))
+        SamplingParams(**{"max_tokens": None} | sampling)
+        SamplingParams(max_tokens=values.get(_LENGTH))
     except RequestError as error:
-        cause = str(error).replace("max_tokens", _LENGTH)
-        if (_LENGTH if error.field == "max_tokens" else error.field) in options.override_generation_config:
+        field = _LENGTH if error.field == "max_tokens" and "max_tokens" not in sampling else error.field
+        cause = str(error).replace("max_tokens", _LENGTH) if field == _LENGTH else str(error)
+        if field in options.override_generation_config:
             raise EngineError(f"--override-generation-config: {cause} Correct it.") from None
         raise EngineError(f"generation_config.json: {cause} Correct it, or pass --generation-config vllm.") from None
     if shown := sampling | ({_LENGTH: values[_LENGTH]} if values.get(_LENGTH) else {}):

@@ -58,6 +58,10 @@ class Source:
     def read_config(self, overrides: dict[str, Any]) -> dict[str, Any]:
         """config.json, with the overrides merged in. They also reach into `text_config`, where they would lose."""
         values = merged(self.read_json("config.json", required=True), overrides)
+        for holder in (values, values.get("text_config")):
+            nested = holder.get("rope_parameters") if isinstance(holder, dict) else None
+            if overrides.get("rope_theta") and isinstance(nested, dict) and "rope_theta" in nested:
+                nested["rope_theta"] = overrides["rope_theta"]  # newer files keep it here, where it would win
         for key, kind in (("text_config", dict), ("quantization_config", dict), ("architectures", list)):
             if not isinstance(values.get(key) or kind(), kind):
                 raise EngineError(

@@ -1,8 +1,9 @@
 """Anthropic's /v1/messages and /v1/messages/count_tokens."""
 
 import json
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+import re
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, ClassVar, Literal
 
 from fastapi import Response
 from pydantic import BaseModel, BeforeValidator, Field
@@ -12,10 +13,13 @@ from engine.frontend.chat.history import Message, only_text
 from engine.frontend.chat.template import Conversation
 from engine.server.anthropic.messages_writer import MessageWriter
 from engine.server.protocol.bodies import Effort, Fields, GenerationRequest, Listed, RequestBody
-from engine.server.protocol.errors import Json, json_response
+from engine.server.protocol.errors import Json, json_response, log_once
+from engine.server.protocol.reasoning_state import decode_reasoning
 from engine.server.protocol.turn import ChatTurn, tool
 from engine.server.serving import Serving
 from engine.utils.errors import RequestError
+
+_BILLING_HEADER = "x-anthropic-billing-header:"
 
 
 def _only(*kinds: str) -> BeforeValidator:
@@ -38,6 +42,22 @@ Texts = str | Listed[Annotated[Text, _only("text")]]
 class Thinking(BaseModel):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
+    signature: str | None = None
+
+    @property
+    def text(self) -> str:
+        return self.thinking or decode_reasoning(self.signature)
+
+
+class ToolReference(BaseModel):
+    """A tool that a tool search has found. Every tool is in the prompt already."""
+
+    type: Literal["tool_reference"]
+    tool_name: str
+
+    @property
+    def text(self) -> str:
+        return f"The tool {self.tool_name} is available."
 
 
 class ToolUse(BaseModel):
@@ -50,7 +70,7 @@ class ToolUse(BaseModel):
 class ToolResult(BaseModel):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Texts | None = None
+    content: str | Listed[Annotated[Text | ToolReference, _only("text", "tool_reference")]] | None = None
     is_error: bool | None = None
 
 
@@ -61,8 +81,8 @@ Part = Annotated[
 ]
 
 
-def _joined(texts: str | list[Text] | None) -> str:
-    return "\n".join(part.text for part in texts) if isinstance(texts, list) else texts or ""
+def _joined(texts: str | Sequence[Text | ToolReference] | None) -> str:
+    return texts if isinstance(texts, str) else "\n".join(part.text for part in texts or ())
 
 
 class InputMessage(BaseModel):
@@ -79,7 +99,7 @@ class InputMessage(BaseModel):
             yield {
                 "role": self.role,
                 "content": _joined([part for part in parts if isinstance(part, Text)]),
-                "reasoning": "".join(part.thinking for part in parts if isinstance(part, Thinking)) or None,
+                "reasoning": "".join(part.text for part in parts if isinstance(part, Thinking)) or None,
                 "tool_calls": [
                     {"id": part.id, "function": {"name": part.name, "arguments": part.input}}
                     for part in parts
@@ -104,6 +124,17 @@ class AnthropicTool(Fields):
         return tool(self.name, description, self.input_schema, self.strict)
 
 
+def _without_hosted(tools: Any) -> Any:
+    """Leaves out the tools that Anthropic defines, whose types end in a date, such as web_search_20250305."""
+    kept = []
+    for each in tools if isinstance(tools, list) else ():
+        if isinstance(each, dict) and re.fullmatch(r"\w+_\d{8}", kind := str(each.get("type"))):
+            log_once(f"Leaving out the hosted tool {kind[:64]!r}: this server runs no tools.")
+        else:
+            kept.append(each)
+    return kept if isinstance(tools, list) else tools
+
+
 class ToolChoice(Fields):
     type: Literal["auto", "none", "any", "tool"]
     name: str | None = None
@@ -111,10 +142,9 @@ class ToolChoice(Fields):
 
 
 class ThinkingConfig(Fields):
-    labels = ("budget_tokens",)
-
     type: Literal["enabled", "adaptive", "disabled"]
-    display: Literal["summarized", "omitted"] | None = None
+    budget_tokens: Annotated[int, Field(ge=0)] | None = None
+    display: str | None = None
 
 
 class OutputFormat(Fields):
@@ -132,11 +162,17 @@ class CountTokensRequest(RequestBody):
 
     messages: Listed[InputMessage]
     system: Texts | None = None
-    tools: Listed[AnthropicTool] | None = None
+    tools: Annotated[Listed[AnthropicTool] | None, BeforeValidator(_without_hosted)] = None
     tool_choice: ToolChoice | None = None
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+
+    def _system_text(self) -> str:
+        """The system prompt, without Claude Code's billing line. It differs by session, and defeats the cache."""
+        texts = [self.system] if isinstance(self.system, str) else [part.text for part in self.system or ()]
+        kept = [text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text for text in texts]
+        return "\n".join(filter(None, kept))
 
     def turn(self) -> ChatTurn:
         if not self.messages:
@@ -144,7 +180,7 @@ class CountTokensRequest(RequestBody):
         choice = self.tool_choice or ToolChoice(type="auto")
         if (choice.type == "tool") != (choice.name is not None):
             raise RequestError("tool_choice: `name` and the type `tool` go together.", "tool_choice")
-        messages = [{"role": "system", "content": _joined(self.system)}] if self.system else []
+        messages = [{"role": "system", "content": system}] if (system := self._system_text()) else []
         messages += [message for said in self.messages for message in said.as_chat()]
         last: Message = messages[-1]
         prefilled = last["role"] == "assistant" and bool(last["content"]) and not last["tool_calls"]
@@ -162,11 +198,12 @@ class CountTokensRequest(RequestBody):
             tool_choice="required" if choice.type == "any" or choice.type == "tool" else choice.type,
             allowed_tools=None if choice.name is None else [choice.name],
             one_call=choice.type == "tool" or bool(choice.disable_parallel_tool_use),
-            hide_reasoning=bool(self.thinking and self.thinking.display == "omitted"),
         )
 
 
 class MessagesRequest(CountTokensRequest, GenerationRequest):
+    refused: ClassVar = GenerationRequest.refused
+
     max_tokens: int
     stop_sequences: Listed[str] | None = None
 
@@ -174,7 +211,9 @@ class MessagesRequest(CountTokensRequest, GenerationRequest):
         stops = [*([self.stop] if isinstance(self.stop, str) else self.stop or ()), *(self.stop_sequences or ())]
         form = self.output_config.format if self.output_config else None
         structure = {"json": form.schema_} if form else None
-        return self.sampling(defaults, structure, max_tokens=self.max_tokens, stop=stops)
+        budget = self.thinking.budget_tokens if self.thinking else None
+        own = {"max_tokens": self.max_tokens, "stop": stops or None, "thinking_token_budget": budget}
+        return self.sampling(defaults, structure, **own)
 
 
 async def create_message(serving: Serving, body: MessagesRequest) -> Response:
@@ -188,7 +227,9 @@ async def create_message(serving: Serving, body: MessagesRequest) -> Response:
     (choice,) = prompt.choices(generation.replies)
     room = serving.frontend.max_length - len(choice.reply.request.prompt)
     fills_context = choice.reply.request.max_tokens == room < body.max_tokens
-    return serving.stream(generation, MessageWriter(serving.model_name, choice, fills_context=fills_context), body)
+    omitted = bool(body.thinking and body.thinking.display == "omitted")
+    writer = MessageWriter(serving.model_name, choice, fills_context=fills_context, omit_thinking=omitted)
+    return serving.stream(generation, writer, body)
 
 
 async def count_tokens(serving: Serving, body: CountTokensRequest) -> Response:

@@ -109,7 +109,8 @@ async def create_chat_completion(serving: Serving, body: ChatRequest) -> Respons
     params = await serving.in_thread(body.sampling_params, serving.frontend.defaults)
     prompt = await serving.render(body.turn())
     tokens = await serving.tokenize([prompt.text], params, add_special_tokens=bool(body.add_special_tokens))
-    generation = await serving.submit(tokens, params, body, cut_to_fit=False, chat=prompt)
+    unlimited = body.max_tokens is None and body.max_completion_tokens is None
+    generation = await serving.submit(tokens, params, body, cut_to_fit=unlimited, chat=prompt)
     writer = ChatWriter(
         serving.model_name,
         body,

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import msgspec
 
 from engine.frontend.outputs import Logprob
+from engine.server.context import response_id
 from engine.server.protocol.bodies import ChoicesRequest
-from engine.server.protocol.choice import Choice, count_tokens, new_id
+from engine.server.protocol.choice import Choice, count_tokens
 from engine.server.protocol.errors import Json
 from engine.server.protocol.writer import Writer
 
@@ -21,14 +22,20 @@ class ChoicesWriter(Writer):
     chunk_object: str
 
     def __init__(self, model: str, body: ChoicesRequest, choices: Sequence[Choice]) -> None:
-        self.choices, options = choices, body.stream_options
+        self.choices = choices
+        options = body.stream_options
         self._with_ids, self._ids_as_names = body.return_token_ids, body.return_tokens_as_token_ids
         self._with_prompt_logprobs = body.prompt_logprobs is not None
         self._scored: dict[Choice, list[msgspec.Raw]] = {}
         self._final_usage = options and options.include_usage
         self._running_usage = options and options.continuous_usage_stats
         kind = self.chunk_object if body.stream else self.whole_object
-        self._head = {"id": f"{self.id_prefix}-{new_id()}", "object": kind, "created": int(time.time()), "model": model}
+        self._head = {
+            "id": f"{self.id_prefix}-{response_id()}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": model,
+        }
 
     def whole(self) -> Json:
         return self._envelope(self.choices) | self._usage(self.choices)

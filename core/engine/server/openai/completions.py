@@ -15,6 +15,8 @@ from engine.server.protocol.bodies import ChoicesRequest, Listed
 from engine.server.protocol.choice import Choice
 from engine.server.serving import Serving
 
+_DEFAULT_MAX_TOKENS = 16
+
 
 class CompletionRequest(ChoicesRequest):
     prompt: str | Listed[StrictInt] | Listed[str] | Listed[Listed[StrictInt]]
@@ -35,7 +37,7 @@ class CompletionRequest(ChoicesRequest):
             own["max_tokens"] = 1 if self.prompt_only else self.max_tokens  # a step always samples
         if self.echo and self.logprobs is not None:
             own["prompt_logprobs"] = max(self.logprobs, self.prompt_logprobs or 0)
-        params = self.choice_sampling(defaults, **own)
+        params = self.choice_sampling({"max_tokens": _DEFAULT_MAX_TOKENS} | defaults, **own)
         limits.check_replies(len(self.prompts), params.n)
         return params
 

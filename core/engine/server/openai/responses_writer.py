@@ -2,21 +2,32 @@
 
 import itertools
 import time
+from collections.abc import Sequence
 from typing import Any
 
+from pydantic_core import from_json
+
 from engine.frontend.frontend import Frontend
+from engine.server.context import response_id
+from engine.server.openai.responses_tools import FlatTool
 from engine.server.protocol.block_writer import Block, BlockWriter
-from engine.server.protocol.choice import Choice, count_tokens, new_id
+from engine.server.protocol.choice import Choice, count_tokens
 from engine.server.protocol.errors import Json
+from engine.server.protocol.reasoning_state import encode_reasoning
 
 _STREAMS = {"content": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
 _PREFIXES = {"content": "msg", "reasoning": "rs", "call": "fc"}
 
 
 class ResponseWriter(BlockWriter):
-    def __init__(self, choice: Choice, settings: Json, frontend: Frontend) -> None:
+    def __init__(
+        self, choice: Choice, settings: Json, frontend: Frontend, tools: Sequence[FlatTool], *, with_state: bool
+    ) -> None:
+        """`with_state` adds `encrypted_content` to reasoning."""
         super().__init__(choice)
-        self._head = {"id": f"resp_{new_id()}", "object": "response", "created_at": int(time.time()), **settings}
+        self._tools = {each.flat_name: each for each in tools}
+        self._with_state = with_state
+        self._head = {"id": f"resp_{response_id()}", "object": "response", "created_at": int(time.time()), **settings}
         self._head |= {"status": "in_progress", "output": [], "error": None, "incomplete_details": None, "usage": None}
         self._numbers, self._frontend = itertools.count(), frontend
 
@@ -49,15 +60,30 @@ class ResponseWriter(BlockWriter):
         }
 
     def _item(self, block: Block, *, opening: bool = False) -> Json:
-        item = {"id": _id(block), "status": "in_progress" if opening else "incomplete" if block.cut else "completed"}
+        item: Json = {
+            "id": _id(block),
+            "status": "in_progress" if opening else "incomplete" if block.cut else "completed",
+        }
         if call := block.call:
-            return item | {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": block.text}
+            return item | {"call_id": call.id} | self._call_fields(call.name, block.text)
+        if block.kind == "reasoning" and self._with_state and not opening:
+            item["encrypted_content"] = encode_reasoning(block.text)
         kind: Json = (
             {"type": "reasoning", "summary": []}
             if block.kind == "reasoning"
             else {"type": "message", "role": "assistant"}
         )
         return item | kind | {"content": [] if opening else [_part(block)]}
+
+    def _call_fields(self, name: str, arguments: str) -> Json:
+        """A call as an item of its tool's own kind."""
+        tool = self._tools.get(name) or FlatTool("function", name, None, {})
+        if tool.kind == "tool_search":
+            return {"type": "tool_search_call", "execution": "client", "arguments": _decoded(arguments)}
+        named: Json = {"name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
+        if tool.kind == "custom":
+            return named | {"type": "custom_tool_call", "input": str(_decoded(arguments).get("input", ""))}
+        return named | {"type": "function_call", "arguments": arguments}
 
     def _begin(self) -> list[Json]:
         return [{"type": f"response.{stage}", "response": self._head} for stage in ("created", "in_progress")]
@@ -70,19 +96,36 @@ class ResponseWriter(BlockWriter):
         }
         return [added] if block.call else [added, _event("content_part.added", block, part=_part(block))]
 
-    def _grow(self, block: Block, text: str) -> Json:
-        return _event(f"{_STREAMS[block.kind]}.delta", block, delta=text)
+    def _grow(self, block: Block, text: str) -> list[Json]:
+        if block.call and (tool := self._tools.get(block.call.name)) and tool.kind != "function":
+            return []  # its arguments are decoded when they are whole
+        return [_event(f"{_STREAMS[block.kind]}.delta", block, delta=text)]
 
     def _close(self, block: Block) -> list[Json]:
-        done = {"type": "response.output_item.done", "output_index": block.index, "item": self._item(block)}
+        item = self._item(block)
+        done = {"type": "response.output_item.done", "output_index": block.index, "item": item}
+        if item["type"] == "tool_search_call":
+            return [done]
+        if item["type"] == "custom_tool_call":
+            delta = _event("custom_tool_call_input.delta", block, delta=item["input"])
+            return [delta, _event("custom_tool_call_input.done", block, input=item["input"]), done]
         kind = f"{_STREAMS[block.kind]}.done"
         if block.call:
-            return [_event(kind, block, name=block.call.name, arguments=block.text), done]
+            return [_event(kind, block, name=item["name"], arguments=block.text), done]
         return [_event(kind, block, text=block.text), _event("content_part.done", block, part=_part(block)), done]
 
     def _end(self) -> list[Json]:
         summary = self._summary()
         return [{"type": f"response.{summary['status']}", "response": summary}]
+
+
+def _decoded(arguments: str) -> Json:
+    """A call's arguments, as far as they go: the token limit may have cut them."""
+    try:
+        value = from_json(arguments, allow_partial="trailing-strings")
+    except ValueError:
+        return {}
+    return value if isinstance(value, dict) else {}
 
 
 def _id(block: Block) -> str:

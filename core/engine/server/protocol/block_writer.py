@@ -54,7 +54,7 @@ class BlockWriter(Writer):
             if kind != "arguments" and not (blocks and blocks[-1].kind == kind):
                 events += self._next(kind)
             blocks[-1].parts.append(text)
-            events.append(self._grow(blocks[-1], text))
+            events += self._grow(blocks[-1], text)
         return events
 
     def _next(self, kind: Kind, call: Call | None = None) -> list[Json]:
@@ -80,7 +80,7 @@ class BlockWriter(Writer):
     def _open(self, block: Block) -> list[Json]: ...
 
     @abstractmethod
-    def _grow(self, block: Block, text: str) -> Json: ...
+    def _grow(self, block: Block, text: str) -> list[Json]: ...
 
     @abstractmethod
     def _close(self, block: Block) -> list[Json]: ...

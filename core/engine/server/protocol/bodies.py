@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, m
 
 from engine.config.sampling_params import SamplingParams, StructuredOutputsParams
 from engine.server.protocol import limits
+from engine.server.protocol.errors import log_once
 from engine.utils.errors import RequestError
 
 _Item = TypeVar("_Item")
@@ -14,38 +15,59 @@ Listed = Annotated[list[_Item], Field(fail_fast=True)]
 """A list that reports its first wrong item, not a million."""
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
-_LABELS = ("user", "metadata", "request_id", "safety_identifier", "service_tier", "prompt_cache_key")
+_LABELS = ("user", "metadata", "request_id", "safety_identifier", "service_tier", "prompt_cache_key", "store")
 _GUIDED = ("json", "regex", "choice", "grammar")
+_ADVICE = {
+    "chat_template": "No template comes from a request: start the server with --chat-template.",
+    "functions": "Use `tools`.",
+    "function_call": "Use `tool_choice`.",
+    "previous_response_id": "This server stores nothing: send the earlier items in `input`.",
+    "conversation": "This server stores nothing: send the earlier items in `input`.",
+}
+# Fields of vLLM and of the hosted APIs that are not supported, and those that only some of the routes have.
+_REFUSED_IN_GENERATION: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("audio", "conversation", "previous_response_id", "prompt", "prompt_embeds"), ()),
+    **dict.fromkeys(("guided_whitespace_pattern", "kv_transfer_params", "lora_request", "structural_tag"), ()),
+    **dict.fromkeys(("max_completion_tokens", "max_output_tokens", "max_tokens", "prompt_logprobs"), ()),
+    **dict.fromkeys(("max_tool_calls", "repetition_detection", "web_search_options"), ()),
+    **dict.fromkeys(("logits_processors", "logprob_token_ids", "stop_sequences", "tools"), ([],)),
+    **dict.fromkeys(("background", "echo", "logprobs", "top_logprobs", "use_beam_search"), (False,)),
+    **dict.fromkeys(("best_of", "length_penalty", "n"), (1,)),
+    **dict.fromkeys(("function_call", "tool_choice"), ("none", "auto")),
+    "guided_decoding_backend": ("auto", "guidance"),
+    "modalities": (["text"],),
+    "response_format": ({"type": "text"},),
+    "suffix": ("",),
+    "truncation": ("disabled",),
+    "vllm_xargs": ({},),
+}
 
 
 class Fields(BaseModel):
-    """Refuses every field that it would have to ignore."""
+    """A JSON object of a request. An unknown field is ignored with a line in the log, as vLLM does."""
 
     model_config = ConfigDict(extra="allow")
 
     labels: ClassVar[tuple[str, ...]] = ()
     """Fields that tag a request or advise a hosted service. No reply depends on them."""
-    neutral: ClassVar[dict[str, tuple[object, ...]]] = {}
-    """Fields that clients often send with a value that asks for nothing."""
-    advice: ClassVar[dict[str, str]] = {}
+    refused: ClassVar[dict[str, tuple[object, ...]]] = {}
+    """Fields that would change the reply and are not supported, each with the values that ask for nothing."""
 
     @model_validator(mode="after")
-    def _refuse_the_rest(self) -> Self:
+    def _check_other_fields(self) -> Self:
         for name, value in (self.model_extra or {}).items():
-            if not (value is None or name in self.labels or value in self.neutral.get(name, ())):
-                raise RequestError(f"`{name}` is not supported. {self.advice.get(name, 'Leave it out.')}", name)
+            if value is None or name in self.labels:
+                continue
+            if name not in self.refused:
+                log_once(f"Ignoring the request field {name[:64]!r}, which is not known.")
+            elif value not in self.refused[name]:
+                raise RequestError(f"`{name}` is not supported. {_ADVICE.get(name, 'Leave it out.')}", name)
         return self
 
 
 class RequestBody(Fields):
     labels: ClassVar[tuple[str, ...]] = _LABELS
-    advice: ClassVar = {
-        "chat_template": "No template comes from a request: start the server with --chat-template.",
-        "functions": "Use `tools`.",
-        "function_call": "Use `tool_choice`.",
-        "previous_response_id": "This server stores nothing: send the earlier items in `input`.",
-        "conversation": "This server stores nothing: send the earlier items in `input`.",
-    }
+    refused: ClassVar = {"chat_template": (), "documents": ([],), "functions": ([],), "mcp_servers": ([],)}
 
     model: str | None = None
 
@@ -80,8 +102,9 @@ class ResponseFormat(Fields):
 
 
 class StructuredOutputs(Fields):
-    neutral: ClassVar = dict.fromkeys(
-        ("disable_fallback", "disable_any_whitespace", "disable_additional_properties"), (False,)
+    labels = ("disable_fallback",)
+    refused: ClassVar = dict.fromkeys(
+        ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern", "structural_tag"), (False,)
     )
 
     json_: str | dict[str, Any] | None = Field(None, alias="json")
@@ -94,7 +117,10 @@ class StructuredOutputs(Fields):
 class GenerationRequest(RequestBody):
     """Sampling, with vLLM's extras. Every generating route takes these."""
 
+    refused: ClassVar = RequestBody.refused | _REFUSED_IN_GENERATION
+
     stream: bool | None = None
+    request_id: str | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -111,6 +137,9 @@ class GenerationRequest(RequestBody):
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
+    bad_words: Listed[str] | None = None
+    allowed_token_ids: Listed[StrictInt] | None = None
+    thinking_token_budget: int | None = None
     cache_salt: str | None = None
     priority: int | None = None
     structured_outputs: StructuredOutputs | None = None
@@ -124,10 +153,19 @@ class GenerationRequest(RequestBody):
     def _no_stop(cls, stop: Any) -> Any:
         return None if stop == "" else stop
 
+    @property
+    def repeats_prompt(self) -> bool:
+        """Whether each choice of the response carries its prompt."""
+        return False
+
     def sampling(self, defaults: dict[str, Any], structure: dict[str, Any] | None, **own: Any) -> SamplingParams:
         """The request's `SamplingParams`. `structure` and `own` are what the route's own fields ask for."""
         shared = _SAMPLING & self.model_fields_set
-        values = defaults | {name: value for name in shared if (value := getattr(self, name)) is not None} | own
+        values = defaults | {name: value for name in shared if (value := getattr(self, name)) is not None}
+        values = {"max_tokens": None} | values | {name: value for name, value in own.items() if value is not None}
+        if values.get("top_p") == 0:  # keeps only the likeliest token
+            values |= {"top_p": 1, "top_k": 1}
+        limits.check_bad_words(values.get("bad_words"))
         forms = [{name: value} for name in _GUIDED if (value := getattr(self, f"guided_{name}")) is not None]
         if self.structured_outputs:
             given = self.structured_outputs.model_dump(by_alias=True, include=set(StructuredOutputs.model_fields))
@@ -145,7 +183,7 @@ _SAMPLING = (GenerationRequest.model_fields.keys() & SamplingParams.__dataclass_
 
 
 class StreamOptions(Fields):
-    neutral: ClassVar = {"include_obfuscation": (False,)}
+    labels = ("include_obfuscation",)
 
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
@@ -153,20 +191,6 @@ class StreamOptions(Fields):
 
 class ChoicesRequest(GenerationRequest):
     """What chat and completions share."""
-
-    neutral: ClassVar = {
-        "best_of": (1,),
-        "guided_decoding_backend": ("auto", "guidance"),
-        "length_penalty": (1,),
-        "modalities": (["text"],),
-        "parallel_tool_calls": (True, False),
-        "store": (False,),
-        "suffix": ("",),
-        "tool_choice": ("none", "auto"),
-        "tools": ([],),
-        "use_beam_search": (False,),
-        "verbosity": ("medium",),
-    }
 
     n: int | None = None
     max_tokens: int | None = None
@@ -178,11 +202,9 @@ class ChoicesRequest(GenerationRequest):
     return_tokens_as_token_ids: bool | None = None
     add_special_tokens: bool | None = None
 
-    @model_validator(mode="after")
-    def _options_need_a_stream(self) -> Self:
-        if self.stream_options and not self.stream:
-            raise RequestError("stream_options needs `stream: true`.", "stream_options")
-        return self
+    @property
+    def repeats_prompt(self) -> bool:
+        return bool(self.echo or self.return_token_ids)
 
     def choice_sampling(self, defaults: dict[str, Any], **own: Any) -> SamplingParams:
         own = {"n": 1 if self.n is None else self.n, "prompt_logprobs": self.prompt_logprobs} | own

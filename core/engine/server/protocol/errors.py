@@ -1,5 +1,6 @@
 """Errors in the shape that a route's clients expect."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,10 +9,13 @@ from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from engine.utils.console import log
 from engine.utils.errors import RequestError
 
 Json = dict[str, Any]
 
+_MOST_LOGGED = 256
+_logged: set[str] = set()
 _OPENAI = {
     401: "AuthenticationError",
     404: "NotFoundError",
@@ -27,6 +31,13 @@ _ANTHROPIC = {
     500: "api_error",
     503: "api_error",
 }
+
+
+def log_once(message: str) -> None:
+    """Logs what a client caused. Each message appears once, and their number is bounded."""
+    if message not in _logged and len(_logged) < _MOST_LOGGED:
+        _logged.add(message)
+        log.warning("%s", message)
 
 
 def queue_full(most: int) -> HTTPException:
@@ -53,8 +64,17 @@ async def handle_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return json_response(error_body(path, error.detail, error.status_code), error.status_code, error.headers)
     if isinstance(error, RequestValidationError):
-        error = _first_problem(error.errors())
+        error = _syntax_error(error) or _first_problem(error.errors())
     return json_response(error_body(path, str(error), 400, getattr(error, "field", None)), 400)
+
+
+def _syntax_error(error: RequestValidationError) -> RequestError | None:
+    if not isinstance(cause := error.__cause__, json.JSONDecodeError):
+        return None
+    return RequestError(
+        f"The body is not valid JSON, at line {cause.lineno}, column {cause.colno}: {cause.msg}. JSON has no comments, "
+        "no comma before a closing bracket, and only straight double quotes."
+    )
 
 
 def _first_problem(problems: Sequence[Any]) -> RequestError:

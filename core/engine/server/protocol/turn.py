@@ -1,7 +1,8 @@
 """A chat turn: the conversation and tool choice that chat, responses and messages requests all become."""
 
+import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -26,6 +27,8 @@ class ChatTurn:
     """None allows all."""
     one_call: bool = False
     hide_reasoning: bool = False
+    enforced_schemas: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """By tool, a schema that its calls are held to in place of its `parameters`."""
 
     def __post_init__(self) -> None:
         limits.check_tools(len(self.conversation.tools))
@@ -92,11 +95,13 @@ class ChatPrompt:
                 "tool_choice",
             )
         forced = turn.tool_choice == "required"
-        strict = {name for name, function in turn.functions.items() if function.get("strict")}
+        strict = {
+            name for name, function in turn.functions.items() if function.get("strict") or name in turn.enforced_schemas
+        }
         if not (turn.functions and (forced or strict or beside_a_form or turn.allowed_tools is not None)):
             return None
         schemas = {
-            name: function.get("parameters") or _NO_ARGUMENTS
+            name: turn.enforced_schemas.get(name) or function.get("parameters") or _NO_ARGUMENTS
             for name, function in turn.functions.items()
             if forced or name in strict
         }

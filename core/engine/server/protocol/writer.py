@@ -11,6 +11,10 @@ class Writer(ABC):
     """Writes a response in one route's format. All but `whole` return server-sent events, possibly none."""
 
     choices: Sequence[Choice]
+    keep_alive = b": keep-alive\n\n"
+    """What a stream sends when it has been silent."""
+    keep_alive_seconds: float = 0
+    """For how long, unless --sse-keep-alive-interval says. 0 sends none."""
 
     @abstractmethod
     def whole(self) -> Json: ...

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -41,8 +41,12 @@ class _Tokens:
         return []  # only forcing needs text to be split
 
 
-def _bits(tokens: Iterable[int]) -> int:
-    return sum(1 << token for token in tokens)
+def bitmask(tokens: Collection[int]) -> int:
+    """An integer in which these bits are set."""
+    packed = bytearray(max(tokens, default=0) // 8 + 1)
+    for token in tokens:
+        packed[token // 8] |= 1 << token % 8
+    return int.from_bytes(packed, "little")
 
 
 class Compiler:
@@ -50,7 +54,7 @@ class Compiler:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._tokenizer = LLTokenizer(TokenizerWrapper(_Tokens(vocabulary)))
-        self._width, self._ends = -(-len(vocabulary.tokens) // 8), _bits(vocabulary.ends)
+        self._width, self._ends = -(-len(vocabulary.tokens) // 8), bitmask(vocabulary.ends)
         self.ends, self.nothing = frozenset(vocabulary.ends), bytes(self._width)
         self.compile = functools.lru_cache(_GRAMMARS_KEPT)(self._compile)
 
@@ -136,8 +140,12 @@ class Guide:
                 self._matcher.consume_tokens(self._read)
         return [*masks, compiler.nothing][: len(drafts)]
 
+    @functools.cached_property
+    def _banned_bits(self) -> int:
+        return bitmask(self._banned)
+
     def _without_banned(self, mask: bytes, ahead: int) -> bytes:
         # `min_tokens` gives way to a grammar that has nothing more to say.
-        if self._banned_for > ahead and (rest := int.from_bytes(mask, "little") & ~_bits(self._banned)):
+        if self._banned_for > ahead and (rest := int.from_bytes(mask, "little") & ~self._banned_bits):
             return rest.to_bytes(len(mask), "little")
         return mask

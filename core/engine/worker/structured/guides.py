@@ -8,6 +8,7 @@ from engine.scheduler.request import Request, Update
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.step import Masks, Step
 from engine.worker.structured.guide import Compiler, GrammarError, Guide
+from engine.worker.structured.rules import CompiledRules, RuleGuide
 from engine.worker.structured.vocabulary import Vocabulary
 
 _SLOW_SECONDS = 0.002  # for a mask; most take a fiftieth of that
@@ -19,7 +20,7 @@ class Guides:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._guides: dict[int, Guide] = {}
+        self._guides: dict[int, Guide | RuleGuide] = {}
         self._slow: set[int] = set()
         """Paused until the token that is in flight has arrived, and a thread has made the mask after it."""
         self._jobs: dict[int, Future[bytes | None]] = {}
@@ -32,9 +33,12 @@ class Guides:
         """Builds the compiler. It comes before any request, which it would stall."""
         self._compiler = Compiler(vocabulary)
 
-    def add(self, request: Request) -> None:
-        if request.grammar:
-            guide = self._guides[request.id] = Guide(self._compiler, request, request.grammar)
+    def add(self, request: Request, rules: CompiledRules | None = None) -> None:
+        grammar = Guide(self._compiler, request, request.grammar) if request.grammar else None
+        guide = RuleGuide(request.id, rules, grammar) if rules else grammar
+        if guide:
+            self._guides[request.id] = guide
+        if guide and grammar:
             self._scheduler.pause(request.id)
             self._mask_in_thread(guide, self._compiling)
 
@@ -94,7 +98,7 @@ class Guides:
                 failures.append(self._fail(id_, error))
         return failures
 
-    def _mask_in_thread(self, guide: Guide, threads: ThreadPoolExecutor) -> None:
+    def _mask_in_thread(self, guide: Guide | RuleGuide, threads: ThreadPoolExecutor) -> None:
         job = self._jobs[id_ := guide.id] = threads.submit(guide.mask)
         job.add_done_callback(lambda _: self._done.put(id_))
 
