@@ -34,13 +34,15 @@ class Loop(NamedTuple):
     launch: Callable[[], object]
     bytes_read: Callable[[dict[str, int]], float]
     """By a program in one pass, given its tile."""
+    dots: int = 1
+    """How many dots it does on each tile."""
 
 
 def _empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device=_META)
 
 
-def _product(family: Plugin, card: api.Target, dtype: torch.dtype, name: str, tokens: int) -> Loop:
+def _gemm(family: Plugin, card: api.Target, dtype: torch.dtype, name: str, tokens: int) -> Loop:
     (form, size), dtypes = FORMATS[name], dict.fromkeys(("dtype", "input_dtype", "output_dtype"), dtype)
     spec = api.LinearSpec(in_features=_INPUTS, out_features=16384, weight_format=form, **dtypes)  # type: ignore[arg-type]
     (kernel,) = family.ask("engine_quantization", target=card, spec=spec)
@@ -49,7 +51,8 @@ def _product(family: Plugin, card: api.Target, dtype: torch.dtype, name: str, to
         f"{name} weights, {tokens} token{'s' * (tokens > 1)}",
         ("matvec", "matmul"),
         lambda: kernel(_empty(tokens, _INPUTS, dtype=dtype), packed, _empty(tokens, spec.out_features, dtype=dtype)),
-        lambda tile: tile["ROWS"] * (tile.get("COLUMNS") or tile["DEPTH"]) * size,
+        lambda tile: (tile["ROWS"] * tile["COLUMNS"] if "ROWS" in tile else tile["BLOCK_N"] * tile["BLOCK_K"]) * size,
+        dots=2 if "group_sums_dot" in kernel.describe() else 1,
     )
 
 
@@ -79,7 +82,7 @@ def _attention(family: Plugin, card: api.Target, dtype: torch.dtype, stored: tor
 def _loops(family: Plugin, card: api.Target, served: api.Family) -> Iterator[Loop]:
     dtype = served.dtypes[0]
     for tokens in (1, 4, 16):
-        yield from (_product(family, card, dtype, name, tokens) for name in FORMATS)
+        yield from (_gemm(family, card, dtype, name, tokens) for name in FORMATS)
     for latent in (False, True):
         yield from (_attention(family, card, dtype, stored, latent=latent) for stored in (dtype, served.fp8))
 
@@ -111,13 +114,13 @@ def measure(family: Plugin, served: api.Family, only: str) -> dict[str, Any]:
     return {"card": card.name, "budget": round(budget, 1), "loops": results}
 
 
-def _passes(body: list[str], tile: dict[str, int]) -> int:
-    """How often the compiler has unrolled a product's loop, which its matrix instructions tell."""
+def _passes(body: list[str], tile: dict[str, int], dots: int) -> int:
+    """How often the compiler has unrolled a GEMM's loop, which its matrix instructions tell."""
     shapes = [found for name in body if (found := re.match(r"v_mfma\w*?_(\d+)x(\d+)x(\d+)", name))]
-    if not shapes or "TOKENS" not in tile:
+    if not shapes or "SPLIT_K" not in tile:
         return 1
-    products = sum(math.prod(map(int, shape.groups())) for shape in shapes) * tile["num_warps"]
-    return products // (tile["TOKENS"] * tile["ROWS"] * tile["DEPTH"])
+    multiplications = sum(math.prod(map(int, shape.groups())) for shape in shapes) * tile["num_warps"]
+    return multiplications // (dots * tile["BLOCK_M"] * tile["BLOCK_N"] * tile["BLOCK_K"])
 
 
 def _count(build: api.Build, loop: Loop, card: api.Target) -> dict[str, Any]:
@@ -125,7 +128,7 @@ def _count(build: api.Build, loop: Loop, card: api.Target) -> dict[str, Any]:
     body, lanes = longest_loop(build.assembly), tile["num_warps"] * (64 if card.arch[3] == "9" else 32)
     vector = sum(name.startswith("v_") and not name.startswith("v_mfma") for name in body)
     wide = sum(bool(re.match(r"(global|buffer)_load.*x4", name)) for name in body)
-    bytes_a_lane = _passes(body, tile) * loop.bytes_read(tile) / lanes
+    bytes_a_lane = _passes(body, tile, loop.dots) * loop.bytes_read(tile) / lanes
     return {
         "per_byte": round(vector / bytes_a_lane, 1),
         "wide_load_share": 16 * wide / bytes_a_lane,

@@ -1,5 +1,6 @@
 import dataclasses
 
+import msgspec
 import pytest
 import torch
 from torch.nn import functional
@@ -28,18 +29,18 @@ def check(kernel, tokens, scale=1.0):
     torch.manual_seed(tokens)
     weight = (torch.randn(spec.weight_rows, spec.in_features, device=DEVICE) / spec.in_features**0.5).to(spec.dtype)
     bias = torch.randn(spec.weight_rows, device=DEVICE).to(spec.dtype) if spec.bias else None
-    gains = torch.rand(spec.in_features, device=DEVICE) + 0.5 if spec.norm else None
+    norm_weight = torch.rand(spec.in_features, device=DEVICE) + 0.5 if spec.norm else None
     x = (scale * torch.randn(tokens, spec.in_features, device=DEVICE).clamp(-2, 2)).to(spec.input_dtype)
     padded = torch.randn(tokens + 1, spec.out_features, device=DEVICE).to(spec.output_dtype)
     before = padded.clone()
 
-    exact = functional.rms_norm(x.double(), x.shape[1:], gains.double(), 1e-5) if spec.norm else x.double()
+    exact = functional.rms_norm(x.double(), x.shape[1:], norm_weight.double(), 1e-5) if spec.norm else x.double()
     exact = exact @ weight.double().T + (bias.double() if spec.bias else 0)
     if spec.gated:
         exact = functional.silu(exact[:, : spec.out_features]) * exact[:, spec.out_features :]
     if spec.residual:
         exact += before[:tokens]
-    kernel(x, kernel.pack(LinearWeights(Matrix(weight), bias, gains)), padded[:tokens])
+    kernel(x, kernel.pack(LinearWeights(Matrix(weight), bias, norm_weight)), padded[:tokens])
     allowed = max(1.5 * torch.finfo(spec.dtype).eps, 1e-5) * exact.abs().max()
     assert (padded[:tokens] - exact).abs().max() <= allowed
     assert torch.equal(padded[tokens], before[tokens])
@@ -58,7 +59,7 @@ def test_every_variant(name, form, dtype):
 @pytest.mark.parametrize("inputs", [2048, 2040])
 @pytest.mark.parametrize("form", ["gated", "residual with bias"])
 @pytest.mark.parametrize("name", KERNEL_FAMILIES)
-def test_long_rows_are_split(name, form, inputs, dtype):
+def test_split_k(name, form, inputs, dtype):
     kernel = make(name, inputs, 40, dtype, **FORMS[form])
     assert kernel.workspace_bytes
     for tokens in (1, 3, 5):
@@ -84,8 +85,6 @@ def test_slices_that_cannot_work_are_refused(slices):
 
 @pytest.mark.parametrize("units", [20, 38, 80, 304])
 def test_any_number_of_compute_units(units):
-    import msgspec
-
     spec = make("cdna3", 1536, 450, torch.float16).spec
     target = msgspec.structs.replace(target_for("cdna3"), compute_units=units)
     check(family("cdna3").engine_quantization(target, spec), 3)
@@ -97,7 +96,7 @@ def test_many_tiles_of_tokens():
 
 @pytest.mark.parametrize("tokens", [1, 3, 70])
 @pytest.mark.parametrize("name", ["rdna2", "cdna3"])
-def test_a_residual_stream_beyond_fp16(name, tokens):
+def test_a_residual_beyond_fp16(name, tokens):
     check(make(name, 64, 48, torch.float16, residual=True, output_dtype=torch.float32), tokens, scale=3e4)
     check(make(name, 64, 48, torch.float16, norm=Norm(1e-5), input_dtype=torch.float32), tokens, scale=1e6)
 

@@ -1,14 +1,20 @@
 """The reference is the oracle here; the model tests hold it to transformers."""
 
+import msgspec
 import pytest
 import torch
 
-from engine.planner.selftest.cases import compare
-from engine.planner.selftest.inputs import Random
-from engine.plugin import MoeSpec, MoeWeights, Norm, Routing
+from engine.model.ops.common import random_matrix
+from engine.model.ops.moe import MoeOp
+from engine.plugin import MoeSpec, MoeWeights, Norm, Random, Routing
+from support.matrix import in_ci
 from support.plugins import DEVICE, FORMATS, HALVES, KERNEL_FAMILIES, family, target_for
 
 GROUPED = Routing(top_k=3, scoring="sigmoid", bias=True, groups=3, top_groups=2, scale=2.5)
+
+
+def compare(kernel, tokens):
+    MoeOp().compare(kernel, tokens, (), DEVICE)
 
 
 def make(name, dtype=torch.float16, *, hidden=64, inner=24, experts=9, routing=GROUPED, **features):
@@ -31,7 +37,7 @@ def make(name, dtype=torch.float16, *, hidden=64, inner=24, experts=9, routing=G
 def test_every_variant(name, dtype):
     kernel = make(name, dtype, experts=3, routing=Routing(top_k=2), shared=True, shared_gate=True)
     for tokens in kernel.variants:
-        compare(kernel, tokens, DEVICE)
+        compare(kernel, tokens)
 
 
 @pytest.mark.parametrize(
@@ -46,7 +52,7 @@ def test_every_variant(name, dtype):
 @pytest.mark.parametrize("shared", [False, True])
 def test_routings(experts, routing, shared):
     for tokens in (1, 5):
-        compare(make("cdna3", experts=experts, routing=routing, shared=shared), tokens, DEVICE)
+        compare(make("cdna3", experts=experts, routing=routing, shared=shared), tokens)
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -56,36 +62,51 @@ def test_quantized_experts(name, form, dtype):
     formats = {"gate_up_format": FORMATS[form], "down_format": FORMATS[form]}
     kernel = make(name, dtype, hidden=128, inner=128, experts=3, routing=Routing(top_k=2), **formats)
     for tokens in (1, 4):
-        compare(kernel, tokens, DEVICE)
+        compare(kernel, tokens)
 
 
 @pytest.mark.parametrize("form", [None, "block fp8", "int4"])
-@pytest.mark.parametrize("name", ["cdna3", "hopper"])
+@pytest.mark.parametrize("name", in_ci(["cdna3", "hopper"], "cdna3"))
 def test_queues_that_end_on_either_side_of_half_a_tile(name, form):
     formats = dict.fromkeys(("gate_up_format", "down_format"), FORMATS[form]) if form else {}
     kernel = make(name, hidden=128, inner=128, experts=1, routing=Routing(top_k=1), **formats)
     for tokens in (129, 192, 193):
-        compare(kernel, tokens, DEVICE)
+        compare(kernel, tokens)
+
+
+@pytest.mark.parametrize("form", [None, "block fp8", "int4"])
+@pytest.mark.parametrize("name", in_ci(["cdna3", "hopper"], "cdna3"))
+def test_narrow_experts_loop_over_the_rows_of_their_down_projection(name, form):
+    formats = dict.fromkeys(("gate_up_format", "down_format"), FORMATS[form]) if form else {}
+    kernel = make(name, hidden=384, inner=256, experts=2, routing=Routing(top_k=1), **formats)
+    small_gpu = msgspec.structs.replace(target_for(name), compute_units=1)  # so that a program takes several blocks
+    compare(family(name).engine_moe(small_gpu, kernel.spec), 5)
+
+
+def test_a_router_with_split_k():
+    kernel = make("cdna3", hidden=1024, inner=16, experts=3, routing=Routing(top_k=2), shared=True, shared_gate=True)
+    assert "split_k=2" in kernel.describe()
+    compare(kernel, 5)
 
 
 def test_one_token_of_long_quantized_rows():
     formats = {"gate_up_format": FORMATS["int4"], "down_format": FORMATS["int4"]}
-    compare(make("hopper", hidden=1024, inner=32, experts=2, routing=Routing(top_k=1), **formats), 1, DEVICE)
+    compare(make("hopper", hidden=1024, inner=32, experts=2, routing=Routing(top_k=1), **formats), 1)
 
 
 @pytest.mark.parametrize("held", [(0, 2), (4, 5)])
 def test_a_rank_with_some_of_the_experts(held):
     for tokens in (1, 6):
-        compare(make("cdna2", held=held), tokens, DEVICE)
+        compare(make("cdna2", held=held), tokens)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_token_of_nan_harms_no_other():
     kernel, random = make("cdna2"), Random(DEVICE)
     matrices = [
-        random.matrix(kernel.spec.down_format, 9, *shape, dtype=torch.float16) for shape in ((48, 64), (64, 24))
+        random_matrix(random, kernel.spec.down_format, 9, *shape, dtype=torch.float16) for shape in ((48, 64), (64, 24))
     ]
-    packed = kernel.pack(MoeWeights(random.gains(64), random(9, 64, dtype=torch.float16), *matrices, random(9)))
+    packed = kernel.pack(MoeWeights(random.norm_weight(64), random(9, 64, dtype=torch.float16), *matrices, random(9)))
     clean = random(4, 64)
     spoiled = clean.clone()
     spoiled[0] = torch.nan
@@ -99,9 +120,10 @@ def test_a_token_of_nan_harms_no_other():
 def test_padding_tokens_keep_their_rows(positions):
     kernel, random = make("cdna2", shared=True), Random(DEVICE)
     matrices = [
-        random.matrix(kernel.spec.down_format, 10, *shape, dtype=torch.float16) for shape in ((48, 64), (64, 24))
+        random_matrix(random, kernel.spec.down_format, 10, *shape, dtype=torch.float16)
+        for shape in ((48, 64), (64, 24))
     ]
-    packed = kernel.pack(MoeWeights(random.gains(64), random(9, 64, dtype=torch.float16), *matrices, random(9)))
+    packed = kernel.pack(MoeWeights(random.norm_weight(64), random(9, 64, dtype=torch.float16), *matrices, random(9)))
     positions = torch.tensor(positions, dtype=torch.int32, device=DEVICE)
     x, before = random(len(positions), 64), random(len(positions), 64)
     whole, padded = before.clone(), before.clone()

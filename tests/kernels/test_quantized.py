@@ -1,4 +1,4 @@
-"""Products in each weight format, against the reference's dequantized weights in fp64."""
+"""GEMMs in each weight format, against the reference's dequantized weights in fp64."""
 
 import dataclasses
 
@@ -7,11 +7,12 @@ import torch
 import triton
 import triton.language as tl
 
+from engine.model.ops import common
+from engine.model.ops.common import random_matrix
+from engine.model.ops.linear import LinearOp
 from engine.model.reference.weights import dequantize
-from engine.planner.selftest.cases import compare
-from engine.planner.selftest.inputs import Random
-from engine.plugin import LinearSpec, LinearWeights, Matrix, Norm, WeightFormat
-from engine_kernels import launch
+from engine.plugin import LinearSpec, LinearWeights, Matrix, Norm, Random, WeightFormat
+from engine_kernels import TritonPlugin, launch
 from engine_kernels.triton_casts import narrow_fp8, widen_fp8
 from support.matrix import in_ci
 from support.plugins import DEVICE, FORMATS, HALVES, KERNEL_FAMILIES, ON_GPU, family, target_for
@@ -53,6 +54,10 @@ def test_fp8_conversions_equal_pytorchs(fp8):
     assert torch.equal(narrow.cpu().view(fp8).float(), values.clamp(-largest, largest).to(fp8).float())
 
 
+def compare(kernel, tokens):
+    LinearOp().compare(kernel, tokens, (), DEVICE)
+
+
 def make(plugin, form, inputs, outputs, dtype, **features):
     spec = LinearSpec(
         in_features=inputs,
@@ -72,7 +77,7 @@ def test_all_256_bytes_keep_their_value_in_fnuz():
     packed = make(family("cdna3"), WeightFormat("fp8"), 256, 1, torch.float16).pack(
         LinearWeights(Matrix(codes, torch.tensor([[3.0]])))
     )
-    values, scales, *_ = packed.matrix
+    values, scales, _ = packed.matrix
     converted = values.view(torch.float8_e4m3fnuz).float() * scales
     assert values.element_size() == 1
     assert not converted.isnan().any()
@@ -81,7 +86,7 @@ def test_all_256_bytes_keep_their_value_in_fnuz():
 
 def check(kernel, tokens, fp8=torch.float8_e4m3fn):
     spec, random = kernel.spec, Random(DEVICE)
-    matrix = random.matrix(spec.weight_format, spec.weight_rows, spec.in_features, dtype=spec.dtype)
+    matrix = random_matrix(random, spec.weight_format, spec.weight_rows, spec.in_features, dtype=spec.dtype)
     x = random(tokens, spec.in_features, dtype=spec.dtype)
     seen = x.double()
     if kernel.rounds_inputs and tokens > 1:
@@ -108,14 +113,14 @@ def test_every_format_on_every_family(name, form, dtype):
 def test_with_norm_gate_and_bias(form, dtype):
     kernel = make(family("hopper"), FORMATS[form], 256, 72, dtype, norm=Norm(1e-5), gated=True, bias=True)
     for tokens in kernel.variants:
-        compare(kernel, tokens, DEVICE)
+        compare(kernel, tokens)
 
 
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize("name", in_ci(["rdna2", "hopper"], "rdna2"))
 def test_rows_so_long_that_each_thread_loads_its_own_inputs(name, form):
     kernel = make(family(name), FORMATS[form], 1920, 6, torch.float16, norm=Norm(1e-5), gated=True)
-    compare(kernel, 1, DEVICE)
+    compare(kernel, 1)
 
 
 @pytest.mark.parametrize("inputs", [512, 1536])
@@ -133,12 +138,50 @@ def test_the_small_groups_that_shards_leave(kind, group, inputs):
         check(make(family("hopper"), WeightFormat(kind, group, fp8_inputs=True), inputs, 21, torch.float16), tokens)
 
 
+def changed(name, **changes):
+    plugin = family(name)
+    return TritonPlugin(plugin.family, dataclasses.replace(plugin.tiles, **changes))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("group", "zero_points"), [(32, False), (128, False), (128, True), (0, True)])
+@pytest.mark.parametrize("name", ["cdna3", "hopper"])
+def test_a_familys_own_int4_dot(name, group, zero_points, dtype):
+    kernel = make(family(name), WeightFormat("int4", group, zero_points=zero_points), 512, 40, dtype)
+    assert "dequantize_dot" not in kernel.describe()
+    for tokens in (1, 9):
+        check(kernel, tokens)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("name", in_ci(["cdna2", "hopper"], "cdna2"))
+def test_large_batches_dequantize_for_the_vendors_gemm(name, form):
+    kernel = make(changed(name, dequantize_from=5), FORMATS[form], 352, 37, torch.float16)
+    assert kernel.variants[-1] == 5
+    assert kernel.workspace_bytes >= 2 * 352 * 37
+    check(kernel, 5)
+
+
+@pytest.mark.parametrize("form", ["block FP8", "channel FP8"])
+@pytest.mark.parametrize(("outputs", "gated"), [(192, False), (192, True), (136, False)])
+def test_fp8_tiles_in_halves(form, outputs, gated):
+    kernel = make(family("hopper"), common.FORMATS[form], 256, outputs, torch.float16, gated=gated)
+    assert "halves=True" in kernel.describe()
+    compare(kernel, 70)
+
+
+def test_a_stored_choice_for_matmul_applies_to_the_int4_tile():
+    kernel = make(family("cdna3"), FORMATS["int4"], 256, 64, torch.float16)
+    tuned = kernel.with_tuning({"matmul.0": "warps=2 stages=2 tokens=16 rows=32 depth=64 programs_per_unit=2"})
+    assert "tokens=16, rows=32, depth=64" in tuned.describe()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("form", ["int4", "channel fp8", "block fp8"])
-def test_a_product_that_fills_the_card_repeats_exactly(form):
+def test_a_gemm_that_fills_the_card_repeats_exactly(form):
     """A race shows once in hundreds of launches, and only when programs share a compute unit."""
     kernel, random = make(family("hopper"), FORMATS[form], 4096, 24576, torch.bfloat16), Random(DEVICE)
-    packed = kernel.pack(LinearWeights(random.matrix(FORMATS[form], 24576, 4096, dtype=torch.bfloat16)))
+    packed = kernel.pack(LinearWeights(random_matrix(random, FORMATS[form], 24576, 4096, dtype=torch.bfloat16)))
     for tokens in (1, 3, 8, 24, 56, 300):
         x = random(tokens, 4096, dtype=torch.bfloat16)
         first, again = x.new_empty(2, tokens, 24576)

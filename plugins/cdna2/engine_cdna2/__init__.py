@@ -2,13 +2,25 @@
 
 import torch
 
-from engine.plugin import Family, Target
-from engine_kernels import DecodeTile, DeltaTile, LatentTile, MatmulTile, MatvecTile, PrefillTile, Tiles, TritonPlugin
+from engine.plugin import Family
+from engine_kernels import (
+    DecodeTile,
+    DeltaTile,
+    LatentTile,
+    MatmulTile,
+    MatvecTile,
+    PrefillTile,
+    Tiles,
+    TritonPlugin,
+    make_cards,
+)
 
 __all__ = ["plugin"]
 
 # Name, compute units, GiB, GB/s. The interpreter stands in for the first.
-_CARDS = (
+_CARDS = make_cards(
+    "gfx90a",
+    64,  # KiB of LDS
     ("MI210", 104, 64, 1600),
     ("MI250", 104, 64, 1600),
     ("MI250X", 110, 64, 1600),
@@ -17,17 +29,7 @@ _CARDS = (
 plugin = TritonPlugin(
     Family(
         archs=("gfx90a",),
-        cards=tuple(
-            Target(
-                name=name,
-                arch="gfx90a",
-                compute_units=units,
-                memory_bytes=gib << 30,
-                lds_bytes=64 << 10,
-                bandwidth=rate * 10**9,
-            )
-            for name, units, gib, rate in _CARDS
-        ),
+        cards=_CARDS,
         dtypes=(torch.bfloat16, torch.float16),
     ),
     Tiles(
@@ -39,8 +41,17 @@ plugin = TritonPlugin(
             MatmulTile(tokens=64, rows=64, depth=128, warps=4, stages=2, programs_per_unit=2),
             MatmulTile(tokens=128, rows=128, depth=32, warps=4, stages=2),
         ),
+        int4_matmul=(
+            MatmulTile(tokens=16, rows=64, depth=256, warps=4, stages=2, programs_per_unit=4),
+            MatmulTile(tokens=32, rows=64, depth=256, warps=4, stages=2, programs_per_unit=3),
+            MatmulTile(tokens=64, rows=64, depth=128, warps=4, stages=2, programs_per_unit=2),
+            MatmulTile(tokens=128, rows=128, depth=32, warps=4, stages=2, programs_per_unit=2),
+        ),
+        int4_dot="engine_kernels.gemm.triton_int4:group_sums_dot",
         slices=4,
         library_from=65,
+        dequantize_from=513,
+        resident_bytes=16 << 10,
         decode=DecodeTile(keys=32, warps=1, programs_per_unit=8),
         prefill=PrefillTile(queries=64, keys=32, warps=4),
         latent_decode=(

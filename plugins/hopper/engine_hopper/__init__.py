@@ -2,13 +2,25 @@
 
 import torch
 
-from engine.plugin import Family, Target
-from engine_kernels import DecodeTile, DeltaTile, LatentTile, MatmulTile, MatvecTile, PrefillTile, Tiles, TritonPlugin
+from engine.plugin import Family
+from engine_kernels import (
+    DecodeTile,
+    DeltaTile,
+    LatentTile,
+    MatmulTile,
+    MatvecTile,
+    PrefillTile,
+    Tiles,
+    TritonPlugin,
+    make_cards,
+)
 
 __all__ = ["plugin"]
 
 # Name, compute units, GiB, GB/s. The interpreter stands in for the first.
-_CARDS = (
+_CARDS = make_cards(
+    "sm_90",
+    227,  # KiB of LDS
     ("H200", 132, 140, 4800),
     ("H100", 132, 80, 3350),
 )
@@ -16,17 +28,7 @@ _CARDS = (
 plugin = TritonPlugin(
     Family(
         archs=("sm_90",),
-        cards=tuple(
-            Target(
-                name=name,
-                arch="sm_90",
-                compute_units=units,
-                memory_bytes=gib << 30,
-                lds_bytes=227 << 10,
-                bandwidth=rate * 10**9,
-            )
-            for name, units, gib, rate in _CARDS
-        ),
+        cards=_CARDS,
         dtypes=(torch.bfloat16, torch.float16),
     ),
     Tiles(
@@ -51,10 +53,23 @@ plugin = TritonPlugin(
         delta=DeltaTile(tokens=64, columns=32, warps=4, stages=3, step_warps=8),
         fp8_matmul=(
             MatmulTile(tokens=16, rows=64, depth=128, warps=4, stages=5, programs_per_unit=3),
-            MatmulTile(tokens=32, rows=64, depth=128, warps=4, stages=5, programs_per_unit=3),
-            MatmulTile(tokens=64, rows=128, depth=128, warps=4, stages=3, programs_per_unit=2),
-            MatmulTile(tokens=128, rows=128, depth=128, warps=8, stages=4),
+            MatmulTile(tokens=32, rows=64, depth=128, warps=4, stages=4, programs_per_unit=3),
+            MatmulTile(tokens=64, rows=128, depth=128, warps=4, stages=4, programs_per_unit=2),
+            MatmulTile(
+                tokens=128, rows=128, depth=128, warps=8, stages=3, programs_per_unit=2, halves=True, waves_per_eu=4
+            ),
         ),
-        fp8_experts=MatmulTile(tokens=128, rows=128, depth=128, warps=8, stages=4),  # tuned tables may name it
+        fp8_experts=MatmulTile(tokens=64, rows=128, depth=128, warps=4, stages=4),
+        int4_matmul=(
+            MatmulTile(tokens=16, rows=64, depth=256, warps=4, stages=3, programs_per_unit=3),
+            MatmulTile(tokens=32, rows=64, depth=256, warps=4, stages=3, programs_per_unit=3),
+            MatmulTile(tokens=64, rows=64, depth=128, warps=4, stages=3, programs_per_unit=3),
+            MatmulTile(tokens=128, rows=64, depth=64, warps=4, stages=4, programs_per_unit=3),
+        ),
+        int4_experts=MatmulTile(tokens=64, rows=128, depth=128, warps=4, stages=3),
+        int4_dot="engine_hopper.triton_int4:int4_dot",
+        int4_k_width=2,
+        dequantize_from=641,
+        resident_bytes=64 << 10,
     ),
 )

@@ -4,6 +4,7 @@ Importing this package does not import Triton, so a plugin can say why it cannot
 """
 
 from engine_kernels.attention.layout import HeadMajor, any_size
+from engine_kernels.chip import make_cards
 from engine_kernels.launcher import launch
 from engine_kernels.plugin import TritonPlugin
 from engine_kernels.tiles import (
@@ -32,4 +33,5 @@ __all__ = [
     "TritonToolchain",
     "any_size",
     "launch",
+    "make_cards",
 ]

@@ -1,9 +1,27 @@
-"""What a kernel knows about where it will run."""
+"""The GPU that a kernel will run on, with its family's tiles."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from engine.plugin import Target
-from engine_kernels.tiles import Tiles
+from engine_kernels.tiles import MatmulTile, Tiles
+
+_REGISTERS_PER_LANE = 512  # of an NVIDIA warp scheduler, shared among its warps
+
+
+def make_cards(arch: str, lds_kib: int, *cards: tuple[str, int, int, int]) -> tuple[Target, ...]:
+    """A family's cards of one arch, each given as (name, compute units, GiB of memory, GB/s)."""
+    return tuple(
+        Target(
+            name=name,
+            arch=arch,
+            compute_units=units,
+            memory_bytes=gib << 30,
+            lds_bytes=lds_kib << 10,
+            bandwidth=rate * 10**9,
+        )
+        for name, units, gib, rate in cards
+    )
 
 
 def lanes(target: Target) -> int:
@@ -31,8 +49,17 @@ class Chip:
     def lanes(self) -> int:
         return lanes(self.target)
 
-    @property
-    def dies(self) -> int:
-        """A partition of a card has whole dies, so its compute units tell how many."""
+    @cached_property
+    def num_xcds(self) -> int:
+        """The XCDs, each with an L2 cache. A partition of a GPU has whole ones, so its compute units tell how many."""
         units = self.target.compute_units
         return next((units // size for size in self.tiles.units_per_die if units % size == 0), 1)
+
+    def gemm_constants(self, tile: MatmulTile) -> dict[str, int]:
+        """A GEMM tile's constants, with the compiler options that this GPU's back end takes."""
+        constants = {**tile.blocks, **self.tiles.dot_options}
+        if tile.waves_per_eu and self.nvidia:
+            constants["maxnreg"] = min(_REGISTERS_PER_LANE // tile.waves_per_eu // 8 * 8, 255)
+        elif tile.waves_per_eu:
+            constants["waves_per_eu"] = tile.waves_per_eu
+        return constants

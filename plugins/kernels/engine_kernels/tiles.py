@@ -1,4 +1,4 @@
-"""How a family cuts up each kernel's work. Sizes are powers of two, stated for 16-bit values."""
+"""A family's tile sizes for each kernel. Sizes are powers of two, stated for 16-bit values."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 SMALLEST_DOT = 16
-FP8_DEPTH = 128
-"""Activations in FP8 have a scale for so many columns, and a tile takes just those at a time."""
+FP8_GROUP = 128
+"""FP8 activations have a scale for each group of so many columns, which is also an FP8 tile's BLOCK_K."""
 
 _SIZES = ("tokens", "rows", "columns", "depth", "queries", "keys")
 
@@ -18,6 +18,7 @@ def next_power_of_two(value: int) -> int:
 
 
 def dot_size(value: int) -> int:
+    """The smallest size of a dot's side that holds `value`."""
     return max(next_power_of_two(value), SMALLEST_DOT)
 
 
@@ -27,12 +28,14 @@ def ceil_div(value: int, divisor: int) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class _Tile:
+    """What all tiles have: Triton's `num_warps` and `num_stages`."""
+
     warps: int
     stages: int = 1
 
     def __post_init__(self) -> None:
         for name, value in dataclasses.asdict(self).items():
-            if isinstance(value, bool):
+            if isinstance(value, bool) or (name == "waves_per_eu" and value == 0):
                 continue
             power = name in _SIZES or name.endswith("warps")
             if not isinstance(value, int) or value < 1 or (power and value != next_power_of_two(value)):
@@ -49,7 +52,7 @@ T = TypeVar("T", bound=_Tile)
 
 
 def shrunk(tile: T, factor: int) -> T:
-    """For heads that take `factor` times the bytes that the tile is stated for."""
+    """A smaller tile, for heads that take `factor` times the bytes that this one is stated for."""
     names = [name for name in ("queries", "keys", "tokens") if hasattr(tile, name)]
     changes: dict[str, Any] = {name: max(getattr(tile, name) // max(factor, 1), SMALLEST_DOT) for name in names}
     # Once a tile can shrink no further, only fewer stages keep it within LDS.
@@ -58,7 +61,7 @@ def shrunk(tile: T, factor: int) -> T:
 
 @dataclass(frozen=True, kw_only=True)
 class MatvecTile(_Tile):
-    """A program reads `rows` weight rows, `columns` at a time, without matrix instructions.
+    """A GEMV tile: a program reads `rows` weight rows, `columns` at a time, without matrix instructions.
 
     A thread loads 128 bits of a row. Warps that the columns leave idle take other rows.
     """
@@ -73,36 +76,46 @@ class MatvecTile(_Tile):
 
 @dataclass(frozen=True, kw_only=True)
 class FewTokensTile(MatvecTile):
-    """The same for up to `tokens` tokens at once."""
+    """A GEMV tile for up to `tokens` tokens at once."""
 
     tokens: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class MatmulTile(_Tile):
-    """A program multiplies `tokens` tokens by `rows` weight rows, `depth` columns at a time."""
+    """A GEMM tile: `tokens` is BLOCK_M, `rows` BLOCK_N and `depth` BLOCK_K."""
 
     tokens: int
     rows: int
     depth: int
     programs_per_unit: int = 1
-    """The columns are split among programs until each compute unit has up to this many."""
+    """Split-K grows until each compute unit has up to this many programs."""
+    halves: bool = False
+    """Whether each step takes half of the rows at a time. An FP8 tile then needs fewer registers."""
+    waves_per_eu: int = 0
+    """The compiler limits registers so that this many waves fit on a SIMD. 0: no limit."""
+
+    @cached_property
+    def blocks(self) -> dict[str, int]:
+        """`constants`, under the names that the GEMM kernels use."""
+        sizes = {"BLOCK_M": self.tokens, "BLOCK_N": self.rows, "BLOCK_K": self.depth, "STAGES": self.stages}
+        return sizes | {"HALVES": self.halves, "num_warps": self.warps, "num_stages": self.stages}
 
 
 @dataclass(frozen=True, kw_only=True)
 class DecodeTile(_Tile):
-    """`keys` is for heads of 128; wider heads get fewer."""
+    """A decode attention tile. `keys` is BLOCK_N for heads of 128; wider heads get fewer."""
 
     keys: int
     programs_per_unit: int
-    """Contexts are split until each compute unit has about this many programs."""
+    """Split-KV grows until each compute unit has about this many programs."""
     flipped: bool = False
     """Puts the keys on the left of the dots. Each warp then takes 16 of them, in place of all doing the same work."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class LatentTile(DecodeTile):
-    """`queries` heads by `keys` latents of 512. Scores are taken `depth` columns at a time."""
+    """An MLA decode tile: `queries` heads by `keys` latents of 512. `depth` is the BLOCK_K of its scores."""
 
     queries: int
     depth: int = 1024
@@ -110,7 +123,7 @@ class LatentTile(DecodeTile):
 
 @dataclass(frozen=True, kw_only=True)
 class PrefillTile(_Tile):
-    """`queries` and `keys` are for heads of 128; wider heads get fewer."""
+    """A prefill attention tile: BLOCK_M `queries` by BLOCK_N `keys`, for heads of 128. Wider heads get fewer."""
 
     queries: int
     keys: int
@@ -118,7 +131,7 @@ class PrefillTile(_Tile):
 
 @dataclass(frozen=True, kw_only=True)
 class DeltaTile(_Tile):
-    """Prefill goes in chunks of `tokens`, with `columns` of the state to a program."""
+    """A gated delta rule tile. Prefill goes in chunks of `tokens`, with `columns` of the state to a program."""
 
     tokens: int
     columns: int
@@ -128,13 +141,16 @@ class DeltaTile(_Tile):
 
 @dataclass(frozen=True, kw_only=True)
 class Tiles:
+    """All of a family's tiles, and the instructions that it has."""
+
     matvec: MatvecTile
+    """The GEMV tile for dense weights."""
     packed_matvec: MatvecTile
-    """For int4 weights. FP8 and MXFP4 weights get half the rows, and one stage."""
+    """The GEMV tile for int4 weights. FP8 and MXFP4 weights get half the rows, and one stage."""
     matmul: tuple[MatmulTile, ...]
-    """By rising `tokens`. A batch, or an expert's share of it, takes the first that holds it, or else the last."""
+    """GEMM tiles by rising `tokens`. A batch, or an expert's queue, takes the first that holds it, or else the last."""
     library_from: int | None
-    """From this many tokens on, dense products go to the vendor's library. None: never."""
+    """From this many tokens on, dense weights go to the vendor's GEMM. None: never."""
     decode: DecodeTile
     prefill: PrefillTile
     latent_decode: tuple[LatentTile, ...]
@@ -142,9 +158,9 @@ class Tiles:
     latent_prefill: PrefillTile
     delta: DeltaTile
     fp8_matmul: tuple[MatmulTile, ...] = ()
-    """For a chip with FP8 instructions: `matmul`'s counterparts when both sides are FP8. Their depth is 128.
+    """For a chip with FP8 instructions: `matmul`'s counterparts when both sides are FP8. Their BLOCK_K is 128.
 
-    The last never splits the columns, so it may repeat the `tokens` of the one before.
+    The last never uses split-K, so it may repeat the `tokens` of the one before.
     """
     scaled_dot: bool = False
     """Whether the chip has instructions for MXFP4."""
@@ -157,22 +173,43 @@ class Tiles:
     pair_dot: bool = False
     """Whether to multiply few tokens by `v_dot2_f32_f16`. Not for CDNA, where the compiler must add waits after it."""
     cut_bf16: bool = False
-    """Whether the chip has no instruction that rounds to bf16, so that dequantized weights are better cut to it."""
+    """Whether the chip has no instruction that rounds to bf16, so that dequantized weights are better truncated."""
     units_per_die: tuple[int, ...] = ()
-    """The sizes of the family's dies (XCDs), if each has an L2 cache of its own."""
+    """The compute units in each kind of XCD that the family has, if an XCD has an L2 cache of its own."""
     slices: int = 1
     """A batch that fills at most 1 / `slices` of the first tile uses the rest to cut rows into so many slices."""
+    int4_matmul: tuple[MatmulTile, ...] = ()
+    """In place of `matmul`, for int4 weights in groups that are multiples of 32 columns, without act-order."""
+    int4_experts: MatmulTile | None = None
+    """For experts, in place of the last of `int4_matmul`."""
+    int4_dot: str | None = None
+    """For those weights, the Triton function that multiplies a tile, as "module:name". See `gemm/triton_dot.py`."""
+    int4_k_width: int = 8
+    """Consecutive columns that a lane holds of a dot's operand, 8 or 2. Those weights are packed in that order."""
+    dequantize_from: int | None = None
+    """From this many tokens on, weights that need dequantizing go through scratch to the vendor's GEMM. None: never."""
+    resident_bytes: int = 0
+    """If a tile's activations are no larger than this, an expert's down projection loads them once for many rows."""
 
     def __post_init__(self) -> None:
-        tokens, heads = [tile.tokens for tile in self.matmul], [tile.queries for tile in self.latent_decode]
+        tokens = [tile.tokens for tile in self.matmul]
+        heads = [tile.queries for tile in self.latent_decode]
         for name, sizes in (("matmul", tokens), ("latent_decode", heads)):
             if not sizes or sizes != sorted(set(sizes)):
                 raise ValueError(f"Tiles.{name} needs tiles of rising size, not {sizes}")
         fp8 = [tile.tokens for tile in self.fp8_matmul]
-        if fp8 != sorted(fp8) or set(fp8) - set(tokens) or any(tile.depth != FP8_DEPTH for tile in self.fp8_matmul):
-            raise ValueError(f"Tiles.fp8_matmul needs tiles of depth {FP8_DEPTH}, with rising `tokens` out of {tokens}")
+        if fp8 != sorted(fp8) or set(fp8) - set(tokens) or any(tile.depth != FP8_GROUP for tile in self.fp8_matmul):
+            raise ValueError(f"Tiles.fp8_matmul needs tiles of depth {FP8_GROUP}, with rising `tokens` out of {tokens}")
         first = self.matmul[0]
         if self.slices not in (1, 2, 4, 8) or self.slices > min(first.tokens, first.rows // 2):
             raise ValueError(f"Tiles.slices must be 1, 2, 4 or 8, and fit the first tile, not {self.slices!r}")
-        if self.library_from is not None and self.library_from < 2:
-            raise ValueError(f"Tiles.library_from must be None or at least 2, not {self.library_from}")
+        if self.fp8_experts and self.fp8_experts.depth != FP8_GROUP:
+            raise ValueError(f"Tiles.fp8_experts needs a depth of {FP8_GROUP}, not {self.fp8_experts.depth}")
+        int4 = [tile.tokens for tile in self.int4_matmul]
+        if int4 and int4 != tokens:
+            raise ValueError(f"Tiles.int4_matmul needs tiles of {tokens} tokens, as `matmul` has, not {int4}")
+        if self.int4_k_width not in (2, 8):
+            raise ValueError(f"Tiles.int4_k_width must be 2 or 8, not {self.int4_k_width!r}")
+        for name in ("library_from", "dequantize_from"):
+            if (least := getattr(self, name)) is not None and least < 2:
+                raise ValueError(f"Tiles.{name} must be None or at least 2, not {least}")

@@ -7,16 +7,16 @@ from typing import Any, Self
 
 from engine.plugin import Tunable
 from engine_kernels.chip import Chip
-from engine_kernels.tiles import SMALLEST_DOT, LatentTile, MatvecTile, Tiles
+from engine_kernels.tiles import SMALLEST_DOT, LatentTile, MatmulTile, MatvecTile, Tiles
 
 MANY_TOKENS = 4096
-"""At which the largest tiles are timed."""
+"""The number of tokens at which the largest tiles are timed."""
 
 _SCALED = ("rows", "columns", "depth", "queries", "keys", "warps", "programs_per_unit")
 
 
 class Tiled:
-    """A kernel that is made from its spec, its layout if it has one, and a chip."""
+    """Makes a kernel tunable. Its constructor must take its spec, its layout if it has one, and a `Chip`."""
 
     _chip: Chip
 
@@ -27,11 +27,16 @@ class Tiled:
         """For each setting, a number of tokens at which it is used."""
         raise NotImplementedError
 
+    def _current_name(self, setting: str) -> str:
+        """The setting to which a stored choice applies today."""
+        return setting
+
     def tunables(self) -> list[Tunable]:
         return [Tunable(name, tokens, self._choices(name)) for name, tokens in self._tiles_in_use().items()]
 
     def _choices(self, name: str) -> tuple[str, ...]:
-        tile, distinct = _get(self._chip.tiles, name), {self.describe(): ""}
+        tile = _get(self._chip.tiles, name)
+        distinct = {self.describe(): ""}
         for changes in _neighbours(tile):
             values = dataclasses.asdict(tile) | changes
             choice = " ".join(f"{field}={int(value)}" for field, value in values.items())
@@ -42,8 +47,10 @@ class Tiled:
     def with_tuning(self, choices: Mapping[str, str]) -> Self:
         tiles = self._chip.tiles
         try:
-            for name, choice in choices.items():
-                tile, values = _get(tiles, name), dict(word.split("=") for word in choice.split())
+            for stored_name, choice in choices.items():
+                name = self._current_name(stored_name)
+                tile = _get(tiles, name)
+                values = dict(word.split("=") for word in choice.split())
                 changes = {field: type(getattr(tile, field))(int(value)) for field, value in values.items()}
                 tiles = _put(tiles, name, dataclasses.replace(tile, **changes))
         except (AttributeError, IndexError, TypeError) as error:
@@ -65,8 +72,9 @@ def _put(tiles: Tiles, name: str, tile: Any) -> Tiles:
 
 
 def _neighbours(tile: Any) -> Iterator[dict[str, Any]]:
-    """One size doubled or halved, alone or with the warps; a stage more or less; a switch turned over."""
-    values, vector = dataclasses.asdict(tile), isinstance(tile, MatvecTile)
+    """The changes to try: a size doubled or halved, alone or with the warps; a stage more or less; a flag flipped."""
+    values = dataclasses.asdict(tile)
+    vector = isinstance(tile, MatvecTile)
     for field in (field for field in _SCALED if field in values):
         if isinstance(tile, LatentTile) and field == "queries":
             continue  # it says which models the tile is for
@@ -77,4 +85,6 @@ def _neighbours(tile: Any) -> Iterator[dict[str, Any]]:
                 if field in ("columns", "queries") or (field == "rows" and not vector):
                     yield {field: value, "warps": int(tile.warps * factor)}
     yield from ({"stages": tile.stages + step} for step in (1, -1))
+    if isinstance(tile, MatmulTile):
+        yield from ({"waves_per_eu": waves} for waves in (0, 2, 4))
     yield from ({field: not value} for field, value in values.items() if isinstance(value, bool))

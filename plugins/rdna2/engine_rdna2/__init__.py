@@ -1,12 +1,12 @@
 """AMD RDNA2 (gfx1030). The tiles have not been timed.
 
 There are no matrix instructions, only a dot product of fp16 pairs. So fp16 is the default, tiles are small
-enough to stay in registers, and large products use our own kernel as well.
+enough to stay in registers, and large GEMMs use our own kernel as well.
 """
 
 import torch
 
-from engine.plugin import Family, Target
+from engine.plugin import Family
 from engine_kernels import (
     DecodeTile,
     DeltaTile,
@@ -17,12 +17,15 @@ from engine_kernels import (
     PrefillTile,
     Tiles,
     TritonPlugin,
+    make_cards,
 )
 
 __all__ = ["plugin"]
 
 # Name, compute units, GiB, GB/s. The interpreter stands in for the first.
-_CARDS = (
+_CARDS = make_cards(
+    "gfx1030",
+    64,  # KiB of LDS
     ("V620", 72, 32, 512),
     ("W6800", 60, 32, 512),
     ("RX6900XT", 80, 16, 512),
@@ -33,17 +36,7 @@ _CARDS = (
 plugin = TritonPlugin(
     Family(
         archs=("gfx1030",),
-        cards=tuple(
-            Target(
-                name=name,
-                arch="gfx1030",
-                compute_units=units,
-                memory_bytes=gib << 30,
-                lds_bytes=64 << 10,
-                bandwidth=rate * 10**9,
-            )
-            for name, units, gib, rate in _CARDS
-        ),
+        cards=_CARDS,
         dtypes=(torch.float16,),
     ),
     Tiles(

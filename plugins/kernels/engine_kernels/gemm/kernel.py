@@ -1,5 +1,6 @@
-"""Chooses among the three ways to multiply: a few tokens, a tile of tokens, or the vendor's library."""
+"""A linear layer. By the number of tokens, it runs a GEMV, a tiled GEMM or the vendor's GEMM."""
 
+from bisect import bisect_right
 from typing import NamedTuple
 
 import torch
@@ -8,33 +9,23 @@ from torch import Tensor
 from engine.plugin import LinearKernel, LinearSpec, LinearWeights
 from engine_kernels.chip import Chip
 from engine_kernels.gemm import triton_elementwise, triton_kernels
-from engine_kernels.gemm.operand import Operand, Packed, Packing
+from engine_kernels.gemm.operand import Operand, Packed
+from engine_kernels.gemm.tiling import Tiling, plan_tilings
 from engine_kernels.launcher import launch
-from engine_kernels.tiles import MatmulTile, MatvecTile, ceil_div
+from engine_kernels.tiles import MatvecTile, ceil_div
 from engine_kernels.tuning import MANY_TOKENS, Tiled
 
-_MOST_SPLITS = 8
-_FEWEST_STEPS = 4  # of a split's loop; with fewer, its loads never overlap
-_FINISH_BLOCK = 1024
-_LONG_ROW = 1024
-_MOST_STRETCH = 4  # in tiles of the last kind; the splits' parts grow with the tokens
+_EPILOGUE_BLOCK = 1024
+_DEQUANTIZE_ROWS = 16
+_DEQUANTIZE_COLUMNS = 256
+_MOST_SCRATCH_BYTES = 2**29
 
 
 class Weights(NamedTuple):
     matrix: Packed
     bias: Tensor | None
     norm: Tensor | None
-    dealt_norm: Tensor | None
-
-
-class _Tiling(NamedTuple):
-    number: int
-    """Of the tile, among the family's."""
-    tile: MatmulTile
-    packing: Packing
-    slices: int
-    splits: int
-    most_tokens: int
+    swizzled_norm: Tensor | None
 
 
 class Linear(Tiled, LinearKernel):
@@ -45,95 +36,139 @@ class Linear(Tiled, LinearKernel):
         super().__init__(spec)
         self._chip = chip
         self._operand = operand = Operand(spec.weight_format, spec.in_features, spec.dtype, chip)
-        self.rounds_inputs, self._options = operand.packing.fp8_inputs, chip.tiles.dot_options
+        self.rounds_inputs = operand.packing.fp8_inputs
         self._epsilon = spec.norm.epsilon if spec.norm else 0.0
-        self._constants = {"OUTPUTS": spec.out_features, "GATED": spec.gated, "RESIDUAL": spec.residual}
+        self._constants = {"N": spec.out_features, "GATED": spec.gated, "RESIDUAL": spec.residual}
         self._matvec = operand.matvec_tile(spec.weight_rows, gated=spec.gated)
-        self._few = operand.few_tokens_tile(spec.weight_rows, gated=spec.gated)
-        # The library rounds its result to `dtype`, which a wider output is there to avoid.
-        suits_library = spec.output_dtype == spec.dtype and spec.weight_format.kind == "dense"
-        self._library_from = chip.tiles.library_from if suits_library else None
-        self._dies, self._matmuls = chip.dies, _plan_tiles(operand, spec, chip)
+        self._few_tokens = operand.few_tokens_tile(spec.weight_rows, gated=spec.gated)
+        self._scratch_bytes = 0
+        if spec.weight_format.kind != "dense":
+            self._scratch_bytes = spec.weight_rows * spec.in_features * spec.dtype.itemsize
+        self._library_from = self._find_library_from()
+        self._tilings = plan_tilings(operand, spec, chip)
         self.variants = self._find_variants()
-        parts = [each.most_tokens * each.splits for each in self._matmuls if each.splits > 1]
-        self.workspace_bytes = 4 * spec.weight_rows * max(parts, default=0)
+        self._paths = [self._choose_path(tokens) for tokens in self.variants]
+        partials = [each.most_tokens * each.split_k for each in self._tilings if each.split_k > 1]
+        self.workspace_bytes = 4 * spec.weight_rows * max(partials, default=0)
+        if self._library_from:
+            self.workspace_bytes = max(self.workspace_bytes, self._scratch_bytes)
 
-    def _way(self, count: int) -> MatvecTile | _Tiling | None:
-        """None is the library."""
-        if count == 1 and self._matvec:
-            return self._matvec
-        if self._few and count <= self._few.tokens:
-            return self._few
-        if self._library_from and count >= self._library_from:
+    def _find_library_from(self) -> int | None:
+        packing = self._operand.packing
+        # The vendor's GEMM rounds its result to `dtype`, which a wider output is there to avoid.
+        if self.spec.output_dtype != self.spec.dtype:
             return None
-        return next((each for each in self._matmuls if count <= each.most_tokens), self._matmuls[-1])
+        if packing.kind == "dense":
+            return self._chip.tiles.library_from
+        if packing.fp8_inputs or packing.scaled_dot or self._scratch_bytes > _MOST_SCRATCH_BYTES:
+            return None
+        return self._chip.tiles.dequantize_from
+
+    def _choose_path(self, tokens: int) -> MatvecTile | Tiling | None:
+        """How to multiply so many tokens. None is the vendor's GEMM."""
+        if tokens == 1 and self._matvec:
+            return self._matvec
+        if self._few_tokens and tokens <= self._few_tokens.tokens:
+            return self._few_tokens
+        if self._library_from and tokens >= self._library_from:
+            return None
+        return next((each for each in self._tilings if tokens <= each.most_tokens), self._tilings[-1])
 
     def _find_variants(self) -> tuple[int, ...]:
-        edges = {1, 2, self._library_from or 1, self._few.tokens + 1 if self._few else 1}
-        edges |= {each.most_tokens + 1 for each in self._matmuls}
-        return tuple(count for count in sorted(edges) if count == 1 or self._way(count) is not self._way(count - 1))
+        edges = {2, self._library_from or 2, self._few_tokens.tokens + 1 if self._few_tokens else 2}
+        edges |= {each.most_tokens + 1 for each in self._tilings}
+        return 1, *(edge for edge in sorted(edges) if self._choose_path(edge) is not self._choose_path(edge - 1))
+
+    def _path(self, tokens: int) -> MatvecTile | Tiling | None:
+        return self._paths[bisect_right(self.variants, tokens) - 1]
 
     def describe(self) -> str:
-        parts = (self._operand.packing, self._matvec, self._few, self._matmuls, self._library_from, self._options)
-        return " ".join(map(str, parts))
+        paths = (self._matvec, self._few_tokens, self._tilings, self._library_from)
+        return " ".join(map(str, (self._operand.describe(), *paths, self._chip.tiles.dot_options)))
+
+    def _current_name(self, setting: str) -> str:
+        return self._operand.current_name(setting)
 
     def _tiles_in_use(self) -> dict[str, int]:
-        used, operand = {}, self._operand
-        for count, after in zip(self.variants, (*self.variants[1:], None), strict=True):
-            most = after - 1 if after else max(count, MANY_TOKENS)
-            if isinstance(way := self._way(count), _Tiling):
-                used[f"{operand.matmul_setting}.{way.number}"] = min(most, way.tile.tokens) if after else most
-            elif way:
-                used["few_tokens" if way is self._few else operand.matvec_setting] = most
+        used = {}
+        for first, after, path in zip(self.variants, (*self.variants[1:], None), self._paths, strict=True):
+            most = after - 1 if after else max(first, MANY_TOKENS)
+            if isinstance(path, Tiling):
+                tokens = max(min(most, path.tile.tokens), first) if after else most
+                used[f"{self._operand.matmul_setting}.{path.tile_index}"] = tokens
+            elif path:
+                used["few_tokens" if path is self._few_tokens else self._operand.matvec_setting] = most
         return used
 
     def pack(self, weights: LinearWeights) -> Weights:
         norm = weights.norm if self.spec.norm else None
-        return Weights(self._operand.pack(weights.matrix), weights.bias, norm, self._operand.deal(norm, self._matvec))
+        swizzled_norm = self._operand.swizzle(norm, self._matvec)
+        return Weights(self._operand.pack(weights.matrix), weights.bias, norm, swizzled_norm)
 
     def __call__(self, x: Tensor, packed: Weights, out: Tensor) -> None:
-        way = self._way(x.shape[0])
-        if way is not None and way is self._matvec:
-            self._few_tokens(way, x, packed, packed.dealt_norm, out)
+        path = self._path(x.shape[0])
+        if path is not None and path is self._matvec:
+            self._gemv(path, x, packed, packed.swizzled_norm, out)
             return
-        x, scales = self._operand.prepare(x, packed.norm, self._epsilon)
-        if isinstance(way, _Tiling):
-            self._tiled(way, x, scales, packed, out)
-        elif way:
-            self._few_tokens(way, x, packed, None, out)
+        by_group = isinstance(path, Tiling) and path.scales_by_group
+        x, scales = self._operand.prepare(x, packed.norm, self._epsilon, scales_by_group=by_group)
+        if path is None:
+            self._library_gemm(x, packed, out)
+        elif not isinstance(path, Tiling):
+            self._gemv(path, x, packed, None, out)
+        elif path.split_k == 1:
+            self._gemm(path, x, scales, packed, out)
         else:
-            self._library(x, packed, out)
+            partials = x.new_empty(x.shape[0], path.split_k, self.spec.weight_rows, dtype=torch.float32)
+            self._gemm(path, x, scales, packed, partials)
+            self._epilogue(partials, path.split_k, packed.bias, out)
 
-    def _few_tokens(self, tile: MatvecTile, x: Tensor, packed: Weights, norm: Tensor | None, out: Tensor) -> None:
-        grid = (ceil_div(self.spec.weight_rows, tile.rows),)
-        given = (x, *packed.matrix, packed.bias, norm, out, x.shape[0])
-        constants = {"TOKENS": 1, "DEALT": self._operand.deals(tile), **self._constants, **tile.constants}
-        launch(triton_kernels.matvec, grid, *given, EPSILON=self._epsilon, PACKING=self._operand.packing, **constants)
+    def partials(self, x: Tensor, packed: Weights) -> Tensor:
+        """The result as [tokens, split-K, out_features], for a consumer that sums it.
 
-    def _tiled(self, tiling: _Tiling, x: Tensor, scales: Tensor | None, packed: Weights, out: Tensor) -> None:
-        count, width = x.shape[0], self.spec.weight_rows
-        _, tile, packing, slices, splits, _ = tiling
-        parts = out if splits == 1 else x.new_empty(count, splits, width, dtype=torch.float32)
-        grid = (ceil_div(count * slices, tile.tokens) * ceil_div(width * slices, tile.rows), splits)
-        given = (x, scales, *packed.matrix, packed.bias, parts, count)
-        constants = {**self._constants, **tile.constants, **self._options}
+        The spec must have dense weights and an fp32 output, with no bias, gate or residual.
+        """
+        path = self._path(x.shape[0])
+        split_k = path.split_k if isinstance(path, Tiling) else 1
+        result = x.new_empty(x.shape[0], split_k, self.spec.out_features, dtype=torch.float32)
+        if isinstance(path, Tiling):
+            self._gemm(path, *self._operand.prepare(x, packed.norm, self._epsilon), packed, result)
+        else:
+            self(x, packed, result[:, 0])
+        return result
+
+    def _gemv(self, tile: MatvecTile, x: Tensor, packed: Weights, norm: Tensor | None, out: Tensor) -> None:
+        launch(
+            triton_kernels.matvec,
+            (ceil_div(self.spec.weight_rows, tile.rows),),
+            *(x, *packed.matrix, packed.bias, norm, out, x.shape[0]),
+            EPSILON=self._epsilon,
+            PACKING=self._operand.packing,
+            SWIZZLED=self._operand.swizzles(tile),
+            **{"TOKENS": 1, **self._constants, **tile.constants},
+        )
+
+    def _gemm(self, tiling: Tiling, x: Tensor, scales: Tensor | None, packed: Weights, out: Tensor) -> None:
+        tokens = x.shape[0]
         launch(
             triton_kernels.matmul,
-            grid,
-            *given,
-            PACKING=packing,
-            SLICES=slices,
-            SPLITS=splits,
-            DIES=self._dies,
-            **constants,
+            (ceil_div(tokens * tiling.slices, tiling.tile.tokens) * tiling.num_pid_n, tiling.split_k),
+            *(x, scales, *packed.matrix, packed.bias, out, tokens),
+            PACKING=tiling.packing,
+            DOT=self._operand.dot,
+            SLICES=tiling.slices,
+            SPLIT_K=tiling.split_k,
+            SCALES_BY_GROUP=tiling.scales_by_group,
+            NUM_XCDS=self._chip.num_xcds,
+            **self._constants,
+            **self._chip.gemm_constants(tiling.tile),
         )
-        if splits > 1:
-            finish(parts, splits, packed.bias, out, gated=self.spec.gated, residual=self.spec.residual)
 
-    def _library(self, x: Tensor, packed: Weights, out: Tensor) -> None:
-        spec, weight = self.spec, packed.matrix[0].T
+    def _library_gemm(self, x: Tensor, packed: Weights, out: Tensor) -> None:
+        spec = self.spec
+        weight = (self._dequantize(packed.matrix) if self._scratch_bytes else packed.matrix.values).T
         if spec.gated or (spec.residual and spec.bias):
-            finish(x @ weight, 1, packed.bias, out, gated=spec.gated, residual=spec.residual)
+            self._epilogue(x @ weight, 1, packed.bias, out)
         elif spec.residual:
             out.addmm_(x, weight)
         elif packed.bias is not None:
@@ -141,39 +176,21 @@ class Linear(Tiled, LinearKernel):
         else:
             torch.mm(x, weight, out=out)
 
+    def _dequantize(self, matrix: Packed) -> Tensor:
+        spec = self.spec
+        weight = matrix.values.new_empty(spec.weight_rows, spec.in_features, dtype=spec.dtype)
+        launch(
+            triton_kernels.dequantize_weight,
+            (ceil_div(spec.weight_rows, _DEQUANTIZE_ROWS), ceil_div(spec.in_features, _DEQUANTIZE_COLUMNS)),
+            *(*matrix, weight),
+            PACKING=self._operand.packing,
+            NUM_ROWS=spec.weight_rows,
+            BLOCK_N=_DEQUANTIZE_ROWS,
+            BLOCK_K=_DEQUANTIZE_COLUMNS,
+        )
+        return weight
 
-def finish(parts: Tensor, splits: int, bias: Tensor | None, out: Tensor, *, gated: bool, residual: bool) -> None:
-    count, outputs = out.shape
-    launch(
-        triton_elementwise.finish_product,
-        (count, ceil_div(outputs, _FINISH_BLOCK)),
-        *(parts, bias, out),
-        OUTPUTS=outputs,
-        SPLITS=splits,
-        GATED=gated,
-        RESIDUAL=residual,
-        BLOCK=_FINISH_BLOCK,
-    )
-
-
-def _plan_tiles(operand: Operand, spec: LinearSpec, chip: Chip) -> list[_Tiling]:
-    """With long rows, the last tile but one goes on until the last would occupy a third of the card."""
-    *smaller, last = tiles = operand.matmul_tiles
-    sparse = chip.target.compute_units // (3 * ceil_div(spec.weight_rows, last.rows))
-    stretched = min(sparse, _MOST_STRETCH) * last.tokens if spec.in_features >= _LONG_ROW else 0
-    tilings, first, slices = [], tiles[0], chip.tiles.slices
-    if slices > 1 and (packing := operand.sliced(slices, first.depth)):
-        splits = _count_splits(first, spec.weight_rows * slices, packing.inputs, chip)
-        tilings.append(_Tiling(0, first, packing, slices, splits, first.tokens // slices))
-    for number, tile in enumerate(tiles):
-        splits = 1 if number == len(smaller) else _count_splits(tile, spec.weight_rows, spec.in_features, chip)
-        most = max(tile.tokens, stretched if number == len(smaller) - 1 else 0)
-        tilings.append(_Tiling(number, tile, operand.packing, 1, splits, most))
-    return tilings
-
-
-def _count_splits(tile: MatmulTile, rows: int, inputs: int, chip: Chip) -> int:
-    steps = ceil_div(inputs, tile.depth)
-    room = chip.target.compute_units * tile.programs_per_unit // ceil_div(rows, tile.rows)
-    most = max(min(room, steps // _FEWEST_STEPS, _MOST_SPLITS), 1)
-    return next(splits for splits in range(most, 0, -1) if steps % splits == 0)
+    def _epilogue(self, partials: Tensor, split_k: int, bias: Tensor | None, out: Tensor) -> None:
+        grid = (out.shape[0], ceil_div(self.spec.out_features, _EPILOGUE_BLOCK))
+        constants = {"SPLIT_K": split_k, "BLOCK": _EPILOGUE_BLOCK, **self._constants}
+        launch(triton_elementwise.epilogue, grid, partials, bias, out, **constants)

@@ -1,8 +1,9 @@
-"""The host's side of one weight format: packing it, fitting tiles to it, and preparing its inputs."""
+"""The host's side of one weight format: packing it, fitting tiles to it, and preparing its activations."""
 
 import dataclasses
+import pkgutil
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,144 +11,174 @@ from torch.nn import functional
 
 from engine.plugin import Matrix, WeightFormat
 from engine_kernels.chip import Chip
-from engine_kernels.gemm import triton_elementwise
+from engine_kernels.gemm import triton_dot, triton_elementwise
 from engine_kernels.launcher import launch
-from engine_kernels.tiles import FP8_DEPTH, FewTokensTile, MatmulTile, MatvecTile, ceil_div, next_power_of_two
+from engine_kernels.tiles import FP8_GROUP, FewTokensTile, MatmulTile, MatvecTile, ceil_div, next_power_of_two
 
 KINDS = ("dense", "fp8", "int4", "mxfp4")
-Packed = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 M = TypeVar("M", bound=MatvecTile)
 
 _CONVERTED_AT_ONCE = 2**26  # bytes
 _ROW_BLOCK = 2048
-_FEWEST_THREADS = 352  # on a compute unit; with fewer, nothing hides the wait for memory
+_FEWEST_THREADS = 352  # on a compute unit; with fewer, nothing hides the latency of memory
 _ROWS_WORTH_SHARING = 8  # the rows of a program share the work on x
-_MOST_WARPS, _FEWEST_STAGED_STEPS = 8, 4
+_MOST_WARPS = 8
+_FEWEST_STAGED_STEPS = 4
+_NEVER = 2**30
+
+
+class Packed(NamedTuple):
+    """A weight in the layout that `triton_weights` describes."""
+
+    values: Tensor
+    scales: Tensor | None
+    g_idx: Tensor | None
+    """For act-order weights: each column's group."""
 
 
 @dataclass(frozen=True)
 class Packing:
-    """A kernel's constants for a weight."""
+    """A weight's layout and the instructions to use on it, as a kernel's constants."""
 
     kind: str
-    inputs: int
-    each: int
+    K: int
+    pack_factor: int
     """Columns in a stored element."""
-    line: int
+    thread_columns: int
     """Columns in the 128 bits that a thread loads."""
-    row_length: int
+    row_stride: int
     """In stored elements."""
-    group: int
-    groups: int
-    unit: int
+    k_width: int
+    """Consecutive columns in a word of 4-bit codes: 8, or 2. See `Tiles.int4_k_width`."""
+    group_size: int
+    num_groups: int
+    scale_run: int
     """The largest power of two of columns that always share a scale."""
     block_rows: int
+    zero_points: bool
     fnuz: bool
     native: bool
+    """Whether the chip casts FP8 by instruction."""
     fp8_inputs: bool
+    """Whether the dot takes activations in FP8."""
+    x_left_from: int
+    """From this BLOCK_M on, x is the dot's left operand."""
     scaled_dot: bool
-    pairs: bool
-    cut: bool
+    dot2: bool
+    truncate_bf16: bool
     nvidia: bool
     slices: int = 1
-    """So many rows in turn are slices of one, and each has its own part of that one's scales."""
+    """So many consecutive rows are slices of one real row, and each has its own part of that row's scales."""
 
 
 class Operand:
-    def __init__(self, form: WeightFormat, inputs: int, dtype: torch.dtype, chip: Chip) -> None:
-        self._dtype, self._chip = dtype, chip
-        group = form.group or next_power_of_two(inputs)
-        fp8, half = form.kind == "fp8", dtype.itemsize == 2
-        whole_steps = inputs % FP8_DEPTH == 0 and (group % FP8_DEPTH == 0 or not fp8)
-        unit = 1 if form.scattered else group & -group
-        scaled_dot = form.kind == "mxfp4" and chip.tiles.scaled_dot and half and group == 32
-        each = 1 if form.kind in ("dense", "fp8") else 2 if scaled_dot else 8
-        self.packing = Packing(
-            kind=form.kind,
-            inputs=inputs,
-            each=each,
-            line={"dense": 16 // dtype.itemsize, "fp8": 16}.get(form.kind, 32),
-            row_length=ceil_div(inputs, each),
-            group=group,
-            groups=ceil_div(inputs, group),
-            unit=unit,
-            block_rows=form.block_rows,
-            fnuz=fp8 and chip.fnuz,
-            native=fp8 and chip.native_fp8,
-            fp8_inputs=(fp8 or scaled_dot) and chip.native_fp8 and form.fp8_inputs and half and whole_steps,
-            scaled_dot=scaled_dot,
-            pairs=chip.tiles.pair_dot and dtype == torch.float16 and unit > 1,
-            cut=chip.tiles.cut_bf16 and form.kind != "dense",
-            nvidia=chip.nvidia,
-        )
-        self.matvec_setting = "matvec" if form.kind == "dense" else "packed_matvec"
-        self.matmul_setting = "fp8_matmul" if self.packing.fp8_inputs else "matmul"
+    """One weight matrix's format on one chip."""
+
+    def __init__(self, form: WeightFormat, in_features: int, dtype: torch.dtype, chip: Chip) -> None:
+        self._dtype = dtype
+        self._chip = chip
         self._fp8 = torch.float8_e4m3fnuz if chip.fnuz else torch.float8_e4m3fn
+        self.packing = _choose_packing(form, in_features, dtype, chip)
+        self.matvec_setting = "matvec" if form.kind == "dense" else "packed_matvec"
+        # A family's own int4 function may count on 16-bit activations, and on groups of whole 32-column blocks.
+        plain_int4 = form.kind == "int4" and _has_whole_blocks(self.packing.scale_run, in_features, dtype)
+        self.dot: Any = triton_dot.dequantize_dot
+        """The kernels' DOT: see `triton_dot`."""
+        if plain_int4 and chip.tiles.int4_dot:
+            self.dot = pkgutil.resolve_name(chip.tiles.int4_dot)
+        self.matmul_setting = "matmul"
+        """The field of `Tiles` that has this weight's tiles."""
+        if self.packing.fp8_inputs:
+            self.matmul_setting = "fp8_matmul"
+        elif plain_int4 and chip.tiles.int4_matmul:
+            self.matmul_setting = "int4_matmul"
+
+    def describe(self) -> str:
+        return f"{self.packing} {self.dot.__name__}"
+
+    def current_name(self, setting: str) -> str:
+        """Tables that were tuned before int4 weights had tiles of their own name `matmul`'s."""
+        if self.matmul_setting == "int4_matmul" and setting.startswith("matmul."):
+            return f"int4_{setting}"
+        return setting
 
     def pack(self, matrix: Matrix) -> Packed:
-        values, scales, zero_points, groups = matrix.tensors
-        if self.packing.kind == "fp8" and scales is not None:
+        """Converts a weight, in place where it can."""
+        values = matrix.values
+        scales = matrix.scales
+        packing = self.packing
+        if packing.kind == "fp8" and scales is not None:
             values = values.view(torch.uint8)
-            if self.packing.fnuz and not values.is_meta:
+            if packing.fnuz and not values.is_meta:
                 # The same bits mean half as much in e4m3fnuz, and those of -0 mean NaN.
                 for part in values.view(-1).split(_CONVERTED_AT_ONCE):
                     part.masked_fill_(part == 0x80, 0)
                 scales = scales * 2
-            if self.packing.native:
+            if packing.native:
                 values = values.view(self._fp8)
-        elif self.packing.each == 8:
-            values = _in_words(values, floats=self.packing.kind == "mxfp4")
-        return values, scales, zero_points, groups
+        elif packing.pack_factor == 8:
+            values = _pack_words(values, packing)
+        if packing.kind == "int4" and scales is not None:
+            if matrix.zero_points is not None:
+                scales = scales.float().view(torch.int32) + 16 & ~31 | matrix.zero_points
+            elif packing.group_size >= 128:
+                scales = scales.float()  # a step may need one scale a row, and loads under 4 bytes are not prefetched
+        return Packed(values, scales, matrix.groups)
 
-    def sliced(self, slices: int, depth: int) -> Packing | None:
+    def sliced(self, slices: int, block_k: int) -> Packing | None:
         """The same weight, seen as `slices` times as many rows. None unless those hold whole steps and groups."""
         whole = self.packing
-        inputs, grouped = whole.inputs // slices, whole.groups > 1
-        if whole.inputs % (slices * depth) or whole.unit == 1 or (grouped and inputs % whole.group):
+        length = whole.K // slices
+        grouped = whole.num_groups > 1
+        if whole.K % (slices * block_k) or whole.scale_run == 1 or (grouped and length % whole.group_size):
             return None
-        shorter = dataclasses.replace(whole, inputs=inputs, row_length=whole.row_length // slices)
+        shorter = dataclasses.replace(whole, K=length, row_stride=whole.row_stride // slices)
         if grouped:
-            return dataclasses.replace(shorter, groups=whole.groups // slices, slices=slices)
+            return dataclasses.replace(shorter, num_groups=whole.num_groups // slices, slices=slices)
         return dataclasses.replace(shorter, block_rows=whole.block_rows * slices)
 
-    def deals(self, tile: MatvecTile) -> bool:
-        """Whether each thread loads its own part of x. It pays if that is long, and no other thread has the same."""
-        packing, threads = self.packing, tile.warps * self._chip.lanes
+    def swizzles(self, tile: MatvecTile) -> bool:
+        """Whether each thread of a GEMV loads its own part of x. That pays if no other thread has the same part."""
+        packing = self.packing
         if packing.kind == "dense" or isinstance(tile, FewTokensTile):
             return False
-        return packing.inputs % packing.line == 0 and tile.columns >= packing.line * threads
+        threads = tile.warps * self._chip.lanes
+        return packing.K % packing.thread_columns == 0 and tile.columns >= packing.thread_columns * threads
 
-    def deal(self, gains: Tensor | None, tile: MatvecTile | None) -> Tensor | None:
-        """A norm's gains for the tile: the first four of each thread's, then the next four, so that loads coalesce."""
-        if gains is None or tile is None or not self.deals(tile):
-            return gains
-        return gains.view(-1, self.packing.line // 4, 4).transpose(0, 1).flatten()
+    def swizzle(self, norm_weight: Tensor | None, tile: MatvecTile | None) -> Tensor | None:
+        """A norm weight in the order in which a GEMV's loads coalesce: each thread's first four, then its next four."""
+        if norm_weight is None or tile is None or not self.swizzles(tile):
+            return norm_weight
+        return norm_weight.view(-1, self.packing.thread_columns // 4, 4).transpose(0, 1).flatten()
 
     def matvec_tile(self, weight_rows: int, *, gated: bool) -> MatvecTile | None:
-        """None if the weight is packed for matrix instructions alone."""
-        tiles, kind = self._chip.tiles, self.packing.kind
+        """The GEMV tile for one token. None if the weight is packed for matrix instructions alone."""
+        tiles = self._chip.tiles
+        kind = self.packing.kind
         tile = tiles.matvec if kind == "dense" else tiles.packed_matvec
         if kind in ("fp8", "mxfp4"):
             tile = dataclasses.replace(tile, rows=max(tile.rows // 2, 1), stages=1)
         return self._fitted(tile, weight_rows, gated)
 
     def few_tokens_tile(self, weight_rows: int, *, gated: bool) -> FewTokensTile | None:
-        tile, kind = self._chip.tiles.few_tokens, self.packing.kind
-        # Without `pair_dot`, decoding a weight and then multiplying it by each token takes longer than reading it.
-        if tile is None or (kind != "dense" and not self.packing.pairs):
+        tile = self._chip.tiles.few_tokens
+        # Without `pair_dot`, unpacking a weight and then multiplying it by each token takes longer than reading it.
+        if tile is None or (self.packing.kind != "dense" and not self.packing.dot2):
             return None
         return self._fitted(tile, weight_rows, gated)
 
     def _fitted(self, tile: M, weight_rows: int, gated: bool) -> M | None:
-        """Keeps the family's size, in a shape that wastes little at the end of a row and occupies the card."""
+        """A GEMV tile of the family's size, in a shape that wastes little at the end of a row and fills the GPU."""
         if self.packing.scaled_dot:
             return None
-        inputs, rows, warps = self.packing.inputs, tile.rows, tile.warps
+        inputs = self.packing.K
+        rows = tile.rows
+        warps = tile.warps
         columns = max(min(tile.columns, next_power_of_two(inputs)), 32)
         while columns > 256 and not _wastes_little(inputs, columns):
             columns //= 2
         rows = min(rows * tile.columns // columns, 64)
-        if self.packing.unit == 1:  # each weight then has a scale and a sum of its own in registers
+        if self.packing.scale_run == 1:  # each weight then has a scale and a sum of its own in registers
             rows = min(rows, warps)
         while weight_rows * warps * self._chip.lanes < _FEWEST_THREADS * rows * self._chip.target.compute_units:
             if rows <= _ROWS_WORTH_SHARING and warps < _MOST_WARPS and _wastes_little(inputs, 2 * columns):
@@ -161,61 +192,147 @@ class Operand:
 
     @property
     def matmul_tiles(self) -> list[MatmulTile]:
-        if self.packing.fp8_inputs:
-            return list(self._chip.tiles.fp8_matmul)
-        more = 1 if self.packing.kind == "dense" else 2  # programs, to decode while others wait
+        """The family's tiles for this weight, by rising `tokens`."""
+        tiles = self._chip.tiles
+        if self.matmul_setting == "fp8_matmul":
+            return list(tiles.fp8_matmul)
+        if self.matmul_setting == "int4_matmul":
+            return [self._dividing_k(tile) for tile in tiles.int4_matmul]
+        more = 1 if self.packing.kind == "dense" else 2  # programs, to dequantize while others wait for memory
         return [
-            dataclasses.replace(tile, depth=self._depth(tile), programs_per_unit=more * tile.programs_per_unit)
-            for tile in self._chip.tiles.matmul
+            dataclasses.replace(tile, depth=self._block_k(tile), programs_per_unit=more * tile.programs_per_unit)
+            for tile in tiles.matmul
         ]
 
-    def _depth(self, tile: MatmulTile) -> int:
-        least = 64 if self.packing.scaled_dot else 16
-        if self.packing.each > 1 and self.packing.unit > 1 and tile is self._chip.tiles.matmul[0]:
+    @property
+    def expert_tiles(self) -> dict[str, MatmulTile]:
+        """The same for an expert's weight, each under the name of its setting."""
+        named = {f"{self.matmul_setting}.{index}": tile for index, tile in enumerate(self.matmul_tiles)}
+        tiles = self._chip.tiles
+        if self.matmul_setting == "fp8_matmul" and tiles.fp8_experts:
+            named.popitem()
+            named["fp8_experts"] = tiles.fp8_experts
+        elif self.matmul_setting == "int4_matmul" and tiles.int4_experts:
+            named.popitem()
+            named["int4_experts"] = self._dividing_k(tiles.int4_experts)
+        return named
+
+    def _dividing_k(self, tile: MatmulTile) -> MatmulTile:
+        """An int4 tile whose BLOCK_K divides K, if one of at least 64 does."""
+        block_k = tile.depth
+        while block_k > 64 and self.packing.K % block_k:
+            block_k //= 2
+        return dataclasses.replace(tile, depth=max(block_k, 32))
+
+    def _block_k(self, tile: MatmulTile) -> int:
+        packing = self.packing
+        least = 32 if packing.k_width == 2 else 16
+        if packing.scaled_dot:
+            least = 64
+        if packing.pack_factor > 1 and packing.scale_run > 1 and tile is self._chip.tiles.matmul[0]:
             least = 64  # or a thread has less than 128 bits to load
         return max(tile.depth * 2 // self._dtype.itemsize, least)
 
     def prepare(
-        self, x: Tensor, norm: Tensor | None = None, epsilon: float = 0.0, *, keep: Tensor | None = None
+        self,
+        x: Tensor,
+        norm_weight: Tensor | None = None,
+        epsilon: float = 0.0,
+        *,
+        normed: Tensor | None = None,
+        counters: Tensor | None = None,
+        scales_by_group: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """A tiled product's input and, if that is FP8, its scales. `keep` also gets it, not rounded to FP8."""
-        (count, width), codes, scales = x.shape, None, None
+        """A tiled GEMM's activations and, if they are FP8, their scales.
+
+        `normed` also gets them, not quantized. `counters`, a power of two of them, are zeroed in the same launch.
+        """
+        tokens, width = x.shape
+        quantized = scales = None
         if self.packing.fp8_inputs:
-            codes = torch.empty_like(x, dtype=self._fp8)
-            scales = x.new_empty(count, width // FP8_DEPTH, dtype=torch.float32)
-        elif norm is None:
+            result = quantized = torch.empty_like(x, dtype=self._fp8)
+            scales = x.new_empty(tokens, width // FP8_GROUP, dtype=torch.float32)
+        elif norm_weight is None:
             return x, None
-        elif keep is None:
-            keep = torch.empty_like(x, dtype=self._dtype)
-        block = next_power_of_two(width) if norm is not None else min(next_power_of_two(width), _ROW_BLOCK)
+        else:
+            result = normed = torch.empty_like(x, dtype=self._dtype) if normed is None else normed
+        block = next_power_of_two(width)
+        if norm_weight is None:
+            block = min(block, _ROW_BLOCK)
         launch(
             triton_elementwise.prepare_input,
-            (count, ceil_div(width, block)),
-            *(x, norm, keep, codes, scales),
+            (tokens, ceil_div(width, block)),
+            *(x, norm_weight, normed, quantized, scales, counters),
             EPSILON=epsilon,
-            WIDTH=width,
+            K=width,
             BLOCK=block,
-            GROUP=FP8_DEPTH,
-            LARGEST=torch.finfo(self._fp8).max,
+            GROUP_SIZE=FP8_GROUP,
+            FNUZ=self._chip.fnuz,
+            SCALES_BY_GROUP=scales_by_group,
+            NUM_COUNTERS=0 if counters is None else counters.shape[0],
             num_warps=min(max(block // 512, 1), 8),
         )
-        return next(each for each in (codes, keep) if each is not None), scales
+        return result, scales
+
+
+def _choose_packing(form: WeightFormat, in_features: int, dtype: torch.dtype, chip: Chip) -> Packing:
+    tiles = chip.tiles
+    fp8 = form.kind == "fp8"
+    half = dtype.itemsize == 2
+    group_size = form.group or next_power_of_two(in_features)
+    scale_run = 1 if form.scattered else group_size & -group_size
+    scaled_dot = form.kind == "mxfp4" and tiles.scaled_dot and half and group_size == 32
+    whole_steps = in_features % FP8_GROUP == 0 and (group_size % FP8_GROUP == 0 or not fp8)
+    fp8_inputs = (fp8 or scaled_dot) and chip.native_fp8 and form.fp8_inputs and half and whole_steps
+    pack_factor = 1
+    if form.kind in ("int4", "mxfp4"):
+        pack_factor = 2 if scaled_dot else 8
+    reorderable = form.kind == "int4" and _has_whole_blocks(scale_run, in_features, dtype)
+    return Packing(
+        kind=form.kind,
+        K=in_features,
+        pack_factor=pack_factor,
+        thread_columns={"dense": 16 // dtype.itemsize, "fp8": 16}.get(form.kind, 32),
+        row_stride=ceil_div(in_features, pack_factor),
+        k_width=tiles.int4_k_width if reorderable else 8,
+        group_size=group_size,
+        num_groups=ceil_div(in_features, group_size),
+        scale_run=scale_run,
+        block_rows=form.block_rows,
+        zero_points=form.zero_points,
+        fnuz=(fp8 or fp8_inputs) and chip.fnuz,
+        native=fp8 and chip.native_fp8,
+        fp8_inputs=fp8_inputs,
+        x_left_from=64 if form.kind == "dense" or (fp8 and fp8_inputs) else _NEVER,
+        scaled_dot=scaled_dot,
+        dot2=tiles.pair_dot and dtype == torch.float16 and scale_run > 1,
+        truncate_bf16=tiles.cut_bf16 and form.kind != "dense",
+        nvidia=chip.nvidia,
+    )
+
+
+def _has_whole_blocks(scale_run: int, in_features: int, dtype: torch.dtype) -> bool:
+    return dtype.itemsize == 2 and scale_run >= 32 and in_features % 32 == 0
 
 
 def _wastes_little(inputs: int, columns: int) -> bool:
     return -inputs % columns <= inputs // 7
 
 
-def _in_words(values: Tensor, *, floats: bool) -> Tensor:
-    """From bytes of two neighbours to words of eight, as `device.weights` describes them."""
+def _pack_words(values: Tensor, packing: Packing) -> Tensor:
+    """From bytes of two neighbouring columns to words of eight, as `triton_weights` describes them."""
     if spare := -values.shape[-1] % 4:
         values = functional.pad(values, (0, spare))
     words = values.view(torch.int32)
-    for part in () if words.is_meta else words.view(-1).split(_CONVERTED_AT_ONCE // 4):
+    if words.is_meta:
+        return words
+    for part in words.view(-1).split(_CONVERTED_AT_ONCE // 4):
+        codes = part.view(torch.uint8)
+        if packing.k_width == 2:
+            codes.copy_(codes.view(-1, 4, 4).transpose(1, 2).flatten())
         for distance, mask in ((4, 0x00F000F0), (8, 0x0000FF00)):
             difference = (part ^ part >> distance) & mask
             part ^= difference | difference << distance
-        if floats:
-            codes = part.view(torch.uint8)
+        if packing.kind == "mxfp4":
             codes.copy_(codes & 0x70 | (codes & 7) << 1 | (codes & 8) << 4 | codes >> 7)
     return words

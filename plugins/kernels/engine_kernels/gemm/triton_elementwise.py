@@ -1,88 +1,104 @@
-"""Kernels that work along a token's row: the norm before a product, and whatever follows one."""
+"""Row-wise kernels around a GEMM: RMSNorm and FP8 quantization before it, and the epilogue after it."""
 
 import triton
 import triton.language as tl
 
 
 @triton.jit
+def quantize_rows(values: tl.tensor, FNUZ: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """From fp32 [rows, columns] to FP8, and a scale for each row."""
+    FP8_MAX: tl.constexpr = 240.0 if FNUZ else 448.0
+    scales = tl.maximum(tl.max(tl.abs(values), 1), 1e-20) / FP8_MAX
+    scaled = tl.clamp(values * (1 / scales)[:, None], -FP8_MAX, FP8_MAX)
+    return scaled.to(tl.float8e4b8 if FNUZ else tl.float8e4nv), scales
+
+
+@triton.jit
 def prepare_input(
     x: tl.tensor,
-    gains: tl.tensor,
+    norm_weight: tl.tensor,
     out: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
+    out_fp8: tl.tensor,
+    out_scales: tl.tensor,
+    counters: tl.tensor,
     EPSILON: tl.constexpr,
-    WIDTH: tl.constexpr,
+    K: tl.constexpr,
     BLOCK: tl.constexpr,
-    GROUP: tl.constexpr,
-    LARGEST: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    FNUZ: tl.constexpr,
+    SCALES_BY_GROUP: tl.constexpr,
+    NUM_COUNTERS: tl.constexpr,
 ) -> None:
-    """Normalises x [tokens, WIDTH] if there are `gains`; a program then holds a whole row, and reads it once.
+    """RMSNorm and FP8 quantization of x [tokens, K]. With a `norm_weight`, a program holds a whole row.
 
-    The result goes to `out`, and to `codes` in FP8 with a scale for each GROUP columns. Either may be None.
+    The result goes to `out`, and to `out_fp8` with a scale for each GROUP_SIZE columns. Either may be None. The
+    scales are [tokens, groups], or [groups, tokens] if SCALES_BY_GROUP. Any `counters` are zeroed, to spare a launch.
     """
-    token, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    places, inside = token * WIDTH + columns, columns < WIDTH
-    values = tl.load(x + places, inside, 0).to(tl.float32)
-    if gains is not None:
-        own = tl.load(gains + columns, inside, 0)  # before the sum, whose barrier no load is moved across
-        values *= tl.rsqrt(tl.sum(values * values) / WIDTH + EPSILON) * own
+    token = tl.program_id(0)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    offsets = token * K + columns
+    mask = columns < K
+    values = tl.load(x + offsets, mask, 0).to(tl.float32)
+    if norm_weight is not None:
+        weight = tl.load(norm_weight + columns, mask, 0)  # before the sum, whose barrier no load is moved across
+        values *= tl.rsqrt(tl.sum(values * values) / K + EPSILON) * weight
     if out is not None:
-        tl.store(out + places, values, inside)
-    if codes is not None:
-        grouped = tl.reshape(values, (BLOCK // GROUP, GROUP))
-        scale = tl.maximum(tl.max(tl.abs(grouped), 1), 1e-20) / LARGEST
-        groups = tl.program_id(1) * (BLOCK // GROUP) + tl.arange(0, BLOCK // GROUP)
-        tl.store(scales + token * (WIDTH // GROUP) + groups, scale, groups < WIDTH // GROUP)
-        rounded = tl.clamp(grouped * (1 / scale)[:, None], -LARGEST, LARGEST)
-        tl.store(codes + places, tl.reshape(rounded, BLOCK), inside)
+        tl.store(out + offsets, values, mask)
+    if out_fp8 is not None:
+        quantized, scales = quantize_rows(tl.reshape(values, (BLOCK // GROUP_SIZE, GROUP_SIZE)), FNUZ)
+        groups = tl.program_id(1) * (BLOCK // GROUP_SIZE) + tl.arange(0, BLOCK // GROUP_SIZE)
+        places = groups * tl.num_programs(0) + token if SCALES_BY_GROUP else token * (K // GROUP_SIZE) + groups
+        tl.store(out_scales + places, scales, groups < K // GROUP_SIZE)
+        tl.store(out_fp8 + offsets, tl.reshape(quantized, BLOCK), mask)
+    if counters is not None:
+        tl.store(counters + tl.arange(0, NUM_COUNTERS), 0, token == 0)
 
 
 @triton.jit
-def gate(gates: tl.tensor, ups: tl.tensor) -> tl.tensor:
-    return gates / (1 + tl.exp(-gates)) * ups
+def silu_and_mul(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    return gate / (1 + tl.exp(-gate)) * up
 
 
 @triton.jit
-def emit(pointers: tl.tensor, values: tl.tensor, inside: tl.tensor, RESIDUAL: tl.constexpr) -> None:
+def store_output(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, RESIDUAL: tl.constexpr) -> None:
+    """Stores the values, or with RESIDUAL adds them to what is there."""
     if RESIDUAL:
-        values += tl.load(pointers, inside, 0).to(tl.float32)
-    tl.store(pointers, values, inside)
+        values += tl.load(pointers, mask, 0).to(tl.float32)
+    tl.store(pointers, values, mask)
 
 
 @triton.jit
-def _summed(
-    parts: tl.tensor, bias: tl.tensor, columns: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr, SPLITS: tl.constexpr
-) -> tl.tensor:
-    total = tl.load(parts + columns, inside, 0).to(tl.float32)
-    for split in tl.static_range(1, SPLITS):
-        total += tl.load(parts + split * WIDTH + columns, inside, 0).to(tl.float32)
-    if bias is not None:
-        total += tl.load(bias + columns, inside, 0).to(tl.float32)
+def sum_partials(pointers: tl.tensor, mask: tl.tensor, STRIDE: tl.constexpr, SPLIT_K: tl.constexpr) -> tl.tensor:
+    """The sum of split-K partial results, in a fixed order, so that it is deterministic."""
+    total = tl.load(pointers, mask, 0).to(tl.float32)
+    for split in tl.static_range(1, SPLIT_K):
+        total += tl.load(pointers + split * STRIDE, mask, 0).to(tl.float32)
     return total
 
 
 @triton.jit
-def finish_product(
-    parts: tl.tensor,
+def epilogue(
+    partials: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    SPLITS: tl.constexpr,
+    N: tl.constexpr,
+    SPLIT_K: tl.constexpr,
     GATED: tl.constexpr,
     RESIDUAL: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Sums parts [tokens, SPLITS, weight rows] and applies the epilogue, into out [tokens, OUTPUTS].
-
-    The parts are summed in a fixed order, not by atomics, so that results repeat exactly.
-    """
-    WIDTH: tl.constexpr = OUTPUTS * (1 + GATED)
+    """Sums partials [tokens, SPLIT_K, weight rows] and applies bias, gate and residual, into out [tokens, N]."""
+    WIDTH: tl.constexpr = N * (1 + GATED)
     token = tl.program_id(0)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < OUTPUTS
-    parts += token * (SPLITS * WIDTH)
-    values = _summed(parts, bias, columns, inside, WIDTH, SPLITS)
+    mask = columns < N
+    partials += token * (SPLIT_K * WIDTH)
+    values = sum_partials(partials + columns, mask, WIDTH, SPLIT_K)
+    if bias is not None:
+        values += tl.load(bias + columns, mask, 0).to(tl.float32)
     if GATED:
-        values = gate(values, _summed(parts, bias, OUTPUTS + columns, inside, WIDTH, SPLITS))
-    emit(out + token * OUTPUTS + columns, values, inside, RESIDUAL)
+        up = sum_partials(partials + N + columns, mask, WIDTH, SPLIT_K)
+        if bias is not None:
+            up += tl.load(bias + N + columns, mask, 0).to(tl.float32)
+        values = silu_and_mul(values, up)
+    store_output(out + token * N + columns, values, mask, RESIDUAL)

@@ -1,134 +1,167 @@
-"""Dense layers' products. x is [tokens, inputs] and out [tokens, OUTPUTS]."""
+"""The GEMMs of a linear layer. x is [M, K], the weight [N, K] or gated [2 × N, K], and out [M, N]."""
 
 import triton
 import triton.language as tl
 
-from engine_kernels.gemm.triton_elementwise import emit, gate
-from engine_kernels.gemm.triton_gemv import row_sums
-from engine_kernels.gemm.triton_order import by_die
-from engine_kernels.gemm.triton_tile import tile_sums
-from engine_kernels.gemm.triton_weights import weight_rows
+from engine_kernels.gemm.triton_dot import dequantize, gemm_tile
+from engine_kernels.gemm.triton_elementwise import silu_and_mul, store_output
+from engine_kernels.gemm.triton_gemv import gemv_rows
+from engine_kernels.gemm.triton_order import remap_xcd
+from engine_kernels.gemm.triton_weights import load_scale_tile, load_weights, weight_rows
+
+_GROUP_M = tl.constexpr(8)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["M"])
 def matvec(
     x: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
-    zeros: tl.tensor,
-    groups: tl.tensor,
+    g_idx: tl.tensor,
     bias: tl.tensor,
-    norm: tl.tensor,
+    norm_weight: tl.tensor,
     out: tl.tensor,
-    count: tl.tensor,
+    M: tl.tensor,
     EPSILON: tl.constexpr,
     PACKING: tl.constexpr,
-    OUTPUTS: tl.constexpr,
+    N: tl.constexpr,
     GATED: tl.constexpr,
     RESIDUAL: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
-    DEALT: tl.constexpr,
+    SWIZZLED: tl.constexpr,
 ) -> None:
-    """Up to TOKENS tokens. Many small programs each read a few whole rows, which keeps the memory system full."""
-    EACH: tl.constexpr = ROWS // 2 if GATED else ROWS
-    rows, tokens = weight_rows(tl.program_id(0), OUTPUTS, GATED, ROWS), tl.arange(0, TOKENS)
-    outputs = tl.program_id(0) * EACH + tl.arange(0, EACH)[None, :]
-    places, real = out + tokens[:, None] * OUTPUTS + outputs, (tokens[:, None] < count) & (outputs < OUTPUTS)
-    held = tl.load(places, real, 0).to(tl.float32) if RESIDUAL else 0.0  # now, so that the wait for it is hidden
+    """A GEMV for up to TOKENS tokens. Many small programs each read ROWS whole rows, which keeps memory busy."""
+    OUTPUTS: tl.constexpr = ROWS // 2 if GATED else ROWS
+    rows = weight_rows(tl.program_id(0), N, GATED, ROWS)
+    tokens = tl.arange(0, TOKENS)
+    outputs = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
+    out_ptrs = out + tokens[:, None] * N + outputs
+    mask = (tokens[:, None] < M) & (outputs < N)
+    residual = tl.load(out_ptrs, mask, 0).to(tl.float32) if RESIDUAL else 0.0  # early, to hide its latency
     if TOKENS > 1:
-        tokens = tl.minimum(tokens, count - 1)
-    result = row_sums(x, tokens, norm, values, scales, zeros, groups, rows, EPSILON, PACKING, COLUMNS, STAGES, DEALT)
+        tokens = tl.minimum(tokens, M - 1)
+    result = gemv_rows(x, tokens, norm_weight, values, scales, g_idx, rows, EPSILON, PACKING, COLUMNS, STAGES, SWIZZLED)
     if bias is not None:
         result += tl.load(bias + rows).to(tl.float32)[None, :]
     if GATED:
-        gates, ups = tl.split(tl.reshape(result, (TOKENS, EACH, 2)))
-        final = gate(gates, ups)
+        gate, up = tl.split(tl.reshape(result, (TOKENS, OUTPUTS, 2)))
+        final = silu_and_mul(gate, up)
     else:
         final = result
-    tl.store(places, final + held if RESIDUAL else final, real)
+    tl.store(out_ptrs, final + residual if RESIDUAL else final, mask)
 
 
 @triton.jit
-def _sum_slices(products: tl.tensor, SLICES: tl.constexpr) -> tl.tensor:
-    """From every slice of a token times every slice of a row, to the sums of those that belong together."""
-    own = tl.arange(0, products.shape[0])[:, None] % SLICES == tl.arange(0, products.shape[1])[None, :] % SLICES
-    SHAPE: tl.constexpr = (products.shape[0] // SLICES, SLICES, products.shape[1] // SLICES, SLICES)
-    return tl.sum(tl.sum(tl.reshape(tl.where(own, products, 0), SHAPE), 3), 1)
+def _sum_slices(acc: tl.tensor, SLICES: tl.constexpr) -> tl.tensor:
+    """acc has every slice of a token times every slice of a row. Sums those where the two are the same slice."""
+    same = tl.arange(0, acc.shape[0])[:, None] % SLICES == tl.arange(0, acc.shape[1])[None, :] % SLICES
+    SHAPE: tl.constexpr = (acc.shape[0] // SLICES, SLICES, acc.shape[1] // SLICES, SLICES)
+    return tl.sum(tl.sum(tl.reshape(tl.where(same, acc, 0), SHAPE), 3), 1)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["M"])
 def matmul(
     x: tl.tensor,
     x_scales: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
-    zeros: tl.tensor,
-    groups: tl.tensor,
+    g_idx: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
-    count: tl.tensor,
+    M: tl.tensor,
     PACKING: tl.constexpr,
-    OUTPUTS: tl.constexpr,
+    DOT: tl.constexpr,
+    N: tl.constexpr,
     GATED: tl.constexpr,
     RESIDUAL: tl.constexpr,
-    SPLITS: tl.constexpr,
+    SPLIT_K: tl.constexpr,
     SLICES: tl.constexpr,
-    DIES: tl.constexpr,
-    TOKENS: tl.constexpr,
-    ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    SCALES_BY_GROUP: tl.constexpr,
+    NUM_XCDS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+    HALVES: tl.constexpr,
 ) -> None:
-    """`count` tokens. With SPLITS > 1, out holds `finish_product`'s parts.
+    """A tiled GEMM. With SPLIT_K > 1, out is [M, SPLIT_K, weight rows] in fp32, for `epilogue` to sum.
 
-    A small batch has too few tiles to occupy a card, so the inputs are split among programs as well. A batch that
-    leaves most of a tile spare has a cheaper way: each row of x and of the weight counts as SLICES shorter rows, which
-    is what PACKING then describes. The dot does no more work, and a program has all the parts of its sums.
+    A small batch has too few tiles to fill the GPU, hence split-K. A batch that leaves most of a tile empty has a
+    cheaper way: each row of x and of the weight counts as SLICES shorter rows, which is what PACKING then describes.
+    The dot does no more work, and a program holds all the parts of its sums.
+
+    FP8 x has x_scales [M, groups] or, if SCALES_BY_GROUP, [groups, M], where a tall tile's loads coalesce.
     """
-    OWN_TOKENS: tl.constexpr = TOKENS // SLICES
-    OWN_ROWS: tl.constexpr = ROWS // SLICES
-    EVEN: tl.constexpr = PACKING.inputs % (DEPTH * SPLITS) == 0
-    SPAN: tl.constexpr = (PACKING.inputs + DEPTH * SPLITS - 1) // (DEPTH * SPLITS) * DEPTH
-    ROW_TILES: tl.constexpr = (OUTPUTS * (1 + GATED) + OWN_ROWS - 1) // OWN_ROWS
-    # Programs that run together cover a compact patch of the result, and so share their reads.
-    program, split = by_die(tl.program_id(0), tl.num_programs(0), DIES), tl.program_id(1)
-    token_tiles = tl.cdiv(count, OWN_TOKENS)
-    token_tile, row_tile = tl.swizzle2d(program // ROW_TILES, program % ROW_TILES, token_tiles, ROW_TILES, 8)
-    rows = weight_rows(row_tile, OUTPUTS, GATED, OWN_ROWS, SLICES) * SLICES + tl.arange(0, ROWS) % SLICES
-    lines = token_tile * TOKENS + tl.arange(0, TOKENS)
-    result = tile_sums(
+    OWN_M: tl.constexpr = BLOCK_M // SLICES
+    OWN_N: tl.constexpr = BLOCK_N // SLICES
+    EVEN_K: tl.constexpr = PACKING.K % (BLOCK_K * SPLIT_K) == 0
+    K_SPAN: tl.constexpr = (PACKING.K + BLOCK_K * SPLIT_K - 1) // (BLOCK_K * SPLIT_K) * BLOCK_K
+    NUM_PID_N: tl.constexpr = (N * (1 + GATED) + OWN_N - 1) // OWN_N
+    # Programs that run together cover a compact patch of the result, and so share their reads in L2.
+    pid = remap_xcd(tl.program_id(0), tl.num_programs(0), NUM_XCDS)
+    pid_m, pid_n = tl.swizzle2d(pid // NUM_PID_N, pid % NUM_PID_N, tl.cdiv(M, OWN_M), NUM_PID_N, _GROUP_M)
+    split = tl.program_id(1)
+    rows = weight_rows(pid_n, N, GATED, OWN_N, SLICES) * SLICES + tl.arange(0, BLOCK_N) % SLICES
+    x_rows = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)
+    clamped = tl.minimum(x_rows, M * SLICES - 1)
+    result = gemm_tile(
         x,
-        x_scales,
-        tl.minimum(lines, count * SLICES - 1),
-        lines < count * SLICES,
+        None if x_scales is None else x_scales + clamped * (1 if SCALES_BY_GROUP else PACKING.K // BLOCK_K),
+        M if SCALES_BY_GROUP else 1,
+        clamped,
+        x_rows < M * SLICES,
         values,
         scales,
-        zeros,
-        groups,
+        g_idx,
         rows,
-        split * SPAN,
+        split * K_SPAN,
         PACKING,
-        OUTPUTS,
+        DOT,
+        N,
         GATED,
-        SPAN,
-        DEPTH,
-        EVEN,
+        K_SPAN,
+        BLOCK_K,
+        EVEN_K,
+        STAGES,
+        HALVES and SLICES == 1,
     )
     if SLICES > 1:
         result = _sum_slices(result, SLICES)
-    if bias is not None and SPLITS == 1:
-        result += tl.load(bias + weight_rows(row_tile, OUTPUTS, GATED, OWN_ROWS)).to(tl.float32)[None, :]
+    if bias is not None and SPLIT_K == 1:
+        result += tl.load(bias + weight_rows(pid_n, N, GATED, OWN_N)).to(tl.float32)[None, :]
     if GATED:
-        result, ups = tl.split(tl.reshape(result, (OWN_TOKENS, OWN_ROWS // 2, 2)))
-    tokens = token_tile * OWN_TOKENS + tl.arange(0, OWN_TOKENS)
-    outputs = row_tile * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
-    real = (tokens[:, None] < count) & (outputs < OUTPUTS)
-    if SPLITS > 1:
-        parts = out + (tokens[:, None] * SPLITS + split) * (OUTPUTS * (1 + GATED)) + outputs
-        tl.store(parts, result, real)
+        result, up = tl.split(tl.reshape(result, (OWN_M, OWN_N // 2, 2)))
+    tokens = pid_m * OWN_M + tl.arange(0, OWN_M)
+    outputs = pid_n * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
+    mask = (tokens[:, None] < M) & (outputs < N)
+    if SPLIT_K > 1:
+        partials = out + (tokens[:, None] * SPLIT_K + split) * (N * (1 + GATED)) + outputs
+        tl.store(partials, result, mask)
         if GATED:
-            tl.store(parts + OUTPUTS, ups, real)
+            tl.store(partials + N, up, mask)
     else:
-        emit(out + tokens[:, None] * OUTPUTS + outputs, gate(result, ups) if GATED else result, real, RESIDUAL)
+        store_output(out + tokens[:, None] * N + outputs, silu_and_mul(result, up) if GATED else result, mask, RESIDUAL)
+
+
+@triton.jit
+def dequantize_weight(
+    values: tl.tensor,
+    scales: tl.tensor,
+    g_idx: tl.tensor,
+    out: tl.tensor,
+    PACKING: tl.constexpr,
+    NUM_ROWS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """Writes a whole weight to out [NUM_ROWS, K] in 16 bits, for the vendor's GEMM."""
+    k = tl.program_id(1) * BLOCK_K
+    rows = weight_rows(tl.program_id(0), NUM_ROWS, False, BLOCK_N)[:, None]
+    stored_scales = load_scale_tile(scales, g_idx, tl.reshape(rows, BLOCK_N), k, PACKING, BLOCK_K)
+    weights = load_weights(values + rows * PACKING.row_stride, k, PACKING, BLOCK_K, PACKING.K % BLOCK_K == 0, True)
+    columns = k + tl.arange(0, BLOCK_K)[None, :]
+    tile = dequantize(weights, stored_scales, out.dtype.element_ty, PACKING)
+    tl.store(out + rows * PACKING.K + columns, tile, columns < PACKING.K)

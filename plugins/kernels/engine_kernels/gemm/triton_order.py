@@ -1,18 +1,18 @@
-"""The order in which programs take their work."""
+"""The order in which programs take their tiles."""
 
 import triton
 import triton.language as tl
 
 
 @triton.jit
-def by_die(program: tl.tensor, programs: tl.tensor, DIES: tl.constexpr) -> tl.tensor:
-    """Renumbers the first `programs` so that each die gets an unbroken run of them.
+def remap_xcd(pid: tl.tensor, num_programs: tl.tensor, NUM_XCDS: tl.constexpr) -> tl.tensor:
+    """Renumbers the first `num_programs` programs so that each XCD gets a contiguous range of them.
 
-    A card deals programs to its dies (XCDs) in turn, and each die has its own L2 cache. Neighbours read the same data,
-    which every die would otherwise fetch for itself.
+    The GPU assigns programs to its XCDs round-robin, and each XCD has its own L2 cache. Neighbouring tiles read the
+    same data, which every XCD would otherwise fetch for itself.
     """
-    if DIES == 1:
-        return program
+    if NUM_XCDS == 1:
+        return pid
     else:
-        die = program % DIES
-        return die * (programs // DIES) + tl.minimum(die, programs % DIES) + program // DIES
+        xcd = pid % NUM_XCDS
+        return xcd * (num_programs // NUM_XCDS) + tl.minimum(xcd, num_programs % NUM_XCDS) + pid // NUM_XCDS

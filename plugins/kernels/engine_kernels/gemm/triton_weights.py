@@ -1,111 +1,150 @@
-"""Reads a weight as `Operand.pack` leaves it.
+"""Loads and unpacks weights in the layout that `Operand.pack` gives them.
 
-It is row-major, and experts are further rows. A gated weight has its gate rows first and its up rows second; a tile
-takes them in turns, so that each pair meets in one program. 4-bit codes come in words of eight, the even columns in
-the low half, so that one shift and one mask decode two neighbours. In a byte of e2m1 codes, the first has its bits
-where the high byte of an fp16 number wants them, 7 and 3 to 1. The second has the rest: its sign is bit 0.
+A weight is row-major [N, K], and experts are further rows. A gated weight has its gate rows first and its up rows
+second; a tile alternates between them, so that each pair meets in one program.
+
+4-bit codes come in 32-bit words of eight. Nibbles j and j + 4 are a pair of neighbouring columns, so one shift and one
+mask unpack two of them. A word holds four consecutive pairs or, with `PACKING.k_width` 2, every fourth pair of 32
+columns. In a byte of e2m1 codes, the first has its bits where the high byte of an fp16 number wants them, 7 and 3
+to 1. The second has the rest: its sign is bit 0.
+
+With zero points, a group has one 32-bit entry: its scale in fp32, with the zero point in the lowest mantissa bits.
 """
 
 import triton
 import triton.language as tl
 
-INT4_FACTOR, MXFP4_FACTOR = tl.constexpr(2.0**24), tl.constexpr(2.0**14)
-INT4_BASE, INT4_BASES = tl.constexpr(1024), tl.constexpr(0x64006400)
-"""A number whose last bit in fp16 counts 1, and a pair of it. With a code in its low bits, it is not subnormal."""
+INT4_FACTOR = tl.constexpr(2.0**24)
+MXFP4_FACTOR = tl.constexpr(2.0**14)
+FP16_MAGIC = tl.constexpr(1024)
+"""The number whose last bit in fp16 counts 1. OR-ing a code into it adds the code."""
+FP16_MAGIC_PAIR = tl.constexpr(0x64006400)
+_ZERO_POINT_MASK = tl.constexpr(31)
 
 
 @triton.jit
 def weight_rows(
-    tile: tl.tensor, OUTPUTS: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, REPEATS: tl.constexpr = 1
+    pid_n: tl.tensor, N: tl.constexpr, GATED: tl.constexpr, BLOCK_N: tl.constexpr, REPEATS: tl.constexpr = 1
 ) -> tl.tensor:
-    """A tile's rows, in 64 bits. Those past the end repeat the last, which spares the loop a mask."""
-    EACH: tl.constexpr = 2 if GATED else 1
-    index = tl.arange(0, ROWS * REPEATS) // REPEATS
-    rows = tile.to(tl.int64) * (ROWS // EACH) + index // EACH
-    if OUTPUTS * EACH % ROWS != 0:
-        rows = tl.minimum(rows, OUTPUTS - 1)
-    return rows + index % EACH * OUTPUTS
+    """A tile's weight rows, in 64 bits. Those past the end repeat the last row, which spares the loop a mask."""
+    HALVES: tl.constexpr = 2 if GATED else 1
+    index = tl.arange(0, BLOCK_N * REPEATS) // REPEATS
+    rows = pid_n.to(tl.int64) * (BLOCK_N // HALVES) + index // HALVES
+    if N * HALVES % BLOCK_N != 0:
+        rows = tl.minimum(rows, N - 1)
+    return rows + index % HALVES * N
 
 
 @triton.jit
-def load_stored(
-    starts: tl.tensor,
-    first: tl.tensor,
+def load_weights(
+    row_ptrs: tl.tensor,
+    k: tl.tensor,
     PACKING: tl.constexpr,
-    WIDTH: tl.constexpr,
-    EVEN: tl.constexpr,
-    ONCE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
+    STREAMING: tl.constexpr,
 ) -> tl.tensor:
-    """WIDTH columns of the rows at `starts`, as they are stored. What is read ONCE should not push x out of a cache."""
-    COUNT: tl.constexpr = WIDTH // PACKING.each
-    places = tl.multiple_of(first // PACKING.each, COUNT) + tl.arange(0, COUNT)[None, :]
-    MODIFIER: tl.constexpr = ".cg" if ONCE and not PACKING.nvidia else ""  # each back end heeds one of the two
-    POLICY: tl.constexpr = "evict_first" if ONCE and PACKING.nvidia else ""
-    if EVEN:
-        return tl.load(starts + places, cache_modifier=MODIFIER, eviction_policy=POLICY)
+    """BLOCK_K columns from column k, still packed. STREAMING weights are read once, and should not evict x."""
+    COUNT: tl.constexpr = BLOCK_K // PACKING.pack_factor
+    offsets = tl.multiple_of(k // PACKING.pack_factor, COUNT) + tl.arange(0, COUNT)[None, :]
+    MODIFIER: tl.constexpr = ".cg" if STREAMING and not PACKING.nvidia else ""  # each back end heeds one of the two
+    POLICY: tl.constexpr = "evict_first" if STREAMING and PACKING.nvidia else ""
+    if EVEN_K:
+        return tl.load(row_ptrs + offsets, cache_modifier=MODIFIER, eviction_policy=POLICY)
     else:
-        inside = places < PACKING.row_length
-        return tl.load(starts + places, inside, 0.0, cache_modifier=MODIFIER, eviction_policy=POLICY)
+        mask = offsets < PACKING.row_stride
+        return tl.load(row_ptrs + offsets, mask, 0.0, cache_modifier=MODIFIER, eviction_policy=POLICY)
 
 
 @triton.jit
-def in_turns(first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor) -> tl.tensor:
+def interleave4(first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor) -> tl.tensor:
     return tl.interleave(tl.interleave(first, third), tl.interleave(second, fourth))
 
 
 @triton.jit
+def reorder_columns(values: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
+    """Takes the last dimension from the order of the packed words to that of the columns, or back."""
+    if PACKING.k_width == 2:
+        blocks = tl.reshape(values, (values.numel // 32, 4, 4, 2))
+        return tl.reshape(tl.permute(blocks, (0, 2, 1, 3)), values.shape)
+    else:
+        return values
+
+
+@triton.jit
 def opaque_one() -> tl.tensor:
-    """For masks, which the compiler would otherwise split up. No product's grid has a third dimension."""
+    """A 1 that the compiler cannot see, for masks that it would otherwise split. No GEMM's grid has a third axis."""
     return tl.num_programs(2)
 
 
 @triton.jit
-def code_pairs(words: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
-    """Two fp16 numbers to an integer: an int4 code / INT4_FACTOR, or an e2m1 value / MXFP4_FACTOR."""
+def unpack_pairs(words: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
+    """Two fp16 numbers in each integer: an int4 code / INT4_FACTOR, or an e2m1 value / MXFP4_FACTOR."""
     one = opaque_one()
     if PACKING.kind == "int4":
-        return in_turns(words, words >> 4, words >> 8, words >> 12) & one * 0x000F000F
+        return interleave4(words, words >> 4, words >> 8, words >> 12) & one * 0x000F000F
     else:
         others = words >> 3 & one * 0x0E0E0E0E | words << 7 & one * -0x7F7F7F80
-        return in_turns(words << 8, others << 8, words, others) & one * -0x71FF7200
+        return interleave4(words << 8, others << 8, words, others) & one * -0x71FF7200
 
 
 @triton.jit
-def from_pairs(pairs: tl.tensor) -> tl.tensor:
-    return tl.interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
+def split_pairs(pairs: tl.tensor, dtype: tl.constexpr = tl.float16) -> tl.tensor:
+    """The two 16-bit numbers in each integer, side by side."""
+    return tl.interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(dtype, bitcast=True)
 
 
 @triton.jit
-def first_scales(rows: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
-    """Where each row's scales start."""
+def scale_row_offsets(rows: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
+    """The offset of each row's first scale."""
     if PACKING.slices == 1:
-        return rows // PACKING.block_rows * PACKING.groups
+        return rows // PACKING.block_rows * PACKING.num_groups
     else:
         blocks = rows // (PACKING.slices * PACKING.block_rows)
-        return (blocks * PACKING.slices + rows % PACKING.slices) * PACKING.groups
+        return (blocks * PACKING.slices + rows % PACKING.slices) * PACKING.num_groups
 
 
 @triton.jit
-def scale_places(
-    rows: tl.tensor, groups: tl.tensor, first: tl.tensor, PACKING: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr
+def scale_offsets(
+    rows: tl.tensor, g_idx: tl.tensor, k: tl.tensor, PACKING: tl.constexpr, BLOCK_K: tl.constexpr, RUN: tl.constexpr
 ) -> tl.tensor:
-    """For each row, where the scale of each run of RUN columns is."""
-    columns = first + tl.arange(0, WIDTH // RUN) * RUN
-    if PACKING.inputs % WIDTH != 0:
-        columns = tl.minimum(columns, PACKING.inputs - 1)
-    group = columns.to(tl.uint32) // PACKING.group if groups is None else tl.load(groups + columns)
-    return first_scales(rows, PACKING)[:, None] + group.to(tl.int64)[None, :]
+    """[rows, BLOCK_K / RUN]: the offset of the scale of each run of RUN columns, from column k."""
+    columns = k + tl.arange(0, BLOCK_K // RUN) * RUN
+    if PACKING.K % BLOCK_K != 0:
+        columns = tl.minimum(columns, PACKING.K - 1)
+    group = columns.to(tl.uint32) // PACKING.group_size if g_idx is None else tl.load(g_idx + columns)
+    return scale_row_offsets(rows, PACKING)[:, None] + group.to(tl.int64)[None, :]
 
 
 @triton.jit
-def load_scales(pointers: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
-    scales = tl.load(pointers)
-    if PACKING.kind == "mxfp4":
-        return (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+def load_scale_tile(
+    scales: tl.tensor, g_idx: tl.tensor, rows: tl.tensor, k: tl.tensor, PACKING: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tl.tensor:
+    """[rows, runs]: the stored scales of BLOCK_K columns from column k."""
+    RUN: tl.constexpr = min(PACKING.scale_run, BLOCK_K)
+    if g_idx is None and RUN == PACKING.group_size and PACKING.K % BLOCK_K == 0:
+        # Written so that the compiler sees them as contiguous, and prefetches them with the weights.
+        groups = tl.multiple_of(k // RUN, BLOCK_K // RUN) + tl.arange(0, BLOCK_K // RUN)
+        return tl.load(scales + scale_row_offsets(rows, PACKING)[:, None] + groups[None, :])
     else:
-        return scales.to(tl.float32)
+        return tl.load(scales + scale_offsets(rows, g_idx, k, PACKING, BLOCK_K, RUN))
 
 
 @triton.jit
-def load_zeros(zeros: tl.tensor, places: tl.tensor) -> tl.tensor:
-    return tl.full((1, 1), 8, tl.float32) if zeros is None else tl.load(zeros + places).to(tl.float32)
+def unpack_scales(stored: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
+    """The scales in fp32."""
+    if PACKING.kind == "mxfp4":
+        return (stored.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    elif PACKING.zero_points:
+        return (stored & ~_ZERO_POINT_MASK).to(tl.float32, bitcast=True)
+    else:
+        return stored.to(tl.float32)
+
+
+@triton.jit
+def unpack_zero_points(stored: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
+    """The int4 zero points in fp32, from the stored scales."""
+    if PACKING.zero_points:
+        return (stored & _ZERO_POINT_MASK).to(tl.float32)
+    else:
+        return tl.full(stored.shape, 8, tl.float32)

@@ -1,4 +1,4 @@
-"""Launches a mixture of experts: matrix-vector products for one token, grouped products for more."""
+"""A mixture of experts: GEMVs for one token, grouped GEMMs for more."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -6,22 +6,30 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine.plugin import LinearSpec, LinearWeights, Matrix, MoeKernel, MoeSpec, MoeWeights
+from engine.plugin import LinearSpec, LinearWeights, Matrix, MoeKernel, MoeSpec, MoeWeights, Norm
 from engine_kernels.chip import Chip
-from engine_kernels.gemm import kernel
+from engine_kernels.gemm import kernel as linear
 from engine_kernels.gemm.operand import Operand, Packed
 from engine_kernels.launcher import launch
-from engine_kernels.moe import triton_kernels
+from engine_kernels.moe import triton_gemv, triton_kernels, triton_routing
 from engine_kernels.tiles import MatmulTile, MatvecTile, ceil_div, next_power_of_two
 from engine_kernels.tuning import MANY_TOKENS, Tiled
 
 _NARROW_EXPERT = 128
 _TALL = 128  # tokens
+_SUM_BLOCK = 1024
+_SUMMING_ROWS = 4  # of a GEMV program that takes every slot
+# For `grouped_down`. Each of its stages holds whole rows, so it takes fewer than the tile says.
+_DOWN_MOST_COLUMNS = 256
+_DOWN_MOST_ROWS = 64
+_DOWN_MOST_STAGES = 3
+_DOWN_MOST_STEPS = 16
+_DOWN_PROGRAMS_PER_UNIT = 4
 
 
 @dataclass(frozen=True)
 class Router:
-    """`route`'s constants. Experts are laid out as groups × members."""
+    """The routing kernels' constants. Experts are laid out as groups × members, each padded to a power of two."""
 
     groups: int
     group_block: int
@@ -32,22 +40,55 @@ class Router:
     slots: int
     slot_block: int
     width: int
+    """Logits for each token."""
     softmax: bool
     renormalize: bool
     scale: float
     shared_gate: bool
-    first: int
-    held: int
+    first_local: int
+    num_local: int
+
+    @classmethod
+    def of(cls, spec: MoeSpec) -> "Router":
+        routing = spec.routing
+        members = spec.experts // routing.groups
+        slots = routing.top_k + spec.shared
+        return cls(
+            groups=routing.groups,
+            group_block=next_power_of_two(routing.groups),
+            members=members,
+            member_block=next_power_of_two(members),
+            top_groups=routing.top_groups,
+            top_k=routing.top_k,
+            slots=slots,
+            slot_block=next_power_of_two(slots),
+            width=spec.experts + spec.shared_gate,
+            softmax=routing.scoring == "softmax",
+            renormalize=routing.renormalize,
+            scale=routing.scale,
+            shared_gate=spec.shared_gate,
+            first_local=spec.own.start,
+            num_local=len(spec.own),
+        )
 
 
 class Weights(NamedTuple):
     norm: Tensor
-    dealt_norm: Tensor | None
-    router: kernel.Weights
-    normed_router: kernel.Weights
+    swizzled_norm: Tensor | None
+    router: linear.Weights
+    router_with_norm: linear.Weights
     bias: Tensor | None
     gate_up: Packed
     down: Packed
+
+
+class _Routed(NamedTuple):
+    """What routing leaves for the grouped GEMMs: see `triton_routing.route`."""
+
+    topk_ids: Tensor
+    topk_weights: Tensor
+    counts: Tensor
+    queues: Tensor
 
 
 class Moe(Tiled, MoeKernel):
@@ -58,183 +99,216 @@ class Moe(Tiled, MoeKernel):
     def __init__(self, spec: MoeSpec, chip: Chip) -> None:
         super().__init__(spec)
         self._chip = chip
-        routing, hidden = spec.routing, spec.hidden_size
-        self._slots, self._held = routing.top_k + spec.shared, len(spec.own)
-        members = spec.experts // routing.groups
-        self._router = Router(
-            groups=routing.groups,
-            group_block=next_power_of_two(routing.groups),
-            members=members,
-            member_block=next_power_of_two(members),
-            top_groups=routing.top_groups,
-            top_k=routing.top_k,
-            slots=self._slots,
-            slot_block=next_power_of_two(self._slots),
-            width=spec.experts + spec.shared_gate,
-            softmax=routing.scoring == "softmax",
-            renormalize=routing.renormalize,
-            scale=routing.scale,
-            shared_gate=spec.shared_gate,
-            first=spec.own.start,
-            held=self._held,
-        )
-        # One token's router does the norm itself. More tokens are normalised once, for it and the experts.
-        self._one_router, self._many_router = (
-            kernel.Linear(
-                LinearSpec(
-                    in_features=hidden,
-                    out_features=self._router.width,
-                    dtype=spec.dtype,
-                    input_dtype=spec.residual_dtype if norm else spec.dtype,
-                    output_dtype=torch.float32,
-                    norm=norm,
-                ),
-                chip,
-            )
-            for norm in (spec.norm, None)
-        )
-        if chip.native_fp8 and (last := chip.tiles.fp8_experts):
-            chip = replace(chip, tiles=replace(chip.tiles, fp8_matmul=(*chip.tiles.fp8_matmul[:-1], last)))
-        self._gate_up = Operand(spec.gate_up_format, hidden, spec.dtype, chip)
+        self._router = Router.of(spec)
+        # For one token the router's GEMV does the norm. More tokens are normalised once, for it and the experts.
+        self._router_gemv = self._router_linear(spec.norm)
+        self._router_gemm = self._router_linear(None)
+        self._gate_up = Operand(spec.gate_up_format, spec.hidden_size, spec.dtype, chip)
         self._down = Operand(spec.down_format, spec.expert_size, spec.dtype, chip)
-        first = self._gate_up.matvec_tile(self._slots * 2 * spec.expert_size, gated=True)
-        second = self._down.matvec_tile(self._slots * hidden, gated=False)
-        self._matvecs = (first, second) if first and second else None
         self.rounds_inputs = self._gate_up.packing.fp8_inputs or self._down.packing.fp8_inputs
-        self._options, self._dies = chip.tiles.dot_options, chip.dies
-        # Both products work through one list of tiles, so they need tiles of as many tokens.
-        ups, downs = ({tile.tokens: tile for tile in each.matmul_tiles} for each in (self._gate_up, self._down))
-        self._tiles = [(up, downs[tokens]) for tokens, up in ups.items() if tokens in downs]
+        first = self._gate_up.matvec_tile(self._router.slots * 2 * spec.expert_size, gated=True)
+        second = self._down.matvec_tile(self._router.slots * spec.hidden_size, gated=False)
+        # One token's down projection also sums the slots, if they are all here and each is one step of its loop.
+        self._down_sums = False
+        if second and self._router.slots > 1 and spec.held is None and spec.expert_size <= second.columns:
+            self._down_sums = True
+            second = replace(second, rows=min(second.rows, _SUMMING_ROWS), warps=1)
+        self._matvecs = (first, second) if first and second else None
+        # Both projections cut the same queues, so they need tiles of as many tokens.
+        ups = {tile.tokens: (setting, tile) for setting, tile in self._gate_up.expert_tiles.items()}
+        downs = {tile.tokens: tile for tile in self._down.expert_tiles.values()}
+        self._settings = {tile: setting for setting, tile in ups.values()}
+        self._tiles = [(up, downs[up.tokens]) for up in self._settings if up.tokens in downs]
         if spec.expert_size < _NARROW_EXPERT and len(self._tiles) > 1:
             self._tiles.pop()  # the compiler unrolls so short a loop, and the largest tile then spills
         changes = (max(self._most_tokens(up), 1) + 1 for up, _ in self._tiles[:-1])
-        self.variants = tuple(sorted({*self._many_router.variants, *changes}))
+        self.variants = tuple(sorted({*self._router_gemm.variants, *changes}))
+
+    def _router_linear(self, norm: Norm | None) -> linear.Linear:
+        spec = LinearSpec(
+            in_features=self.spec.hidden_size,
+            out_features=self._router.width,
+            dtype=self.spec.dtype,
+            input_dtype=self.spec.residual_dtype if norm else self.spec.dtype,
+            output_dtype=torch.float32,
+            norm=norm,
+        )
+        return linear.Linear(spec, self._chip)
+
+    def _most_tokens(self, tile: MatmulTile) -> int:
+        """The largest batch in which an average expert's queue still leaves a third of this tile empty."""
+        return 2 * tile.tokens * self.spec.experts // (3 * self.spec.routing.top_k)
 
     def describe(self) -> str:
-        parts = (self._gate_up.packing, self._down.packing, self._matvecs, self._tiles, self._many_router.describe())
-        return " ".join(map(str, parts))
+        operands = (self._gate_up.describe(), self._down.describe())
+        tiles = (self._matvecs, self._tiles, self._chip.tiles.resident_bytes)
+        return " ".join(map(str, (*operands, *tiles, self._router_gemm.describe())))
+
+    def _current_name(self, setting: str) -> str:
+        name = self._gate_up.current_name(setting)
+        last = f"int4_matmul.{len(self._chip.tiles.int4_matmul) - 1}"
+        return "int4_experts" if name == last and self._chip.tiles.int4_experts else name
 
     def _tiles_in_use(self) -> dict[str, int]:
-        used, operand = {self._gate_up.matvec_setting: 1} if self._matvecs else {}, self._gate_up
+        used = {self._gate_up.matvec_setting: 1} if self._matvecs else {}
         for tile, _ in self._tiles:
             tokens = self._most_tokens(tile) if tile != self._tiles[-1][0] else max(self.variants[-1], MANY_TOKENS)
-            setting = f"{operand.matmul_setting}.{operand.matmul_tiles.index(tile)}"
-            used["fp8_experts" if tile is self._chip.tiles.fp8_experts else setting] = max(tokens, 2)
+            used[self._settings[tile]] = max(tokens, 2)
         return used
 
     def pack(self, weights: MoeWeights) -> Weights:
         router = LinearWeights(Matrix(weights.router), norm=weights.norm)
-        routers = self._many_router.pack(router), self._one_router.pack(router)
-        matrices = self._gate_up.pack(weights.gate_up), self._down.pack(weights.down)
-        dealt = self._gate_up.deal(weights.norm, self._matvecs[0] if self._matvecs else None)
-        return Weights(weights.norm, dealt, *routers, weights.router_bias, *matrices)
+        return Weights(
+            norm=weights.norm,
+            swizzled_norm=self._gate_up.swizzle(weights.norm, self._matvecs[0] if self._matvecs else None),
+            router=self._router_gemm.pack(router),
+            router_with_norm=self._router_gemv.pack(router),
+            bias=weights.router_bias,
+            gate_up=self._gate_up.pack(weights.gate_up),
+            down=self._down.pack(weights.down),
+        )
 
     def __call__(self, x: Tensor, packed: Weights, out: Tensor, positions: Tensor | None = None) -> None:
-        tokens, hidden = x.shape
-        choices = x.new_empty(tokens, self._slots, dtype=torch.int32)
-        if self._matvecs and tokens == 1:
-            parts = self._one_token(x, packed, positions, choices, *self._matvecs)
+        if self._matvecs and x.shape[0] == 1:
+            self._one_token(x, packed, out, positions, *self._matvecs)
         else:
-            parts = self._many_tokens(x, packed, positions, choices)
-        grid = (tokens, ceil_div(hidden, 1024))
-        launch(triton_kernels.combine, grid, parts, choices, out, HIDDEN=hidden, SLOTS=self._slots, BLOCK=1024)
+            self._many_tokens(x, packed, out, positions)
 
-    def _most_tokens(self, tile: MatmulTile) -> int:
-        """The largest batch in which an average expert's queue still leaves a third of this tile spare."""
-        return 2 * tile.tokens * self.spec.experts // (3 * self.spec.routing.top_k)
+    def _one_token(
+        self, x: Tensor, packed: Weights, out: Tensor, positions: Tensor | None, up: MatvecTile, down: MatvecTile
+    ) -> None:
+        spec = self.spec
+        slots = self._router.slots
+        logits = self._router_gemv.partials(x, packed.router_with_norm)
+        topk_ids, topk_weights = self._route(logits, packed.bias, positions, None, None)
+        inner = x.new_empty(slots, spec.expert_size, dtype=spec.dtype)
+        launch(
+            triton_gemv.matvec_gate_up,
+            (ceil_div(2 * spec.expert_size, up.rows), slots),
+            *(x, packed.swizzled_norm, *packed.gate_up, topk_ids, inner),
+            EPSILON=spec.norm.epsilon,
+            PACKING=self._gate_up.packing,
+            N=spec.expert_size,
+            SWIZZLED=self._gate_up.swizzles(up),
+            **up.constants,
+        )
+        sums = self._down_sums
+        results = out if sums else logits.new_empty(slots, spec.hidden_size)
+        launch(
+            triton_gemv.matvec_down,
+            (ceil_div(spec.hidden_size, down.rows), 1 if sums else slots),
+            *(inner, *packed.down, topk_ids, topk_weights, results),
+            PACKING=self._down.packing,
+            N=spec.hidden_size,
+            SLOTS=slots if sums else 1,
+            SWIZZLED=self._down.swizzles(down),
+            **down.constants,
+        )
+        if not sums:
+            self._sum(results, topk_ids, out)
+
+    def _many_tokens(self, x: Tensor, packed: Weights, out: Tensor, positions: Tensor | None) -> None:
+        spec = self.spec
+        tokens = x.shape[0]
+        normed = torch.empty_like(x, dtype=spec.dtype)
+        counts = x.new_empty(next_power_of_two(self._router.num_local), dtype=torch.int32)
+        inputs = self._gate_up.prepare(x, packed.norm, spec.norm.epsilon, normed=normed, counters=counts)
+        queues = counts.new_empty(self._router.num_local, tokens)
+        logits = self._router_gemm.partials(normed, packed.router)
+        routed = _Routed(*self._route(logits, packed.bias, positions, counts, queues), counts, queues)
+        up, down = next((pair for pair in self._tiles if tokens <= self._most_tokens(pair[0])), self._tiles[-1])
+        inner = normed.new_empty(tokens * self._router.slots, spec.expert_size)
+        results = x.new_empty(tokens * self._router.slots, spec.hidden_size)
+        self._grouped(self._gate_up, up, (*inputs, *packed.gate_up), routed, inner, gated=True)
+        if self._keeps_inputs(down):
+            self._grouped_down(down, inner, packed.down, routed, results)
+        else:
+            self._grouped(self._down, down, (*self._down.prepare(inner), *packed.down), routed, results, gated=False)
+        self._sum(results, routed.topk_ids, out)
 
     def _route(
         self,
         logits: Tensor,
-        packed: Weights,
+        bias: Tensor | None,
         positions: Tensor | None,
-        choices: Tensor,
         counts: Tensor | None,
         queues: Tensor | None,
-    ) -> Tensor:
-        tokens = logits.shape[0]
-        weights = logits.new_empty(tokens, self._slots)
-        # A stand-in for absent positions keeps this one compiled kernel.
-        padding = (choices, 0) if positions is None else (positions, 1)
-        given = (logits, packed.bias, *padding, choices, weights, counts, queues, tokens)
-        launch(triton_kernels.route, (tokens,), *given, ROUTER=self._router, num_warps=1)
-        return weights
+    ) -> tuple[Tensor, Tensor]:
+        tokens, split_k, _ = logits.shape
+        topk_ids = logits.new_empty(tokens, self._router.slots, dtype=torch.int32)
+        topk_weights = logits.new_empty(tokens, self._router.slots)
+        # A stand-in for absent positions, because None would compile a second kernel.
+        padding = (topk_ids, 0) if positions is None else (positions, 1)
+        arguments = (logits, bias, *padding, topk_ids, topk_weights, counts, queues, tokens)
+        launch(triton_routing.route, (tokens,), *arguments, ROUTER=self._router, SPLIT_K=split_k, num_warps=1)
+        return topk_ids, topk_weights
 
-    def _one_token(
-        self, x: Tensor, packed: Weights, positions: Tensor | None, choices: Tensor, up: MatvecTile, down: MatvecTile
-    ) -> Tensor:
-        spec, slots = self.spec, self._slots
-        logits = x.new_empty(1, self._router.width, dtype=torch.float32)
-        self._one_router(x, packed.normed_router, logits)
-        weights = self._route(logits, packed, positions, choices, None, None)
-        inner, parts = x.new_empty(slots, spec.expert_size, dtype=spec.dtype), logits.new_empty(slots, spec.hidden_size)
+    def _most_tiles(self, routed: _Routed, tile: MatmulTile) -> int:
+        pairs = routed.topk_ids.numel()
+        busy = min(pairs, self._router.num_local)  # each may end on a tile with one pair
+        return busy + (pairs - busy) // tile.tokens
+
+    def _grouped(
+        self,
+        operand: Operand,
+        tile: MatmulTile,
+        operands: tuple[Tensor | None, ...],
+        routed: _Routed,
+        out: Tensor,
+        *,
+        gated: bool,
+    ) -> None:
+        width = out.shape[1]
         launch(
-            triton_kernels.few_gate_up,
-            (ceil_div(2 * spec.expert_size, up.rows), slots),
-            *(x, packed.dealt_norm, *packed.gate_up, choices, inner),
-            EPSILON=spec.norm.epsilon,
-            PACKING=self._gate_up.packing,
-            OUTPUTS=spec.expert_size,
-            DEALT=self._gate_up.deals(up),
-            **up.constants,
+            triton_kernels.grouped,
+            (self._most_tiles(routed, tile) * ceil_div(width * (1 + gated), tile.rows),),
+            *(*operands, routed.counts, routed.queues, None if gated else routed.topk_weights),
+            *(out, routed.queues.shape[1]),
+            PACKING=operand.packing,
+            DOT=operand.dot,
+            N=width,
+            SLOTS=self._router.slots,
+            EXPERT_BLOCK=routed.counts.shape[0],
+            NUM_XCDS=self._chip.num_xcds,
+            # The smaller tiles wait for memory, so less arithmetic would not pay for the longer compile.
+            SHORT_M=tile.tokens // 2 if tile.tokens >= _TALL else 0,
+            **self._chip.gemm_constants(tile),
         )
+
+    def _keeps_inputs(self, tile: MatmulTile) -> bool:
+        """Whether the down projection can keep a tile's activations, and loop over the weight's rows."""
+        spec = self.spec
+        if spec.expert_size > _DOWN_MOST_COLUMNS or spec.expert_size % tile.depth or spec.hidden_size % _DOWN_MOST_ROWS:
+            return False
+        itemsize = 1 if self._down.packing.fp8_inputs else spec.dtype.itemsize
+        return tile.tokens * spec.expert_size * itemsize <= self._chip.tiles.resident_bytes
+
+    def _grouped_down(self, tile: MatmulTile, x: Tensor, matrix: Packed, routed: _Routed, out: Tensor) -> None:
+        most_tiles = self._most_tiles(routed, tile)
+        rows = min(tile.rows, _DOWN_MOST_ROWS)
+        stages = min(tile.stages, _DOWN_MOST_STAGES)
+        blocks = self.spec.hidden_size // rows
+        programs = _DOWN_PROGRAMS_PER_UNIT * self._chip.target.compute_units
+        steps = min(ceil_div(blocks, ceil_div(programs, most_tiles)), _DOWN_MOST_STEPS)
         launch(
-            triton_kernels.few_down,
-            (ceil_div(spec.hidden_size, down.rows), slots),
-            *(inner, *packed.down, choices, weights, parts),
+            triton_kernels.grouped_down,
+            (most_tiles * ceil_div(blocks, steps),),
+            *(x, *matrix, routed.counts, routed.queues, routed.topk_weights, out, routed.queues.shape[1], steps),
             PACKING=self._down.packing,
-            OUTPUTS=spec.hidden_size,
-            DEALT=self._down.deals(down),
-            **down.constants,
-        )
-        return parts
-
-    def _many_tokens(self, x: Tensor, packed: Weights, positions: Tensor | None, choices: Tensor) -> Tensor:
-        spec, tokens, held = self.spec, x.shape[0], self._held
-        normed, logits = (
-            torch.empty_like(x, dtype=spec.dtype),
-            x.new_empty(tokens, self._router.width, dtype=torch.float32),
-        )
-        inputs = self._gate_up.prepare(x, packed.norm, spec.norm.epsilon, keep=normed)
-        self._many_router(normed, packed.router, logits)
-        counts, queues = x.new_zeros(held, dtype=torch.int32), x.new_empty(held, tokens, dtype=torch.int32)
-        weights = self._route(logits, packed, positions, choices, counts, queues)
-
-        up, down = next((pair for pair in self._tiles if tokens <= self._most_tokens(pair[0])), self._tiles[-1])
-        # The smaller tiles wait for memory, so less arithmetic would not pay for the longer compile.
-        short = up.tokens // 2 if up.tokens >= _TALL else 0
-        pairs = tokens * self._slots
-        busy = min(pairs, held)  # each may end on a tile that is all but empty
-        most_tiles = busy + (pairs - busy) // up.tokens
-        tiles = counts.new_empty(1 + 2 * most_tiles)
-        launch(
-            triton_kernels.list_tiles,
-            (held,),
-            counts,
-            tiles,
-            EXPERTS=held,
-            BLOCK=next_power_of_two(held),
-            TOKENS=up.tokens,
-            num_warps=1,
+            DOT=self._down.dot,
+            N=self.spec.hidden_size,
+            EXPERT_BLOCK=routed.counts.shape[0],
+            NUM_XCDS=self._chip.num_xcds,
+            BLOCK_M=tile.tokens,
+            BLOCK_N=rows,
+            BLOCK_K=tile.depth,
+            STAGES=stages,
+            num_stages=stages,
+            num_warps=tile.warps,
+            **self._chip.tiles.dot_options,
         )
 
-        def multiply(
-            operand: Operand, tile: MatmulTile, given: tuple[object, ...], weights: Tensor | None, out: Tensor
-        ) -> None:
-            launch(
-                triton_kernels.grouped,
-                (most_tiles * ceil_div(out.shape[1] * (2 if weights is None else 1), tile.rows),),
-                *(*given, counts, queues, tiles, weights, out, tokens),
-                PACKING=operand.packing,
-                OUTPUTS=out.shape[1],
-                SLOTS=self._slots,
-                DIES=self._dies,
-                SHORT=short,
-                **tile.constants,
-                **self._options,
-            )
-
-        inner, parts = normed.new_empty(pairs, spec.expert_size), x.new_empty(pairs, spec.hidden_size)
-        multiply(self._gate_up, up, (*inputs, *packed.gate_up), None, inner)
-        multiply(self._down, down, (*self._down.prepare(inner), *packed.down), weights, parts)
-        return parts
+    def _sum(self, results: Tensor, topk_ids: Tensor, out: Tensor) -> None:
+        tokens, hidden_size = out.shape
+        constants = {"N": hidden_size, "SLOTS": self._router.slots, "BLOCK": _SUM_BLOCK}
+        launch(triton_kernels.moe_sum, (tokens, ceil_div(hidden_size, _SUM_BLOCK)), results, topk_ids, out, **constants)

@@ -1,279 +1,210 @@
-"""A mixture of experts, without a word to the host: every grid depends on the token count alone.
+"""The experts' grouped GEMMs. Nothing is read back by the host: every grid depends on the number of tokens alone.
 
-A token has SLOTS choices, the shared expert last. A pair is one token's choice: token × SLOTS + slot.
+`route` leaves a queue of pairs for each expert. A queue is cut into tiles of BLOCK_M pairs, and the tiles are numbered
+through all experts. A grid has programs for the most tiles that there can be, and those beyond the last one exit.
 """
 
 import triton
 import triton.language as tl
 
-from engine_kernels.gemm.triton_elementwise import gate
-from engine_kernels.gemm.triton_gemv import row_sums
-from engine_kernels.gemm.triton_order import by_die
-from engine_kernels.gemm.triton_tile import tile_sums
+from engine_kernels.gemm.triton_dot import accumulate, finish_acc, gemm_tile, load_activations, zero_acc
+from engine_kernels.gemm.triton_elementwise import quantize_rows, silu_and_mul
+from engine_kernels.gemm.triton_order import remap_xcd
 from engine_kernels.gemm.triton_weights import weight_rows
 
-_INFINITY = tl.constexpr(float("inf"))
-_NOWHERE = tl.constexpr(2**30)
-
 
 @triton.jit
-def _first_best(scores: tl.tensor, index: tl.tensor) -> tl.tensor:
-    return tl.min(tl.where(scores == tl.max(scores), index, _NOWHERE))
+def _find_tile(
+    counts: tl.tensor, num_pid_n: tl.tensor, EXPERT_BLOCK: tl.constexpr, BLOCK_M: tl.constexpr, NUM_XCDS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """This program's expert, the start of its tile in that expert's queue, the pairs from there on, and its pid_n.
 
-
-@triton.jit(do_not_specialize=["tokens", "positions", "has_positions"])
-def route(
-    logits: tl.tensor,
-    bias: tl.tensor,
-    positions: tl.tensor,
-    has_positions: tl.tensor,
-    choices: tl.tensor,
-    weights: tl.tensor,
-    counts: tl.tensor,
-    queues: tl.tensor,
-    tokens: tl.tensor,
-    ROUTER: tl.constexpr,
-) -> None:
-    """One program a token: from logits [tokens, ROUTER.width] to choices and weights [tokens, SLOTS].
-
-    Given `counts`, which start at zero, each pair also joins its expert's line of queues [experts, tokens]. Its
-    place in the line varies from run to run, but its result does not depend on that.
+    No pairs are left for a program beyond the last tile. Each program scans the counts, which spares a launch.
     """
-    token = tl.program_id(0)
-    groups, members = tl.arange(0, ROUTER.group_block), tl.arange(0, ROUTER.member_block)[None, :]
-    real = (groups[:, None] < ROUTER.groups) & (members < ROUTER.members)
-    experts = tl.where(real, groups[:, None] * ROUTER.members + members, _NOWHERE)
-    scores = tl.load(logits + token * ROUTER.width + experts, real, -_INFINITY)
-    if ROUTER.softmax:
-        scores = tl.exp(scores - tl.max(scores))
-        scores /= tl.sum(scores)
-    else:
-        scores = tl.sigmoid(scores)
-    ranking = scores if bias is None else scores + tl.load(bias + experts, real, 0)
-    # A token that is NaN must still name experts that exist.
-    ranking = tl.where(real, tl.where(ranking == ranking, ranking, -1e30), -_INFINITY)
-    if ROUTER.top_groups < ROUTER.groups:
-        best = tl.max(ranking, 1)
-        leader = tl.min(tl.where(ranking == best[:, None], members, _NOWHERE), 1)
-        worth = best + tl.max(tl.where(members == leader[:, None], -_INFINITY, ranking), 1)
-        ahead = (worth[None, :] > worth[:, None]) | (
-            (worth[None, :] == worth[:, None]) & (groups[None, :] < groups[:, None])
-        )
-        ranking = tl.where(tl.sum(ahead.to(tl.int32), 1)[:, None] < ROUTER.top_groups, ranking, -_INFINITY)
-
-    slots = tl.arange(0, ROUTER.slot_block)
-    SIZE: tl.constexpr = ROUTER.group_block * ROUTER.member_block
-    ranking, experts, scores = tl.reshape(ranking, SIZE), tl.reshape(experts, SIZE), tl.reshape(scores, SIZE)
-    chosen = tl.full(slots.shape, ROUTER.groups * ROUTER.members, tl.int32)
-    shares = tl.zeros(slots.shape, tl.float32)
-    for slot in tl.static_range(ROUTER.top_k):
-        expert = _first_best(ranking, experts)
-        chosen = tl.where(slots == slot, expert, chosen)
-        shares = tl.where(slots == slot, tl.sum(tl.where(experts == expert, scores, 0)), shares)
-        ranking = tl.where(experts == expert, -_INFINITY, ranking)
-    if ROUTER.renormalize:
-        shares /= tl.sum(shares) + 1e-20
-    own = tl.sigmoid(tl.load(logits + token * ROUTER.width + ROUTER.width - 1)) if ROUTER.shared_gate else 1.0
-    pairs, used = token * ROUTER.slots + slots, slots < ROUTER.slots
-    tl.store(weights + pairs, tl.where(slots < ROUTER.top_k, shares * ROUTER.scale, own), used)
-    chosen -= ROUTER.first
-    here = (chosen >= 0) & (chosen < ROUTER.held)
-    here &= tl.load(positions + token, has_positions != 0, 0) >= 0
-    tl.store(choices + pairs, tl.where(here, chosen, -1), used)
-    if counts is not None:
-        used &= here
-        tl.store(queues + chosen * tokens + tl.atomic_add(counts + chosen, 1, used, sem="relaxed"), pairs, used)
+    experts = tl.arange(0, EXPERT_BLOCK)
+    lengths = tl.load(counts + experts)
+    tiles = tl.cdiv(lengths, BLOCK_M)
+    ends = tl.cumsum(tiles, 0)
+    pid = tl.program_id(0)
+    if NUM_XCDS > 1:
+        busy = tl.sum(tiles) * num_pid_n
+        pid = tl.where(pid < busy, remap_xcd(pid, busy, NUM_XCDS), pid)
+    index = pid // num_pid_n - (ends - tiles)
+    # One expert has the tile, so one reduction can carry all three numbers.
+    found = experts.to(tl.int64) << 48 | index.to(tl.int64) * BLOCK_M << 24 | lengths - index * BLOCK_M
+    found = tl.sum(tl.where((index >= 0) & (index < tiles), found, 0))
+    expert = (found >> 48).to(tl.int32)
+    start = (found >> 24).to(tl.int32) & 0xFFFFFF
+    return expert, start, found.to(tl.int32) & 0xFFFFFF, pid % num_pid_n
 
 
 @triton.jit
-def few_gate_up(
-    x: tl.tensor,
-    norm: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor,
-    zeros: tl.tensor,
-    groups: tl.tensor,
-    choices: tl.tensor,
-    out: tl.tensor,
-    EPSILON: tl.constexpr,
-    PACKING: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
-    DEALT: tl.constexpr,
-) -> None:
-    """For one token, whose experts share no reads: a matrix-vector product for each, into out [SLOTS, OUTPUTS]."""
-    slot = tl.program_id(1)
-    expert = tl.load(choices + slot)
-    if expert < 0:  # another rank's
-        return
-    rows = expert * (2 * OUTPUTS) + weight_rows(tl.program_id(0), OUTPUTS, True, ROWS)
-    own_groups = None if groups is None else groups + expert * PACKING.inputs
-    result = row_sums(
-        x, tl.arange(0, 1), norm, values, scales, zeros, own_groups, rows, EPSILON, PACKING, COLUMNS, STAGES, DEALT
-    )
-    gates, ups = tl.split(tl.reshape(result, (ROWS // 2, 2)))
-    outputs = tl.program_id(0) * (ROWS // 2) + tl.arange(0, ROWS // 2)
-    tl.store(out + slot * OUTPUTS + outputs, gate(gates, ups), outputs < OUTPUTS)
-
-
-@triton.jit
-def few_down(
-    x: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor,
-    zeros: tl.tensor,
-    groups: tl.tensor,
-    choices: tl.tensor,
-    weights: tl.tensor,
-    out: tl.tensor,
-    PACKING: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
-    DEALT: tl.constexpr,
-) -> None:
-    """Likewise, from x [SLOTS, inputs] into the weighted parts out [SLOTS, OUTPUTS]."""
-    slot = tl.program_id(1)
-    expert = tl.load(choices + slot)
-    if expert < 0:  # another rank's
-        return
-    rows = expert * OUTPUTS + weight_rows(tl.program_id(0), OUTPUTS, False, ROWS)
-    own_groups = None if groups is None else groups + expert * PACKING.inputs
-    weight = tl.load(weights + slot)
-    result = row_sums(
-        x, slot + tl.arange(0, 1), None, values, scales, zeros, own_groups, rows, 0.0, PACKING, COLUMNS, STAGES, DEALT
-    )
-    outputs = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
-    tl.store(out + slot * OUTPUTS + outputs, result * weight, outputs < OUTPUTS)
-
-
-@triton.jit
-def list_tiles(
-    counts: tl.tensor, tiles: tl.tensor, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, TOKENS: tl.constexpr
-) -> None:
-    """One program an expert. Cuts its queue into tiles: (expert, first place) in `tiles`, after their number."""
-    expert, experts = tl.program_id(0), tl.arange(0, BLOCK)
-    first = tl.sum(tl.cdiv(tl.load(counts + experts, experts < expert, 0), TOKENS))
-    own = tl.cdiv(tl.load(counts + expert), TOKENS)
-    for done in range(0, own, 64):
-        index = done + tl.arange(0, 64)
-        tl.store(tiles + 1 + 2 * (first + index), expert, index < own)
-        tl.store(tiles + 2 + 2 * (first + index), index * TOKENS, index < own)
-    if expert == EXPERTS - 1:
-        tl.store(tiles, first + own)
-
-
-@triton.jit
-def _multiply(
+def _expert_tile(
     x: tl.tensor,
     x_scales: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
-    zeros: tl.tensor,
-    groups: tl.tensor,
+    g_idx: tl.tensor,
     queue: tl.tensor,
-    left: tl.tensor,
-    weights: tl.tensor,
+    remaining: tl.tensor,
+    topk_weights: tl.tensor,
     out: tl.tensor,
     expert: tl.tensor,
-    row_tile: tl.tensor,
+    pid_n: tl.tensor,
     PACKING: tl.constexpr,
-    OUTPUTS: tl.constexpr,
+    DOT: tl.constexpr,
+    N: tl.constexpr,
     SLOTS: tl.constexpr,
-    TOKENS: tl.constexpr,
-    ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+    HALVES: tl.constexpr,
 ) -> None:
-    """The next TOKENS of the `left` pairs at `queue`."""
-    GATED: tl.constexpr = weights is None
-    places = tl.arange(0, TOKENS)
-    real, pairs = places < left, tl.load(queue + tl.minimum(places, left - 1))
-    rows = expert * (OUTPUTS * (1 + GATED)) + weight_rows(row_tile, OUTPUTS, GATED, ROWS)
-    result = tile_sums(
+    """One tile of the result, for the next BLOCK_M of the `remaining` pairs at `queue`."""
+    GATED: tl.constexpr = topk_weights is None
+    places = tl.arange(0, BLOCK_M)
+    valid = places < remaining
+    pairs = tl.load(queue + tl.minimum(places, remaining - 1))
+    x_rows = pairs // SLOTS if GATED else pairs
+    result = gemm_tile(
         x,
-        x_scales,
-        pairs // SLOTS if GATED else pairs,
-        real,
+        None if x_scales is None else x_scales + x_rows * (PACKING.K // BLOCK_K),
+        1,
+        x_rows,
+        valid,
         values,
         scales,
-        zeros,
-        None if groups is None else groups + expert * PACKING.inputs,
-        rows,
+        None if g_idx is None else g_idx + expert * PACKING.K,
+        expert * (N * (1 + GATED)) + weight_rows(pid_n, N, GATED, BLOCK_N),
         0,
         PACKING,
-        OUTPUTS,
+        DOT,
+        N,
         GATED,
-        PACKING.inputs,
-        DEPTH,
-        PACKING.inputs % DEPTH == 0,
+        PACKING.K,
+        BLOCK_K,
+        PACKING.K % BLOCK_K == 0,
+        STAGES,
+        HALVES,
     )
     if GATED:
-        gates, ups = tl.split(tl.reshape(result, (TOKENS, ROWS // 2, 2)))
-        final = gate(gates, ups)
+        gate, up = tl.split(tl.reshape(result, (BLOCK_M, BLOCK_N // 2, 2)))
+        final = silu_and_mul(gate, up)
     else:
-        final = result * tl.load(weights + pairs)[:, None]
-    outputs = row_tile * final.shape[1] + tl.arange(0, final.shape[1])[None, :]
-    tl.store(out + pairs[:, None] * OUTPUTS + outputs, final, real[:, None] & (outputs < OUTPUTS))
+        final = result * tl.load(topk_weights + pairs)[:, None]
+    outputs = pid_n * final.shape[1] + tl.arange(0, final.shape[1])[None, :]
+    tl.store(out + pairs[:, None] * N + outputs, final, valid[:, None] & (outputs < N))
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["num_tokens"])
 def grouped(
     x: tl.tensor,
     x_scales: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
-    zeros: tl.tensor,
-    groups: tl.tensor,
+    g_idx: tl.tensor,
     counts: tl.tensor,
     queues: tl.tensor,
-    tiles: tl.tensor,
-    weights: tl.tensor,
+    topk_weights: tl.tensor,
     out: tl.tensor,
-    tokens: tl.tensor,
+    num_tokens: tl.tensor,
     PACKING: tl.constexpr,
-    OUTPUTS: tl.constexpr,
+    DOT: tl.constexpr,
+    N: tl.constexpr,
     SLOTS: tl.constexpr,
-    DIES: tl.constexpr,
-    SHORT: tl.constexpr,
-    TOKENS: tl.constexpr,
-    ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    EXPERT_BLOCK: tl.constexpr,
+    NUM_XCDS: tl.constexpr,
+    SHORT_M: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+    HALVES: tl.constexpr,
 ) -> None:
-    """A program multiplies one tile of an expert's queue by ROWS of its rows, into out [pairs, OUTPUTS].
+    """A program multiplies one tile of an expert's queue by BLOCK_N of its rows, into out [pairs, N].
 
-    Without `weights` it is the gated first product, and x has a row for each token; with them, for each pair.
-    A queue's last tile is half empty on average. With at most SHORT pairs, it does only the arithmetic for so many.
+    Without `topk_weights` it is the gate and up projection, and x has a row for each token. With them it is the down
+    projection, and x has a row for each pair. A queue's last tile is half empty on average; with at most SHORT_M
+    pairs, it does only the arithmetic for so many.
     """
-    GATED: tl.constexpr = weights is None
-    ROW_TILES: tl.constexpr = (OUTPUTS * (1 + GATED) + ROWS - 1) // ROWS
-    programs = tl.load(tiles) * ROW_TILES
-    if tl.program_id(0) < programs:
-        program = by_die(tl.program_id(0), programs, DIES)
-        tile, row_tile = program // ROW_TILES, program % ROW_TILES
-        expert = tl.load(tiles + 1 + 2 * tile)
-        first = tl.load(tiles + 2 + 2 * tile)
-        queue, left = queues + expert * tokens + first, tl.load(counts + expert) - first
-        given = (x, x_scales, values, scales, zeros, groups, queue, left, weights, out, expert, row_tile)
-        if SHORT > 0 and left <= SHORT:
-            _multiply(*given, PACKING, OUTPUTS, SLOTS, SHORT, ROWS, DEPTH)
+    NUM_PID_N: tl.constexpr = (N * (1 + (topk_weights is None)) + BLOCK_N - 1) // BLOCK_N
+    expert, start, remaining, pid_n = _find_tile(counts, NUM_PID_N, EXPERT_BLOCK, BLOCK_M, NUM_XCDS)
+    if remaining > 0:
+        queue = queues + expert * num_tokens + start
+        arguments = (x, x_scales, values, scales, g_idx, queue, remaining, topk_weights, out, expert, pid_n)
+        if SHORT_M > 0 and remaining <= SHORT_M:
+            _expert_tile(*arguments, PACKING, DOT, N, SLOTS, SHORT_M, BLOCK_N, BLOCK_K, STAGES, HALVES)
         else:
-            _multiply(*given, PACKING, OUTPUTS, SLOTS, TOKENS, ROWS, DEPTH)
+            _expert_tile(*arguments, PACKING, DOT, N, SLOTS, BLOCK_M, BLOCK_N, BLOCK_K, STAGES, HALVES)
+
+
+@triton.jit(do_not_specialize=["num_tokens", "steps"])
+def grouped_down(
+    x: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    g_idx: tl.tensor,
+    counts: tl.tensor,
+    queues: tl.tensor,
+    topk_weights: tl.tensor,
+    out: tl.tensor,
+    num_tokens: tl.tensor,
+    steps: tl.tensor,
+    PACKING: tl.constexpr,
+    DOT: tl.constexpr,
+    N: tl.constexpr,
+    EXPERT_BLOCK: tl.constexpr,
+    NUM_XCDS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """The down projection of narrow experts, from x [pairs, K] to out [pairs, N]. Its blocks divide K and N.
+
+    K is so short that a loop along it would end before its loads overlap. So a program loads its tile of x once,
+    quantizes it if the dot is FP8, and loops along N instead, over up to `steps` blocks of rows.
+    """
+    K_STEPS: tl.constexpr = PACKING.K // BLOCK_K
+    expert, start, remaining, pid_n = _find_tile(counts, tl.cdiv(N // BLOCK_N, steps), EXPERT_BLOCK, BLOCK_M, NUM_XCDS)
+    if remaining > 0:
+        places = tl.arange(0, BLOCK_M)
+        valid = places < remaining
+        pairs = tl.load(queues + expert * num_tokens + start + tl.minimum(places, remaining - 1))
+        pair_weights = tl.load(topk_weights + pairs)[:, None]
+        tiles = ()
+        for step in tl.static_range(K_STEPS):
+            tile = load_activations(x, pairs, valid, step * BLOCK_K, PACKING, BLOCK_K, True)
+            # Other dots ignore the scales.
+            tiles += (quantize_rows(tile.to(tl.float32), PACKING.fnuz) if PACKING.fp8_inputs else (tile, pairs),)
+        own_g_idx = None if g_idx is None else g_idx + expert * PACKING.K
+        for block in tl.range(pid_n * steps, tl.minimum((pid_n + 1) * steps, N // BLOCK_N), num_stages=STAGES):
+            first_row = expert.to(tl.int64) * N + block * BLOCK_N
+            rows = first_row + tl.arange(0, BLOCK_N)
+            acc = zero_acc(BLOCK_M, BLOCK_N, PACKING)
+            for step in tl.static_range(K_STEPS):
+                k = tl.full((), step * BLOCK_K, tl.int32)
+                acc = accumulate(
+                    acc, *tiles[step], values, scales, own_g_idx, rows, first_row, k, PACKING, DOT, N, False, True
+                )
+            result = finish_acc(acc, scales, rows, BLOCK_M, PACKING) * pair_weights
+            outputs = block * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+            tl.store(out + pairs[:, None] * N + outputs, result, valid[:, None])
 
 
 @triton.jit
-def combine(
-    parts: tl.tensor, choices: tl.tensor, out: tl.tensor, HIDDEN: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr
+def moe_sum(
+    results: tl.tensor, topk_ids: tl.tensor, out: tl.tensor, N: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    """Adds parts [tokens, SLOTS, HIDDEN] to out [tokens, HIDDEN]. Nothing wrote the slots whose choice is -1."""
+    """Adds results [tokens, SLOTS, N] to out [tokens, N], but for the slots with id -1, which nothing wrote."""
     token = tl.program_id(0)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < HIDDEN
+    mask = columns < N
+    out += token * N + columns
+    residual = tl.load(out, mask, 0).to(tl.float32)
     total = tl.zeros((BLOCK,), tl.float32)
     for slot in tl.static_range(SLOTS):
         pair = token * SLOTS + slot
-        total += tl.load(parts + pair * HIDDEN + columns, inside & (tl.load(choices + pair) >= 0), 0).to(tl.float32)
-    out += token * HIDDEN + columns
-    tl.store(out, total + tl.load(out, inside, 0).to(tl.float32), inside)
+        total += tl.load(results + pair * N + columns, mask & (tl.load(topk_ids + pair) >= 0), 0).to(tl.float32)
+    tl.store(out, total + residual, mask)

@@ -1,0 +1,76 @@
+"""Chooses a linear layer's tile and split-K for each range of token counts."""
+
+from typing import NamedTuple
+
+from engine.plugin import LinearSpec
+from engine_kernels.chip import Chip
+from engine_kernels.gemm.operand import Operand, Packing
+from engine_kernels.tiles import MatmulTile, ceil_div
+
+_MOST_SPLITS = 8
+_FEWEST_STEPS = 4  # of a split's loop; with fewer, its loads never overlap
+_SHORT_K = 2048
+_LONG_K = 1024
+_MOST_DOUBLINGS = 2  # of the last tile's tokens, up to which split-K or a smaller tile is considered
+_TALL = 64  # tokens
+
+
+class Tiling(NamedTuple):
+    """One compiled form of the tiled GEMM."""
+
+    tile_index: int
+    """Among the family's tiles."""
+    tile: MatmulTile
+    packing: Packing
+    slices: int
+    split_k: int
+    num_pid_n: int
+    most_tokens: int
+
+    @property
+    def scales_by_group(self) -> bool:
+        """Whether the scales of FP8 activations are [groups, tokens]."""
+        return self.packing.fp8_inputs and self.tile.tokens >= _TALL and self.slices == 1
+
+
+def plan_tilings(operand: Operand, spec: LinearSpec, chip: Chip) -> list[Tiling]:
+    """By rising `most_tokens`. Larger batches take the last, which never splits K.
+
+    A batch takes the first tile that holds it. But where K is long and the last tile would leave most of the GPU
+    idle, the tile before it goes on, with less split-K each time that the tokens double.
+    """
+    tiles = operand.matmul_tiles
+    last = len(tiles) - 1
+    units = chip.target.compute_units
+
+    def tiling(index: int, tokens: int, packing: Packing = operand.packing, slices: int = 1) -> Tiling:
+        tile = tiles[index]
+        num_pid_n = ceil_div(spec.weight_rows * slices, tile.rows)
+        programs = num_pid_n * ceil_div(tokens * slices, tile.tokens)
+        split_k = 1 if index == last and slices == 1 else _choose_split_k(tile, programs, packing.K, units)
+        return Tiling(index, tile, packing, slices, split_k, num_pid_n, tokens)
+
+    tilings = []
+    slices = chip.tiles.slices
+    if slices > 1 and (sliced := operand.sliced(slices, tiles[0].depth)):
+        tilings.append(tiling(0, tiles[0].tokens // slices, sliced, slices))
+    tilings += [tiling(index, tiles[index].tokens) for index in range(last)]
+    if last > 0 and spec.in_features >= _LONG_K:
+        for doublings in range(_MOST_DOUBLINGS + 1):
+            programs = ceil_div(spec.weight_rows, tiles[last].rows) << doublings
+            if 2 * programs >= units * tiles[last].programs_per_unit:
+                break
+            stretched = tiling(last - 1, tiles[last].tokens << doublings)
+            if stretched.split_k == tilings[-1].split_k:
+                tilings.pop()
+            tilings.append(stretched)
+    return [*tilings, tiling(last, tiles[last].tokens)]
+
+
+def _choose_split_k(tile: MatmulTile, programs: int, columns: int, units: int) -> int:
+    if columns <= _SHORT_K and 8 * programs >= units:
+        return 1  # the launch that sums the splits would cost what they save
+    steps = ceil_div(columns, tile.depth)
+    room = units * tile.programs_per_unit // programs
+    most = max(min(room, steps // _FEWEST_STEPS, _MOST_SPLITS), 1)
+    return next(split_k for split_k in range(most, 0, -1) if steps % split_k == 0)

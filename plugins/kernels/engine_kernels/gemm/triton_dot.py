@@ -1,0 +1,247 @@
+"""The main loop of a tiled GEMM, dense or grouped, in any weight format.
+
+The weight is the dot's left operand, because matrix instructions are narrow only on the right, and Hopper's take only
+the left one from registers. With many tokens and nothing to dequantize it is the right one, so that the result needs
+no transposing.
+
+Weights that are dequantized go through a function that the family chooses, DOT(weights, scales, x, acc, PACKING). It
+returns acc + weights · xᵀ, for packed weights [BLOCK_N, ...], their stored scales [BLOCK_N, runs],
+x [BLOCK_M, BLOCK_K] and acc [BLOCK_N, BLOCK_M].
+"""
+
+import triton
+import triton.language as tl
+
+from engine_kernels.gemm.triton_weights import (
+    FP16_MAGIC,
+    FP16_MAGIC_PAIR,
+    INT4_FACTOR,
+    MXFP4_FACTOR,
+    load_scale_tile,
+    load_weights,
+    reorder_columns,
+    scale_row_offsets,
+    split_pairs,
+    unpack_pairs,
+    unpack_scales,
+    unpack_zero_points,
+)
+from engine_kernels.triton_casts import cut_to_bf16, load_inside, pin_layout, tiny_fp8
+
+# Truncating a value that was raised by this much errs by at most 0.71 ulp of bf16, where rounding errs by 0.5.
+_NUDGE = tl.constexpr(1 + 2.0**-8.5)
+
+
+@triton.jit
+def dequantize(weights: tl.tensor, stored_scales: tl.tensor, dtype: tl.constexpr, PACKING: tl.constexpr) -> tl.tensor:
+    """[BLOCK_N, BLOCK_K] in `dtype`. A format's constant factor goes into the scales, so a weight costs one FMA."""
+    TRUNCATE: tl.constexpr = PACKING.truncate_bf16 and dtype == tl.bfloat16
+    BLOCK_N: tl.constexpr = weights.shape[0]
+    BLOCK_K: tl.constexpr = weights.shape[1] * PACKING.pack_factor
+    BY_RUN: tl.constexpr = (BLOCK_N, stored_scales.shape[1], BLOCK_K // stored_scales.shape[1])
+    scales = unpack_scales(stored_scales, PACKING)[:, :, None] * (_NUDGE if TRUNCATE else 1.0)
+    zero_points = unpack_zero_points(stored_scales, PACKING)[:, :, None]
+    if PACKING.kind == "int4" and dtype == tl.float16:  # two weights an instruction
+        codes = reorder_columns(split_pairs(unpack_pairs(weights, PACKING) | FP16_MAGIC_PAIR), PACKING)
+        tile = (tl.reshape(codes, BY_RUN) - (zero_points + FP16_MAGIC).to(dtype)) * scales.to(dtype)
+    else:
+        if PACKING.kind != "fp8":
+            codes = reorder_columns(split_pairs(unpack_pairs(weights, PACKING)), PACKING)
+            factor = MXFP4_FACTOR if PACKING.kind == "mxfp4" else INT4_FACTOR
+        elif PACKING.native:
+            codes = weights
+            factor = 1.0
+        else:
+            codes = tiny_fp8(weights)
+            factor = 2.0 ** (119 if PACKING.fnuz else 120)
+        tile = tl.reshape(codes, BY_RUN).to(tl.float32) * (scales * factor)
+        if PACKING.kind == "int4":
+            tile -= zero_points * scales
+    result = tl.reshape(cut_to_bf16(tile) if TRUNCATE else tile.to(dtype), (BLOCK_N, BLOCK_K))
+    return pin_layout(result, PACKING) if PACKING.kind == "fp8" and not PACKING.native else result
+
+
+@triton.jit
+def dequantize_dot(
+    weights: tl.tensor, scales: tl.tensor, x: tl.tensor, acc: tl.tensor, PACKING: tl.constexpr
+) -> tl.tensor:
+    """The DOT for any format: dequantizes each weight."""
+    return tl.dot(dequantize(weights, scales, x.dtype, PACKING), x.T, acc, input_precision="ieee")
+
+
+@triton.jit
+def _fp8_scales(scales: tl.tensor, rows: tl.tensor, k: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
+    return tl.load(scales + scale_row_offsets(rows, PACKING) + k // PACKING.group_size)
+
+
+@triton.jit
+def _fp8_tile_scales(
+    scales: tl.tensor,
+    rows: tl.tensor,
+    first_row: tl.tensor,
+    k: tl.tensor,
+    PACKING: tl.constexpr,
+    N: tl.constexpr,
+    GATED: tl.constexpr,
+) -> tl.tensor:
+    """[BLOCK_N]. If each half of a tile lies in one block, there are two scalars, and a sum costs one FMA."""
+    BLOCK_N: tl.constexpr = rows.shape[0]
+    HALF: tl.constexpr = BLOCK_N // 2
+    if PACKING.block_rows % HALF == 0 and N % (HALF if GATED else BLOCK_N) == 0 and PACKING.slices == 1:
+        result = tl.zeros((BLOCK_N,), tl.float32) + _fp8_scales(scales, first_row, k, PACKING)
+        if GATED or PACKING.block_rows % BLOCK_N != 0:
+            second = _fp8_scales(scales, first_row + (N if GATED else HALF), k, PACKING)
+            index = tl.arange(0, BLOCK_N)
+            result = tl.where(index % 2 == 0 if GATED else index < HALF, result, second)
+        return result
+    else:
+        return _fp8_scales(scales, rows, k, PACKING)
+
+
+@triton.jit
+def load_activations(
+    x: tl.tensor,
+    tokens: tl.tensor,
+    valid: tl.tensor,
+    k: tl.tensor,
+    PACKING: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
+) -> tl.tensor:
+    """[BLOCK_M, BLOCK_K] of x from column k. Tokens that are not `valid` repeat one that is."""
+    columns = k + tl.arange(0, BLOCK_K)[None, :]
+    pointers = x + tokens[:, None] * PACKING.K + columns
+    mask = columns < PACKING.K
+    if PACKING.nvidia:  # its async copies bypass L1, so the repeats would queue up at L2
+        return tl.load(pointers, valid[:, None] if EVEN_K else valid[:, None] & mask, 0.0)
+    else:
+        return load_inside(pointers, mask, EVEN_K)
+
+
+@triton.jit
+def zero_acc(BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PACKING: tl.constexpr) -> tl.tensor:
+    return tl.zeros((BLOCK_M, BLOCK_N) if BLOCK_M >= PACKING.x_left_from else (BLOCK_N, BLOCK_M), tl.float32)
+
+
+@triton.jit
+def accumulate(
+    acc: tl.tensor,
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    g_idx: tl.tensor,
+    rows: tl.tensor,
+    first_row: tl.tensor,
+    k: tl.tensor,
+    PACKING: tl.constexpr,
+    DOT: tl.constexpr,
+    N: tl.constexpr,
+    GATED: tl.constexpr,
+    EVEN_K: tl.constexpr,
+) -> tl.tensor:
+    """One step: adds the tile x [BLOCK_M, BLOCK_K], times the weight's `rows` from column k, to acc."""
+    BLOCK_M: tl.constexpr = x.shape[0]
+    BLOCK_K: tl.constexpr = x.shape[1]
+    X_LEFT: tl.constexpr = BLOCK_M >= PACKING.x_left_from
+    weights = load_weights(values + rows[:, None] * PACKING.row_stride, k, PACKING, BLOCK_K, EVEN_K, BLOCK_M < 64)
+    if scales is None and X_LEFT:
+        acc = tl.dot(x, weights.T, acc, input_precision="ieee")
+    elif scales is None:
+        acc = tl.dot(weights, x.T, acc, input_precision="ieee")
+    elif PACKING.scaled_dot:
+        exponents = load_scale_tile(scales, g_idx, rows, k, PACKING, BLOCK_K)
+        if PACKING.fp8_inputs:
+            acc += tl.dot_scaled(weights, exponents, "e2m1", x.T, None, "e4m3") * x_scales[None, :]
+        else:
+            FORMAT: tl.constexpr = "fp16" if x.dtype == tl.float16 else "bf16"
+            acc = tl.dot_scaled(weights, exponents, "e2m1", x.T, None, FORMAT, acc)
+    elif PACKING.fp8_inputs:
+        if PACKING.num_groups == 1:  # `finish_acc` applies them
+            w_scales = tl.full(rows.shape, 1, tl.float32)
+        else:
+            w_scales = _fp8_tile_scales(scales, rows, first_row, k, PACKING, N, GATED)
+        if X_LEFT:
+            acc += tl.dot(x, weights.T) * (x_scales[:, None] * w_scales[None, :])
+        else:
+            acc += tl.dot(weights, x.T) * (w_scales[:, None] * x_scales[None, :])
+    else:
+        acc = DOT(weights, load_scale_tile(scales, g_idx, rows, k, PACKING, BLOCK_K), x, acc, PACKING)
+    if PACKING.nvidia and scales is not None and not PACKING.fp8_inputs:
+        # On Hopper, Triton 3.6 can dequantize the next weights into registers that this dot is still reading. A use of
+        # the accumulator, though it does nothing, makes it wait.
+        acc = tl.inline_asm_elementwise("", "=f,0", [acc], tl.float32, True, 1)
+    return acc
+
+
+@triton.jit
+def finish_acc(
+    acc: tl.tensor, scales: tl.tensor, rows: tl.tensor, BLOCK_M: tl.constexpr, PACKING: tl.constexpr
+) -> tl.tensor:
+    """The accumulator as [BLOCK_M, BLOCK_N], with per-channel FP8 scales applied."""
+    result = acc if BLOCK_M >= PACKING.x_left_from else tl.trans(acc)
+    if PACKING.fp8_inputs and PACKING.kind == "fp8" and PACKING.num_groups == 1:
+        result *= _fp8_scales(scales, rows, 0, PACKING)[None, :]
+    return result
+
+
+@triton.jit
+def gemm_tile(
+    x: tl.tensor,
+    x_scale_ptrs: tl.tensor,
+    x_scale_stride: tl.tensor,
+    tokens: tl.tensor,
+    valid: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    g_idx: tl.tensor,
+    rows: tl.tensor,
+    k_start: tl.tensor,
+    PACKING: tl.constexpr,
+    DOT: tl.constexpr,
+    N: tl.constexpr,
+    GATED: tl.constexpr,
+    K_SPAN: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
+    STAGES: tl.constexpr,
+    HALVES: tl.constexpr,
+) -> tl.tensor:
+    """[tokens, rows] in fp32: the GEMM over K_SPAN columns from `k_start`.
+
+    If x is FP8, `x_scale_ptrs` point to each token's first scale, and its next ones are `x_scale_stride` apart.
+    An FP8 dot's result is scaled before it is added, so it needs registers of its own. With HALVES, each step takes
+    half of the rows at a time (the gate's, then the up projection's), which saves a quarter of the registers.
+    """
+    BLOCK_M: tl.constexpr = tokens.shape[0]
+    BLOCK_N: tl.constexpr = rows.shape[0]
+    HALF: tl.constexpr = BLOCK_N // 2
+    IN_HALVES: tl.constexpr = HALVES and N % HALF == 0 and PACKING.slices == 1
+    ALTERNATING: tl.constexpr = GATED and not IN_HALVES
+    first_row = tl.min(rows)
+    if IN_HALVES:
+        first_row2 = tl.max(rows) - (HALF - 1)
+        rows1 = first_row + tl.arange(0, HALF)
+        rows2 = first_row2 + tl.arange(0, HALF)
+        acc2 = zero_acc(BLOCK_M, HALF, PACKING)
+    else:
+        rows1 = rows
+    acc = zero_acc(BLOCK_M, rows1.shape[0], PACKING)
+    # Given here, num_stages also prefetches the loads that feed no dot, such as FP8 scales.
+    for done in tl.range(0, K_SPAN, BLOCK_K, num_stages=STAGES):
+        k = tl.multiple_of(k_start + done, BLOCK_K)
+        tile = load_activations(x, tokens, valid, k, PACKING, BLOCK_K, EVEN_K)
+        x_scales = tl.load(x_scale_ptrs + k // BLOCK_K * x_scale_stride) if PACKING.fp8_inputs else None
+        acc = accumulate(
+            acc, tile, x_scales, values, scales, g_idx, rows1, first_row, k, PACKING, DOT, N, ALTERNATING, EVEN_K
+        )
+        if IN_HALVES:
+            acc2 = accumulate(
+                acc2, tile, x_scales, values, scales, g_idx, rows2, first_row2, k, PACKING, DOT, N, False, EVEN_K
+            )
+    result = finish_acc(acc, scales, rows1, BLOCK_M, PACKING)
+    if IN_HALVES:
+        both = tl.join(result, finish_acc(acc2, scales, rows2, BLOCK_M, PACKING))
+        return tl.reshape(both if GATED else tl.permute(both, (0, 2, 1)), (BLOCK_M, BLOCK_N))
+    else:
+        return result

@@ -1,0 +1,60 @@
+"""An int4 DOT (see `triton_dot`) for chips whose matrix units have more time to spare than their vector units."""
+
+import triton
+import triton.language as tl
+
+from engine_kernels.gemm.triton_dot import dequantize_dot
+from engine_kernels.gemm.triton_weights import (
+    FP16_MAGIC,
+    FP16_MAGIC_PAIR,
+    interleave4,
+    opaque_one,
+    reorder_columns,
+    split_pairs,
+    unpack_scales,
+    unpack_zero_points,
+)
+
+_BF16_MAGIC = tl.constexpr(128)
+_BF16_MAGIC_PAIR = tl.constexpr(0x43004300)
+_MOST_TOKENS = tl.constexpr(32)
+_MOST_WORDS = tl.constexpr(16)
+
+
+@triton.jit
+def _halves(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The left and the right half of the columns. A single column belongs to both."""
+    if values.shape[1] == 1:
+        return values, values
+    else:
+        return tl.split(tl.permute(tl.reshape(values, (values.shape[0], 2, values.shape[1] // 2)), (0, 2, 1)))
+
+
+@triton.jit
+def group_sums_dot(
+    words: tl.tensor, stored: tl.tensor, x: tl.tensor, acc: tl.tensor, PACKING: tl.constexpr
+) -> tl.tensor:
+    """acc + weights · xᵀ, scaling each group's sums and not its weights.
+
+    A code OR-ed into the magic number is magic + code, for one shift and one AND-OR a pair. A second dot, on the
+    constant -(magic + zero point), takes the excess out again. Both costs grow with the tokens, so tall tiles
+    dequantize instead. Halving the tile also makes the compiler move packed words through LDS, not unpacked ones.
+    """
+    if x.shape[0] > _MOST_TOKENS:
+        return dequantize_dot(words, stored, x, acc, PACKING)
+    elif stored.shape[1] > 1 or words.shape[1] > _MOST_WORDS:
+        left_words, right_words = _halves(words)
+        left_stored, right_stored = _halves(stored)
+        left_x, right_x = _halves(x)
+        acc = group_sums_dot(left_words, left_stored, left_x, acc, PACKING)
+        return group_sums_dot(right_words, right_stored, right_x, acc, PACKING)
+    else:
+        BF16: tl.constexpr = x.dtype == tl.bfloat16
+        # An AND-OR takes only one scalar operand. A zero that seems to vary by lane puts the other in a register.
+        zero = tl.arange(0, words.shape[0])[:, None] * (opaque_one() - 1)
+        magic = zero + (_BF16_MAGIC_PAIR if BF16 else FP16_MAGIC_PAIR)
+        pairs = interleave4(words, words >> 4, words >> 8, words >> 12) & 0x000F000F | magic
+        codes = reorder_columns(split_pairs(pairs, x.dtype), PACKING)
+        excess = unpack_zero_points(stored, PACKING) + (_BF16_MAGIC if BF16 else FP16_MAGIC)
+        sums = tl.dot(codes, x.T, tl.dot(tl.broadcast_to((-excess).to(x.dtype), codes.shape), x.T))
+        return acc + sums * unpack_scales(stored, PACKING)

@@ -1,0 +1,106 @@
+"""Routing: from the router's logits to each token's experts, and to each expert's queue of tokens.
+
+A token has `slots` experts, the shared one last. A pair is one token with one of them: token × slots + slot.
+"""
+
+import triton
+import triton.language as tl
+
+from engine_kernels.gemm.triton_elementwise import sum_partials
+
+_INFINITY = tl.constexpr(float("inf"))
+_NO_EXPERT = tl.constexpr(2**30)
+_TAKEN = tl.constexpr(-(2**31) + 1)
+
+
+@triton.jit
+def _keep_best_groups(ranking: tl.tensor, TOP_GROUPS: tl.constexpr) -> tl.tensor:
+    """ranking [groups, members], with -inf outside the groups whose two best experts have the highest sums."""
+    groups = tl.arange(0, ranking.shape[0])
+    members = tl.arange(0, ranking.shape[1])[None, :]
+    best = tl.max(ranking, 1)
+    best_member = tl.min(tl.where(ranking == best[:, None], members, _NO_EXPERT), 1)
+    score = best + tl.max(tl.where(members == best_member[:, None], -_INFINITY, ranking), 1)
+    tied = (score[None, :] == score[:, None]) & (groups[None, :] < groups[:, None])
+    ahead = (score[None, :] > score[:, None]) | tied
+    return tl.where(tl.sum(ahead.to(tl.int32), 1)[:, None] < TOP_GROUPS, ranking, -_INFINITY)
+
+
+@triton.jit
+def _select_experts(
+    logits: tl.tensor, bias: tl.tensor, is_padding: tl.tensor, ROUTER: tl.constexpr, SPLIT_K: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """One token's expert ids and routing weights, both [slot_block], from logits [SPLIT_K, ROUTER.width].
+
+    The ids count from this rank's first expert. They are -1 for another rank's experts, and for a padding token.
+    """
+    groups = tl.arange(0, ROUTER.group_block)[:, None]
+    members = tl.arange(0, ROUTER.member_block)[None, :]
+    exists = (groups < ROUTER.groups) & (members < ROUTER.members)
+    experts = groups * ROUTER.members + members
+    scores = tl.where(exists, sum_partials(logits + experts, exists, ROUTER.width, SPLIT_K), -_INFINITY)
+    if ROUTER.softmax:
+        scores = tl.exp(scores - tl.max(scores))
+        scores /= tl.sum(scores)
+    else:
+        scores = tl.sigmoid(scores)
+    ranking = scores if bias is None else scores + tl.load(bias + experts, exists, 0)
+    # A token that is NaN must still name experts that exist.
+    ranking = tl.where(exists, tl.where(ranking == ranking, ranking, -1e30), -_INFINITY)
+    if ROUTER.top_groups < ROUTER.groups:
+        ranking = _keep_best_groups(ranking, ROUTER.top_groups)
+
+    SIZE: tl.constexpr = ROUTER.group_block * ROUTER.member_block
+    experts = tl.reshape(tl.where(exists, experts, _NO_EXPERT), SIZE)
+    scores = tl.reshape(scores, SIZE)
+    # Integers in the same order as the floats, which reduce faster across a wave.
+    keys = tl.reshape(ranking, SIZE).to(tl.int32, bitcast=True)
+    keys ^= keys >> 31 & 0x7FFFFFFF
+    slots = tl.arange(0, ROUTER.slot_block)
+    ids = tl.full(slots.shape, ROUTER.groups * ROUTER.members, tl.int32)
+    weights = tl.zeros(slots.shape, tl.float32)
+    for slot in tl.static_range(ROUTER.top_k):
+        expert = tl.min(tl.where(keys == tl.max(keys), experts, _NO_EXPERT))
+        score = tl.max(tl.where(experts == expert, scores.to(tl.int32, bitcast=True), _TAKEN))
+        ids = tl.where(slots == slot, expert, ids)
+        weights = tl.where(slots == slot, score.to(tl.float32, bitcast=True), weights)
+        keys = tl.where(experts == expert, _TAKEN, keys)
+    if ROUTER.renormalize:
+        weights /= tl.sum(weights) + 1e-20
+    shared_weight = 1.0
+    if ROUTER.shared_gate:
+        shared_weight = tl.sigmoid(sum_partials(logits + ROUTER.width - 1, True, ROUTER.width, SPLIT_K))
+    ids -= ROUTER.first_local
+    local = (ids >= 0) & (ids < ROUTER.num_local) & (slots < ROUTER.slots) & ~is_padding
+    return tl.where(local, ids, -1), tl.where(slots < ROUTER.top_k, weights * ROUTER.scale, shared_weight)
+
+
+@triton.jit(do_not_specialize=["positions", "has_positions", "num_tokens"])
+def route(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    positions: tl.tensor,
+    has_positions: tl.tensor,
+    topk_ids: tl.tensor,
+    topk_weights: tl.tensor,
+    counts: tl.tensor,
+    queues: tl.tensor,
+    num_tokens: tl.tensor,
+    ROUTER: tl.constexpr,
+    SPLIT_K: tl.constexpr,
+) -> None:
+    """One program a token: from logits [tokens, SPLIT_K, ROUTER.width] to topk_ids and topk_weights [tokens, slots].
+
+    Given `counts` [experts], which start at zero, each pair also joins its expert's row of queues [experts, tokens].
+    Its place in the queue varies from run to run, but its result does not depend on that.
+    """
+    token = tl.program_id(0)
+    is_padding = tl.load(positions + token, has_positions != 0, 0) < 0
+    ids, weights = _select_experts(logits + token * (SPLIT_K * ROUTER.width), bias, is_padding, ROUTER, SPLIT_K)
+    slots = tl.arange(0, ROUTER.slot_block)
+    pairs = token * ROUTER.slots + slots
+    tl.store(topk_ids + pairs, ids, slots < ROUTER.slots)
+    tl.store(topk_weights + pairs, weights, slots < ROUTER.slots)
+    if counts is not None:
+        place = tl.atomic_add(counts + ids, 1, ids >= 0, sem="relaxed")
+        tl.store(queues + ids * num_tokens + place, pairs, ids >= 0)
