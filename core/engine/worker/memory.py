@@ -141,10 +141,6 @@ def longest_request(blocks: Blocks, plan: Plan) -> int:
     return tokens
 
 
-def fit_context(plan: Plan, options: Options, pages: int) -> int:
-    return fit_max_length({FULL: pages}, plan, options)
-
-
 def fit_max_length(blocks: Blocks, plan: Plan, options: Options) -> int:
     """`longest_request`, with a warning if it is less than the model's context, or an error if less than asked for."""
     tokens = longest_request(blocks, plan)

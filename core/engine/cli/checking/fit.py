@@ -31,7 +31,6 @@ class Room(NamedTuple):
     """Activations, logits, workspace, graphs and a reserve."""
     spare: int
     """What is left for the KV cache. It may be negative."""
-    page: int
 
 
 class CacheEstimate(NamedTuple):
@@ -57,8 +56,7 @@ def estimate_room(plan: Plan, options: Options) -> Room:
     working += _LIVE_LOGITS * plan.max_logits * plan.vocab_size * torch.float32.itemsize + memory.set_aside(plan)
     states = (plan.max_num_seqs + plan.snapshots) * plan.block_bytes.get(STATE, 0)
     allowed = memory.allowed_bytes(plan.placement.target.memory_bytes, options)
-    page = sum(each for group, each in plan.block_bytes.items() if group.paged)
-    return Room(plan.weight_bytes, states, working, allowed - plan.weight_bytes - states - working, page)
+    return Room(plan.weight_bytes, states, working, allowed - plan.weight_bytes - states - working)
 
 
 def estimate_cache(plans: Sequence[Plan], options: Options) -> CacheEstimate:
@@ -67,10 +65,6 @@ def estimate_cache(plans: Sequence[Plan], options: Options) -> CacheEstimate:
     fullest = max(plans, key=lambda plan: plan.weight_bytes)
     nbytes = memory.RankMemory(0, fullest.block_bytes).bytes_of(blocks)
     return CacheEstimate(blocks, memory.count_tokens(blocks, fullest), nbytes)
-
-
-def cache_tokens(plans: Sequence[Plan], options: Options) -> int:
-    return estimate_cache(plans, options).tokens
 
 
 def _divide(plans: Sequence[Plan], options: Options) -> memory.Blocks:
