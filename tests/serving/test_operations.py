@@ -160,6 +160,19 @@ def test_bench_serve_sends_prompts_of_a_set_length(server, tmp_path, capsys):
         command("bench", "serve", "--port", closed.getsockname()[1], "--host", "127.0.0.1")
 
 
+def test_bench_serve_takes_a_recipes_flags(server, tmp_path):
+    recipe = """--backend vllm --model org/other --served-model-name model --dataset-name random --random-input-len 10
+        --random-output-len 4 --random-range-ratio 0.5 --random-prefix-len 32 --num-prompts 11 --request-rate 20
+        --burstiness inf --ignore-eos --trust-remote-code --seed 0 --save-result --result-filename a.json"""
+    flags = "--url", server.http.base_url, "--api-key", KEY, "--vocab-size", VOCAB, "--result-dir", tmp_path
+    command("bench", "serve", *recipe.split(), *flags)
+    (level,) = json.loads((tmp_path / "a.json").read_text())["levels"]
+    assert (level["completed"], level["cached_tokens"]) == (11, 11 * 32)
+    assert level["seconds"] >= 0.5
+    assert 11 * 37 < level["prompt_tokens"] < 11 * 47
+    assert level["prompt_tokens"] != 11 * 42
+
+
 def test_bench_serve_measures_a_known_pace_and_keeps_up(capsys):
     with subprocess.Popen([sys.executable, paced.__file__], stdout=subprocess.PIPE, text=True) as process:
         try:

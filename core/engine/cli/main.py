@@ -16,6 +16,7 @@ from engine.utils.version import __version__
 # Only the module that is asked for is imported. It should leave slow imports to `run`, so that --help is quick.
 COMMANDS = {
     "serve": "Serve a model over OpenAI's HTTP API.",
+    "run-batch": "Answer a file of requests in OpenAI's batch format, without a server.",
     "check": "Say whether a model will start on a card, and compile its kernels, without the card.",
     "tune": "Find the fastest tiles for a model on this card.",
     "chat": "Talk to a running server in the terminal.",
@@ -45,17 +46,17 @@ def parse(words: Sequence[str]) -> tuple[ModuleType, argparse.Namespace]:
     name = next((name for name in (" ".join(words[:2]), *words[:1]) if name in COMMANDS), None)
     if name is None:
         _without_command(words)
-    command = importlib.import_module(f"engine.cli.{name.replace(' ', '_')}")
+    command = importlib.import_module(f"engine.cli.{name.replace(' ', '_').replace('-', '_')}")
     parser = Parser(prog=f"engine {name}", description=COMMANDS[name])
     command.add_arguments(parser)
     return command, parser.parse(words[len(name.split()) :], command=name)
 
 
-def main() -> None:
+def main(words: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model's reply need not fit the terminal's encoding
     try:
-        command, arguments = parse(sys.argv[1:])
+        command, arguments = parse(sys.argv[1:] if words is None else words)
         quieten_collector()
         command.run(arguments)
     except EngineError as error:

@@ -74,16 +74,21 @@ def _has_tokens(choice: dict[str, Any], begun: bool) -> bool:
     return not begun if choice.get("finish_reason") else not delta.get("role")
 
 
-def measure(endpoint: Endpoint, route: str, bodies: Sequence[bytes], concurrency: int) -> Level:
-    """Each stream sends its next request when its last one ends."""
-    waiting, traces, errors = deque(bodies), list[Trace](), list[str]()
+def measure(
+    endpoint: Endpoint, route: str, bodies: Sequence[bytes], concurrency: int, arrivals: Sequence[float] = ()
+) -> Level:
+    """Sends each request when a stream is free, and no sooner than its time in `arrivals`, in seconds."""
+    waiting = deque(zip(bodies, arrivals or [0.0] * len(bodies), strict=True))
+    traces: list[Trace] = []
+    errors: list[str] = []
 
     def work() -> None:
         while True:
             try:
-                body = waiting.popleft()
+                body, due = waiting.popleft()
             except IndexError:
                 return
+            time.sleep(max(began + due - time.perf_counter(), 0))
             try:
                 traces.append(trace(endpoint, route, body))
             except EngineError as error:

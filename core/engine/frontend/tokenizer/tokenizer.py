@@ -13,7 +13,9 @@ from engine.utils.errors import RequestError
 from engine.worker.structured.vocabulary import speller
 
 _CONTEXT_TOKENS = 4  # of the prompt: they decide whether the reply starts with a space
-_ALWAYS_READ, _CHARACTERS_A_TOKEN = 2**16, 8  # few texts that fit a context are longer than these allow
+_CHUNK = 2**16  # characters
+_TOKENS_A_CUT = 64  # more than cutting a text in two can add
+_HARMLESS_EXCESS = 2**19  # characters
 _MOST_HELD, _LONGEST_CHARACTER = 32, 4
 
 
@@ -39,12 +41,14 @@ class Tokenizer:
         return EscapedEncoder(self._backend)
 
     def far_exceeds(self, text: str, tokens: int) -> bool:
-        """Whether the text has far more than `tokens` tokens, found by tokenizing ever longer prefixes of it."""
-        size = _ALWAYS_READ + _CHARACTERS_A_TOKEN * tokens
-        while 2 * size < len(text):
-            if len(self.encode(text[:size])) > tokens + _ALWAYS_READ // _CHARACTERS_A_TOKEN:
+        """Whether the text has far more than `tokens` tokens. It counts in chunks: a token takes 300 bytes to find."""
+        counted = 0
+        for start in range(0, len(text), _CHUNK):
+            if counted + len(text) - start <= tokens + _HARMLESS_EXCESS:
+                return False
+            counted += len(self.encode(text[start : start + _CHUNK])) - _TOKENS_A_CUT
+            if counted > tokens:
                 return True
-            size *= 2
         return False
 
     def part_of_text(self, token: int) -> bytes:
