@@ -262,7 +262,8 @@ def test_a_grammar_forces_what_the_parser_reads(name, single_tokens, tiny):
     }
     grammar, form = Grammar(template.tool_tokens | template.reasoning_tokens), template.reasoning
     forced = grammar.calls(template.tools, schemas, NAMES, many=True)
-    lark = grammar.finish(grammar.after_reasoning(form, forced, opened=False))
+    shortcut = [forced] * grammar.opens_with_a_token(template.tools)
+    lark = grammar.finish(grammar.after_reasoning(form, forced, opened=False, shortcut=shortcut))
     compiler = Compiler(read_vocabulary(tokenizer.backend_tokenizer).for_model(len(tokenizer), [END]))
 
     def generate(choose):
@@ -275,7 +276,8 @@ def test_a_grammar_forces_what_the_parser_reads(name, single_tokens, tiny):
         return tokenizer.decode(tokens[:-1])
 
     usual = wire(name, [(NAMES[0], '{"x": 1}')] * (1 if name == "llama3_json" else 2))
-    for text in (usual, f"{form.start}Hm.{form.end}\n\n{usual}"):
+    unclosed, quoting = f"{form.start}Hm.{usual}", f"{form.start}Not {usual}, but:{form.end}\n\n{usual}"
+    for text in (usual, f"{form.start}Hm.{form.end}\n\n{usual}", quoting, *[unclosed] * len(shortcut)):
         tokens = [*tokenizer.encode(text), END]
         assert generate(lambda _, place, tokens=tokens: tokens[place]) == text
     generator, thought = random.Random(0), tokenizer.encode(f"{form.start}a{form.end}")

@@ -183,3 +183,16 @@ def test_a_log_that_nobody_takes_blocks_nothing(full_disk):
     unread, stderr = os.pipe()
     with open(unread), open(stderr, "w") as pipe, open("/dev/full", "w") as full:  # noqa: PTH123
         assert subprocess.call([sys.executable, "-c", code], stderr=full if full_disk else pipe, timeout=60) == 0
+
+
+def test_a_shutdown_ends_slow_work_and_tells_its_clients(tiny):
+    schema = {"type": "object", "properties": {f"k{key}": {} for key in range(15_000)}}
+    with serve(tiny, "--device", "cpu", "--shutdown-timeout", 0) as server, ThreadPoolExecutor(4) as clients:
+        body = {"prompt": "a", "guided_json": schema}
+        answers = [clients.submit(server.http.post, "/v1/completions", json=body) for _ in range(4)]
+        wait_until(lambda: server.http.get("/load").json()["server_load"] == 4)
+        time.sleep(0.5)
+        server.process.terminate()
+        assert [answer.result().status_code for answer in answers] == [503] * 4
+        assert server.process.wait(5) == 0
+        assert "Traceback" not in server.log

@@ -155,7 +155,8 @@ class Serving:
         failed: asyncio.Future[None] = loop.create_future()
         self._dispatcher.waiters.add(failed)
         try:
-            await asyncio.wait([job, failed], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [job, failed]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if not job.done():
                 self.check_model()
             return job.result()

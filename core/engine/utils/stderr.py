@@ -43,7 +43,7 @@ class _LossyFile(io.RawIOBase):
 def never_block_on_stderr() -> None:
     """Replaces `sys.stderr`, for the log too."""
     encoding = getattr(sys.stderr, "encoding", None)
-    sys.stderr = io.TextIOWrapper(_LossyFile(), encoding, "backslashreplace", write_through=True)  # type: ignore[type-var]
+    sys.stderr = io.TextIOWrapper(_LossyFile(), encoding, "backslashreplace", write_through=True)
     for handler in log.handlers:
         if type(handler) is logging.StreamHandler:
             handler.stream = sys.stderr

@@ -59,7 +59,9 @@ class Grammar:
         end = form.end.strip()
         if end in self._tokens:
             ending = " | ".join([rf"{self._spell(end)} /\n{{1,2}}/? {answer}", *shortcut])
-            rest = f"{_ANYTHING} ({ending})"
+            # The reasoning may go on after a call, or one that the model only quotes would have to be its last word.
+            quoted = "".join(f" ({rule} {_ANYTHING})*" for rule in shortcut)
+            rest = f"{_ANYTHING}{quoted} ({ending})"
         else:
             rest = rf"{self._rule(f'{_ANYTHING} {_quoted(end)}', '[lazy]')} /\n{{1,2}}/? {answer}"
         return rest if opened else f"{self._spell(form.start.strip())} {rest} | {answer}"
