@@ -83,6 +83,14 @@ def test_narrow_experts_loop_over_the_rows_of_their_down_projection(name, form):
     compare(family(name).engine_moe(small_gpu, kernel.spec), 5)
 
 
+@pytest.mark.parametrize("form", [None, "block fp8", "int4"])
+def test_a_few_tokens_cut_rows_into_slices(form):
+    formats = {"gate_up_format": FORMATS[form]} if form else {}
+    kernel = make("cdna3", hidden=1024, inner=64, experts=2, routing=Routing(top_k=1), shared=True, **formats)
+    assert 5 in kernel.variants
+    compare(kernel, 4)
+
+
 def test_a_router_with_split_k():
     kernel = make("cdna3", hidden=1024, inner=16, experts=3, routing=Routing(top_k=2), shared=True, shared_gate=True)
     assert "split_k=2" in kernel.describe()

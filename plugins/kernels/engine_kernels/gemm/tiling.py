@@ -11,7 +11,7 @@ _MOST_SPLITS = 8
 _FEWEST_STEPS = 4  # of a split's loop; with fewer, its loads never overlap
 _SHORT_K = 2048
 _LONG_K = 1024
-_MOST_DOUBLINGS = 2  # of the last tile's tokens, up to which split-K or a smaller tile is considered
+_MULTIPLES = (1, 2, 4, 16)  # of the last tile's tokens: the batches for which a smaller tile is considered
 _TALL = 64  # tokens
 
 
@@ -37,7 +37,7 @@ def plan_tilings(operand: Operand, spec: LinearSpec, chip: Chip) -> list[Tiling]
     """By rising `most_tokens`. Larger batches take the last, which never splits K.
 
     A batch takes the first tile that holds it. But where K is long and the last tile would leave most of the GPU
-    idle, the tile before it goes on, with less split-K each time that the tokens double.
+    idle, the tile before it goes on, with less split-K as the tokens grow.
     """
     tiles = operand.matmul_tiles
     last = len(tiles) - 1
@@ -56,11 +56,11 @@ def plan_tilings(operand: Operand, spec: LinearSpec, chip: Chip) -> list[Tiling]
         tilings.append(tiling(0, tiles[0].tokens // slices, sliced, slices))
     tilings += [tiling(index, tiles[index].tokens) for index in range(last)]
     if last > 0 and spec.in_features >= _LONG_K:
-        for doublings in range(_MOST_DOUBLINGS + 1):
-            programs = ceil_div(spec.weight_rows, tiles[last].rows) << doublings
+        for multiple in _MULTIPLES:
+            programs = ceil_div(spec.weight_rows, tiles[last].rows) * multiple
             if 2 * programs >= units * tiles[last].programs_per_unit:
                 break
-            stretched = tiling(last - 1, tiles[last].tokens << doublings)
+            stretched = tiling(last - 1, tiles[last].tokens * multiple)
             if stretched.split_k == tilings[-1].split_k:
                 tilings.pop()
             tilings.append(stretched)

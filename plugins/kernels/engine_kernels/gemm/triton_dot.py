@@ -186,6 +186,14 @@ def finish_acc(
 
 
 @triton.jit
+def _sum_slices(acc: tl.tensor, SLICES: tl.constexpr) -> tl.tensor:
+    """acc has every slice of a token times every slice of a row. Sums those where the two are the same slice."""
+    same = tl.arange(0, acc.shape[0])[:, None] % SLICES == tl.arange(0, acc.shape[1])[None, :] % SLICES
+    SHAPE: tl.constexpr = (acc.shape[0] // SLICES, SLICES, acc.shape[1] // SLICES, SLICES)
+    return tl.sum(tl.sum(tl.reshape(tl.where(same, acc, 0), SHAPE), 3), 1)
+
+
+@triton.jit
 def gemm_tile(
     x: tl.tensor,
     x_scale_ptrs: tl.tensor,
@@ -206,8 +214,13 @@ def gemm_tile(
     EVEN_K: tl.constexpr,
     STAGES: tl.constexpr,
     HALVES: tl.constexpr,
+    SLICES: tl.constexpr,
 ) -> tl.tensor:
-    """[tokens, rows] in fp32: the GEMM over K_SPAN columns from `k_start`.
+    """[tokens / SLICES, rows / SLICES] in fp32: the GEMM over K_SPAN columns from `k_start`.
+
+    A batch that leaves most of a tile empty can use the rest: each row of x and of the weight then counts as SLICES
+    shorter rows, which is what PACKING describes. That gives more programs with shorter loops, as split-K does, but
+    the dot does no more work, and a program holds all the parts of its sums.
 
     If x is FP8, `x_scale_ptrs` point to each token's first scale, and its next ones are `x_scale_stride` apart.
     An FP8 dot's result is scaled before it is added, so it needs registers of its own. With HALVES, each step takes
@@ -216,7 +229,7 @@ def gemm_tile(
     BLOCK_M: tl.constexpr = tokens.shape[0]
     BLOCK_N: tl.constexpr = rows.shape[0]
     HALF: tl.constexpr = BLOCK_N // 2
-    IN_HALVES: tl.constexpr = HALVES and N % HALF == 0 and PACKING.slices == 1
+    IN_HALVES: tl.constexpr = HALVES and N % HALF == 0 and SLICES == 1
     ALTERNATING: tl.constexpr = GATED and not IN_HALVES
     first_row = tl.min(rows)
     if IN_HALVES:
@@ -243,5 +256,7 @@ def gemm_tile(
     if IN_HALVES:
         both = tl.join(result, finish_acc(acc2, scales, rows2, BLOCK_M, PACKING))
         return tl.reshape(both if GATED else tl.permute(both, (0, 2, 1)), (BLOCK_M, BLOCK_N))
+    elif SLICES > 1:
+        return _sum_slices(result, SLICES)
     else:
         return result

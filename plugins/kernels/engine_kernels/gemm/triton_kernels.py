@@ -54,14 +54,6 @@ def matvec(
     tl.store(out_ptrs, final + residual if RESIDUAL else final, mask)
 
 
-@triton.jit
-def _sum_slices(acc: tl.tensor, SLICES: tl.constexpr) -> tl.tensor:
-    """acc has every slice of a token times every slice of a row. Sums those where the two are the same slice."""
-    same = tl.arange(0, acc.shape[0])[:, None] % SLICES == tl.arange(0, acc.shape[1])[None, :] % SLICES
-    SHAPE: tl.constexpr = (acc.shape[0] // SLICES, SLICES, acc.shape[1] // SLICES, SLICES)
-    return tl.sum(tl.sum(tl.reshape(tl.where(same, acc, 0), SHAPE), 3), 1)
-
-
 @triton.jit(do_not_specialize=["M"])
 def matmul(
     x: tl.tensor,
@@ -89,9 +81,7 @@ def matmul(
 ) -> None:
     """A tiled GEMM. With SPLIT_K > 1, out is [M, SPLIT_K, weight rows] in fp32, for `epilogue` to sum.
 
-    A small batch has too few tiles to fill the GPU, hence split-K. A batch that leaves most of a tile empty has a
-    cheaper way: each row of x and of the weight counts as SLICES shorter rows, which is what PACKING then describes.
-    The dot does no more work, and a program holds all the parts of its sums.
+    A small batch has too few tiles to fill the GPU, hence split-K, and SLICES (see `gemm_tile`).
 
     FP8 x has x_scales [M, groups] or, if SCALES_BY_GROUP, [groups, M], where a tall tile's loads coalesce.
     """
@@ -126,10 +116,9 @@ def matmul(
         BLOCK_K,
         EVEN_K,
         STAGES,
-        HALVES and SLICES == 1,
+        HALVES,
+        SLICES,
     )
-    if SLICES > 1:
-        result = _sum_slices(result, SLICES)
     if bias is not None and SPLIT_K == 1:
         result += tl.load(bias + weight_rows(pid_n, N, GATED, OWN_N)).to(tl.float32)[None, :]
     if GATED:

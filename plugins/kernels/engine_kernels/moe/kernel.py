@@ -121,7 +121,13 @@ class Moe(Tiled, MoeKernel):
         self._tiles = [(up, downs[up.tokens]) for up in self._settings if up.tokens in downs]
         if spec.expert_size < _NARROW_EXPERT and len(self._tiles) > 1:
             self._tiles.pop()  # the compiler unrolls so short a loop, and the largest tile then spills
-        changes = (max(self._most_tokens(up), 1) + 1 for up, _ in self._tiles[:-1])
+        changes = {max(self._most_tokens(up), 1) + 1 for up, _ in self._tiles[:-1]}
+        # So few tokens reach too few experts to fill the GPU, and no queue fills more than a slice of the first tile.
+        smallest = self._tiles[0][0]
+        slices = chip.tiles.slices
+        self._sliced = self._gate_up.sliced(slices, smallest.depth) if slices > 1 else None
+        self._most_sliced = min(smallest.tokens // slices, self._most_tokens(smallest)) if self._sliced else 0
+        changes.add(self._most_sliced + 1)
         self.variants = tuple(sorted({*self._router_gemm.variants, *changes}))
 
     def _router_linear(self, norm: Norm | None) -> linear.Linear:
@@ -141,7 +147,7 @@ class Moe(Tiled, MoeKernel):
 
     def describe(self) -> str:
         operands = (self._gate_up.describe(), self._down.describe())
-        tiles = (self._matvecs, self._tiles, self._chip.tiles.resident_bytes)
+        tiles = (self._matvecs, self._tiles, self._most_sliced, self._chip.tiles.resident_bytes)
         return " ".join(map(str, (*operands, *tiles, self._router_gemm.describe())))
 
     def _current_name(self, setting: str) -> str:
@@ -259,19 +265,22 @@ class Moe(Tiled, MoeKernel):
         gated: bool,
     ) -> None:
         width = out.shape[1]
+        tokens = routed.queues.shape[1]
+        slices = self._chip.tiles.slices if gated and tokens <= self._most_sliced else 1
         launch(
             triton_kernels.grouped,
-            (self._most_tiles(routed, tile) * ceil_div(width * (1 + gated), tile.rows),),
+            (self._most_tiles(routed, tile) * ceil_div(width * (1 + gated) * slices, tile.rows),),
             *(*operands, routed.counts, routed.queues, None if gated else routed.topk_weights),
-            *(out, routed.queues.shape[1]),
-            PACKING=operand.packing,
+            *(out, tokens),
+            PACKING=self._sliced if slices > 1 else operand.packing,
             DOT=operand.dot,
             N=width,
             SLOTS=self._router.slots,
+            SLICES=slices,
             EXPERT_BLOCK=routed.counts.shape[0],
             NUM_XCDS=self._chip.num_xcds,
             # The smaller tiles wait for memory, so less arithmetic would not pay for the longer compile.
-            SHORT_M=tile.tokens // 2 if tile.tokens >= _TALL else 0,
+            SHORT_M=tile.tokens // 2 if tile.tokens >= _TALL and slices == 1 else 0,
             **self._chip.gemm_constants(tile),
         )
 
@@ -310,5 +319,12 @@ class Moe(Tiled, MoeKernel):
 
     def _sum(self, results: Tensor, topk_ids: Tensor, out: Tensor) -> None:
         tokens, hidden_size = out.shape
-        constants = {"N": hidden_size, "SLOTS": self._router.slots, "BLOCK": _SUM_BLOCK}
-        launch(triton_kernels.moe_sum, (tokens, ceil_div(hidden_size, _SUM_BLOCK)), results, topk_ids, out, **constants)
+        launch(
+            triton_kernels.moe_sum,
+            (tokens, ceil_div(hidden_size, _SUM_BLOCK)),
+            *(results, topk_ids, out),
+            N=hidden_size,
+            SLOTS=self._router.slots,
+            SPARSE=self.spec.held is not None,
+            BLOCK=_SUM_BLOCK,
+        )

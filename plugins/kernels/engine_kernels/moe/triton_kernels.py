@@ -55,28 +55,31 @@ def _expert_tile(
     DOT: tl.constexpr,
     N: tl.constexpr,
     SLOTS: tl.constexpr,
+    SLICES: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
     HALVES: tl.constexpr,
 ) -> None:
-    """One tile of the result, for the next BLOCK_M of the `remaining` pairs at `queue`."""
+    """One tile of the result, for the next BLOCK_M / SLICES of the `remaining` pairs at `queue`."""
     GATED: tl.constexpr = topk_weights is None
-    places = tl.arange(0, BLOCK_M)
-    valid = places < remaining
+    OWN_M: tl.constexpr = BLOCK_M // SLICES
+    OWN_N: tl.constexpr = BLOCK_N // SLICES
+    places = tl.arange(0, BLOCK_M) // SLICES
     pairs = tl.load(queue + tl.minimum(places, remaining - 1))
-    x_rows = pairs // SLOTS if GATED else pairs
+    x_rows = (pairs // SLOTS if GATED else pairs) * SLICES + tl.arange(0, BLOCK_M) % SLICES
+    rows = expert * (N * (1 + GATED)) + weight_rows(pid_n, N, GATED, OWN_N, SLICES)
     result = gemm_tile(
         x,
         None if x_scales is None else x_scales + x_rows * (PACKING.K // BLOCK_K),
         1,
         x_rows,
-        valid,
+        places < remaining,
         values,
         scales,
         None if g_idx is None else g_idx + expert * PACKING.K,
-        expert * (N * (1 + GATED)) + weight_rows(pid_n, N, GATED, BLOCK_N),
+        rows * SLICES + tl.arange(0, BLOCK_N) % SLICES,
         0,
         PACKING,
         DOT,
@@ -87,14 +90,18 @@ def _expert_tile(
         PACKING.K % BLOCK_K == 0,
         STAGES,
         HALVES,
+        SLICES,
     )
+    if SLICES > 1:
+        places = tl.arange(0, OWN_M)
+        pairs = tl.load(queue + tl.minimum(places, remaining - 1))
     if GATED:
-        gate, up = tl.split(tl.reshape(result, (BLOCK_M, BLOCK_N // 2, 2)))
+        gate, up = tl.split(tl.reshape(result, (OWN_M, OWN_N // 2, 2)))
         final = silu_and_mul(gate, up)
     else:
         final = result * tl.load(topk_weights + pairs)[:, None]
     outputs = pid_n * final.shape[1] + tl.arange(0, final.shape[1])[None, :]
-    tl.store(out + pairs[:, None] * N + outputs, final, valid[:, None] & (outputs < N))
+    tl.store(out + pairs[:, None] * N + outputs, final, (places[:, None] < remaining) & (outputs < N))
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -113,6 +120,7 @@ def grouped(
     DOT: tl.constexpr,
     N: tl.constexpr,
     SLOTS: tl.constexpr,
+    SLICES: tl.constexpr,
     EXPERT_BLOCK: tl.constexpr,
     NUM_XCDS: tl.constexpr,
     SHORT_M: tl.constexpr,
@@ -126,17 +134,17 @@ def grouped(
 
     Without `topk_weights` it is the gate and up projection, and x has a row for each token. With them it is the down
     projection, and x has a row for each pair. A queue's last tile is half empty on average; with at most SHORT_M
-    pairs, it does only the arithmetic for so many.
+    pairs, it does only the arithmetic for so many. For SLICES, see `gemm_tile`.
     """
-    NUM_PID_N: tl.constexpr = (N * (1 + (topk_weights is None)) + BLOCK_N - 1) // BLOCK_N
-    expert, start, remaining, pid_n = _find_tile(counts, NUM_PID_N, EXPERT_BLOCK, BLOCK_M, NUM_XCDS)
+    NUM_PID_N: tl.constexpr = (N * (1 + (topk_weights is None)) * SLICES + BLOCK_N - 1) // BLOCK_N
+    expert, start, remaining, pid_n = _find_tile(counts, NUM_PID_N, EXPERT_BLOCK, BLOCK_M // SLICES, NUM_XCDS)
     if remaining > 0:
         queue = queues + expert * num_tokens + start
         arguments = (x, x_scales, values, scales, g_idx, queue, remaining, topk_weights, out, expert, pid_n)
         if SHORT_M > 0 and remaining <= SHORT_M:
-            _expert_tile(*arguments, PACKING, DOT, N, SLOTS, SHORT_M, BLOCK_N, BLOCK_K, STAGES, HALVES)
+            _expert_tile(*arguments, PACKING, DOT, N, SLOTS, SLICES, SHORT_M, BLOCK_N, BLOCK_K, STAGES, HALVES)
         else:
-            _expert_tile(*arguments, PACKING, DOT, N, SLOTS, BLOCK_M, BLOCK_N, BLOCK_K, STAGES, HALVES)
+            _expert_tile(*arguments, PACKING, DOT, N, SLOTS, SLICES, BLOCK_M, BLOCK_N, BLOCK_K, STAGES, HALVES)
 
 
 @triton.jit(do_not_specialize=["num_tokens", "steps"])
@@ -195,9 +203,18 @@ def grouped_down(
 
 @triton.jit
 def moe_sum(
-    results: tl.tensor, topk_ids: tl.tensor, out: tl.tensor, N: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr
+    results: tl.tensor,
+    topk_ids: tl.tensor,
+    out: tl.tensor,
+    N: tl.constexpr,
+    SLOTS: tl.constexpr,
+    SPARSE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    """Adds results [tokens, SLOTS, N] to out [tokens, N], but for the slots with id -1, which nothing wrote."""
+    """Adds results [tokens, SLOTS, N] to out [tokens, N], but for the slots with id -1, which nothing wrote.
+
+    If most slots are such, as with expert parallelism, SPARSE skips their loads. Otherwise no load waits for an id.
+    """
     token = tl.program_id(0)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     mask = columns < N
@@ -206,5 +223,7 @@ def moe_sum(
     total = tl.zeros((BLOCK,), tl.float32)
     for slot in tl.static_range(SLOTS):
         pair = token * SLOTS + slot
-        total += tl.load(results + pair * N + columns, mask & (tl.load(topk_ids + pair) >= 0), 0).to(tl.float32)
+        written = tl.load(topk_ids + pair) >= 0
+        values = tl.load(results + pair * N + columns, mask & written if SPARSE else mask, 0)
+        total += tl.where(written, values.to(tl.float32), 0)
     tl.store(out, total + residual, mask)
