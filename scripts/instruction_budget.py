@@ -75,7 +75,7 @@ def _attention(family: Plugin, card: api.Target, dtype: torch.dtype, stored: tor
         f"{'Latent attention, 16 heads' if latent else 'Attention'}, {'FP8' if cache.quantized else '16-bit'} cache",
         ("decode", "decode_latent"),
         lambda: kernel(*given, layout.allocate(1, _META), make_batch([api.Span(0, 0, 1)], 16, _META)),
-        lambda tile: (tile.get("BLOCK_N") or tile["KEYS"]) * (576 if latent else 256) * stored.itemsize,
+        lambda tile: tile["BLOCK_N"] * (576 if latent else 256) * stored.itemsize,
     )
 
 
@@ -133,6 +133,7 @@ def _count(build: api.Build, loop: Loop, card: api.Target) -> dict[str, Any]:
         "per_byte": round(vector / bytes_a_lane, 1),
         "wide_load_share": 16 * wide / bytes_a_lane,
         "registers": build.registers,
+        "lds_bytes": build.lds_bytes,
         "scratch_bytes": build.scratch_bytes,
         "instructions": {name: body.count(name) for name in sorted(set(body))},
     }

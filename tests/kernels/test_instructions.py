@@ -42,6 +42,9 @@ def test_decode_loops(name):
         if "weights" in title:
             form, tokens = re.fullmatch(r"(\S+) weights, (\d+) tokens?", title).groups()
             assert loop["wide_load_share"] >= 1, title
+            if name.startswith("cdna") and form == "int4" and tokens != "1":
+                assert loop["per_byte"] <= 4.4, title
+                assert loop["lds_bytes"] < 64 * 256 * 2, title  # a tile of unpacked weights
             wanted = MATRIX[name].get(form, MATRIX[name]["16-bit"]) if tokens == "16" else ""
             wanted = "v_dot2_f32_f16" if name == "rdna2" and tokens != "16" else wanted
             assert wanted in " ".join(loop["instructions"]), title

@@ -8,7 +8,7 @@ and literal constants.
 import triton
 import triton.language as tl
 
-from engine_kernels.gemm.triton_weights import (
+from engine_kernels.triton_helpers import (
     interleave4,
     reorder_columns,
     split_pairs,
@@ -44,6 +44,7 @@ def int4_dot(words: tl.tensor, stored: tl.tensor, x: tl.tensor, acc: tl.tensor, 
     takes it exactly to (code - zero point) / 512, and a multiplication by 512 × scale gives the weight. So in fp16
     scales must be under 128.
     """
+    tl.static_assert(PACKING.k_width == 2, "this dot needs Tiles.int4_k_width=2")
     dtype: tl.constexpr = x.dtype
     BLOCK_K: tl.constexpr = x.shape[1]
     upper = words >> 8

@@ -43,7 +43,8 @@ class TritonPlugin:
 
     def _chip(self, target: Target) -> Chip:
         # With --plugin, a family's tiles also run on another GPU, without the instructions that only its own has.
-        tiles, fnuz = self.tiles, self.family.fp8 == torch.float8_e4m3fnuz
+        tiles = self.tiles
+        fnuz = self.family.fp8 == torch.float8_e4m3fnuz
         if target.arch not in self.family.archs:
             tiles = dataclasses.replace(tiles, pair_dot=False)
             if tiles.int4_dot and not tiles.int4_dot.startswith("engine_kernels."):  # it may hold assembly

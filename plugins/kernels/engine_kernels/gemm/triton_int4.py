@@ -27,7 +27,8 @@ def _halves(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     if values.shape[1] == 1:
         return values, values
     else:
-        return tl.split(tl.permute(tl.reshape(values, (values.shape[0], 2, values.shape[1] // 2)), (0, 2, 1)))
+        left, right = tl.split(tl.permute(tl.reshape(values, (values.shape[0], 2, values.shape[1] // 2)), (0, 2, 1)))
+        return left, right
 
 
 @triton.jit

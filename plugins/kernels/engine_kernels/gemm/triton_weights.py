@@ -58,6 +58,7 @@ def load_weights(
 
 @triton.jit
 def interleave4(first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor) -> tl.tensor:
+    """One element of each in turn, along the last dimension."""
     return tl.interleave(tl.interleave(first, third), tl.interleave(second, fourth))
 
 

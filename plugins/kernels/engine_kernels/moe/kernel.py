@@ -18,7 +18,9 @@ from engine_kernels.tuning import MANY_TOKENS, Tiled
 _NARROW_EXPERT = 128
 _TALL = 128  # tokens
 _SUM_BLOCK = 1024
-_SUMMING_ROWS = 4  # of a GEMV program that takes every slot
+# For a GEMV program that takes every slot.
+_SUMMING_ROWS = 16
+_SUMMING_WARPS = 4
 # For `grouped_down`. Each of its stages holds whole rows, so it takes fewer than the tile says.
 _DOWN_MOST_COLUMNS = 256
 _DOWN_MOST_ROWS = 64
@@ -112,7 +114,7 @@ class Moe(Tiled, MoeKernel):
         self._down_sums = False
         if second and self._router.slots > 1 and spec.held is None and spec.expert_size <= second.columns:
             self._down_sums = True
-            second = replace(second, rows=min(second.rows, _SUMMING_ROWS), warps=1)
+            second = replace(second, rows=min(second.rows, _SUMMING_ROWS), warps=_SUMMING_WARPS)
         self._matvecs = (first, second) if first and second else None
         # Both projections cut the same queues, so they need tiles of as many tokens.
         ups = {tile.tokens: (setting, tile) for setting, tile in self._gate_up.expert_tiles.items()}

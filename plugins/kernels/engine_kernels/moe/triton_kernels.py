@@ -185,7 +185,8 @@ def grouped_down(
         for step in tl.static_range(K_STEPS):
             tile = load_activations(x, pairs, valid, step * BLOCK_K, PACKING, BLOCK_K, True)
             # Other dots ignore the scales.
-            tiles += (quantize_rows(tile.to(tl.float32), PACKING.fnuz) if PACKING.fp8_inputs else (tile, pairs),)
+            scaled = quantize_rows(tile.to(tl.float32), PACKING.fnuz) if PACKING.fp8_inputs else (tile, pairs)
+            tiles += (scaled,)  # type: ignore[assignment]
         own_g_idx = None if g_idx is None else g_idx + expert * PACKING.K
         for block in tl.range(pid_n * steps, tl.minimum((pid_n + 1) * steps, N // BLOCK_N), num_stages=STAGES):
             first_row = expert.to(tl.int64) * N + block * BLOCK_N
