@@ -7,7 +7,7 @@ import pytest
 from engine.config.options import parse_options
 from engine.spec.cache_group import FULL, STATE, CacheGroup
 from engine.utils.errors import EngineError
-from engine.worker.memory import RankMemory, divide, fit_max_length
+from engine.worker.memory import RankMemory, divide, fit_max_length, free_on_apu
 
 WINDOW = CacheGroup("window", 64)  # 5 blocks of 16
 USABLE = 4 * (5 + 2) + 3 * 16  # by 4 requests, and 3 steps of 256 tokens
@@ -78,3 +78,11 @@ def test_an_override_is_for_each_paged_group():
 def test_too_little_memory_is_explained(room, options, message):
     with pytest.raises(EngineError, match=message):
         sized((room, {FULL: 1, WINDOW: 3}), **options)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "host", "available", "wanted"), [(90, 100, 70, 60), (50, 100, 70, 50), (96, 30, 9, 96)]
+)
+def test_an_apu_leaves_the_host_room(gpu, host, available, wanted):
+    meminfo = f"MemTotal: {host << 20} kB\nMemAvailable: {available << 20} kB\nHugePages_Total: 0\n"
+    assert free_on_apu(gpu << 30, gpu << 30, meminfo) == wanted << 30

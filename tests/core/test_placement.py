@@ -35,6 +35,9 @@ def rocm(*archs):
         ("gfx942", "cdna3", 36),
         ("gfx950", "cdna4", 36),
         ("gfx1030", "rdna2", 72),
+        ("gfx1100", "rdna3", 72),
+        ("gfx1151", "rdna3", 72),
+        ("gfx1201", "rdna4", 72),
     ],
 )
 def test_each_card_gets_its_family(registry, arch, name, units):
@@ -49,9 +52,9 @@ def test_an_integrated_gpu_is_passed_over(registry):
 
 
 def test_an_unknown_card_runs_the_reference_and_says_so(registry):
-    placement = place(rocm("gfx1100"), registry)
+    placement = place(rocm("gfx1010"), registry)
     assert placement.family is None
-    assert "No plugin serves gfx1100" in placement.notes[0]
+    assert "No plugin serves gfx1010" in placement.notes[0]
 
 
 def test_a_plugin_can_be_forced(registry):

@@ -14,7 +14,15 @@ from engine.utils.console import log
 from engine.utils.errors import EngineError
 
 # Only for naming the plugin that is not installed. Installed ones state their own archs.
-_BUNDLED = {"gfx90a": "cdna2", "gfx942": "cdna3", "gfx950": "cdna4", "gfx1030": "rdna2", "sm_90": "hopper"}
+_BUNDLED = {
+    "gfx90a": "cdna2",
+    "gfx942": "cdna3",
+    "gfx950": "cdna4",
+    "gfx1030": "rdna2",
+    **dict.fromkeys(["gfx1100", "gfx1101", "gfx1102", "gfx1151"], "rdna3"),
+    **dict.fromkeys(["gfx1200", "gfx1201"], "rdna4"),
+    "sm_90": "hopper",
+}
 _VISIBILITY = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 _CPU = torch.device("cpu")
 _OR_CPU = "To run on the CPU instead, pass --device cpu."

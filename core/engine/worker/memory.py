@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from engine.worker.buckets import graph_bytes
 
 _CPU_CACHE_BYTES = 2 * 2**30
 _RESERVE_BYTES = 512 * 2**20  # for the libraries' own buffers and fragmentation
+_HOST_SHARE = 0.1  # of the memory that an APU shares with the host, which stays free for other programs
 _ENOUGH_BLOCKS = 2**20  # a tiny model would otherwise fill a card with blocks that only burden the host
 _PREFIX_SHARE = 0.1  # of the memory beyond what running requests' windows can use, for the windows of cached prefixes
 
@@ -81,8 +83,18 @@ def set_aside(plan: Plan) -> int:
 
 def _gpu_room(plan: Plan, options: Options) -> int:
     free, total = torch.cuda.mem_get_info(plan.placement.device)
+    if torch.cuda.get_device_properties(plan.placement.device).is_integrated:
+        free = free_on_apu(free, total, Path("/proc/meminfo").read_text())
     share = allowed_bytes(total, options) // plan.placement.sharers
     return min(share - torch.cuda.memory_reserved(plan.placement.device), free) - set_aside(plan)
+
+
+def free_on_apu(free: int, total: int, meminfo: str) -> int:
+    """The bytes that an integrated GPU can take without starving the host, whose use its driver does not count."""
+    host = {line.split()[0]: 1024 * int(line.split()[1]) for line in meminfo.splitlines()}
+    if total > host["MemTotal:"]:
+        return free  # the firmware has set this memory apart for the GPU
+    return min(free, host["MemAvailable:"] - int(_HOST_SHARE * host["MemTotal:"]))
 
 
 def size_cache(plan: Plan, options: Options, all_gather: Callable[[Any], list[Any]]) -> CacheSize:

@@ -1,0 +1,36 @@
+"""The RDNA3 and RDNA4 families: the conformance kit, and the matrix instructions (WMMA) in their assembly."""
+
+import pytest
+
+from engine import testing
+from support import published
+from support.checking import assert_sound, check, instructions, model_folder
+
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+BF16 = "v_wmma_f32_16x16x16_bf16"
+
+
+@pytest.mark.matrix
+@pytest.mark.usefixtures("one_core")
+@pytest.mark.parametrize("level", ["interpreted", "compiled", pytest.param("run", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ["rdna3", "rdna4"])
+@pytest.mark.timeout(1800)  # every arch is compiled
+def test_the_kit(name, level):
+    outcomes = testing.examine(name, [level])
+    assert outcomes
+    assert [each for each in outcomes if each.result != "passed"] == []
+
+
+@pytest.mark.parametrize(
+    ("card", "plugin", "gemm"),
+    [
+        pytest.param("Radeon RX 7900 XTX", "rdna3", BF16, marks=pytest.mark.matrix),
+        ("R9700", "rdna4", "v_wmma_f32_16x16x16_fp8_fp8"),
+    ],
+)
+def test_an_fp8_model_uses_wmma(tmp_path, card, plugin, gemm):
+    folder = model_folder(tmp_path, published.QWEN3_8B | {"num_hidden_layers": 1, "quantization_config": FP8})
+    findings = check(folder, card, "--max-num-batched-tokens", 16)
+    assert_sound(findings, plugin)
+    assert any(gemm in each["matrix_instructions"] for each in findings["kernels"])
+    assert all(BF16 in each for kernel in ("prefill", "decode") for each in instructions(findings, kernel))
