@@ -46,10 +46,10 @@ class Shape:
     size: int
 
 
-@triton.jit
-def fill(out, value, SHAPE: tl.constexpr, FIRST: tl.constexpr = 0):
+@triton.jit(do_not_specialize=["offset"])
+def fill(out, offset, value, SHAPE: tl.constexpr, FIRST: tl.constexpr = 0):
     if value is not None:
-        tl.store(out + FIRST + tl.arange(0, SHAPE.size), value)
+        tl.store(out + offset + FIRST + tl.arange(0, SHAPE.size), value)
 
 
 def bound_launches_equal_tritons(card):
@@ -57,9 +57,10 @@ def bound_launches_equal_tritons(card):
     triton.runtime.driver.set_active(driver)
     small, large = torch.empty(64), torch.empty(2**29)  # memory that is never touched costs nothing
     tensors = [small, small[4:], small[1:], small.int(), large[:64], any_size(torch.empty(64))]
-    cases = [((each, 5), {}) for each in tensors]
-    cases += [((small, each), {}) for each in (7, 1, 0, 32, -16, 2**31, 2**31 + 1, 2**63, 1.0, True, None)]
-    cases += [((small, 5), each) for each in ({"FIRST": 2}, {"num_warps": 2}, {"SHAPE": Shape(8)})]
+    cases = [((each, 0, 5), {}) for each in tensors]
+    cases += [((small, 0, each), {}) for each in (7, 1, 0, 32, -16, 2**31, 2**31 + 1, 2**63, 1.0, True, None)]
+    cases += [((small, 0, 5), each) for each in ({"FIRST": 2}, {"num_warps": 2}, {"SHAPE": Shape(8)})]
+    cases += [((small, each, 5), {}) for each in (1, 3, 2**31)]
     with mock.patch.object(torch.Tensor, "is_cuda", True):
         for repeat, (arguments, constants) in itertools.product(range(3), cases):
             constants = {"SHAPE": Shape(16)} | constants
@@ -71,12 +72,12 @@ def bound_launches_equal_tritons(card):
             assert not (repeat == 2 and through_triton.called), (arguments, constants)
         for first in (0, 2, 0, 2):  # a constant that is given by position is not in the key
             shape = compiler.prepare_constants(fill, (), {"SHAPE": Shape(16)})["SHAPE"]
-            fill[(1,)](small, 5, shape, first)
-            launch(fill, (1,), small, 5, shape, first)
+            fill[(1,)](small, 0, 5, shape, first)
+            launch(fill, (1,), small, 0, 5, shape, first)
             assert driver.calls[-1] == driver.calls[-2]
     with mock.patch.object(fill, "run", wraps=fill.run) as through_triton:
         for _ in range(2):  # only Triton tells that a pointer is the host's
-            launch(fill, (1,), small, 5, SHAPE=Shape(16))
+            launch(fill, (1,), small, 0, 5, SHAPE=Shape(16))
     assert through_triton.call_count == 2
 
 
