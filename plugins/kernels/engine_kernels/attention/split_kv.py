@@ -83,7 +83,7 @@ class SplitKV:
     def merge(self, splits: KVSplits, out: Tensor) -> None:
         """Writes the rows that have several splits to `out`. The attention kernel has written the others."""
         num_items = splits.partial_lse.shape[0]
-        useful = ceil_div(4 * self._num_heads * self._size, _MERGE_TILE)  # a tile is at least a quarter full
+        useful = ceil_div(8 * self._num_heads * self._size, _MERGE_TILE)  # about one tile to a program
         launch(
             merge_splits,
             (min(ceil_div(_MERGE_PROGRAMS, num_items), useful), num_items),

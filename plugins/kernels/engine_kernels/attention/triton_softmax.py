@@ -89,7 +89,7 @@ def _merge_tiles(
 ) -> None:
     """This program's tiles of one row. A tile is [BLOCK_SPLITS, heads, columns], and holds all their splits."""
     BLOCK_COLUMNS: tl.constexpr = min(TILE // BLOCK_SPLITS, BLOCK_SIZE)
-    BLOCK_HEADS: tl.constexpr = TILE // BLOCK_SPLITS // BLOCK_COLUMNS
+    BLOCK_HEADS: tl.constexpr = min(TILE // BLOCK_SPLITS // BLOCK_COLUMNS, 2)  # more would go through LDS
     COLUMN_TILES: tl.constexpr = (SIZE + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
     partial_out, partial_lse, out, split, num_splits = job
     program = split * tl.num_programs(0) + tl.program_id(0)
@@ -120,7 +120,7 @@ def merge_splits(
     """Averages partial_out [items, HEADS, SIZE] under exp2(partial_lse [items, HEADS]), into out [rows, HEADS, SIZE].
 
     The grid is (programs, items). The programs of a row's items divide its columns, so a row gets programs in
-    proportion to its data. A tile of TILE elements holds all splits of its columns: it is wide for few, tall for many.
+    proportion to its data. A tile of up to TILE elements holds all splits of its columns, so few make it wide.
     """
     item = tl.program_id(1)
     num_splits = load_num_splits(items, item)

@@ -27,11 +27,11 @@ _LIST_BLOCK = 256
 _HEAD_GEMM_COLUMNS = 64
 _MAX_EXPAND_TILE = 128
 _PROGRAMS_PER_UNIT = 8  # for kernels whose programs loop over the tiles
-_MAX_FUSED_ROWS = 16  # for `merge_and_project_values`
+_MAX_FUSED_ROWS = 4  # for `merge_and_project_values`
 _FUSED_COLUMNS = 32
 _FUSED_SPLITS = 16
 # In a captured prefill:
-_MAX_ALL_ABSORBED = 256  # tokens; so small a step saves more by two launches fewer than by expanding
+_MAX_ALL_ABSORBED = 128  # tokens; so small a step saves more by two launches fewer than by expanding
 _MIN_EXPANDED_LEN = 128  # tokens; a shorter row would spend more on expanding its context than it saves
 _TOKENS_PER_CHUNK = 512  # a chunk costs two launches even if it is empty, so small steps get few
 
