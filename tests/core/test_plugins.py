@@ -36,6 +36,15 @@ def test_a_correct_kernel_is_used_and_tested_once(tiny, tmp_path, monkeypatch, c
     assert "testing kernels" not in second
 
 
+def test_an_edit_to_another_module_of_a_plugin_is_tested_again(tiny, tmp_path, monkeypatch, capfd):
+    install(tmp_path, "third", gated_product("import plugin_factor; out.mul_(plugin_factor.FACTOR)"))
+    (tmp_path / "plugin_third-1.0.dist-info" / "top_level.txt").write_text("plugin_third\nplugin_factor\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    for factor, fails in (("1", False), ("1.01", True)):
+        (tmp_path / "plugin_factor.py").write_text(f"FACTOR = {factor}")
+        assert ("SELF-TEST FAILED" in serve_with(tiny, capfd)) == fails
+
+
 @pytest.mark.parametrize(
     ("misdeed", "reason"),
     [

@@ -106,7 +106,7 @@ def test_the_kit_passes_all_of_it():
     assert [each for each in outcomes if each.result == "failed"] == []
     wanted = {"relu2, 1,100 wide", "attention, head norm", "ArceeForCausalLM: relu2 200 wide"}
     if not ON_GPU:
-        wanted |= {"model, ArceeForCausalLM", "weight format, grouped-int8, grouped_int8/32", "drafter, bigram"}
+        wanted |= {"model builds, ArceeForCausalLM", "weight format, grouped-int8, grouped_int8/32", "drafter, bigram"}
     assert wanted <= {each.case for each in outcomes if each.result == "passed"}
 
 

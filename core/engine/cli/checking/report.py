@@ -17,7 +17,9 @@ from engine.utils.errors import EngineError
 
 def _why(operation: Operation) -> str:
     others = [f"not {refusal.name}: {refusal.reason}" for refusal in operation.refusals]
-    if operation.runners_up:
+    if len(operation.in_use) > 1:
+        others.insert(0, f"its phases share a cache layout, and run as {operation.label}")
+    elif operation.runners_up:
         others.insert(0, f"it ranks above {', '.join(each.label for each in operation.runners_up)}")
     return "; ".join(others) or "no other plugin offers a kernel"
 

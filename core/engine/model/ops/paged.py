@@ -93,6 +93,8 @@ class PagedOp(Op[S]):
         def run(attention: Any, own: Batch) -> tuple[Tensor, Tensor, bool]:
             random, layout = Random(device), attention.layout
             cache = layout.allocate(batch.block_table.numel(), device)
+            if not isinstance(cache, Tensor):
+                raise MismatchError(f"its layout's `allocate` returned {type(cache).__name__}, not one tensor")
             cache.fill_(torch.nan if cache.is_floating_point() else _NAN_BYTES.get(cache_spec.dtype, -1))
             layout.write(cache, old, random(len(old), cache_spec.vectors, cache_spec.size).to(cache_spec.dtype))
             before = layout.read(cache, others).float()

@@ -32,7 +32,7 @@ def declaration_checks(plugin: Plugin, registry: Registry, dtype: torch.dtype) -
     """Each check with the name of its case."""
     for architecture in plugin.architectures:
         if architecture.example:
-            yield f"model, {architecture.name}", partial(_check_model, architecture, registry, dtype)
+            yield f"model builds, {architecture.name}", partial(_check_model, architecture, registry, dtype)
     for method in plugin.weight_formats:
         for form in method.examples:
             yield f"weight format, {method.name}, {form.describe()}", partial(_check_format, form, dtype)

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from engine.planner.kit.declarations import Check, UntestableError, declaration_checks
+from engine.planner.operation import Candidate
 from engine.planner.ranking import rank
 from engine.planner.selftest.checks import checks_for
 from engine.planner.selftest.pool import Pool, count_children
@@ -104,7 +105,9 @@ def _examine_on(
         own = {each.label: each for each in operation.candidates if each.plugin == plugin.name}.values()
         reasons = [each.reason for each in operation.refusals if each.name.startswith(f"{plugin.name}/")]
         outcomes[case] = Outcome(case.name, level, target.name, "passed")
-        if broken := [each.reason for each in operation.mistakes if each.name.startswith(f"{plugin.name}/")]:
+        if (broken := [each.reason for each in operation.mistakes if each.name.startswith(f"{plugin.name}/")]) or (
+            broken := [problem for each in own if (problem := _tuning_problem(each))]
+        ):
             outcomes[case] = outcomes[case]._replace(result="failed", detail=broken[0])
         elif not own:
             outcomes[case] = outcomes[case]._replace(result="refused", detail="; ".join(reasons))
@@ -124,6 +127,17 @@ def _examine_on(
                 outcomes[case] = outcomes[case]._replace(result="failed", detail=detail)
             advance(1)
     return list(outcomes.values())
+
+
+def _tuning_problem(candidate: Candidate) -> str | None:
+    """Why `engine tune` could not vary this kernel."""
+    try:
+        for tunable in candidate.kernel.tunables():
+            for choice in tunable.choices[:1]:
+                candidate.kernel.with_tuning({tunable.name: choice})
+    except Exception as error:
+        return f"{candidate.label}: its tunables raised {type(error).__name__}: {error}"
+    return None
 
 
 def _failure(verdict: Verdict, target: Target) -> str | None:

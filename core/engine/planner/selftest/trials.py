@@ -33,7 +33,12 @@ def _trials(plan: Plan, operations: Sequence[Operation]) -> Iterator[tuple[Trial
                 trial = Trial(
                     placement.target, str(placement.device), operation.spec, candidate.label, tokens, phases=rows
                 )
-                yield trial, verdicts.path_for(trial, candidate.kernel, toolchain.version if toolchain else "")
+                yield (
+                    trial,
+                    verdicts.path_for(
+                        trial, candidate.plugin, candidate.kernel, toolchain.version if toolchain else ""
+                    ),
+                )
 
 
 def _demote(operation: Operation, failures: dict[Trial, str]) -> bool:

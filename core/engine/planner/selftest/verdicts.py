@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import hashlib
-import sys
+import importlib.util
+from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
 
@@ -49,17 +50,34 @@ def folder() -> Path:
     return cache_folder() / "self-test"
 
 
-def path_for(trial: Trial, kernel: Kernel[Any], toolchain_version: str) -> Path:
+def path_for(trial: Trial, plugin: str, kernel: Kernel[Any], toolchain_version: str) -> Path:
     """The file for a trial's verdict. Its name is a hash of everything that could change the outcome."""
     kinds = [*type(kernel).__mro__, type(getattr(kernel, "layout", kernel))]
-    packages = sorted({kind.__module__.partition(".")[0] for kind in kinds})
+    packages = sorted({kind.__module__.partition(".")[0] for kind in kinds} | _modules_of(plugin))
     facts = [trial, kernel.describe(), toolchain_version, str(torch.__version__), *map(_fingerprint, packages)]
     return folder() / hashlib.sha256(msgspec.json.encode(facts, enc_hook=str)).hexdigest()
 
 
 @functools.cache
+def _modules_of(plugin: str) -> set[str]:
+    """The top-level modules that were installed with a plugin. Its Triton code may be in any of them."""
+    modules = set()
+    for entry in metadata.entry_points(group="engine", name=plugin):
+        modules.add(entry.module.partition(".")[0])
+        if entry.dist:
+            modules.update((entry.dist.read_text("top_level.txt") or "").split())
+            modules.update(path.parts[0].removesuffix(".py") for path in entry.dist.files or () if path.suffix == ".py")
+    return {name for name in modules if name.isidentifier()}
+
+
+@functools.cache
 def _fingerprint(package: str) -> str:
-    file = getattr(sys.modules.get(package), "__file__", None)
+    """A hash of a module's or package's source."""
+    try:
+        found = importlib.util.find_spec(package)
+    except ValueError:  # a script's __main__
+        found = None
+    file = found.origin if found and found.has_location else None
     if file is None:
         return ""
     files = sorted(Path(file).parent.rglob("*.py")) if file.endswith("__init__.py") else [Path(file)]
