@@ -194,7 +194,7 @@ def _run(
     sublayers: Sequence[tuple[str, Sublayer]], hidden_states: Tensor, residual: Tensor, batch: Batch | None
 ) -> Tensor:
     """Updates `residual` in place, and returns the input of the sublayer that comes next."""
-    profiling = torch.autograd._profiler_enabled()
+    profiling = torch.autograd._profiler_enabled()  # type: ignore[attr-defined]
     update = None
     for name, sublayer in sublayers:
         with torch.profiler.record_function(name) if profiling else _NO_MARKER:
