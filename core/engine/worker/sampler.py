@@ -31,6 +31,24 @@ class Bias(NamedTuple):
     values: Tensor
 
 
+class _BiasUploader:
+    """Uploads a `logit_bias`, or a list of banned tokens.
+
+    It remembers the last: a request's choices arrive one after the other with the same, which may be very large.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._source: dict[int, float] | list[int] | None = None
+
+    def __call__(self, source: dict[int, float] | list[int]) -> Bias:
+        if source is not self._source and source != self._source:
+            values = list(source.values()) if isinstance(source, dict) else [-torch.inf] * len(source)
+            self._bias = Bias(upload(list(source), self._device), upload(values, self._device, torch.float32))
+        self._source = source
+        return self._bias
+
+
 @dataclass(frozen=True, slots=True)
 class SamplingMetadata:
     """What one step samples, as the host knows it. The dicts are keyed by the row of logits."""
@@ -79,7 +97,8 @@ class Sampler:
         self._seeds = np.zeros(count, np.uint64)
         self._num_logprobs = np.full(count, -1)
         self._biases: dict[int, Bias] = {}
-        self._last_bias: tuple[dict[int, float], Bias] | None = None
+        self._bias_uploader = _BiasUploader(device)
+        self._ban_uploader = _BiasUploader(device)
         self._bans: dict[int, Bias] = {}
         self._banned_before = np.zeros(count, np.int64)
         self._biased = np.zeros(count, np.bool_)
@@ -103,25 +122,13 @@ class Sampler:
         self._biased[req_index] = bool(sampling.logit_bias)
         self._banned_before[req_index] = sampling.banned_before if sampling.banned else 0
         if sampling.logit_bias:
-            self._biases[req_index] = self._shared_bias(sampling.logit_bias)
+            self._biases[req_index] = self._bias_uploader(sampling.logit_bias)
         if sampling.banned:
-            self._bans[req_index] = self._upload_bias(dict.fromkeys(sampling.banned, -torch.inf))
+            self._bans[req_index] = self._ban_uploader(sampling.banned)
         if sampling.penalized:
             seen = self._seen[req_index].zero_()
             seen.index_fill_(0, upload(admission.prompt, self._device).long(), 1)
             seen.index_add_(0, upload(admission.output, self._device), self._two.expand(len(admission.output)))
-
-    def _shared_bias(self, logit_bias: dict[int, float]) -> Bias:
-        """The choices of one request arrive one after the other, with the same dict, which may be very large."""
-        if self._last_bias:
-            source, bias = self._last_bias
-            if source is logit_bias or source == logit_bias:
-                return bias
-        self._last_bias = logit_bias, self._upload_bias(logit_bias)
-        return self._last_bias[1]
-
-    def _upload_bias(self, bias: dict[int, float]) -> Bias:
-        return Bias(upload(list(bias), self._device), upload(list(bias.values()), self._device, torch.float32))
 
     def prepare(self, step: Step, bucket: Bucket | None) -> SamplingMetadata:
         """Stages the sampler's buffers. They come first and reserve their room, so their addresses never change."""
