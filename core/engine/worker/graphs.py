@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping
-from itertools import pairwise
+from itertools import compress, pairwise
 
 import torch
 from torch import Tensor
@@ -21,8 +21,10 @@ _TRIAL_ROWS = 4  # of a prefill
 def capture(runner: ModelRunner, buckets: Buckets, blocks: Mapping[CacheGroup, int]) -> list[Bucket]:
     """Returns the buckets whose graphs disagree with an eager step. It tries them all, as the other ranks do."""
     trials = _Trials(runner.plan, blocks)
-    wrong = []
-    for bucket in buckets.to_capture():
+    to_capture = buckets.to_capture()
+    # The verdicts stay on the device until the end, so that it runs one step while the host captures the next.
+    verdicts = []
+    for bucket in to_capture:
         # A graph is captured with other inputs than it is checked with, which shows up whatever it has frozen.
         if bucket.phase == "prefill":
             captured = trials.prefill(bucket, mixed=False)
@@ -35,15 +37,13 @@ def capture(runner: ModelRunner, buckets: Buckets, blocks: Mapping[CacheGroup, i
         with runner.replays.capturing():
             _run(runner, [captured], bucket)
         replayed = _run(runner, checked, bucket)
-        if any((a - b).abs().max() > _TOLERANCE * b.abs().max() for a, b in zip(replayed, eager, strict=True)):
-            wrong.append(bucket)
-    return wrong
+        differs = [(a - b).abs().max() > _TOLERANCE * b.abs().max() for a, b in zip(replayed, eager, strict=True)]
+        verdicts.append(torch.stack(differs).any())
+    return list(compress(to_capture, torch.stack(verdicts).tolist()))
 
 
 def _run(runner: ModelRunner, steps: list[Step], bucket: Bucket) -> list[Tensor]:
     """The results of the last step."""
-    if runner.device.type == "cuda":
-        torch.cuda.synchronize()  # the staging buffers take only two steps at a time
     results = [runner.run_graphed_parts(step, bucket) for step in steps]
     return [result.nan_to_num_() for result in results[-1]]
 

@@ -121,8 +121,7 @@ class ModelRunner:
 
     def forward(self, step: Step, *, whole: bool = False) -> Forward:
         """Launches a step up to its logits. With `whole`, no token skips the layers whose result nothing reads."""
-        if len(self._unfinished) == self._unfinished.maxlen:
-            self._unfinished[0].synchronize()  # this step takes its staging buffer
+        self._wait_for_staging()
         for admission in step.admissions:
             self.sampler.admit(admission)
             if admission.snapshot is not None:
@@ -176,8 +175,11 @@ class ModelRunner:
 
     def run_graphed_parts(self, step: Step, bucket: Bucket) -> list[Tensor]:
         """Runs what a bucket's graphs hold, without the other pipeline stages. Returns copies of the real results."""
+        self._wait_for_staging()
         sampling = self.sampler.prepare(step, bucket)
         inputs = self.builder.build(step, bucket)
+        if copied := self._record_event():
+            self._unfinished.append(copied)
         results = []
         if step.drafts:
             inputs.look_up_tokens()
@@ -196,6 +198,11 @@ class ModelRunner:
         if self.drafting:
             self.drafting.observe(inputs, hidden_states)
         return results
+
+    def _wait_for_staging(self) -> None:
+        """A step takes the pinned buffer of the step before the last."""
+        if len(self._unfinished) == self._unfinished.maxlen:
+            self._unfinished[0].synchronize()
 
     def _run_padded(self, step: Step, inputs: Inputs, bucket: Bucket) -> tuple[Tensor, list[logprobs.Report]]:
         self.replays.run(graph_key("model", bucket), partial(self._model_part, inputs, bucket))

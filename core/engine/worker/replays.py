@@ -57,7 +57,8 @@ class Replays:
         # `torch.cuda.graph` would also empty the allocator's cache for each of a hundred graphs.
         stream, pool = self._stream_and_pool
         graph = torch.cuda.CUDAGraph()
-        torch.cuda.synchronize()
+        if torch.distributed.is_initialized():
+            torch.cuda.synchronize()  # no collective may be in flight
         with torch.cuda.stream(stream):
             graph.capture_begin(pool, capture_error_mode="thread_local")  # RCCL has threads of its own
             try:
