@@ -92,7 +92,10 @@ def graph_bytes(plan: Plan) -> int:
         return 0
     buckets = Buckets.for_plan(plan, prefill=not plan.why_eager_prefill).to_capture()
     widest = max(layer.spec.token_bytes for layer in plan.layers if layer.spec and layer is not plan.model.head)
-    return buckets[0].tokens * _LIVE_ACTIVATIONS * widest + len(buckets) * len(plan.layers) * _GRAPH_BYTES_PER_LAYER
+    # The pool has its own copy of a kernel's workspace, beside that of eager steps.
+    workspace = max(plan.kernel(spec).workspace_bytes for spec in plan.operations)
+    pool = buckets[0].tokens * _LIVE_ACTIVATIONS * widest + workspace
+    return pool + len(buckets) * len(plan.layers) * _GRAPH_BYTES_PER_LAYER
 
 
 def _up_to(sizes: Sequence[int], largest: int) -> list[int]:
