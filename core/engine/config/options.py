@@ -87,6 +87,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     distributed_backend: Annotated[
         Literal["auto", "gloo"], _help("auto is RCCL on GPUs. gloo is slow, but lets ranks share a GPU.")
     ] = "auto"
+    disable_custom_all_reduce: Annotated[
+        bool, _help("Send every all-reduce through RCCL, and none through peer memory.")
+    ] = False
     distributed_timeout_seconds: Annotated[
         Count | None, _help("How long a rank may be silent, stuck or missing, in place of the usual limits.")
     ] = None

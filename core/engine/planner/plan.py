@@ -139,7 +139,8 @@ def launched_variants(plan: Plan, spec: Spec) -> list[int]:
 def parallel_for(options: Options, rank: int) -> Parallel:
     """A rank's place in its tensor-parallel group and pipeline."""
     group, stages = options.tensor_parallel_size, options.pipeline_parallel_size
-    return Parallel(rank % group, group, rank // group % stages, stages, options.enable_expert_parallel)
+    place = (rank % group, group, rank // group % stages, stages)
+    return Parallel(*place, options.enable_expert_parallel, custom_all_reduce=not options.disable_custom_all_reduce)
 
 
 class BuiltModel(NamedTuple):

@@ -65,7 +65,7 @@ class TensorParallelGroup(Protocol):
         """Sums every rank's tensor, in place."""
 
     def all_gather(self, own: Tensor) -> list[Tensor]:
-        """Every rank's tensor, by rank. A kernel with its own transport can exchange its handles this way."""
+        """Every rank's tensor, by rank."""
 
 
 class ReduceKernel(Kernel[ReduceSpec], ABC):
@@ -77,6 +77,18 @@ class ReduceKernel(Kernel[ReduceSpec], ABC):
 
         It leaves `update` zeroed, so that the next sublayer can add to it without a launch to clear it.
         """
+
+    def connect(self, group: TensorParallelGroup, device: torch.device) -> str:
+        """Sets up a transport of its own, such as peer memory, and returns a line for the log.
+
+        All ranks call it together, once, and only if they all run this kernel and custom all-reduces are allowed.
+        The self-test does not call it, so it must test the transport itself, and fall back on all ranks alike.
+        """
+        return ""
+
+    def missing_rank(self) -> int | None:
+        """A rank that its own transport has given up waiting for. It is asked in every step, and must not block."""
+        return None
 
     def all_reduce(self, update: Tensor, group: TensorParallelGroup) -> Tensor:
         """The sum of the ranks' `update × wire_scale`, through the group's own backend. It may be `update` itself."""

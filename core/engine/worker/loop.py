@@ -100,6 +100,7 @@ class Leader(OverlapLoop):
         oldest = self._in_flight.popleft()
         with _step_limit(self._channel, self._runner):
             sampled = self._sampler.receive() if self._sampler else oldest.wait()
+        self._runner.plan.parallel.check_peers()  # before tokens that were drawn from NaN can reach a client
         updates = self._scheduler.retire(oldest.step, sampled)
         self._guides.advance(updates)
         return updates
@@ -127,13 +128,16 @@ def follow(leader: Channel, channel: WorkerChannel, runner: ModelRunner) -> NoRe
     sending: Future[None] | None = None
     while True:
         step = unpack_step(leader.receive())
+        parallel.check_peers()
         with _step_limit(channel, runner):
             forward = runner.forward(step)
             launched = runner.sample(forward, leader.receive() if reports and step.guided else None)
             if not reports:
                 continue
+            sampled = launched.wait()
+            parallel.check_peers()
             # A prompt's logprobs can overfill the socket while the leader waits for this rank to take the next step.
             if step.prompt_logprobs or (sending and not sending.done()):
-                sending = sender.submit(leader.send, launched.wait())
+                sending = sender.submit(leader.send, sampled)
             else:
-                leader.send(launched.wait())
+                leader.send(sampled)

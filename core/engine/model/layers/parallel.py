@@ -1,10 +1,14 @@
 """Tensor, expert and pipeline parallelism: which part of a model one rank holds."""
 
-from dataclasses import dataclass
+import zlib
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
+from engine.spec.reduce import ReduceKernel
+from engine.utils.console import log
 from engine.utils.errors import EngineError
 
 _UNITS = (128, 64, 32, 16, 8, 2, 1)
@@ -52,6 +56,9 @@ class Parallel:
     """Expert parallelism: each rank holds some of the experts, in place of a shard of all of them."""
     collectives: Collectives | None = None
     """Set once the ranks have met. Without it, as on meta tensors, nothing is exchanged."""
+    custom_all_reduce: bool = False
+    """Whether a reduce kernel may use a transport of its own in place of `collectives`."""
+    _reduce_kernels: list[ReduceKernel] = field(default_factory=list, init=False, repr=False, compare=False)
 
     @property
     def first_stage(self) -> bool:
@@ -99,6 +106,28 @@ class Parallel:
         own = _share(group, holders.index(self.rank), len(holders))
         held = own or range(1)
         return Heads(range(head * group + held.start, head * group + held.stop), range(head, head + 1), not own)
+
+    def connect(self, kernel: ReduceKernel, device: torch.device) -> None:
+        """Lets a reduce kernel set up its own transport, once. Every rank calls it, whichever kernel it has."""
+        if not (self.custom_all_reduce and self.collectives and self.size > 1) or kernel in self._reduce_kernels:
+            return
+        self._reduce_kernels.append(kernel)
+        identity = zlib.crc32(f"{type(kernel).__module__}.{type(kernel).__qualname__}".encode())
+        if any(int(each) != identity for each in self.all_gather(torch.tensor([identity], device=device))):
+            outcome = "no custom all-reduce (the ranks run different kernels)"
+        else:
+            outcome = kernel.connect(self, device)
+        if outcome and self.rank == 0:
+            log.info("reduce %s: %s", kernel.spec.describe(), outcome)
+
+    def check_peers(self) -> None:
+        """Raises if a custom all-reduce has given up waiting for a rank. Its results are NaN from then on."""
+        for kernel in self._reduce_kernels:
+            if (missing := kernel.missing_rank()) is not None:
+                raise EngineError(
+                    f"The custom all-reduce gave up waiting for tensor-parallel rank {missing}. "
+                    "If that rank logged no error, pass --disable-custom-all-reduce."
+                )
 
     def all_reduce(self, partial: Tensor) -> None:
         """Adds up every rank's tensor, in place."""

@@ -49,6 +49,8 @@ class Reduce(Layer):
 
     def load(self, reader: Reader, kernel: ReduceKernel) -> None:
         self._kernel = kernel
+        if self.spec:
+            self._context.parallel.connect(kernel, reader.device)
         self._weights = ReduceWeights(
             self._post_norm.read(reader, self._hidden_size) if self._post_norm else None,
             self._norm.read(reader, self._hidden_size) if self._norm else None,

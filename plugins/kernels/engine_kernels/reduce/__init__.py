@@ -1,1 +1,1 @@
-"""The residual add and the norms that follow an all-reduce."""
+"""The all-reduce between two sublayers, with the residual add and the norms that follow it."""

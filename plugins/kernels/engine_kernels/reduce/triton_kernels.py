@@ -10,6 +10,35 @@ def _rms_norm(x: tl.tensor, weight: tl.tensor, EPSILON: tl.constexpr, HIDDEN_SIZ
 
 
 @triton.jit
+def finish_row(
+    total: tl.tensor,
+    token: tl.tensor,
+    columns: tl.tensor,
+    update: tl.tensor,
+    residual: tl.tensor,
+    post_norm_weight: tl.tensor,
+    norm_weight: tl.tensor,
+    out: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> None:
+    """Everything after the all-reduce, for one token. `total` holds the sum in these columns, still scaled."""
+    mask = columns < SHAPE.hidden_size
+    offsets = token * SHAPE.hidden_size + columns
+    added = total.to(tl.float32) * (1 / SHAPE.wire_scale)
+    before = tl.load(residual + offsets, mask, 0)
+    if norm_weight is not None:
+        weight = tl.load(norm_weight + columns, mask, 0)  # before the sums, whose barriers no load is moved across
+    if post_norm_weight is not None:
+        added = _rms_norm(added, tl.load(post_norm_weight + columns, mask, 0), SHAPE.post_epsilon, SHAPE.hidden_size)
+    after = (before.to(tl.float32) + added).to(before.dtype)
+    tl.debug_barrier()  # in a short row, several waves load the same element, and all must do so before it changes
+    tl.store(residual + offsets, after, mask)
+    tl.store(update + offsets, tl.zeros_like(before), mask)
+    if norm_weight is not None:
+        tl.store(out + offsets, _rms_norm(after.to(tl.float32), weight, SHAPE.epsilon, SHAPE.hidden_size), mask)
+
+
+@triton.jit
 def add_rms_norm(
     total: tl.tensor,
     update: tl.tensor,
@@ -17,29 +46,15 @@ def add_rms_norm(
     post_norm_weight: tl.tensor,
     norm_weight: tl.tensor,
     out: tl.tensor,
-    UNSCALE: tl.constexpr,
-    POST_EPSILON: tl.constexpr,
-    EPSILON: tl.constexpr,
-    HIDDEN_SIZE: tl.constexpr,
+    SHAPE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """residual += post_norm(total × UNSCALE); out = norm(residual); update = 0.
+    """residual += post_norm(total / wire_scale); out = norm(residual); update = 0.
 
-    The weights are [HIDDEN_SIZE] or None, and the rest are [tokens, HIDDEN_SIZE]. `total` may be `update`.
+    The weights are [hidden_size] or None, and the rest are [tokens, hidden_size]. `total` may be `update`.
     The grid is (tokens, blocks of a row). With a norm, one block covers the row, so that it is read only once.
     """
+    token = tl.program_id(0)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    mask = columns < HIDDEN_SIZE
-    offsets = tl.program_id(0) * HIDDEN_SIZE + columns
-    added = tl.load(total + offsets, mask, 0).to(tl.float32) * UNSCALE
-    before = tl.load(residual + offsets, mask, 0)
-    if norm_weight is not None:
-        weight = tl.load(norm_weight + columns, mask, 0)  # before the sums, whose barriers no load is moved across
-    if post_norm_weight is not None:
-        added = _rms_norm(added, tl.load(post_norm_weight + columns, mask, 0), POST_EPSILON, HIDDEN_SIZE)
-    after = (before.to(tl.float32) + added).to(before.dtype)
-    tl.debug_barrier()  # in a short row, several waves load the same element, and all must do so before it changes
-    tl.store(residual + offsets, after, mask)
-    tl.store(update + offsets, tl.zeros_like(before), mask)
-    if norm_weight is not None:
-        tl.store(out + offsets, _rms_norm(after.to(tl.float32), weight, EPSILON, HIDDEN_SIZE), mask)
+    row = tl.load(total + token * SHAPE.hidden_size + columns, columns < SHAPE.hidden_size, 0)
+    finish_row(row, token, columns, update, residual, post_norm_weight, norm_weight, out, SHAPE)
