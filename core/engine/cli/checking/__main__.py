@@ -1,11 +1,13 @@
 """A process that runs the real warm-up on meta tensors, while launches only compile. If LLVM aborts, only this dies."""
 
+import contextlib
 import hashlib
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from engine.cli.checking.builds import Began, Ended, Finished, Job
 from engine.cli.checking.launches import count_launches
@@ -23,6 +25,20 @@ from engine.worker.model_runner import ModelRunner
 from engine.worker.warmup import variants, warm_up
 
 _META = torch.device("meta")
+
+
+class _NoValuesError(Exception):
+    """A PyTorch call failed on meta tensors, as any does that reads their values."""
+
+
+class _MayReadValues(TorchFunctionMode):
+    """Tells PyTorch's errors apart from the compiler's and from the kernel's own."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return func(*args, **(kwargs or {}))
+        except Exception as error:
+            raise _NoValuesError from error
 
 
 class _Watched:
@@ -53,11 +69,13 @@ class _Watched:
             self._parent.send(Began(encode_spec(kernel.spec), self._chosen.label, variant))
             failure = None
             try:
-                kernel(x, *rest, **named)  # type: ignore[operator]
+                with contextlib.nullcontext() if kernel.capturable else _MayReadValues():
+                    kernel(x, *rest, **named)  # type: ignore[operator]
+            except _NoValuesError:
+                self.idle = True
             except Exception as error:
                 self.idle = True
-                if kernel.capturable:  # any other may read values on the host, and meta tensors have none
-                    failure = f"it raised {type(error).__name__}: {last_line(error)}"
+                failure = f"it raised {type(error).__name__}: {last_line(error)}"
             self._parent.send(Ended(self._builds[known:], failure))
         return self._op.meta_result(kernel.spec, x, *rest)
 
