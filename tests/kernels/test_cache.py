@@ -52,8 +52,9 @@ from engine_kernels.attention import triton_kernels as attention
 from engine_kernels.gemm import triton_kernels as gemm
 from engine_kernels.mla import triton_attention as mla
 from engine_kernels.moe import triton_kernels as moe
+from engine_kernels.moe import triton_routing as routing
 
-kernels = [gemm.matvec, moe.route, gemm.matmul, moe.grouped, attention.decode, mla.decode_latent]
+kernels = [gemm.matvec, routing.route, gemm.matmul, moe.grouped, attention.decode, mla.decode_latent]
 keys = {}
 for kernel in kernels[:: int(sys.argv[1])]:
     prepare_constants(kernel, (), {})
@@ -63,7 +64,9 @@ print(json.dumps(keys))
 
 
 def test_a_kernels_key_does_not_depend_on_what_was_launched_before():
-    forwards, backwards = (json.loads(run("-c", KEYS, step).stdout) for step in (1, -1))
+    runs = [run("-c", KEYS, step) for step in (1, -1)]
+    assert [each.stderr for each in runs if each.returncode] == []
+    forwards, backwards = (json.loads(each.stdout) for each in runs)
     assert len(forwards) == 6
     assert forwards == backwards
 
