@@ -96,7 +96,7 @@ def test_a_rank_that_misses_the_first_all_reduce_is_named(tiny, tmp_path):
     flags = [*FLAGS, "--port", 0, "--distributed-timeout-seconds", 8]
     done = run_engine("serve", tiny, *flags, env=install(tmp_path, "late", source))
     assert done.returncode == 1
-    assert "Rank 1 did not join the first all-reduce" in done.stderr
+    assert "Rank 1 did not join the first all-reduce in 8 s" in done.stderr
     assert "NCCL_P2P_DISABLE=1" in done.stderr
 
 

@@ -91,7 +91,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         bool, _help("Send every all-reduce through RCCL, and none through peer memory.")
     ] = False
     distributed_timeout_seconds: Annotated[
-        Count | None, _help("How long a rank may be silent, stuck or missing, in place of the usual limits.")
+        Count | None, _help("How long a rank may be silent or missing. It never shortens a limit on its work.")
     ] = None
     enforce_eager: Annotated[bool, _help("Capture no graphs.")] = False
     seed: Annotated[int, _help("Seeds the requests that bring no seed of their own.")] = 0

@@ -91,4 +91,4 @@ class Supervisor:
             ]
             who = f"{self._name(*absent)} did not join" if absent else f"{self._name(*replica)} did not finish"
             links = " If the GPUs' direct links are at fault, NCCL_P2P_DISABLE=1 avoids them." * (size > 1)
-            raise EngineError(f"{who} {activity} in time.{links} {longer}")
+            raise EngineError(f"{who} {activity} in {stuck[0].heartbeat.limit:.0f} s.{links} {longer}")

@@ -36,10 +36,10 @@ class Machine:
 
 def detect() -> Machine:
     build: Any = "ROCm" if torch.version.hip else "CUDA" if torch.version.cuda else "CPU"
-    try:
-        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    except RuntimeError:  # visibility variables that contradict each other; placement quotes them
-        count = 0
+    count = 0
+    if torch.cuda.is_available():
+        torch.cuda.init()  # until then PyTorch counts with amdsmi, which can list fewer or more GPUs than HIP
+        count = torch.cuda.device_count()
     gpus = tuple(describe_gpu(torch.cuda.get_device_properties(index), build) for index in range(count))
     return Machine(build, gpus, read_driver(Path("/")))
 
@@ -84,6 +84,17 @@ def read_driver(root: Path) -> tuple[DriverGpu, ...]:
             denied = tuple(f"/{file}" for file in files if not os.access(root / file, os.R_OK | os.W_OK))
             gpus.append(DriverGpu(arch, denied, 1 + min(hives[node]) if len(hives[node]) > 1 else 0))
     return tuple(gpus)
+
+
+def cpus_near(properties: Any, root: Path = Path("/")) -> set[int]:
+    """The CPUs of the NUMA node of the GPU with these properties. Empty if the kernel does not say."""
+    try:
+        # Function 0 is the card itself. Its partitions have other numbers, and no entry.
+        address = f"{properties.pci_domain_id:04x}:{properties.pci_bus_id:02x}:{properties.pci_device_id:02x}.0"
+        spans = (root / "sys/bus/pci/devices" / address / "local_cpulist").read_text().strip().split(",")
+        return {cpu for span in spans for cpu in range(int(span.split("-")[0]), int(span.split("-")[-1]) + 1)}
+    except (AttributeError, OSError, ValueError):
+        return set()
 
 
 def cpu() -> Target:

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import torch
 
-from engine.platform.machine import Machine, cpu
+from engine.platform.machine import Machine, cpu, cpus_near
 from engine.platform.registry import REFERENCE, Plugin, Registry
 from engine.platform.topology import order_by_hive, visible_cards
 from engine.spec.target import Target
 from engine.utils.console import log
+from engine.utils.cpus import bind, usable_cpus
 from engine.utils.errors import EngineError
 
 # Only for naming the plugin that is not installed. Installed ones state their own archs.
@@ -24,6 +25,7 @@ _BUNDLED = {
     "sm_90": "hopper",
 }
 _VISIBILITY = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+_CPUS_FOR_A_RANK = 2  # the step loop and RCCL's proxy thread both spin
 _CPU = torch.device("cpu")
 _OR_CPU = "To run on the CPU instead, pass --device cpu."
 
@@ -122,6 +124,23 @@ def ready_toolchain(placement: Placement) -> None:
     family = _checked(placement).family
     if family and family.toolchain and (note := family.toolchain.prepare()):
         log.warning("%s", note)
+
+
+def limit_threads(placement: Placement) -> None:
+    """Gives PyTorch this rank's share of the host's CPUs. By itself it takes every core, whatever the quota."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(min(torch.get_num_threads(), usable_cpus()) // placement.neighbours, 1))
+
+
+def bind_to_numa_node(placement: Placement) -> None:
+    """Keeps this process on the CPUs next to its GPU, unless it may use too few of those for all the host's ranks."""
+    if placement.device.type != "cuda":
+        return
+    allowed = os.sched_getaffinity(0)
+    near = cpus_near(torch.cuda.get_device_properties(placement.device)) & allowed
+    if near != allowed and len(near) >= _CPUS_FOR_A_RANK * placement.neighbours:
+        bind(near)
+        log.info("Bound to the %d CPUs of GPU %d's NUMA node", len(near), placement.device.index)
 
 
 def _choose_gpu(machine: Machine, arch: str, demand: Demand, cards: list[int] | None) -> tuple[int, int, list[str]]:

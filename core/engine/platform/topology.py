@@ -10,21 +10,30 @@ def visible_cards(cards: Sequence[DriverGpu], environment: Mapping[str, str]) ->
     """For each of PyTorch's GPUs, its index among the driver's; None if the variables name cards by UUID.
 
     ROCR_VISIBLE_DEVICES filters first. HIP_VISIBLE_DEVICES, or else the CUDA one, counts among what is left.
+    Each list ends at its first invalid entry, so an empty one hides every card. HIP skips a repeat; ROCr stops there.
     """
     second = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in environment else "CUDA_VISIBLE_DEVICES"
     names = [name for name in ("ROCR_VISIBLE_DEVICES", second) if name in environment]
     left = [index for index, card in enumerate(cards) if not card.denied]
     for name in names:
-        entries = [entry.strip() for entry in environment[name].split(",") if entry.strip()]
-        if not all(entry.isdecimal() for entry in entries):
+        entries = [entry.strip() for entry in environment[name].split(",")]
+        if any(entry.startswith("GPU-") for entry in entries):
             return None
-        if left and (beyond := [entry for entry in entries if int(entry) >= len(left)]):
+        if left and entries[0].isdecimal() and int(entries[0]) >= len(left):
             quoted = " with ".join(f"{each}={environment[each]}" for each in names)
             raise EngineError(
-                f"{quoted}: {name} names GPU {beyond[0]}, but only {len(left)} are there for it, counted from 0. "
+                f"{quoted}: {name} names GPU {entries[0]}, but only {len(left)} are there for it, counted from 0. "
                 "Set just one of these variables, to cards that exist."
             )
-        left = [left[int(entry)] for entry in entries] if left else []
+        kept: list[int] = []
+        for entry in entries:
+            if not entry.isdecimal() or int(entry) >= len(left):
+                break
+            if left[int(entry)] not in kept:
+                kept.append(left[int(entry)])
+            elif name == "ROCR_VISIBLE_DEVICES":
+                break
+        left = kept
     return left
 
 

@@ -41,5 +41,5 @@ def bind(cpus: set[int]) -> None:
     """Keeps all of this process's threads, and its later threads and children, on these CPUs."""
     _given_up.update(os.sched_getaffinity(0) - cpus)
     for thread in os.listdir("/proc/self/task"):  # noqa: PTH208
-        with contextlib.suppress(ProcessLookupError):
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # a thread has ended, or a sandbox refuses
             os.sched_setaffinity(int(thread), cpus)

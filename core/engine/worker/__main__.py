@@ -6,7 +6,9 @@ import sys
 import time
 import traceback
 
+from engine.config.parallel import ranks_per_replica
 from engine.platform.blame import plugin_at_fault
+from engine.platform.environment import set_rocm_defaults
 from engine.utils.console import log
 from engine.utils.errors import EngineError
 from engine.utils.process import Channel, connect_to_parent, quieten_collector
@@ -15,6 +17,8 @@ from engine.worker.messages import Failed, Start, ToWorker
 
 
 def _work(frontend: Channel, channel: WorkerChannel, start: Start) -> None:
+    if start.options.device != "cpu":
+        set_rocm_defaults(collectives=ranks_per_replica(start.options) > 1)
     # Imported once the heartbeats have begun: this takes seconds.
     import torch
 

@@ -27,7 +27,8 @@ class WorkerChannel:
 
     def __init__(self, frontend: Channel | None = None, start: Start | None = None) -> None:
         self._frontend = frontend
-        self._timeout = start.options.distributed_timeout_seconds if start else None
+        self.timeout = start.options.distributed_timeout_seconds if start else None
+        """--distributed-timeout-seconds"""
         self._store_address = start.store if start else None
         self._world_size = ranks_per_replica(start.options) if start else 1
         self._rank = start.rank_info.rank % self._world_size if start else 0
@@ -45,7 +46,7 @@ class WorkerChannel:
             seconds = seconds + _HEARTBEAT_SECONDS if activity is previous else 0
             previous = activity
             try:
-                self.send(Heartbeat(activity[0], seconds > activity[1]) if activity else Heartbeat())
+                self.send(Heartbeat(activity[0], seconds > activity[1], activity[1]) if activity else Heartbeat())
             except OSError:
                 os._exit(1)  # the frontend is gone, and the main thread may be stuck in a collective
             time.sleep(_HEARTBEAT_SECONDS)
@@ -72,8 +73,11 @@ class WorkerChannel:
 
     @contextmanager
     def time_limit(self, activity: str, seconds: float) -> Iterator[None]:
-        """Has the supervisor end the run if the block takes longer. A GPU or a collective can hang a live process."""
-        self._activity = activity, self._timeout or seconds
+        """Has the supervisor end the run if the block takes longer. A GPU or a collective can hang a live process.
+
+        `timeout` only lengthens the limit: one that suits a rendezvous is far too short for a warm-up.
+        """
+        self._activity = activity, max(seconds, self.timeout or 0)
         try:
             yield
         finally:

@@ -97,6 +97,8 @@ class Heartbeat(msgspec.Struct, tag=True):
     activity: str | None = None
     """Set while the rank does something that has a time limit."""
     overdue: bool = False
+    limit: float = 0
+    """In seconds."""
 
 
 class Capturing(msgspec.Struct, tag=True):

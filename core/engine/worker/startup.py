@@ -1,6 +1,5 @@
 """Starts a rank: plan, join the process group, self-test, load, warm up, size the cache, capture graphs."""
 
-import os
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -20,7 +19,7 @@ from engine.planner.drafter import blaming
 from engine.planner.plan import Plan, build_model, make_plan, parallel_for
 from engine.planner.selftest.trials import self_test
 from engine.platform.machine import detect
-from engine.platform.placement import Demand, place, ready_toolchain
+from engine.platform.placement import Demand, bind_to_numa_node, limit_threads, place, ready_toolchain
 from engine.platform.registry import Registry
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.speculation import SpeculationPolicy, estimate_costs
@@ -69,6 +68,7 @@ def start(options: Options, rank_info: RankInfo | None = None, channel: WorkerCh
     self_test(plan)
     if report.describe(plan) != announced:
         log.info("%s", report.describe(plan))
+    bind_to_numa_node(plan.placement)  # after the self-test, whose children compile on every CPU
     load_weights(plan, reader, drafter_reader)
     del reader, drafter_reader  # unmaps the files
 
@@ -114,8 +114,7 @@ def _plan(options: Options, rank_info: RankInfo) -> tuple[Plan, Reader]:
             log.warning("%s", note)
     if placement.device.type == "cuda":
         torch.cuda.set_device(placement.device)
-    elif "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(torch.get_num_threads() // rank_info.local_ranks, 1))
+    limit_threads(placement)
     memory.check_room(plan, options)
     if dummy:
         return plan, DummyReader(placement.device, plan.max_length)

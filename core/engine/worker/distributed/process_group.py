@@ -41,7 +41,7 @@ def init_process_group(plan: Plan, rank_info: RankInfo, channel: WorkerChannel) 
     if ipaddress.ip_address(host).is_loopback:
         collectives.stay_on_loopback()
 
-    with channel.time_limit("the rendezvous", _RENDEZVOUS_SECONDS):
+    with channel.time_limit("the rendezvous", channel.timeout or _RENDEZVOUS_SECONDS):
         if rank:
             group.leader = Channel(over_tcp(socket.create_connection((host, ports[rank - 1]))), Step | Masks)
         for listener in listeners:
@@ -51,7 +51,7 @@ def init_process_group(plan: Plan, rank_info: RankInfo, channel: WorkerChannel) 
         sizes = {"rank": rank, "tensor_size": parallel.size, "stages": parallel.stages}
         parallel.collectives = collectives.Collectives(plan.backend, store, **sizes)
     channel.all_gather_object(None)  # a barrier, so that the next time limit starts together
-    with channel.time_limit("the first all-reduce", _RENDEZVOUS_SECONDS):
+    with channel.time_limit("the first all-reduce", channel.timeout or _RENDEZVOUS_SECONDS):
         counted = parallel.collectives.count_ranks(plan.placement.device)
     if counted != world_size:
         raise EngineError(f"An all-reduce of {world_size} ones gave {counted}. Try NCCL_P2P_DISABLE=1.")
