@@ -16,27 +16,49 @@ ROOT = Path(__file__).resolve().parent.parent
 KFD_NODES = Path("/sys/devices/virtual/kfd/kfd/topology/nodes")
 TORCH, ROCM, OLDEST_TORCH = "torch==2.13.0", "rocm7.2", (2, 11)
 TRITON = "triton==3.7.1"  # as in that ROCm build, so that the tests compile what users will run
-_PROBE = "import json, torch; print(json.dumps([torch.__version__, bool(torch.version.hip), torch.__file__]))"
+OLDEST_TRITON = (3, 6)
+TRITON_DROPS = {100300: (3, 9)}  # by the driver's gfx_target_version: the first Triton without that chip, here gfx1030
+_PROBE = """
+import importlib, importlib.util, json, torch
+triton = importlib.util.find_spec("triton") and importlib.import_module("triton").__version__
+print(json.dumps([torch.__version__, bool(torch.version.hip), torch.__file__, triton]))
+"""
+
+
+def release(version: str) -> "tuple[int, ...]":
+    return tuple(int(part) for part in re.findall(r"\d+", version)[:2])
 
 
 class Torch(NamedTuple):
     version: str
     rocm: bool
     file: str
+    triton: "str | None"
 
-    def suits(self, amd: bool) -> bool:
-        release = tuple(int(part) for part in re.findall(r"\d+", self.version)[:2])
-        return release >= OLDEST_TORCH and (self.rocm or not amd)
+    def lacks(self, chips: "set[int]") -> "str | None":
+        """What a machine with these AMD chips needs, if this is not it."""
+        if release(self.version) < OLDEST_TORCH or (chips and not self.rocm):
+            return "a ROCm build of 2.11 or later" if chips else "2.11 or later"
+        if chips and release(self.triton or "") < OLDEST_TRITON:
+            return "one with Triton 3.6 or later"
+        for chip in chips & TRITON_DROPS.keys():
+            if release(self.triton or "") >= TRITON_DROPS[chip]:
+                return f"one with an older Triton than {self.triton}, which does not support its card"
+        return None
 
 
-def has_amd_gpu() -> bool:
+def amd_chips() -> "set[int]":
+    """The gfx_target_version of each AMD GPU."""
+    chips = set()
     for path in KFD_NODES.glob("*/properties"):
         try:
-            if re.search(r"^simd_count [1-9]", path.read_text(), re.MULTILINE):
-                return True
+            properties = path.read_text()
         except OSError:
             continue  # a container may list cards that it was not given
-    return False
+        if re.search(r"^simd_count [1-9]", properties, re.MULTILINE):
+            version = re.search(r"^gfx_target_version (\d+)", properties, re.MULTILINE)
+            chips.add(int(version[1]) if version else 0)
+    return chips
 
 
 def ask(python: str, code: str) -> str:
@@ -57,18 +79,17 @@ def run(*command: str) -> None:
 
 
 def provide_torch(python: str) -> None:
-    amd = has_amd_gpu()
+    chips = amd_chips()
     if present := find_torch(python):
-        if not present.suits(amd):
-            wanted = "a ROCm build of 2.11 or later" if amd else "2.11 or later"
+        if wanted := present.lacks(chips):
             sys.exit(
                 f"{python} has PyTorch {present.version}, and this machine needs {wanted}. It was left as it is. "
                 "Make another environment: make serve VENV=.venv-engine"
             )
-    elif (users := find_torch(sys.executable)) and users.suits(amd):
+    elif (users := find_torch(sys.executable)) and not users.lacks(chips):
         packages = ask(python, "import sysconfig; print(sysconfig.get_path('purelib'))")
         Path(packages, "borrowed-torch.pth").write_text(f"{Path(users.file).parent.parent}\n")
-    elif amd:
+    elif chips:
         run(python, "-m", "pip", "install", "uv")  # it knows where the ROCm builds are
         run(python, "-m", "uv", "pip", "install", "--python", python, TORCH, "--torch-backend", ROCM)
     else:
