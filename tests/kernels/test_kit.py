@@ -78,6 +78,20 @@ def test_a_wrong_plugin_fails(tmp_path):
     assert "compiled: skipped. It has no toolchain" in done.stdout
 
 
+def test_a_plugin_that_refuses_every_case_fails_with_its_reasons(tmp_path):
+    source = """
+        from engine.plugin import Refusal, hookimpl
+
+        api_version = 1
+        engine_quantization = hookimpl(lambda target, spec: Refusal("picky", "it needs gfx1250"))
+    """
+    env = install(tmp_path, "third", source)
+    done = run("-m", "engine", "plugins", "--test", "third", "--level", "interpreted", env=env)
+    assert done.returncode == 1
+    assert "of the cases: it needs gfx1250\n" in done.stdout
+    assert "FAILED: it refused every case" in done.stdout
+
+
 @pytest.mark.matrix
 def test_a_family_that_reads_fp8_in_the_wrong_flavour_fails(tmp_path, monkeypatch):
     source = """

@@ -110,7 +110,7 @@ def _examine_on(
         ):
             outcomes[case] = outcomes[case]._replace(result="failed", detail=broken[0])
         elif not own:
-            outcomes[case] = outcomes[case]._replace(result="refused", detail="; ".join(reasons))
+            outcomes[case] = outcomes[case]._replace(result="refused", detail="; ".join(dict.fromkeys(reasons)))
         for candidate in own:
             for tokens, phases in checks_for(operation.op, candidate.kernel, candidate.kernel.variants):
                 trials.append((case, Trial(target, device, case.spec, candidate.label, tokens, task, phases=phases)))
