@@ -21,14 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    try:
-        from engine.platform.registry import Registry
-        from engine.platform.survey import take_survey
-    except (ImportError, OSError) as error:  # most often one of PyTorch's shared libraries
-        problem = f"PyTorch or another library does not load: {error}. Install it again."
-        report = {"engine": [__version__], "Problems": [problem]}
-    else:
-        report = examine(take_survey(), Registry.load())
+    report = diagnose()
     if arguments.json:
         print(json.dumps(report, indent=2))
     else:
@@ -39,10 +32,21 @@ def run(arguments: argparse.Namespace) -> None:
         sys.exit(1)
 
 
+def diagnose() -> Report:
+    """The findings on this machine, by title."""
+    try:
+        from engine.platform.registry import Registry
+        from engine.platform.survey import take_survey
+    except (ImportError, OSError) as error:  # most often one of PyTorch's shared libraries
+        problem = f"PyTorch or another library does not load: {error}. Install it again."
+        return {"engine": [__version__], "Problems": [problem]}
+    return examine(take_survey(), Registry.load())
+
+
 def examine(survey: "Survey", registry: "Registry") -> Report:
     from engine.platform.placement import place
     from engine.platform.registry import REFERENCE
-    from engine.platform.survey import bad_combinations
+    from engine.platform.survey import bad_combinations, cautions
 
     machine, picked = survey.machine, []
     problems = [f"Plugin {name} was skipped: {why}. Install it again." for name, why in registry.skipped.items()]
@@ -55,10 +59,11 @@ def examine(survey: "Survey", registry: "Registry") -> Report:
     hives: dict[int, list[str]] = {}
     for index, card in enumerate(machine.driver_gpus):
         hives.setdefault(card.hive, []).append(str(index))
+    build = f"{survey.torch}, a {machine.torch_build} build" + (f" for {survey.runtime}" if survey.runtime else "")
     return {
         "engine": [__version__],
         "System": [survey.system, *([f"amdgpu {survey.driver}"] if survey.driver else [])],
-        "PyTorch": [survey.torch, *([f"with code for {' '.join(survey.torch_archs)}"] if survey.torch_archs else [])],
+        "PyTorch": [build, *([f"with code for {' '.join(survey.torch_archs)}"] if survey.torch_archs else [])],
         "Triton": [f"{name} {version}" for name, version in survey.tritons.items()],
         "Libraries": [", ".join(f"{name} {version}" for name, version in survey.libraries.items())],
         "GPUs": [
@@ -66,12 +71,14 @@ def examine(survey: "Survey", registry: "Registry") -> Report:
             for index, gpu in enumerate(machine.gpus)
         ],
         "AMD cards": [
-            f"{index}: {card.arch}" + (f", cannot open {' or '.join(card.denied)}" if card.denied else "")
+            f"{index}: {card.arch}, firmware {card.firmware}"
+            + (f", cannot open {' or '.join(card.denied)}" if card.denied else "")
             for index, card in enumerate(machine.driver_gpus)
         ],
         "Links": [f"{'XGMI' if hive else 'PCIe only'}: cards {', '.join(cards)}" for hive, cards in hives.items()],
         "Plugins": [", ".join(f"{plugin.name} {plugin.version}" for plugin in registry.plugins.values())],
         "Picked": picked,
         "Variables": [f"{name}={value}" for name, value in survey.variables.items()],
+        "Cautions": list(cautions(survey)),
         "Problems": [*problems, *bad_combinations(survey)],
     }

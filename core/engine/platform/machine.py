@@ -22,6 +22,10 @@ class DriverGpu:
     """Device files that this user needs and cannot open."""
     hive: int = 0
     """The same for cards that XGMI joins. 0: it has only PCIe."""
+    firmware: int = 0
+    """The version of its command processor's (MEC) firmware."""
+    partitions: int = 1
+    """The number of GPUs that its physical card is divided into, as in MI300's CPX mode."""
 
 
 @dataclass(frozen=True)
@@ -76,13 +80,17 @@ def read_driver(root: Path) -> tuple[DriverGpu, ...]:
             if link.get("type") == _XGMI and peer in cards:
                 joined = hives[node] | hives[peer]
                 hives.update(dict.fromkeys(joined, joined))
+    # A card's partitions differ only in the last three bits of their PCI address, the function.
+    slots = {node: (values.get("domain"), values.get("location_id", node << 3) >> 3) for node, values in cards.items()}
     gpus = []
     for node, values in cards.items():
         if version := values.get("gfx_target_version"):
             arch = f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
             files = ("dev/kfd", f"dev/dri/renderD{values.get('drm_render_minor')}")
             denied = tuple(f"/{file}" for file in files if not os.access(root / file, os.R_OK | os.W_OK))
-            gpus.append(DriverGpu(arch, denied, 1 + min(hives[node]) if len(hives[node]) > 1 else 0))
+            hive = 1 + min(hives[node]) if len(hives[node]) > 1 else 0
+            partitions = list(slots.values()).count(slots[node])
+            gpus.append(DriverGpu(arch, denied, hive, values.get("fw_version", 0), partitions))
     return tuple(gpus)
 
 
