@@ -13,7 +13,7 @@ from engine.model.ops.linear import LinearOp
 from engine.model.reference.weights import dequantize
 from engine.plugin import LinearSpec, LinearWeights, Matrix, Norm, Random, WeightFormat
 from engine_kernels import TritonPlugin, launch
-from engine_kernels.triton_casts import narrow_fp8, widen_fp8
+from engine_kernels.triton_casts import narrow_fp8, widen_fp8_by_bits
 from support.matrix import in_ci
 from support.plugins import DEVICE, FORMATS, HALVES, KERNEL_FAMILIES, ON_GPU, family, target_for
 
@@ -23,7 +23,6 @@ FLAVOURS = [torch.float8_e4m3fn, torch.float8_e4m3fnuz]
 @dataclasses.dataclass(frozen=True)
 class Flavour:
     fnuz: bool
-    native: bool = False
 
 
 @triton.jit
@@ -31,7 +30,7 @@ def _convert(source, out, WIDEN: tl.constexpr, FLAVOUR: tl.constexpr, SIZE: tl.c
     values = tl.load(source + tl.arange(0, SIZE))
     tl.store(
         out + tl.arange(0, SIZE),
-        widen_fp8(values, WIDEN, FLAVOUR) if WIDEN is not None else narrow_fp8(values, FLAVOUR),
+        widen_fp8_by_bits(values, WIDEN, FLAVOUR.fnuz) if WIDEN is not None else narrow_fp8(values, FLAVOUR),
     )
 
 

@@ -6,6 +6,7 @@ from engine.plugin import Family
 from engine_kernels import (
     DecodeTile,
     DeltaTile,
+    Functions,
     LatentTile,
     MatmulTile,
     MatvecTile,
@@ -47,7 +48,6 @@ plugin = TritonPlugin(
             MatmulTile(tokens=64, rows=64, depth=128, warps=4, stages=2, programs_per_unit=2),
             MatmulTile(tokens=128, rows=128, depth=32, warps=4, stages=2, programs_per_unit=2),
         ),
-        int4_dot="engine_kernels.gemm.triton_int4:group_sums_dot",
         slices=4,
         library_from=65,
         dequantize_from=513,
@@ -60,6 +60,7 @@ plugin = TritonPlugin(
         ),
         latent_prefill=PrefillTile(queries=64, keys=32, warps=4),
         delta=DeltaTile(tokens=64, columns=32, warps=4, step_warps=4),
+        functions=Functions(int4_dot="engine_kernels.triton_helpers:group_sums_dot"),
         cut_bf16=True,
         dot_options={"matrix_instr_nonkdim": 16, "kpack": 2},
     ),

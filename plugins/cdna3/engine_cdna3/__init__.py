@@ -6,6 +6,7 @@ from engine.plugin import Family
 from engine_kernels import (
     DecodeTile,
     DeltaTile,
+    Functions,
     LatentTile,
     MatmulTile,
     MatvecTile,
@@ -49,7 +50,6 @@ plugin = TritonPlugin(
             MatmulTile(tokens=64, rows=64, depth=128, warps=4, stages=2, programs_per_unit=2),
             MatmulTile(tokens=128, rows=128, depth=64, warps=4, stages=2, programs_per_unit=2),
         ),
-        int4_dot="engine_kernels.gemm.triton_int4:group_sums_dot",
         slices=4,
         library_from=65,
         dequantize_from=1025,
@@ -68,6 +68,7 @@ plugin = TritonPlugin(
             MatmulTile(tokens=64, rows=64, depth=128, warps=4, stages=2, programs_per_unit=2),
             MatmulTile(tokens=128, rows=128, depth=128, warps=8, stages=2),
         ),
+        functions=Functions(int4_dot="engine_kernels.triton_helpers:group_sums_dot"),
         cut_bf16=True,
         units_per_die=(38, 20),
         dot_options={"matrix_instr_nonkdim": 16, "kpack": 2},

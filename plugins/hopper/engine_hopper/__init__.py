@@ -6,6 +6,7 @@ from engine.plugin import Family
 from engine_kernels import (
     DecodeTile,
     DeltaTile,
+    Functions,
     LatentTile,
     MatmulTile,
     MatvecTile,
@@ -67,7 +68,7 @@ plugin = TritonPlugin(
             MatmulTile(tokens=128, rows=64, depth=64, warps=4, stages=4, programs_per_unit=3),
         ),
         int4_experts=MatmulTile(tokens=64, rows=128, depth=128, warps=4, stages=3),
-        int4_dot="engine_hopper.triton_int4:int4_dot",
+        functions=Functions(int4_dot="engine_hopper.triton_int4:int4_dot", assembly=("int4_dot",)),
         int4_k_width=2,
         dequantize_from=641,
         resident_bytes=64 << 10,

@@ -5,6 +5,7 @@ Importing this package does not import Triton, so a plugin can say why it cannot
 
 from engine_kernels.attention.layout import HeadMajor, any_size
 from engine_kernels.chip import make_cards
+from engine_kernels.functions import Functions
 from engine_kernels.launcher import launch
 from engine_kernels.plugin import TritonPlugin
 from engine_kernels.tiles import (
@@ -23,6 +24,7 @@ __all__ = [
     "DecodeTile",
     "DeltaTile",
     "FewTokensTile",
+    "Functions",
     "HeadMajor",
     "LatentTile",
     "MatmulTile",

@@ -4,9 +4,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from engine.plugin import Target
+from engine_kernels.functions import Functions, Resolved, resolve
 from engine_kernels.tiles import MatmulTile, Tiles
 
 _REGISTERS_PER_LANE = 512  # of an NVIDIA warp scheduler, shared among its warps
+_DOTS = "engine_kernels.gemm.triton_dot"
+_CAST_FP8 = "engine_kernels.triton_casts:cast_fp8"
+_FP8_BY_BITS = "engine_kernels.triton_casts:widen_fp8_by_bits"
 
 
 def make_cards(arch: str, lds_kib: int, *cards: tuple[str, int, int, int]) -> tuple[Target, ...]:
@@ -40,6 +44,25 @@ class Chip:
     @property
     def native_fp8(self) -> bool:
         return bool(self.tiles.fp8_matmul)
+
+    @cached_property
+    def functions(self) -> Functions:
+        return self.tiles.select_functions()
+
+    @property
+    def casts_fp8(self) -> bool:
+        """Whether an instruction casts FP8. If not, the kernels get FP8 weights as bytes."""
+        return self.native_fp8 and self.functions.widen_fp8 is None
+
+    def resolve(self, *, dot: str | None = None, gemv: str | None = None) -> Resolved:
+        """A kernel's functions: these, the family's, and the shared ones for the rest."""
+        return resolve(
+            dot or f"{_DOTS}:dequantize_dot",
+            gemv or "engine_kernels.gemm.triton_gemv:fma_gemv",
+            f"{_DOTS}:dequantize_cut" if self.tiles.cut_bf16 else f"{_DOTS}:dequantize_rounded",
+            self.functions.widen_fp8 or (_CAST_FP8 if self.casts_fp8 else _FP8_BY_BITS),
+            "engine_kernels.triton_nvidia" if self.nvidia else "engine_kernels.triton_amd",
+        )
 
     @property
     def nvidia(self) -> bool:

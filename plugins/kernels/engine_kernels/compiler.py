@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -45,12 +46,26 @@ def _pads_a_dot(compiled: Any) -> bool:
 
 @functools.cache
 def _with_constexpr_fields(record: Any) -> Any:
-    """Triton takes a constant's attributes as they are, and accepts plain numbers only in some places."""
+    """Triton takes a constant's attributes as they are, and accepts plain numbers only in some places.
+
+    It keys its cache on a constant's repr, so that must change with the source of any function in it.
+    """
+    import triton
     import triton.language as tl
 
-    names = [each.name for each in dataclasses.fields(record)]
-    kind = dataclasses.make_dataclass(type(record).__name__, names, frozen=True, eq=False)
-    return kind(*(tl.constexpr(getattr(record, name)) for name in names))
+    values = {each.name: getattr(record, each.name) for each in dataclasses.fields(record)}
+    values = {
+        name: _with_constexpr_fields(each) if hasattr(each, "__dataclass_fields__") else each
+        for name, each in values.items()
+    }
+    keys = {
+        name: _hash_helpers_first(each) if isinstance(each, triton.JITFunction) else each
+        for name, each in values.items()
+    }
+    label = f"{type(record).__name__}_{hashlib.sha256(repr(keys).encode()).hexdigest()[:32]}"
+    namespace = {"__repr__": lambda _: label}
+    kind = dataclasses.make_dataclass(label, list(values), namespace=namespace, frozen=True, eq=False, repr=False)
+    return kind(*map(tl.constexpr, values.values()))
 
 
 def _hash_helpers_first(function: Any, callers: tuple[Any, ...] = ()) -> str:

@@ -46,11 +46,7 @@ class TritonPlugin:
         tiles = self.tiles
         fnuz = self.family.fp8 == torch.float8_e4m3fnuz
         if target.arch not in self.family.archs:
-            tiles = dataclasses.replace(tiles, pair_dot=False)
-            if tiles.int4_dot and not tiles.int4_dot.startswith("engine_kernels."):  # it may hold assembly
-                tiles = dataclasses.replace(tiles, int4_dot=None, int4_matmul=())
-            if fnuz or target.arch != "sm_90":
-                tiles = dataclasses.replace(tiles, fp8_matmul=(), scaled_dot=False)
+            tiles = tiles.for_other_arch(has_fp8=target.arch == "sm_90" and not fnuz)
         if not target.arch.startswith("gfx"):
             tiles = dataclasses.replace(tiles, dot_options={})
         return Chip(target, tiles, fnuz)

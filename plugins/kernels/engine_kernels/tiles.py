@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
+from engine_kernels.functions import Functions, if_installed
+
 SMALLEST_DOT = 16
 FP8_GROUP = 128
 """FP8 activations have a scale for each group of so many columns, which is also an FP8 tile's BLOCK_K."""
@@ -141,7 +143,7 @@ class DeltaTile(_Tile):
 
 @dataclass(frozen=True, kw_only=True)
 class Tiles:
-    """All of a family's tiles, and the instructions that it has."""
+    """All of a family's tiles, and its own Triton functions."""
 
     matvec: MatvecTile
     """The GEMV tile for dense weights."""
@@ -163,7 +165,7 @@ class Tiles:
     The last never uses split-K, so it may repeat the `tokens` of the one before.
     """
     scaled_dot: bool = False
-    """Whether the chip has instructions for MXFP4."""
+    """Selects the cdna4 family's `Functions.scaled_dot`."""
     dot_options: Mapping[str, int] = field(default_factory=dict)
     """Options of Triton's AMD back end, for the kernels that use matrix instructions."""
     few_tokens: FewTokensTile | None = None
@@ -171,7 +173,7 @@ class Tiles:
     fp8_experts: MatmulTile | None = None
     """For experts, in place of the last of `fp8_matmul`."""
     pair_dot: bool = False
-    """Whether to multiply few tokens by `v_dot2_f32_f16`. Not for CDNA, where the compiler must add waits after it."""
+    """Selects the rdna2 family's `Functions.fp16_gemv`, on `v_dot2_f32_f16`. Not for CDNA."""
     cut_bf16: bool = False
     """Whether the chip has no instruction that rounds to bf16, so that dequantized weights are better truncated."""
     units_per_die: tuple[int, ...] = ()
@@ -182,14 +184,38 @@ class Tiles:
     """In place of `matmul`, for int4 weights in groups that are multiples of 32 columns, without act-order."""
     int4_experts: MatmulTile | None = None
     """For experts, in place of the last of `int4_matmul`."""
-    int4_dot: str | None = None
-    """For those weights, the Triton function that multiplies a tile, as "module:name". See `gemm/triton_dot.py`."""
     int4_k_width: int = 8
     """Consecutive columns that a lane holds of a dot's operand, 8 or 2. Those weights are packed in that order."""
     dequantize_from: int | None = None
     """From this many tokens on, weights that need dequantizing go through scratch to the vendor's GEMM. None: never."""
     resident_bytes: int = 0
     """If a tile's activations are no larger than this, an expert's down projection loads them once for many rows."""
+    functions: Functions = field(default_factory=Functions)
+
+    def select_functions(self) -> Functions:
+        """`functions`, with those that `pair_dot` and `scaled_dot` select."""
+        functions = self.functions
+        if self.pair_dot and not functions.fp16_gemv:
+            gemv = if_installed("engine_rdna2.triton_gemv:dot2_gemv", "pair_dot")
+            functions = dataclasses.replace(functions, fp16_gemv=gemv, assembly=(*functions.assembly, "fp16_gemv"))
+        if self.scaled_dot and not functions.scaled_dot:
+            dot = if_installed("engine_cdna4.triton_mxfp4:scaled_dot", "scaled_dot")
+            functions = dataclasses.replace(functions, scaled_dot=dot)
+        return functions
+
+    def for_other_arch(self, *, has_fp8: bool) -> "Tiles":
+        """For another family's GPU: without assembly and, unless it `has_fp8`, without FP8 or MXFP4 dots."""
+        functions = self.select_functions().without_assembly()
+        if not has_fp8:
+            functions = dataclasses.replace(functions, scaled_dot=None)
+        return dataclasses.replace(
+            self,
+            functions=functions,
+            pair_dot=False,
+            scaled_dot=False,
+            fp8_matmul=self.fp8_matmul if has_fp8 else (),
+            int4_matmul=self.int4_matmul if functions.int4_dot == self.functions.int4_dot else (),
+        )
 
     def __post_init__(self) -> None:
         tokens = [tile.tokens for tile in self.matmul]

@@ -1,7 +1,7 @@
 """Casts to and from narrow number formats.
 
 On a chip without an FP8 cast instruction, the compiler's own cast costs 27 instructions a value. So these are bit
-operations, unless `FORMAT.native` says that the chip has one.
+operations, but for `cast_fp8`. A FORMAT has `fnuz`, and the chip's `functions`.
 
 Bits that are merely moved into a wider format make a tiny number, often a subnormal one. Vector instructions keep
 those, but some matrix units flush them, so the multiplication that restores the size comes before any dot.
@@ -25,15 +25,19 @@ def tiny_fp8(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def widen_fp8(codes: tl.tensor, dtype: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
+def cast_fp8(codes: tl.tensor, dtype: tl.constexpr, FNUZ: tl.constexpr) -> tl.tensor:
+    """Casts FP8 codes to `dtype`, on a chip that has an instruction for it."""
+    return codes.to(tl.float8e4b8 if FNUZ else tl.float8e4nv, bitcast=True).to(dtype)
+
+
+@triton.jit
+def widen_fp8_by_bits(codes: tl.tensor, dtype: tl.constexpr, FNUZ: tl.constexpr) -> tl.tensor:
     """Casts FP8 codes to `dtype`, exactly."""
-    if FORMAT.native:
-        return codes.to(tl.float8e4b8 if FORMAT.fnuz else tl.float8e4nv, bitcast=True).to(dtype)
-    elif dtype == tl.float16:
+    if dtype == tl.float16:
         bits = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 7) & -0x4001
-        return bits.to(tl.float16, bitcast=True) * (128 if FORMAT.fnuz else 256)
+        return bits.to(tl.float16, bitcast=True) * (128 if FNUZ else 256)
     else:
-        values = tiny_fp8(codes) * 2.0 ** (119 if FORMAT.fnuz else 120)
+        values = tiny_fp8(codes) * 2.0 ** (119 if FNUZ else 120)
         return cut_to_bf16(values) if dtype == tl.bfloat16 else values
 
 
@@ -60,22 +64,12 @@ def to_cache(values: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def pin_layout(values: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """The same values [rows, columns], past which the compiler will not hoist a dot's layout conversion.
-
-    It would otherwise dequantize in the dot's layout, where every wave that needs a value repeats the work.
-    """
-    if FORMAT.nvidia and min(values.shape[0], values.shape[1]) <= 16:
-        return values  # for Hopper, Triton 3.6 would lay out so shallow a dot as if it were 32 deep, and sum it twice
-    else:
-        evens, odds = tl.split(tl.reshape(values, (values.shape[0], values.shape[1] // 2, 2)))
-        return tl.interleave(evens, odds)
-
-
-@triton.jit
 def from_cache(stored: tl.tensor, dtype: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
     """Cached values in `dtype`. An FP8 cache's scale is left to the caller, who can apply it to far fewer values."""
-    return pin_layout(widen_fp8(stored, dtype, FORMAT), FORMAT) if stored.dtype == tl.uint8 else stored.to(dtype)
+    if stored.dtype == tl.uint8:
+        return FORMAT.functions.pin_layout(FORMAT.functions.widen_fp8(stored, dtype, FORMAT.fnuz))
+    else:
+        return stored.to(dtype)
 
 
 @triton.jit

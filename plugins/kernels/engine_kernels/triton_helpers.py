@@ -1,11 +1,38 @@
 """The Triton functions that a family's own code may call. Unlike the top of the package, this module imports Triton."""
 
+from engine_kernels.gemm.triton_dot import dequantize_dot
+from engine_kernels.gemm.triton_gemv import load_columns, load_run_scales, split_runs
+from engine_kernels.gemm.triton_int4 import group_sums_dot
 from engine_kernels.gemm.triton_weights import (
+    FP16_MAGIC,
+    FP16_MAGIC_PAIR,
+    MXFP4_FACTOR,
     interleave4,
+    load_weights,
     reorder_columns,
     split_pairs,
+    unpack_pairs,
     unpack_scales,
     unpack_zero_points,
 )
+from engine_kernels.triton_casts import load_inside, widen_fp8_by_bits
 
-__all__ = ["interleave4", "reorder_columns", "split_pairs", "unpack_scales", "unpack_zero_points"]
+__all__ = [
+    "FP16_MAGIC",
+    "FP16_MAGIC_PAIR",
+    "MXFP4_FACTOR",
+    "dequantize_dot",
+    "group_sums_dot",
+    "interleave4",
+    "load_columns",
+    "load_inside",
+    "load_run_scales",
+    "load_weights",
+    "reorder_columns",
+    "split_pairs",
+    "split_runs",
+    "unpack_pairs",
+    "unpack_scales",
+    "unpack_zero_points",
+    "widen_fp8_by_bits",
+]

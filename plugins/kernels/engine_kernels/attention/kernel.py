@@ -12,6 +12,7 @@ from engine_kernels.attention import metadata, triton_kernels
 from engine_kernels.attention.options import compiler_options
 from engine_kernels.attention.split_kv import KVSplits, SplitKV
 from engine_kernels.chip import Chip
+from engine_kernels.functions import Resolved
 from engine_kernels.launcher import launch
 from engine_kernels.tiles import SMALLEST_DOT, PrefillTile, ceil_div, dot_size, next_power_of_two, shrunk
 from engine_kernels.tuning import MANY_TOKENS, Tiled
@@ -40,8 +41,7 @@ class Shape:
     """For scores in base 2."""
     epsilon: float
     fnuz: bool
-    native: bool
-    nvidia: bool
+    functions: Resolved
 
 
 class _DecodeLaunch(NamedTuple):
@@ -83,8 +83,7 @@ class PagedAttention(Tiled, PagedAttentionKernel):
             qk_scale=spec.scale * math.log2(math.e),
             epsilon=spec.head_norm.epsilon if spec.head_norm else 0.0,
             fnuz=spec.cache.dtype == torch.float8_e4m3fnuz,
-            native=chip.native_fp8,
-            nvidia=chip.nvidia,
+            functions=chip.resolve(),
         )
         self._group = spec.heads // spec.kv_heads
         factor = self._shape.head_block * spec.dtype.itemsize // _TILE_HEAD_BYTES

@@ -60,7 +60,7 @@ class Linear(Tiled, LinearKernel):
             return None
         if packing.kind == "dense":
             return self._chip.tiles.library_from
-        if packing.fp8_inputs or packing.scaled_dot or self._scratch_bytes > _MOST_SCRATCH_BYTES:
+        if packing.fp8_inputs or self._operand.is_scaled or self._scratch_bytes > _MOST_SCRATCH_BYTES:
             return None
         return self._chip.tiles.dequantize_from
 
@@ -155,7 +155,6 @@ class Linear(Tiled, LinearKernel):
             (ceil_div(tokens * tiling.slices, tiling.tile.tokens) * tiling.num_pid_n, tiling.split_k),
             *(x, scales, *packed.matrix, packed.bias, out, tokens),
             PACKING=tiling.packing,
-            DOT=self._operand.dot,
             SLICES=tiling.slices,
             SPLIT_K=tiling.split_k,
             SCALES_BY_GROUP=tiling.scales_by_group,

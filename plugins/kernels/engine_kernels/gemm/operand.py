@@ -1,9 +1,8 @@
 """The host's side of one weight format: packing it, fitting tiles to it, and preparing its activations."""
 
 import dataclasses
-import pkgutil
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,7 +10,8 @@ from torch.nn import functional
 
 from engine.plugin import Matrix, WeightFormat
 from engine_kernels.chip import Chip
-from engine_kernels.gemm import triton_dot, triton_elementwise
+from engine_kernels.functions import Resolved
+from engine_kernels.gemm import triton_elementwise
 from engine_kernels.launcher import launch
 from engine_kernels.tiles import FP8_GROUP, FewTokensTile, MatmulTile, MatvecTile, ceil_div, next_power_of_two
 
@@ -38,7 +38,7 @@ class Packed(NamedTuple):
 
 @dataclass(frozen=True)
 class Packing:
-    """A weight's layout and the instructions to use on it, as a kernel's constants."""
+    """A weight's layout and the functions to use on it, as a kernel's constants."""
 
     kind: str
     K: int
@@ -57,16 +57,11 @@ class Packing:
     block_rows: int
     zero_points: bool
     fnuz: bool
-    native: bool
-    """Whether the chip casts FP8 by instruction."""
     fp8_inputs: bool
     """Whether the dot takes activations in FP8."""
     x_left_from: int
     """From this BLOCK_M on, x is the dot's left operand."""
-    scaled_dot: bool
-    dot2: bool
-    truncate_bf16: bool
-    nvidia: bool
+    functions: Resolved
     slices: int = 1
     """So many consecutive rows are slices of one real row, and each has its own part of that row's scales."""
 
@@ -80,12 +75,9 @@ class Operand:
         self._fp8 = torch.float8_e4m3fnuz if chip.fnuz else torch.float8_e4m3fn
         self.packing = _choose_packing(form, in_features, dtype, chip)
         self.matvec_setting = "matvec" if form.kind == "dense" else "packed_matvec"
-        # A family's own int4 function may count on 16-bit activations, and on groups of whole 32-column blocks.
+        self.is_scaled = self.packing.pack_factor == 2
+        """Whether the weight is packed for `Functions.scaled_dot` alone."""
         plain_int4 = form.kind == "int4" and _has_whole_blocks(self.packing.scale_run, in_features, dtype)
-        self.dot: Any = triton_dot.dequantize_dot
-        """The kernels' DOT: see `triton_dot`."""
-        if plain_int4 and chip.tiles.int4_dot:
-            self.dot = pkgutil.resolve_name(chip.tiles.int4_dot)
         self.matmul_setting = "matmul"
         """The field of `Tiles` that has this weight's tiles."""
         if self.packing.fp8_inputs:
@@ -94,7 +86,7 @@ class Operand:
             self.matmul_setting = "int4_matmul"
 
     def describe(self) -> str:
-        return f"{self.packing} {self.dot.__name__}"
+        return str(self.packing)
 
     def current_name(self, setting: str) -> str:
         """Tables that were tuned before int4 weights had tiles of their own name `matmul`'s."""
@@ -114,7 +106,7 @@ class Operand:
                 for part in values.view(-1).split(_CONVERTED_AT_ONCE):
                     part.masked_fill_(part == 0x80, 0)
                 scales = scales * 2
-            if packing.native:
+            if self._chip.casts_fp8:
                 values = values.view(self._fp8)
         elif packing.pack_factor == 8:
             values = _pack_words(values, packing)
@@ -162,14 +154,15 @@ class Operand:
 
     def few_tokens_tile(self, weight_rows: int, *, gated: bool) -> FewTokensTile | None:
         tile = self._chip.tiles.few_tokens
-        # Without `pair_dot`, unpacking a weight and then multiplying it by each token takes longer than reading it.
-        if tile is None or (self.packing.kind != "dense" and not self.packing.dot2):
+        # By FMAs, unpacking a weight and then multiplying it by each token takes longer than reading it.
+        own_gemv = _own_gemv(self._chip, self._dtype, self.packing.scale_run)
+        if tile is None or (self.packing.kind != "dense" and not own_gemv):
             return None
         return self._fitted(tile, weight_rows, gated)
 
     def _fitted(self, tile: M, weight_rows: int, gated: bool) -> M | None:
         """A GEMV tile of the family's size, in a shape that wastes little at the end of a row and fills the GPU."""
-        if self.packing.scaled_dot:
+        if self.is_scaled:
             return None
         inputs = self.packing.K
         rows = tile.rows
@@ -227,7 +220,7 @@ class Operand:
     def _block_k(self, tile: MatmulTile) -> int:
         packing = self.packing
         least = 32 if packing.k_width == 2 else 16
-        if packing.scaled_dot:
+        if self.is_scaled:
             least = 64
         if packing.pack_factor > 1 and packing.scale_run > 1 and tile is self._chip.tiles.matmul[0]:
             least = 64  # or a thread has less than 128 bits to load
@@ -276,39 +269,42 @@ class Operand:
 
 
 def _choose_packing(form: WeightFormat, in_features: int, dtype: torch.dtype, chip: Chip) -> Packing:
-    tiles = chip.tiles
+    own = chip.functions
     fp8 = form.kind == "fp8"
     half = dtype.itemsize == 2
     group_size = form.group or next_power_of_two(in_features)
     scale_run = 1 if form.scattered else group_size & -group_size
-    scaled_dot = form.kind == "mxfp4" and tiles.scaled_dot and half and group_size == 32
+    scaled_dot = form.kind == "mxfp4" and own.scaled_dot is not None and half and group_size == 32
     whole_steps = in_features % FP8_GROUP == 0 and (group_size % FP8_GROUP == 0 or not fp8)
     fp8_inputs = (fp8 or scaled_dot) and chip.native_fp8 and form.fp8_inputs and half and whole_steps
     pack_factor = 1
     if form.kind in ("int4", "mxfp4"):
         pack_factor = 2 if scaled_dot else 8
-    reorderable = form.kind == "int4" and _has_whole_blocks(scale_run, in_features, dtype)
+    # A family's own dots may count on 16-bit activations, and on groups of whole 32-column blocks.
+    whole_blocks = _has_whole_blocks(scale_run, in_features, dtype)
+    dots = {"int4": own.int4_dot, "fp8": own.fp8_dot, "mxfp4": own.mxfp4_dot} if whole_blocks else {}
+    dot = own.scaled_dot if scaled_dot else dots.get(form.kind)
     return Packing(
         kind=form.kind,
         K=in_features,
         pack_factor=pack_factor,
         thread_columns={"dense": 16 // dtype.itemsize, "fp8": 16}.get(form.kind, 32),
         row_stride=ceil_div(in_features, pack_factor),
-        k_width=tiles.int4_k_width if reorderable else 8,
+        k_width=chip.tiles.int4_k_width if form.kind == "int4" and whole_blocks else 8,
         group_size=group_size,
         num_groups=ceil_div(in_features, group_size),
         scale_run=scale_run,
         block_rows=form.block_rows,
         zero_points=form.zero_points,
         fnuz=(fp8 or fp8_inputs) and chip.fnuz,
-        native=fp8 and chip.native_fp8,
         fp8_inputs=fp8_inputs,
         x_left_from=64 if form.kind == "dense" or (fp8 and fp8_inputs) else _NEVER,
-        scaled_dot=scaled_dot,
-        dot2=tiles.pair_dot and dtype == torch.float16 and scale_run > 1,
-        truncate_bf16=tiles.cut_bf16 and form.kind != "dense",
-        nvidia=chip.nvidia,
+        functions=chip.resolve(dot=dot, gemv=_own_gemv(chip, dtype, scale_run)),
     )
+
+
+def _own_gemv(chip: Chip, dtype: torch.dtype, scale_run: int) -> str | None:
+    return chip.functions.fp16_gemv if dtype == torch.float16 and scale_run > 1 else None
 
 
 def _has_whole_blocks(scale_run: int, in_features: int, dtype: torch.dtype) -> bool:

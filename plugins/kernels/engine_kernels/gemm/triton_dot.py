@@ -4,9 +4,7 @@ The weight is the dot's left operand, because matrix instructions are narrow onl
 the left one from registers. With many tokens and nothing to dequantize it is the right one, so that the result needs
 no transposing.
 
-Weights that are dequantized go through a function that the family chooses, DOT(weights, scales, x, acc, PACKING). It
-returns acc + weights · xᵀ, for packed weights [BLOCK_N, ...], their stored scales [BLOCK_N, runs],
-x [BLOCK_M, BLOCK_K] and acc [BLOCK_N, BLOCK_M].
+Weights that are dequantized go through a dot that the family chooses: see `Functions`.
 """
 
 import triton
@@ -26,16 +24,17 @@ from engine_kernels.gemm.triton_weights import (
     unpack_scales,
     unpack_zero_points,
 )
-from engine_kernels.triton_casts import cut_to_bf16, load_inside, pin_layout, tiny_fp8
+from engine_kernels.triton_casts import cut_to_bf16, tiny_fp8
 
 # Truncating a value that was raised by this much errs by at most 0.71 ulp of bf16, where rounding errs by 0.5.
 _NUDGE = tl.constexpr(1 + 2.0**-8.5)
 
 
 @triton.jit
-def dequantize(weights: tl.tensor, stored_scales: tl.tensor, dtype: tl.constexpr, PACKING: tl.constexpr) -> tl.tensor:
+def _dequantize(
+    weights: tl.tensor, stored_scales: tl.tensor, dtype: tl.constexpr, PACKING: tl.constexpr, TRUNCATE: tl.constexpr
+) -> tl.tensor:
     """[BLOCK_N, BLOCK_K] in `dtype`. A format's constant factor goes into the scales, so a weight costs one FMA."""
-    TRUNCATE: tl.constexpr = PACKING.truncate_bf16 and dtype == tl.bfloat16
     BLOCK_N: tl.constexpr = weights.shape[0]
     BLOCK_K: tl.constexpr = weights.shape[1] * PACKING.pack_factor
     BY_RUN: tl.constexpr = (BLOCK_N, stored_scales.shape[1], BLOCK_K // stored_scales.shape[1])
@@ -48,7 +47,7 @@ def dequantize(weights: tl.tensor, stored_scales: tl.tensor, dtype: tl.constexpr
         if PACKING.kind != "fp8":
             codes = reorder_columns(split_pairs(unpack_pairs(weights, PACKING)), PACKING)
             factor = MXFP4_FACTOR if PACKING.kind == "mxfp4" else INT4_FACTOR
-        elif PACKING.native:
+        elif weights.dtype != tl.uint8:
             codes = weights
             factor = 1.0
         else:
@@ -58,15 +57,26 @@ def dequantize(weights: tl.tensor, stored_scales: tl.tensor, dtype: tl.constexpr
         if PACKING.kind == "int4":
             tile -= zero_points * scales
     result = tl.reshape(cut_to_bf16(tile) if TRUNCATE else tile.to(dtype), (BLOCK_N, BLOCK_K))
-    return pin_layout(result, PACKING) if PACKING.kind == "fp8" and not PACKING.native else result
+    return PACKING.functions.pin_layout(result) if weights.dtype == tl.uint8 else result
+
+
+@triton.jit
+def dequantize_rounded(weights: tl.tensor, scales: tl.tensor, dtype: tl.constexpr, PACKING: tl.constexpr) -> tl.tensor:
+    return _dequantize(weights, scales, dtype, PACKING, False)
+
+
+@triton.jit
+def dequantize_cut(weights: tl.tensor, scales: tl.tensor, dtype: tl.constexpr, PACKING: tl.constexpr) -> tl.tensor:
+    """For a chip with no instruction that rounds to bf16."""
+    return _dequantize(weights, scales, dtype, PACKING, dtype == tl.bfloat16)
 
 
 @triton.jit
 def dequantize_dot(
     weights: tl.tensor, scales: tl.tensor, x: tl.tensor, acc: tl.tensor, PACKING: tl.constexpr
 ) -> tl.tensor:
-    """The DOT for any format: dequantizes each weight."""
-    return tl.dot(dequantize(weights, scales, x.dtype, PACKING), x.T, acc, input_precision="ieee")
+    """The dot for any format: dequantizes each weight."""
+    return tl.dot(PACKING.functions.dequantize(weights, scales, x.dtype, PACKING), x.T, acc, input_precision="ieee")
 
 
 @triton.jit
@@ -111,11 +121,7 @@ def load_activations(
     """[BLOCK_M, BLOCK_K] of x from column k. Tokens that are not `valid` repeat one that is."""
     columns = k + tl.arange(0, BLOCK_K)[None, :]
     pointers = x + tokens[:, None] * PACKING.K + columns
-    mask = columns < PACKING.K
-    if PACKING.nvidia:  # its async copies bypass L1, so the repeats would queue up at L2
-        return tl.load(pointers, valid[:, None] if EVEN_K else valid[:, None] & mask, 0.0)
-    else:
-        return load_inside(pointers, mask, EVEN_K)
+    return PACKING.functions.load_tokens(pointers, valid, columns < PACKING.K, EVEN_K)
 
 
 @triton.jit
@@ -135,7 +141,6 @@ def accumulate(
     first_row: tl.tensor,
     k: tl.tensor,
     PACKING: tl.constexpr,
-    DOT: tl.constexpr,
     N: tl.constexpr,
     GATED: tl.constexpr,
     EVEN_K: tl.constexpr,
@@ -149,28 +154,22 @@ def accumulate(
         acc = tl.dot(x, weights.T, acc, input_precision="ieee")
     elif scales is None:
         acc = tl.dot(weights, x.T, acc, input_precision="ieee")
-    elif PACKING.scaled_dot:
+    elif PACKING.fp8_inputs and PACKING.kind == "mxfp4":
         exponents = load_scale_tile(scales, g_idx, rows, k, PACKING, BLOCK_K)
-        if PACKING.fp8_inputs:
-            acc += tl.dot_scaled(weights, exponents, "e2m1", x.T, None, "e4m3") * x_scales[None, :]
-        else:
-            FORMAT: tl.constexpr = "fp16" if x.dtype == tl.float16 else "bf16"
-            acc = tl.dot_scaled(weights, exponents, "e2m1", x.T, None, FORMAT, acc)
+        acc += PACKING.functions.dot(weights, exponents, x, None, PACKING) * x_scales[None, :]
     elif PACKING.fp8_inputs:
         if PACKING.num_groups == 1:  # `finish_acc` applies them
             w_scales = tl.full(rows.shape, 1, tl.float32)
         else:
             w_scales = _fp8_tile_scales(scales, rows, first_row, k, PACKING, N, GATED)
+        weights = weights.to(x.dtype, bitcast=True)
         if X_LEFT:
             acc += tl.dot(x, weights.T) * (x_scales[:, None] * w_scales[None, :])
         else:
             acc += tl.dot(weights, x.T) * (w_scales[:, None] * x_scales[None, :])
     else:
-        acc = DOT(weights, load_scale_tile(scales, g_idx, rows, k, PACKING, BLOCK_K), x, acc, PACKING)
-    if PACKING.nvidia and scales is not None and not PACKING.fp8_inputs:
-        # On Hopper, Triton 3.6 can dequantize the next weights into registers that this dot is still reading. A use of
-        # the accumulator, though it does nothing, makes it wait.
-        acc = tl.inline_asm_elementwise("", "=f,0", [acc], tl.float32, True, 1)
+        stored_scales = load_scale_tile(scales, g_idx, rows, k, PACKING, BLOCK_K)
+        acc = PACKING.functions.await_dot(PACKING.functions.dot(weights, stored_scales, x, acc, PACKING))
     return acc
 
 
@@ -206,7 +205,6 @@ def gemm_tile(
     rows: tl.tensor,
     k_start: tl.tensor,
     PACKING: tl.constexpr,
-    DOT: tl.constexpr,
     N: tl.constexpr,
     GATED: tl.constexpr,
     K_SPAN: tl.constexpr,
@@ -246,11 +244,11 @@ def gemm_tile(
         tile = load_activations(x, tokens, valid, k, PACKING, BLOCK_K, EVEN_K)
         x_scales = tl.load(x_scale_ptrs + k // BLOCK_K * x_scale_stride) if PACKING.fp8_inputs else None
         acc = accumulate(
-            acc, tile, x_scales, values, scales, g_idx, rows1, first_row, k, PACKING, DOT, N, ALTERNATING, EVEN_K
+            acc, tile, x_scales, values, scales, g_idx, rows1, first_row, k, PACKING, N, ALTERNATING, EVEN_K
         )
         if IN_HALVES:
             acc2 = accumulate(
-                acc2, tile, x_scales, values, scales, g_idx, rows2, first_row2, k, PACKING, DOT, N, False, EVEN_K
+                acc2, tile, x_scales, values, scales, g_idx, rows2, first_row2, k, PACKING, N, False, EVEN_K
             )
     result = finish_acc(acc, scales, rows1, BLOCK_M, PACKING)
     if IN_HALVES:

@@ -9,8 +9,6 @@ import triton
 import triton.language as tl
 
 from engine_kernels.gemm.triton_weights import (
-    FP16_MAGIC,
-    FP16_MAGIC_PAIR,
     MXFP4_FACTOR,
     interleave4,
     load_weights,
@@ -22,14 +20,15 @@ from engine_kernels.gemm.triton_weights import (
     unpack_scales,
     unpack_zero_points,
 )
-from engine_kernels.triton_casts import load_inside, tiny_fp8, widen_fp8
+from engine_kernels.triton_casts import load_inside, tiny_fp8
 
 # Codes that are only masked or moved are tiny numbers. x grows by this power of two, to keep the results normal.
 _GROWTH = tl.constexpr(90)
 
 
 @triton.jit
-def _runs(values: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+def split_runs(values: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    """From [tokens, rows, columns] to [tokens, rows, runs, RUN]."""
     return tl.reshape(values, (values.shape[0], values.shape[1], values.shape[2] // RUN, RUN))
 
 
@@ -48,67 +47,24 @@ def _fma_sums(weights: tl.tensor, inputs: tl.tensor, PACKING: tl.constexpr, RUN:
         inputs *= (powers << 23).to(tl.float32, bitcast=True)[None, None, :]
     elif PACKING.kind == "mxfp4":
         tile = split_pairs(unpack_pairs(weights, PACKING)).to(tl.float32)
-    elif PACKING.kind == "fp8" and not PACKING.native:
+    elif weights.dtype == tl.uint8:
         tile = tiny_fp8(weights)
         inputs *= 2.0**_GROWTH
     else:
         tile = weights.to(tl.float32)
-    return tl.sum(_runs(tile * inputs, RUN), 3)
+    return tl.sum(split_runs(tile * inputs, RUN), 3)
 
 
 @triton.jit
-def _rescale(sums: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
+def _rescale(sums: tl.tensor, stored: tl.constexpr, PACKING: tl.constexpr) -> tl.tensor:
     if PACKING.kind == "int4":
         return sums * 2.0 ** (149 - _GROWTH)
     elif PACKING.kind == "mxfp4":
         return sums * MXFP4_FACTOR
-    elif PACKING.kind == "fp8" and not PACKING.native:
+    elif stored == tl.uint8:
         return sums * 2.0 ** ((119 if PACKING.fnuz else 120) - _GROWTH)
     else:
         return sums
-
-
-@triton.jit
-def _to_pairs(values: tl.tensor) -> tl.tensor:
-    low, high = tl.split(_runs(values.to(tl.float16).to(tl.uint16, bitcast=True), 2))
-    return low.to(tl.int32) | high.to(tl.int32) << 16
-
-
-@triton.jit
-def _dot2(left: tl.tensor, right: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    """Adds the dot products of fp16 pairs to `sums`. Neighbouring pairs go to the same sum."""
-    if left.shape[2] == sums.shape[2]:
-        text: tl.constexpr = "v_dot2_f32_f16 $0, $1, $2, $3"
-        return tl.inline_asm_elementwise(text, "=v,v,v,v", [left, right, sums], tl.float32, True, 1)
-    else:
-        left_evens, left_odds = tl.split(_runs(left, 2))
-        right_evens, right_odds = tl.split(_runs(right, 2))
-        return _dot2(left_odds, right_odds, _dot2(left_evens, right_evens, sums))
-
-
-@triton.jit
-def _dot2_sums(weights: tl.tensor, inputs: tl.tensor, PACKING: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
-    """The sum of each run, by `v_dot2_f32_f16`: two fp16 multiplications an instruction."""
-    if PACKING.kind == "dense":
-        pairs = _to_pairs(weights)
-    elif PACKING.kind == "fp8":
-        pairs = _to_pairs(widen_fp8(weights, tl.float16, PACKING))
-    elif PACKING.kind == "int4":
-        pairs = unpack_pairs(weights, PACKING) | FP16_MAGIC_PAIR
-    else:
-        pairs = _to_pairs(split_pairs(unpack_pairs(weights, PACKING)) * MXFP4_FACTOR)
-    sums = tl.zeros((inputs.shape[0], weights.shape[1], inputs.shape[2] // RUN), tl.float32)
-    return _dot2(pairs, _to_pairs(inputs), sums)
-
-
-@triton.jit
-def _rstd(x: tl.tensor, EPSILON: tl.constexpr, K: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
-    squares = tl.zeros((x.shape[0], 1, COLUMNS), tl.float32)
-    for k in range(0, K, COLUMNS):
-        columns = k + tl.arange(0, COLUMNS)[None, None, :]
-        inputs = load_inside(x + columns, columns < K, K % COLUMNS == 0).to(tl.float32)
-        squares += inputs * inputs
-    return tl.rsqrt(tl.sum(squares, 2, keep_dims=True) / K + EPSILON)
 
 
 @triton.jit
@@ -129,7 +85,7 @@ def _load_by_thread(
 
 
 @triton.jit
-def _load_columns(
+def load_columns(
     vector: tl.tensor,
     k: tl.tensor,
     PACKING: tl.constexpr,
@@ -157,7 +113,22 @@ def _load_columns(
 
 
 @triton.jit
-def gemv_rows(
+def load_run_scales(
+    scales: tl.tensor,
+    g_idx: tl.tensor,
+    rows: tl.tensor,
+    k: tl.tensor,
+    PACKING: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    RUN: tl.constexpr,
+) -> tl.tensor:
+    """[1, rows, runs]: the stored scales. Loaded as a flat vector, each arrives in the thread that needs it."""
+    offsets = tl.ravel(scale_offsets(rows, g_idx, k, PACKING, COLUMNS, RUN))
+    return tl.reshape(tl.load(scales + offsets), (1, rows.shape[0], COLUMNS // RUN))
+
+
+@triton.jit
+def fma_gemv(
     x: tl.tensor,
     tokens: tl.tensor,
     norm_weight: tl.tensor,
@@ -180,40 +151,25 @@ def gemv_rows(
     sums = tl.zeros((TOKENS, rows.shape[0], COLUMNS // RUN), tl.float32)
     SQUARED: tl.constexpr = PACKING.thread_columns if SWIZZLED else min(RUN, 4)
     squares = tl.zeros((TOKENS, 1, COLUMNS // SQUARED), tl.float32)
-    if norm_weight is not None and PACKING.dot2:  # fp16 cannot hold x until it is normalised
-        rstd = _rstd(x, EPSILON, PACKING.K, COLUMNS)
     for k in tl.range(0, PACKING.K, COLUMNS, num_stages=STAGES):
-        x_tile = _load_columns(x, k, PACKING, COLUMNS, SWIZZLED, False)
+        x_tile = load_columns(x, k, PACKING, COLUMNS, SWIZZLED, False)
         if norm_weight is not None:
-            norm_tile = _load_columns(norm_weight, k, PACKING, COLUMNS, SWIZZLED, True)
+            norm_tile = load_columns(norm_weight, k, PACKING, COLUMNS, SWIZZLED, True)
         if scales is not None:
-            # Loaded as a flat vector, each scale arrives in the thread that needs it.
-            offsets = tl.ravel(scale_offsets(rows, g_idx, k, PACKING, COLUMNS, RUN))
-            stored_scales = tl.reshape(tl.load(scales + offsets), (1, rows.shape[0], COLUMNS // RUN))
+            stored_scales = load_run_scales(scales, g_idx, rows, k, PACKING, COLUMNS, RUN)
         # Where layouts meet, the compiler keeps that of the last load. So if anything moves, it is x.
         weights = load_weights(pointers, k, PACKING, COLUMNS, EVEN_K, True)
         inputs = x_tile.to(tl.float32)
         if norm_weight is not None:
-            if PACKING.dot2:
-                inputs *= rstd
-            else:
-                squares += tl.sum(_runs(inputs * inputs, SQUARED), 3)
+            squares += tl.sum(split_runs(inputs * inputs, SQUARED), 3)
             inputs *= norm_tile
         inputs = reorder_columns(inputs, PACKING)
-        if PACKING.dot2:
-            inputs = inputs.to(tl.float16).to(tl.float32)
-            runs = _dot2_sums(weights, inputs, PACKING, RUN)
-        else:
-            runs = _fma_sums(weights, inputs, PACKING, RUN)
+        runs = _fma_sums(weights, inputs, PACKING, RUN)
         if PACKING.kind == "int4":
-            totals = tl.sum(_runs(inputs, RUN), 3)
-            zero_points = unpack_zero_points(stored_scales, PACKING)
-            if PACKING.dot2:
-                runs -= (zero_points + FP16_MAGIC) * totals
-            else:
-                runs -= zero_points * (totals * 2.0 ** (_GROWTH - 149))
+            totals = tl.sum(split_runs(inputs, RUN), 3)
+            runs -= unpack_zero_points(stored_scales, PACKING) * (totals * 2.0 ** (_GROWTH - 149))
         sums += runs if scales is None else runs * unpack_scales(stored_scales, PACKING)
-    result = tl.sum(sums, 2) if PACKING.dot2 else _rescale(tl.sum(sums, 2), PACKING)
-    if norm_weight is not None and not PACKING.dot2:
+    result = _rescale(tl.sum(sums, 2), values.dtype.element_ty, PACKING)
+    if norm_weight is not None:
         result *= tl.rsqrt(tl.sum(squares, 2) / PACKING.K + EPSILON)
     return result

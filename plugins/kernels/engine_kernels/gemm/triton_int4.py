@@ -1,4 +1,4 @@
-"""An int4 DOT (see `triton_dot`) for chips whose matrix units have more time to spare than their vector units."""
+"""An int4 dot (see `Functions`) for chips whose matrix units have more time to spare than their vector units."""
 
 import triton
 import triton.language as tl

@@ -3,9 +3,8 @@
 import triton
 import triton.language as tl
 
-from engine_kernels.gemm.triton_dot import dequantize, gemm_tile
+from engine_kernels.gemm.triton_dot import gemm_tile
 from engine_kernels.gemm.triton_elementwise import silu_and_mul, store_output
-from engine_kernels.gemm.triton_gemv import gemv_rows
 from engine_kernels.gemm.triton_order import remap_xcd
 from engine_kernels.gemm.triton_weights import load_scale_tile, load_weights, weight_rows
 
@@ -43,7 +42,9 @@ def matvec(
     residual = tl.load(out_ptrs, mask, 0).to(tl.float32) if RESIDUAL else 0.0  # early, to hide its latency
     if TOKENS > 1:
         tokens = tl.minimum(tokens, M - 1)
-    result = gemv_rows(x, tokens, norm_weight, values, scales, g_idx, rows, EPSILON, PACKING, COLUMNS, STAGES, SWIZZLED)
+    result = PACKING.functions.gemv(
+        x, tokens, norm_weight, values, scales, g_idx, rows, EPSILON, PACKING, COLUMNS, STAGES, SWIZZLED
+    )
     if bias is not None:
         result += tl.load(bias + rows).to(tl.float32)[None, :]
     if GATED:
@@ -65,7 +66,6 @@ def matmul(
     out: tl.tensor,
     M: tl.tensor,
     PACKING: tl.constexpr,
-    DOT: tl.constexpr,
     N: tl.constexpr,
     GATED: tl.constexpr,
     RESIDUAL: tl.constexpr,
@@ -109,7 +109,6 @@ def matmul(
         rows,
         split * K_SPAN,
         PACKING,
-        DOT,
         N,
         GATED,
         K_SPAN,
@@ -152,5 +151,5 @@ def dequantize_weight(
     stored_scales = load_scale_tile(scales, g_idx, tl.reshape(rows, BLOCK_N), k, PACKING, BLOCK_K)
     weights = load_weights(values + rows * PACKING.row_stride, k, PACKING, BLOCK_K, PACKING.K % BLOCK_K == 0, True)
     columns = k + tl.arange(0, BLOCK_K)[None, :]
-    tile = dequantize(weights, stored_scales, out.dtype.element_ty, PACKING)
+    tile = PACKING.functions.dequantize(weights, stored_scales, out.dtype.element_ty, PACKING)
     tl.store(out + rows * PACKING.K + columns, tile, columns < PACKING.K)

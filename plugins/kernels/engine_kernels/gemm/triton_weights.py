@@ -47,13 +47,11 @@ def load_weights(
     """BLOCK_K columns from column k, still packed. STREAMING weights are read once, and should not evict x."""
     COUNT: tl.constexpr = BLOCK_K // PACKING.pack_factor
     offsets = tl.multiple_of(k // PACKING.pack_factor, COUNT) + tl.arange(0, COUNT)[None, :]
-    MODIFIER: tl.constexpr = ".cg" if STREAMING and not PACKING.nvidia else ""  # each back end heeds one of the two
-    POLICY: tl.constexpr = "evict_first" if STREAMING and PACKING.nvidia else ""
-    if EVEN_K:
-        return tl.load(row_ptrs + offsets, cache_modifier=MODIFIER, eviction_policy=POLICY)
+    mask = None if EVEN_K else offsets < PACKING.row_stride
+    if STREAMING:
+        return PACKING.functions.load_streaming(row_ptrs + offsets, mask)
     else:
-        mask = offsets < PACKING.row_stride
-        return tl.load(row_ptrs + offsets, mask, 0.0, cache_modifier=MODIFIER, eviction_policy=POLICY)
+        return tl.load(row_ptrs + offsets, mask, None if EVEN_K else 0.0)
 
 
 @triton.jit

@@ -16,6 +16,7 @@ from engine_kernels.attention import metadata
 from engine_kernels.attention.options import compiler_options
 from engine_kernels.attention.split_kv import KVSplits, SplitKV
 from engine_kernels.chip import Chip
+from engine_kernels.functions import Resolved
 from engine_kernels.launcher import launch
 from engine_kernels.mla import triton_attention, triton_heads, triton_metadata
 from engine_kernels.tiles import SMALLEST_DOT, LatentTile, ceil_div, dot_size, shrunk
@@ -61,8 +62,7 @@ class Shape:
     growth_rate: float
     growth_period: int
     fnuz: bool
-    native: bool
-    nvidia: bool
+    functions: Resolved
 
 
 class _DecodeLaunch(NamedTuple):
@@ -123,8 +123,7 @@ class LatentAttention(Tiled, LatentAttentionKernel):
             growth_rate=growth.rate if growth else 0.0,
             growth_period=growth.period if growth else 1,
             fnuz=spec.cache.dtype == torch.float8_e4m3fnuz,
-            native=chip.native_fp8,
-            nvidia=chip.nvidia,
+            functions=chip.resolve(),
         )
         tiles = chip.tiles
         itemsize = spec.dtype.itemsize

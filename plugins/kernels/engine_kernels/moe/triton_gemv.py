@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 
 from engine_kernels.gemm.triton_elementwise import silu_and_mul
-from engine_kernels.gemm.triton_gemv import gemv_rows
 from engine_kernels.gemm.triton_weights import weight_rows
 
 
@@ -32,7 +31,7 @@ def matvec_gate_up(
         return
     rows = expert * (2 * N) + weight_rows(tl.program_id(0), N, True, ROWS)
     own_g_idx = None if g_idx is None else g_idx + expert * PACKING.K
-    result = gemv_rows(
+    result = PACKING.functions.gemv(
         x, tl.arange(0, 1), norm_weight, values, scales, own_g_idx, rows, EPSILON, PACKING, COLUMNS, STAGES, SWIZZLED
     )
     gate, up = tl.split(tl.reshape(result, (ROWS // 2, 2)))
@@ -73,7 +72,7 @@ def matvec_down(
         expert = tl.load(topk_ids + slot)
         rows = expert * N + weight_rows(tl.program_id(0), N, False, ROWS)
         own_g_idx = None if g_idx is None else g_idx + expert * PACKING.K
-        total += tl.load(topk_weights + slot) * gemv_rows(
+        total += tl.load(topk_weights + slot) * PACKING.functions.gemv(
             x, slot + tl.arange(0, 1), None, values, scales, own_g_idx, rows, 0.0, PACKING, COLUMNS, STAGES, SWIZZLED
         )
     tl.store(out_ptrs, total, outputs < N)

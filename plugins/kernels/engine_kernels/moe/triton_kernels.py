@@ -52,7 +52,6 @@ def _expert_tile(
     expert: tl.tensor,
     pid_n: tl.tensor,
     PACKING: tl.constexpr,
-    DOT: tl.constexpr,
     N: tl.constexpr,
     SLOTS: tl.constexpr,
     SLICES: tl.constexpr,
@@ -82,7 +81,6 @@ def _expert_tile(
         rows * SLICES + tl.arange(0, BLOCK_N) % SLICES,
         0,
         PACKING,
-        DOT,
         N,
         GATED,
         PACKING.K,
@@ -117,7 +115,6 @@ def grouped(
     out: tl.tensor,
     num_tokens: tl.tensor,
     PACKING: tl.constexpr,
-    DOT: tl.constexpr,
     N: tl.constexpr,
     SLOTS: tl.constexpr,
     SLICES: tl.constexpr,
@@ -142,9 +139,9 @@ def grouped(
         queue = queues + expert * num_tokens + start
         arguments = (x, x_scales, values, scales, g_idx, queue, remaining, topk_weights, out, expert, pid_n)
         if SHORT_M > 0 and remaining <= SHORT_M:
-            _expert_tile(*arguments, PACKING, DOT, N, SLOTS, SLICES, SHORT_M, BLOCK_N, BLOCK_K, STAGES, HALVES)
+            _expert_tile(*arguments, PACKING, N, SLOTS, SLICES, SHORT_M, BLOCK_N, BLOCK_K, STAGES, HALVES)
         else:
-            _expert_tile(*arguments, PACKING, DOT, N, SLOTS, SLICES, BLOCK_M, BLOCK_N, BLOCK_K, STAGES, HALVES)
+            _expert_tile(*arguments, PACKING, N, SLOTS, SLICES, BLOCK_M, BLOCK_N, BLOCK_K, STAGES, HALVES)
 
 
 @triton.jit(do_not_specialize=["num_tokens", "steps"])
@@ -160,7 +157,6 @@ def grouped_down(
     num_tokens: tl.tensor,
     steps: tl.tensor,
     PACKING: tl.constexpr,
-    DOT: tl.constexpr,
     N: tl.constexpr,
     EXPERT_BLOCK: tl.constexpr,
     NUM_XCDS: tl.constexpr,
@@ -195,7 +191,7 @@ def grouped_down(
             for step in tl.static_range(K_STEPS):
                 k = tl.full((), step * BLOCK_K, tl.int32)
                 acc = accumulate(
-                    acc, *tiles[step], values, scales, own_g_idx, rows, first_row, k, PACKING, DOT, N, False, True
+                    acc, *tiles[step], values, scales, own_g_idx, rows, first_row, k, PACKING, N, False, True
                 )
             result = finish_acc(acc, scales, rows, BLOCK_M, PACKING) * pair_weights
             outputs = block * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
