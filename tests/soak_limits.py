@@ -44,6 +44,11 @@ REQUESTS = {
         200,
     ),
     "n × prompt logprobs": ("/v1/completions", _ONE | {"prompt": "a" * 40, "n": 128, "prompt_logprobs": 20}, 200),
+    "n × a long reply × logprobs": (
+        "/v1/completions",
+        _ONE | {"n": 1024, "max_tokens": 90_000, "ignore_eos": True, "logprobs": 20},
+        400,
+    ),
     "n × a long prompt": ("/v1/completions", _ONE | {"prompt": "a" * 90_000, "n": 1024}, 400),
     "tools": ("/v1/chat/completions", {"messages": _HI, "tools": _TOOLS, "tool_choice": "required"}, 400),
     "a large body": ("/v1/completions", _ONE | {"prompt": _HUGE}, 400),

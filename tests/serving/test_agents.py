@@ -153,6 +153,14 @@ def test_bad_words_and_allowed_tokens(server):
     assert said(allowed_token_ids=[letter], n=2) == "zzzz"
 
 
+def test_a_grammar_with_no_way_past_the_bad_words_is_the_clients_error(server):
+    body = {"prompt": "a", "guided_regex": "zq", "bad_words": ["zq"]}
+    answer = server.http.post("/v1/completions", json=body)
+    assert (answer.status_code, "bad_words rules out" in answer.text) == (400, True)
+    *_, error, _ = server.http.post("/v1/completions", json=body | {"stream": True}).text.split("data: ")
+    assert json.loads(error) == answer.json()
+
+
 def test_fields_that_we_do_not_know_are_served_and_logged_once(server):
     extra = {"store": True, "verbosity": "low", "session_id": "s", "stream_options": {"include_usage": True}}
     for _ in range(2):

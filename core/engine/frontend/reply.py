@@ -24,6 +24,8 @@ class Reply:
         self._held = ""
         self._prompt_logprobs: list[Logprobs] | None = None
         self.rules: TokenRules | None = None
+        self.dead_end = False
+        """Whether it failed because its grammar or token rules allowed no next token."""
         self.cached_tokens = 0
         self.submitted_at = 0.0
         self.scheduled_at: float | None = None
@@ -58,6 +60,7 @@ class Reply:
             self._prompt_logprobs = None if params.prompt_logprobs is None else first_token.prompt_logprobs
         if update.finish_reason == "error":
             output.stop_reason = update.error or _NOT_NUMBERS
+            self.dead_end = update.error is not None
             return
         output.token_ids.append(update.token)
         if update.logprobs and output.logprobs is not None:

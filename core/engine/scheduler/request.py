@@ -48,4 +48,4 @@ class Update(msgspec.Struct, frozen=True, array_like=True):
     cached_tokens: int
     first_token: FirstToken | None = None
     error: str | None = None
-    """What went wrong. None with the finish reason "error" means that the logits were NaN."""
+    """Why its grammar could not go on. None with the finish reason "error" means that the logits were NaN."""

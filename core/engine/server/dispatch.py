@@ -8,8 +8,9 @@ from collections.abc import AsyncIterator, Sequence
 from engine.frontend.frontend import Frontend
 from engine.frontend.reply import Reply
 from engine.server.context import current_request
+from engine.server.protocol import limits
 from engine.server.request_metrics import RequestMetrics
-from engine.utils.errors import EngineError
+from engine.utils.errors import EngineError, RequestError
 
 
 class Generation:
@@ -21,6 +22,8 @@ class Generation:
         self._changed: OrderedDict[Reply, None] = OrderedDict()
         self._wake = asyncio.Event()
         self._failure: EngineError | None = None
+        self._logprobs_counted = dict.fromkeys(replies, 0)
+        self._num_logprobs = 0
 
     def notify(self, reply: Reply) -> None:
         self._changed[reply] = None
@@ -31,7 +34,10 @@ class Generation:
         self._wake.set()
 
     async def __aiter__(self) -> AsyncIterator[Reply]:
-        """Yields each reply when it has grown, until all have finished. Raises EngineError if one fails."""
+        """Yields each reply when it has grown, until all have finished.
+
+        If one fails it raises EngineError, or RequestError where the request itself is the cause.
+        """
         unfinished = len(self.replies)
         while unfinished:
             if self._failure:
@@ -42,9 +48,17 @@ class Generation:
                 continue
             reply, _ = self._changed.popitem(last=False)
             if reply.output.finish_reason == "error":
-                raise EngineError(reply.output.stop_reason)
+                raise (RequestError if reply.dead_end else EngineError)(str(reply.output.stop_reason))
+            self._count_logprobs(reply)
             unfinished -= reply.output.finished()
             yield reply
+
+    def _count_logprobs(self, reply: Reply) -> None:
+        if logprobs := reply.output.logprobs:
+            new = len(logprobs) - self._logprobs_counted[reply]
+            self._logprobs_counted[reply] = len(logprobs)
+            self._num_logprobs += new * (1 + (reply.request.sampling.logprobs or 0))
+            limits.check_logprobs(self._num_logprobs)
 
 
 class Dispatcher:

@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 from engine.server.dispatch import Dispatcher, Generation
 from engine.server.protocol.errors import error_body, json_response
 from engine.server.protocol.writer import Writer
-from engine.utils.errors import EngineError
+from engine.utils.errors import EngineError, RequestError
 
 _LONG_REPLY = 4096  # tokens
 
@@ -32,8 +32,9 @@ class GenerationResponse(Response):
         else:
             await self._whole(scope, receive, send)
 
-    @property
-    def _failure_status(self) -> int:
+    def _status(self, error: EngineError | RequestError) -> int:
+        if isinstance(error, RequestError):
+            return 400
         return 503 if self._dispatcher.failure else 500
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -45,8 +46,9 @@ class GenerationResponse(Response):
             heavy = replies[0].request.prompt_logprobs is not None or replies[0].output.logprobs is not None
             heavy |= sum(len(reply.output.token_ids) for reply in replies) > _LONG_REPLY
             response = json_response(await asyncio.to_thread(self._writer.whole) if heavy else self._writer.whole())
-        except EngineError as error:
-            response = json_response(error_body(scope["path"], str(error), self._failure_status), self._failure_status)
+        except (EngineError, RequestError) as error:
+            status = self._status(error)
+            response = json_response(error_body(scope["path"], str(error), status), status)
         await response(scope, receive, send)
 
     async def _stream(self, scope: Scope, send: Send) -> None:
@@ -67,8 +69,8 @@ class GenerationResponse(Response):
                     self._sent_at = time.monotonic()
                     await send({"type": "http.response.body", "body": events, "more_body": True})
             last = self._writer.ending()
-        except EngineError as error:
-            last = self._writer.failure(error_body(scope["path"], str(error), self._failure_status))
+        except (EngineError, RequestError) as error:
+            last = self._writer.failure(error_body(scope["path"], str(error), self._status(error)))
         finally:
             if pinger:
                 pinger.cancel()

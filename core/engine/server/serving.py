@@ -103,6 +103,9 @@ class Serving:
             )
 
         replies = await self.in_thread(prepare)
+        if params.logprobs is not None:
+            certain = sum(reply.request.max_tokens if params.ignore_eos else params.min_tokens for reply in replies)
+            limits.check_logprobs(certain * (1 + params.logprobs))
         if chat:
             for reply in replies:
                 reply.show_markers(chat.markers)

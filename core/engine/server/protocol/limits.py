@@ -1,4 +1,4 @@
-"""What one request may ask for. Each limit is far above real use, and is checked before any work."""
+"""What one request may ask for. Each limit is far above real use, and is checked as early as it can be."""
 
 from collections.abc import Sequence
 
@@ -12,6 +12,7 @@ _MOST_STOPS, _LONGEST_STOP = 256, 1024
 _MOST_BAD_WORDS, _LONGEST_BAD_WORD = 1024, 128
 _MOST_PROMPT_TOKENS = 2**25
 _MOST_PROMPT_ENTRIES = 2**22
+_MOST_LOGPROBS = 2**22  # about 1 GiB, as Python objects
 _MOST_TOOLS = 1024
 _LARGEST_SCHEMA = 256 * 1024  # bytes
 
@@ -59,6 +60,16 @@ def check_repeated_prompts(prompts: Sequence[Sequence[int]], params: SamplingPar
             f"With echo, prompt_logprobs or return_token_ids, prompt tokens × n × (1 + logprobs) may be at most "
             f"{_MOST_PROMPT_ENTRIES}. Split the request up.",
             "prompt_logprobs" if scored else "n",
+        )
+
+
+def check_logprobs(count: int) -> None:
+    """Replies hold their logprobs until the request ends. Most stop far short of `max_tokens`, so that is no guide."""
+    if count > _MOST_LOGPROBS:
+        raise RequestError(
+            f"Output tokens of all choices × (1 + logprobs) may be at most {_MOST_LOGPROBS}. Lower n, max_tokens or "
+            "logprobs.",
+            "logprobs",
         )
 
 
