@@ -128,7 +128,8 @@ def test_scenario_3s_layers_leave_nothing_to_compile(tmp_path, tokens):
 def test_a_checkpoint_on_mi308x_leaves_nothing_to_compile(tmp_path, model):
     folder, env = Tiny(model, tmp_path).folder, {"TRITON_CACHE_DIR": str(tmp_path / "cache")}
     options = {"dtype": "bfloat16", "kv_cache_dtype": "fp8", "max_num_batched_tokens": 8, "num_gpu_blocks_override": 99}
-    assert_sound(check(folder, "mi308x", *(f"--{name}={value}" for name, value in options.items()), env=env), "cdna3")
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    assert_sound(check(folder, "mi308x", "--skip-tokenizer-init", *flags, env=env), "cdna3")
     served = serve_on_mocked_hip("gfx942", 80, env, model=str(folder), **options)
     assert served["compiled"] == []
     assert served["hits"] > 20
@@ -152,15 +153,16 @@ def test_figures_and_advice_when_it_does_not_fit(tmp_path):
     assert findings["ceiling_tokens_per_second"] == pytest.approx(512 / 15.1, rel=0.01)
 
     done = run(
-        "-m", "engine", "check", folder, "--gpu", "v620", "--max-model-len", 40960, "--gpu-memory-utilization", 0.68
+        "-m", "engine", "check", folder, "--gpu", "v620", "--max-model-len", 40960, "--gpu-memory-utilization", 0.72
     )
     assert done.returncode == 1
     advice = done.stdout.partition("It fits with any one of:")[2].split("\n")[1:-1]
     assert [line.split()[0] for line in advice] == [
-        *("--gpu-memory-utilization", "--kv-cache-dtype", "--max-model-len", "--tensor-parallel-size")
+        *("--gpu-memory-utilization", "--kv-cache-dtype", "--max-model-len", "--tensor-parallel-size", "an")
     ]
+    assert advice[-2:] == ["  --tensor-parallel-size 2 (2 GPUs)", "  an FP8 checkpoint of this model"]
     tokens = int(re.search(r"([\d,]+) tokens\n", done.stdout)[1].replace(",", ""))
-    assert tokens - 1024 < int(advice[2].split()[1]) <= tokens < (0.68 * 32 * GIB - 2 * 8.19e9) / (36 * 8 * 128 * 4)
+    assert tokens - 1024 < int(advice[2].split()[1]) <= tokens < (0.72 * 30 * GIB - 2 * 8.19e9) / (36 * 8 * 128 * 4)
 
 
 @pytest.mark.parametrize(

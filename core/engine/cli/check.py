@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    options, _ = engine_options(arguments), server_options(arguments)
+    options, settings = engine_options(arguments), server_options(arguments)
     if arguments.dump:
         try:
             arguments.dump.mkdir(parents=True, exist_ok=True)
@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
     from engine.cli.checking import report
     from engine.cli.checking.findings import check
 
-    findings = check(options, arguments.gpu)
+    findings = check(options, settings, arguments.gpu)
     if arguments.dump:
         report.dump(findings, arguments.dump)
     print(json.dumps(report.as_json(findings), indent=2) if arguments.json else report.as_text(findings))

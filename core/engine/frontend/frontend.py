@@ -12,13 +12,13 @@ from msgspec.structs import replace
 
 from engine.config.options import Options
 from engine.config.sampling_params import SamplingParams, StructuredOutputsParams
-from engine.frontend.chat.catalog import pick_formats
 from engine.frontend.chat.template import ChatTemplate
 from engine.frontend.engine_client import EngineClient
 from engine.frontend.hosts import run_if_other_host
 from engine.frontend.reply import Reply
 from engine.frontend.structured.checker import Checker
 from engine.frontend.structured.rules import bad_sequences, thinking_budget, token_rules
+from engine.frontend.text import load_text
 from engine.frontend.tokenizer.tokenizer import Tokenizer
 from engine.model.checkpoint.generation import read_suggested
 from engine.model.checkpoint.source import Source
@@ -51,15 +51,9 @@ class Frontend:
         """The sampling settings that the checkpoint suggests."""
         self.engine = EngineClient(options)
         try:
-            apart = options.tokenizer or options.tokenizer_revision
-            tokenizer_source = (
-                Source(options.tokenizer or options.model, options.tokenizer_revision) if apart else source
-            )
-            self._tokenizer = None if options.skip_tokenizer_init else Tokenizer(tokenizer_source)
-            if self._tokenizer:
-                self._chat = ChatTemplate(self._tokenizer.original, options)
-            else:
-                pick_formats(options, "")  # a wrong name is still an error
+            self._tokenizer: Tokenizer | None = None
+            if text := load_text(options, source):
+                self._tokenizer, self._chat = text
             vocabulary = self._tokenizer and read_vocabulary(self._tokenizer.original.backend_tokenizer)
             ready = self.engine.wait_until_ready()
         except BaseException:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import os
 import resource
 import socket
 import ssl
@@ -64,6 +65,18 @@ def listen(listener: socket.socket, options: ServerOptions) -> str:
         return f"unix:{options.uds}"
     host = f"[{options.host}]" if ":" in options.host else options.host
     return f"{'https' if options.ssl_certfile else 'http'}://{host}:{listener.getsockname()[1]}"
+
+
+def connection_settings(options: ServerOptions) -> tuple[ssl.SSLContext | None, int]:
+    """The TLS context, and the seconds for which an idle connection is kept."""
+    return tls_context(options), _keep_alive_seconds()
+
+
+def _keep_alive_seconds() -> int:
+    text = os.environ.get("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", "").strip() or "5"
+    if not text.isdecimal():
+        raise EngineError(f"VLLM_HTTP_TIMEOUT_KEEP_ALIVE is {text!r}. Set it to a whole number of seconds.")
+    return int(text)
 
 
 def tls_context(options: ServerOptions) -> ssl.SSLContext | None:

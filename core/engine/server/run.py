@@ -17,12 +17,11 @@ from engine.frontend.frontend import Frontend
 from engine.frontend.hosts import run_if_other_host
 from engine.server.app import make_app
 from engine.server.dispatch import Dispatcher
-from engine.server.listener import BACKLOG, bind, listen, tls_context
+from engine.server.listener import BACKLOG, bind, connection_settings, listen
 from engine.server.metrics import add_metrics
 from engine.server.middleware import Guards
 from engine.server.shutdown import DrainingServer
 from engine.utils.console import log
-from engine.utils.errors import EngineError
 from engine.utils.process import quieten_collector
 
 # The event loop waits this long for a busy thread after each of its system calls, and makes one for each stream.
@@ -39,12 +38,11 @@ def serve(options: Options, settings: ServerOptions) -> None:
         served_model_name=settings.served_model_name or [options.model],
     )
     run_if_other_host(options)  # the others take no port
-    tls = tls_context(settings)
-    _keep_alive_seconds()  # a mistake is reported before the model loads
+    tls, keep_alive = connection_settings(settings)
     with bind(settings) as listener:
         frontend = Frontend(options)
         try:
-            server = _make_server(frontend, options, settings)
+            server = _make_server(frontend, options, settings, keep_alive)
             server.config.ssl = tls
             quieten_collector()
             sys.setswitchinterval(_SECONDS_A_TURN)
@@ -55,7 +53,7 @@ def serve(options: Options, settings: ServerOptions) -> None:
             frontend.close()
 
 
-def _make_server(frontend: Frontend, options: Options, settings: ServerOptions) -> DrainingServer:
+def _make_server(frontend: Frontend, options: Options, settings: ServerOptions, keep_alive: int) -> DrainingServer:
     dispatcher = Dispatcher(frontend, settings.served_model_name[0])
     routes = make_app(dispatcher, settings)
     if settings.disable_fastapi_docs:
@@ -68,18 +66,11 @@ def _make_server(frontend: Frontend, options: Options, settings: ServerOptions) 
         ws="none",
         backlog=BACKLOG,
         log_level="warning",
-        timeout_keep_alive=_keep_alive_seconds(),
+        timeout_keep_alive=keep_alive,
     )
     logging.getLogger("uvicorn.error").addFilter(_RateLimit())
     config.load()
     return DrainingServer(config, guards, dispatcher, settings)
-
-
-def _keep_alive_seconds() -> int:
-    text = os.environ.get("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", "").strip() or "5"
-    if not text.isdecimal():
-        raise EngineError(f"VLLM_HTTP_TIMEOUT_KEEP_ALIVE is {text!r}. Set it to a whole number of seconds.")
-    return int(text)
 
 
 class _RateLimit(logging.Filter):

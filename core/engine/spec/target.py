@@ -19,6 +19,8 @@ class Target(msgspec.Struct, frozen=True, kw_only=True):
     """The most shared memory (LDS) that one program may use."""
     bandwidth: int = 0
     """The peak memory bandwidth, in bytes a second. 0: unknown."""
+    shares_host_memory: bool = False
+    """For a listed card: whether `memory_bytes` is also all that its host has, as on MI300A."""
 
 
 class Family(msgspec.Struct, frozen=True, kw_only=True):

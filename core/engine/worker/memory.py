@@ -17,7 +17,7 @@ from engine.worker.buckets import graph_bytes
 
 _CPU_CACHE_BYTES = 2 * 2**30
 _RESERVE_BYTES = 512 * 2**20  # for the libraries' own buffers and fragmentation
-_HOST_SHARE = 0.1  # of the memory that an APU shares with the host, which stays free for other programs
+HOST_SHARE = 0.1  # of the memory that an APU shares with the host, which stays free for other programs
 _ENOUGH_BLOCKS = 2**20  # a tiny model would otherwise fill a card with blocks that only burden the host
 _PREFIX_SHARE = 0.1  # of the memory beyond what running requests' windows can use, for the windows of cached prefixes
 
@@ -94,7 +94,7 @@ def free_on_apu(free: int, total: int, meminfo: str) -> int:
     host = {line.split()[0]: 1024 * int(line.split()[1]) for line in meminfo.splitlines()}
     if total > host["MemTotal:"]:
         return free  # the firmware has set this memory apart for the GPU
-    return min(free, host["MemAvailable:"] - int(_HOST_SHARE * host["MemTotal:"]))
+    return min(free, host["MemAvailable:"] - int(HOST_SHARE * host["MemTotal:"]))
 
 
 def size_cache(plan: Plan, options: Options, all_gather: Callable[[Any], list[Any]]) -> CacheSize:

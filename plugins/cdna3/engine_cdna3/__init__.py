@@ -26,6 +26,7 @@ _CARDS = make_cards(
     ("MI300A", 228, 128, 5300),
     ("MI308X", 80, 192, 5300),
     ("MI325X", 304, 256, 6000),
+    apus=("MI300A",),
 )
 
 plugin = TritonPlugin(

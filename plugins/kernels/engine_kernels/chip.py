@@ -13,8 +13,13 @@ _CAST_FP8 = "engine_kernels.triton_casts:cast_fp8"
 _FP8_BY_BITS = "engine_kernels.triton_casts:widen_fp8_by_bits"
 
 
-def make_cards(arch: str, lds_kib: int, *cards: tuple[str, int, int, int]) -> tuple[Target, ...]:
-    """A family's cards of one arch, each given as (name, compute units, GiB of memory, GB/s)."""
+def make_cards(
+    arch: str, lds_kib: int, *cards: tuple[str, int, int, int], apus: tuple[str, ...] = ()
+) -> tuple[Target, ...]:
+    """A family's cards of one arch, each given as (name, compute units, GiB of memory, GB/s).
+
+    `apus` names those whose memory is also all that their host has.
+    """
     return tuple(
         Target(
             name=name,
@@ -23,6 +28,7 @@ def make_cards(arch: str, lds_kib: int, *cards: tuple[str, int, int, int]) -> tu
             memory_bytes=gib << 30,
             lds_bytes=lds_kib << 10,
             bandwidth=rate * 10**9,
+            shares_host_memory=name in apus,
         )
         for name, units, gib, rate in cards
     )

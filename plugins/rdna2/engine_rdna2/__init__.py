@@ -27,7 +27,7 @@ __all__ = ["plugin"]
 _CARDS = make_cards(
     "gfx1030",
     64,  # KiB of LDS
-    ("V620", 72, 32, 512),
+    ("V620", 72, 30, 512),  # of its 32 GiB, it can report as little as this
     ("W6800", 60, 32, 512),
     ("RX6900XT", 80, 16, 512),
     ("RX6800XT", 72, 16, 512),

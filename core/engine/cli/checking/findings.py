@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
-from engine.cli.checking import fit
+from engine.cli.checking import fit, preflight
 from engine.cli.checking.builds import compile_ranks
 from engine.cli.checking.setup import Setup
-from engine.config.options import Options
+from engine.config.options import Options, ServerOptions
 from engine.config.parallel import ranks_per_replica
 from engine.model.checkpoint.readers import FileReader
 from engine.model.checkpoint.source import Source
@@ -30,11 +30,16 @@ class Findings:
     options: Options
     plans: list[Plan]
     """By rank, within one replica."""
+    unchecked: list[str]
+    """The parts of the checkpoint that were not at hand."""
     kv_tokens: int = 0
     kv_bytes: int = 0
     context: int = 0
     problem: str | None = None
-    nearest: list[str] = field(default_factory=list)
+    """Why it does not fit, or else why no kernel compiles."""
+    nearest: list[fit.Change] = field(default_factory=list)
+    quantized: str | None = None
+    """The weight format in which a model that does not fit would."""
     builds: dict[Spec, list[Build]] = field(default_factory=dict)
     launches: dict[int, int] = field(default_factory=dict)
 
@@ -43,21 +48,25 @@ class Findings:
         return max(self.plans, key=lambda plan: plan.weight_bytes)
 
     @property
+    def fits(self) -> bool:
+        return self.context > 0
+
+    @property
     def operations(self) -> list[Operation]:
         return list({spec: each for plan in self.plans for spec, each in plan.operations.items()}.values())
 
 
-def check(options: Options, card: str) -> Findings:
+def check(options: Options, settings: ServerOptions, card: str) -> Findings:
     if options.device == "cpu":
         raise EngineError("--gpu names the card to check for. Leave out --device cpu.")
     source, registry = Source(options.model, options.revision), Registry.load()
     setup = Setup(options, card, source.read_config(options.hf_overrides), _tensor_names(source))
+    unchecked = preflight.check_frontend(options, settings, source)
     first = setup.plan(registry)
     if (family := first.placement.family) and family.toolchain and family.toolchain.interpreted:
         raise EngineError("TRITON_INTERPRET is set, so nothing would be compiled. Unset it.")
-    findings = Findings(
-        options, [first, *(setup.plan(registry, rank) for rank in range(1, ranks_per_replica(options)))]
-    )
+    others = [setup.plan(registry, rank) for rank in range(1, ranks_per_replica(options))]
+    findings = Findings(options, [first, *others], unchecked)
     try:
         cache = fit.estimate_cache(findings.plans, options)
         findings.kv_tokens, findings.kv_bytes = cache.tokens, cache.nbytes
@@ -65,9 +74,13 @@ def check(options: Options, card: str) -> Findings:
     except EngineError as error:
         findings.problem = str(error)
         findings.nearest = fit.nearest_that_fit(setup, registry, findings.fullest.weight_bytes)
+        findings.quantized = fit.format_that_fits(setup, registry)
     else:
         ready_toolchain(first.placement)
         findings.builds, findings.launches = compile_ranks(setup, findings.plans, registry)
+        if setup.demotions and not any(findings.builds.values()):
+            failed, arch = setup.demotions[0], first.placement.target.arch
+            findings.problem = f"No kernel compiles for {arch}. The first to fail was {failed.label}: {failed.reason}"
     return findings
 
 

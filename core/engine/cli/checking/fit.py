@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import msgspec
 import torch
 
 from engine.cli.checking.setup import Setup
 from engine.config.options import Options
-from engine.config.parallel import ranks_per_replica
+from engine.config.parallel import count_ranks, ranks_per_replica, resolve_hosts
 from engine.planner.plan import Plan
 from engine.platform.registry import Registry
 from engine.spec.cache_group import STATE
@@ -20,6 +21,18 @@ _LIVE_LOGITS = 8  # copies of the logits, with penalties and logprobs
 _HIGHEST_UTILIZATION = 0.95
 _GPUS_IN_A_HOST = 8
 _MAX_HOSTS = 16
+_QUANTIZED = {
+    "FP8": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+    "INT4": {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"},
+}
+
+
+class Change(NamedTuple):
+    """Flags that make a model fit."""
+
+    flags: str
+    gpus: int
+    """In all replicas together."""
 
 
 class Room(NamedTuple):
@@ -55,8 +68,13 @@ def estimate_room(plan: Plan, options: Options) -> Room:
     working = plan.token_budget * (widest + 2 * widest_dense)
     working += _LIVE_LOGITS * plan.max_logits * plan.vocab_size * torch.float32.itemsize + memory.set_aside(plan)
     states = (plan.max_num_seqs + plan.snapshots) * plan.block_bytes.get(STATE, 0)
-    allowed = memory.allowed_bytes(plan.placement.target.memory_bytes, options)
-    return Room(plan.weight_bytes, states, working, allowed - plan.weight_bytes - states - working)
+    return Room(plan.weight_bytes, states, working, _allowed(plan, options) - plan.weight_bytes - states - working)
+
+
+def _allowed(plan: Plan, options: Options) -> int:
+    card = plan.placement.target
+    most = (1 - memory.HOST_SHARE * card.shares_host_memory) * card.memory_bytes
+    return min(memory.allowed_bytes(card.memory_bytes, options), int(most))
 
 
 def estimate_cache(plans: Sequence[Plan], options: Options) -> CacheEstimate:
@@ -73,10 +91,9 @@ def _divide(plans: Sequence[Plan], options: Options) -> memory.Blocks:
         room = estimate_room(plan, options)
         rank = memory.RankMemory(room.spare, plan.block_bytes)
         if room.spare < rank.bytes_of(dict.fromkeys(rank.block_bytes, 1)):
-            allowed = memory.allowed_bytes(plan.placement.target.memory_bytes, options)
             raise EngineError(
                 f"{size(room.weights)} of weights and {size(room.states + room.working)} of working memory leave no "
-                f"room for a KV cache in the {size(allowed)} to be used."
+                f"room for a KV cache in the {size(_allowed(plan, options))} to be used."
             )
         ranks.append(rank)
     return memory.divide(ranks, plans[0], options)
@@ -100,7 +117,7 @@ def _share_read(plan: Plan, spec: Spec) -> float:
     return plan.operations[spec].op.share_read(spec)
 
 
-def nearest_that_fit(setup: Setup, registry: Registry, weights: int) -> list[str]:
+def nearest_that_fit(setup: Setup, registry: Registry, weights: int) -> list[Change]:
     """Flags that make it fit: each small change that is enough by itself, or else the fewest GPUs."""
     options = setup.options
     small: list[dict[str, Any]] = [
@@ -118,7 +135,16 @@ def nearest_that_fit(setup: Setup, registry: Registry, weights: int) -> list[str
     larger = _layouts(options, weights * ranks_per_replica(options) // card.memory_bytes)
     if layout := next((each for each in larger if _fits(setup, registry, each)), None):
         found.append(layout)
-    return [_as_flags(changes) for changes in found]
+    return [Change(_as_flags(each), count_ranks(setup.with_options(**each).options)) for each in found]
+
+
+def format_that_fits(setup: Setup, registry: Registry) -> str | None:
+    """The widest weight format in which the model would fit with the same flags."""
+    for name, settings in _QUANTIZED.items():
+        config = setup.config | {"quantization_config": settings}
+        if _fits(msgspec.structs.replace(setup, config=config, tensors=[]), registry, {"quantization": None}):
+            return name
+    return None
 
 
 def _differs(options: Options, changes: dict[str, Any]) -> bool:
@@ -129,6 +155,7 @@ def _max_length(setup: Setup, registry: Registry) -> int:
     """The longest request that would fit, or 0. It plans only the fullest ranks: the first of the two end stages."""
     options = setup.options
     try:
+        resolve_hosts(options)
         ranks = {0, ranks_per_replica(options) - options.tensor_parallel_size}
         plans = [setup.plan(registry, rank) for rank in ranks]
         return memory.longest_request(_divide(plans, options), plans[0])
@@ -141,11 +168,14 @@ def _fits(setup: Setup, registry: Registry, changes: dict[str, Any]) -> bool:
 
 
 def _layouts(options: Options, fewest: int) -> Iterator[dict[str, Any]]:
-    """The parallel layouts with more GPUs than now, and more than `fewest`, from the smallest up."""
+    """Layouts with larger replicas than now, and than `fewest` GPUs. They give up replicas before they add GPUs."""
     for group, hosts in [(2, 1), (4, 1), *((_GPUS_IN_A_HOST, hosts) for hosts in range(1, _MAX_HOSTS + 1))]:
         if group * hosts > max(ranks_per_replica(options), fewest):
             staged = hosts > 1 or options.pipeline_parallel_size > 1
-            yield {"tensor_parallel_size": group} | ({"pipeline_parallel_size": hosts} if staged else {})
+            layout = {"tensor_parallel_size": group} | ({"pipeline_parallel_size": hosts} if staged else {})
+            if options.data_parallel_size > 1:
+                layout["data_parallel_size"] = max(count_ranks(options) // (group * hosts), 1)
+            yield layout
 
 
 def _as_flags(changes: dict[str, Any]) -> str:

@@ -40,7 +40,7 @@ class _CountingReplays(Replays):
 
     def run(self, key: GraphKey | None, work: Callable[[], object]) -> None:
         before = self._toolchain.launches
-        with _TorchLaunches() as in_torch:
+        with _TorchLaunches() as in_torch:  # type: ignore[no-untyped-call, unused-ignore]
             work()
         self.launches += in_torch.count + self._toolchain.launches - before
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from engine.cli.checking import fit
 from engine.cli.checking.findings import Findings
+from engine.config.parallel import count_ranks
 from engine.planner.operation import Operation
 from engine.platform.registry import REFERENCE
 from engine.spec.kernel import dtype_name
@@ -25,7 +26,18 @@ def _why(operation: Operation) -> str:
 
 
 def _falls_back(operation: Operation) -> bool:
+    return bool(operation.demoted) or _in_pytorch(operation)
+
+
+def _in_pytorch(operation: Operation) -> bool:
     return any(candidate.plugin == REFERENCE for candidate in operation.in_use)
+
+
+def _notes(findings: Findings) -> list[str]:
+    plan = findings.fullest
+    card = plan.placement.target
+    shared = f"{card.name}'s memory is also its host's. Whatever the host uses comes off the KV cache."
+    return plan.notes + [shared] * card.shares_host_memory
 
 
 def _kernels(findings: Findings) -> Iterator[tuple[Operation, Build, str]]:
@@ -48,12 +60,15 @@ def as_json(findings: Findings) -> dict[str, Any]:
     return {
         "ok": findings.problem is None,
         "problem": findings.problem,
-        "nearest": findings.nearest,
+        "nearest": [change.flags for change in findings.nearest],
+        "fits_quantized": findings.quantized,
+        "unchecked": findings.unchecked,
+        "gpus": count_ranks(findings.options),
         "card": plan.placement.target.name,
         "arch": plan.placement.target.arch,
         "plugin": plan.placement.family.name if plan.placement.family else REFERENCE,
         "dtype": dtype_name(plan.dtype),
-        "notes": plan.notes,
+        "notes": _notes(findings),
         "fallbacks": [f"{each.describe()}: {_why(each)}" for each in findings.operations if _falls_back(each)],
         "weight_bytes_per_gpu": plan.weight_bytes,
         "kv_tokens": findings.kv_tokens,
@@ -81,11 +96,11 @@ def as_text(findings: Findings) -> str:
     plan, facts = findings.fullest, as_json(findings)
     card, room = plan.placement.target, fit.estimate_room(plan, findings.options)
     lines = [
-        f"{plan.architecture} on {len(findings.plans)} × {card.name} ({card.arch}, {card.compute_units} CUs), "
+        f"{plan.architecture} on {facts['gpus']} × {card.name} ({card.arch}, {card.compute_units} CUs), "
         f"plugin {facts['plugin']}, {facts['dtype']}",
-        *plan.notes,
+        *facts["notes"],
     ]
-    if not findings.problem:
+    if findings.fits:
         lines += ["", f"{'Kernels':<28}{'registers':>10}{'LDS':>9}{'scratch':>9}  matrix instructions"]
         lines += [line for operation in findings.operations for line in _describe(operation, findings)]
     lines += ["", f"Memory of a GPU, out of {size(card.memory_bytes)}", f"  weights           {size(room.weights)}"]
@@ -94,9 +109,10 @@ def as_text(findings: Findings) -> str:
     if findings.kv_tokens:
         lines.append(f"  KV cache          {size(findings.kv_bytes)}: {findings.kv_tokens:,} tokens")
     lines.append("")
+    if not findings.fits:
+        return "\n".join([*lines, f"DOES NOT FIT. {findings.problem}", *_advice(findings)])
     if findings.problem:
-        advice = [f"  {flags}" for flags in findings.nearest] or ["  a smaller or quantized model"]
-        return "\n".join([*lines, f"DOES NOT FIT. {findings.problem}", "It fits with any one of:", *advice])
+        return "\n".join([*lines, f"FAILED. {findings.problem}", "--plugin reference runs slowly, in plain PyTorch."])
     if ceiling := facts["ceiling_tokens_per_second"]:
         lines.append(
             f"Estimate: at most {ceiling:,.0f} tokens/s for one request, if it only read the weights at "
@@ -105,11 +121,27 @@ def as_text(findings: Findings) -> str:
     if findings.launches:
         counts = " and ".join(f"{count:,} kernels for a batch of {rows}" for rows, count in findings.launches.items())
         lines.append(f"A decode step launches {counts}, apart from collectives.")
-    lines += [f"SLOW, in plain PyTorch: {fallback}" for fallback in facts["fallbacks"]]
+    fallbacks = [each for each in findings.operations if _falls_back(each)]
+    for each in fallbacks:
+        lines.append(
+            f"SLOW, {'in plain PyTorch' if _in_pytorch(each) else each.label}: {each.describe()}: {_why(each)}"
+        )
     if spilling := sorted({kernel["name"] for kernel in facts["kernels"] if kernel["scratch_bytes"]}):
         lines.append(f"SLOW, with registers spilled to scratch memory: {', '.join(spilling)}")
-    lines.append(f"OK: it fits with a context of {findings.context:,}, and {len(facts['kernels'])} kernels compile.")
+    verdict = f"OK, but {len(fallbacks)} of {len(findings.operations)} operations fall back" if fallbacks else "OK"
+    count = len(facts["kernels"])
+    lines.append(f"{verdict}: it fits with a context of {findings.context:,}, and {count} kernels compile.")
+    if findings.unchecked:
+        lines.append(f"Not at hand, and so not checked: the {' and the '.join(findings.unchecked)}.")
     return "\n".join([*lines, "Nothing was run. Start-up tests each kernel on the card."])
+
+
+def _advice(findings: Findings) -> list[str]:
+    now = count_ranks(findings.options)
+    ways = [f"  {flags}" + (f" ({gpus} GPUs)" if gpus != now else "") for flags, gpus in findings.nearest]
+    if findings.quantized:
+        ways.append(f"  an {findings.quantized} checkpoint of this model")
+    return ["It fits with any one of:", *ways] if ways else ["No flag makes it fit. Use a smaller model."]
 
 
 def _describe(operation: Operation, findings: Findings) -> Iterator[str]:

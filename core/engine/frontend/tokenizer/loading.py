@@ -10,6 +10,10 @@ from engine.utils.errors import EngineError
 _FIX = "Name another with --tokenizer, or serve token ids with --skip-tokenizer-init."
 
 
+class NoTokenizerError(EngineError):
+    """The checkpoint has no tokenizer files at all."""
+
+
 def load_tokenizer(source: Source) -> Any:
     try:
         tokenizer = _load(source)
@@ -48,7 +52,7 @@ def _load(source: Source) -> Any:
             f"tokenizer_config.json marks it as no kind that a plugin knows. Add a tokenizer.json. {_FIX}"
         )
     elif not (source.find("tokenizer.model") or source.find("vocab.json")):  # transformers would make up an empty one
-        raise EngineError(f"{source.name} has no tokenizer. {_FIX}")
+        raise NoTokenizerError(f"{source.name} has no tokenizer. {_FIX}")
     return _load_by_class(source, config)
 
 
