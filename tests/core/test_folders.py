@@ -2,13 +2,8 @@
 
 import re
 import shutil
-import socket
-import threading
-import time
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-from huggingface_hub import constants
 from safetensors.torch import load_file
 
 from engine import EngineError
@@ -91,64 +86,6 @@ def test_a_key_in_the_wrong_case_is_pointed_out(folder, caplog, monkeypatch):
     edit_json(folder / "config.json", Rope_Theta=5)
     read(folder)
     assert ["'rope_theta'" in line for line in caplog.messages] == [True]
-
-
-@pytest.fixture
-def hub_at(monkeypatch, tmp_path):
-    def point(port):
-        url = f"http://127.0.0.1:{port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-
-    return point
-
-
-class Refusing(BaseHTTPRequestHandler):
-    """A hub that refuses as the repository's name tells it to."""
-
-    def do_HEAD(self):
-        status, code = self.path.split("/")[1:3]
-        self.send_response(int(status))
-        self.send_header("X-Error-Code", code)
-        self.end_headers()
-
-
-@pytest.mark.parametrize(
-    ("name", "expected"),
-    [
-        ("401/GatedRepo", "is gated. Accept its terms"),
-        ("401/RepoNotFound", "no such model.*Check the spelling"),
-        ("403/Mirror", "no such model"),
-        ("404/RevisionNotFound", "no revision v9"),
-        ("404/EntryNotFound", "has no config.json"),
-        ("org/name:Q4_K_M", "nor a hub name"),
-    ],
-)
-def test_the_hubs_refusals(name, expected, hub_at):
-    with HTTPServer(("127.0.0.1", 0), Refusing) as hub:
-        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
-        hub_at(hub.server_port)
-        try:
-            with pytest.raises(EngineError, match=expected):
-                read(name, "v9")
-        finally:
-            hub.shutdown()
-
-
-def test_without_the_hub_a_cached_model_loads_and_another_fails_within_seconds(tiny, tmp_path, hub_at):
-    entry, commit, expected = tmp_path / "hub/models--org--cached", "0" * 40, read(tiny)
-    shutil.copytree(tiny, entry / "snapshots" / commit)
-    (entry / "refs").mkdir()
-    (entry / "refs/main").write_text(commit)
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        hub_at(closed.getsockname()[1])
-        began = time.monotonic()
-        assert read("org/cached")[2:] == expected[2:]
-        with pytest.raises(EngineError, match=r"refused.*Check the network"):
-            read("org/other")
-    assert time.monotonic() - began < 15  # the client's own retries take 23 s a file
 
 
 def test_tensor_names_come_from_the_headers(folder):

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine import LLM
-from engine.model.checkpoint.readers import FileReader
+from engine.model.checkpoint.readers import FileReader, check_tensors
 from engine.model.checkpoint.stored import Stored
 from engine.model.quantization.settings import UNUSED, Quantization
 from engine.model.quantization.source import MatrixSource
@@ -72,7 +72,7 @@ def test_every_weight_and_nothing_else(checkpoint):
     parts = [Stored(name, tuple(weight.shape)) for name, weight in checkpoint.weights.items()]
     matrices = [part for part in parts if len(part.shape) == 2]
     wanted = [each for part in matrices for each in checkpoint.source(part).stored]
-    checkpoint.reader.check([*wanted, *(part for part in parts if part not in matrices)], UNUSED)
+    check_tensors(checkpoint.reader.headers, [*wanted, *(part for part in parts if part not in matrices)], UNUSED)
     for part in matrices:
         checkpoint.assert_reads(part)
     assert checkpoint.source(checkpoint.part(f"{MLP}.up_proj")).form != DENSE
@@ -106,6 +106,13 @@ def test_experts(checkpoint, own):
     gate_up = [checkpoint.part(f"{EXPERTS}.{e}.{name}_proj", own) for e in range(3) for name in ("gate", "up")]
     checkpoint.assert_reads(*gate_up, experts=3)
     checkpoint.assert_reads(*(checkpoint.part(f"{EXPERTS}.{e}.down_proj", None, own) for e in range(3)), experts=3)
+
+
+def test_only_gptq_reads_experts_one_by_one(checkpoint):
+    quantization = Quantization(checkpoint.config, checkpoint.reader.names)
+    parts = [checkpoint.part(f"{EXPERTS}.{e}.down_proj", None, range(64, 128)) for e in range(3)]
+    MatrixSource(quantization, parts, torch.float32, experts=3).read(checkpoint.reader)
+    assert {encoding.__name__ for encoding in quantization.unbatched} <= {"Gptq"}
 
 
 @pytest.mark.parametrize("variant", ["awq", "gptq-desc_act", "quark-mxfp4", "ct-mixed"])

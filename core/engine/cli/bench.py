@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from engine.cli.flags import add_engine_flags, engine_options
 from engine.config.options import Options
 from engine.config.sampling_params import SamplingParams
+from engine.utils.console import size
 from engine.utils.errors import EngineError
 
 if TYPE_CHECKING:
@@ -85,6 +86,17 @@ def bench(options: Options, names: Sequence[str], *, repeats: int | None, as_jso
     began = time.perf_counter()
     front = Frontend(options)
     results: dict[str, Any] = {"start_seconds": round(time.perf_counter() - began, 1)}
+    if loaded := front.loaded:
+        speed = loaded.gigabytes_per_second
+        results["load"] = {
+            "bytes": loaded.nbytes,
+            "seconds": loaded.seconds,
+            "gb_per_second": speed,
+        }
+        if not as_json:
+            print(
+                f"{'load':<12}{speed:10.2f} GB/s  ({size(loaded.nbytes)} a rank in {loaded.seconds:.1f} s)", flush=True
+            )
     for name in names:
         workload = WORKLOADS[name]
         needed = workload.input_len[1] + workload.output_len[1]

@@ -41,8 +41,10 @@ def _close_channels(channels: list[Channel]) -> None:
 class EngineClient:
     """Starts the ranks, sends them requests and receives their tokens. Loading runs on until `wait_until_ready`."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, commit: str | None = None) -> None:
+        """`commit` is the one that a hub model's revision names. Every rank reads it, even if the branch moves."""
         self._options = options
+        self._commit = commit
         self._size = ranks_per_replica(options)
         self._router = Router(options.data_parallel_size, by_prefix=options.enable_prefix_caching)
         # If sending blocked the caller, it and a rank that is sending too could wait for each other.
@@ -75,7 +77,10 @@ class EngineClient:
             self._channels.append(channel)
             replica = rank_info.rank // self._size
             store = self._store_address and self._store_address.under(f"launch{launch}/replica{replica}")
-            self._send(rank_info.rank, Start(replace(own, enforce_eager=enforce_eager), rank_info, store))
+            revision = self._commit if own.model == options.model else own.revision
+            self._send(
+                rank_info.rank, Start(replace(own, enforce_eager=enforce_eager, revision=revision), rank_info, store)
+            )
         self._supervisor = Supervisor(
             self._channels, self._size, options.distributed_timeout_seconds or _SECONDS_WHILE_STARTING
         )

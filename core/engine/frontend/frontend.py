@@ -49,7 +49,7 @@ class Frontend:
         self._suggested = read_suggested(options, generation)
         self.defaults = self._suggested.sampling
         """The sampling settings that the checkpoint suggests."""
-        self.engine = EngineClient(options)
+        self.engine = EngineClient(options, source.revision)
         try:
             self._tokenizer: Tokenizer | None = None
             if text := load_text(options, source):
@@ -61,6 +61,7 @@ class Frontend:
             raise
         self.max_length = ready.max_length
         self.vocab_size = ready.vocab_size
+        self.loaded = ready.loaded
         self.max_tokenized = max(2 * ready.max_length, _MIN_TOKENIZED)
         """The limit on text that need not fit the context."""
         # Checkpoints disagree with themselves about which tokens end a reply, so each of them does.

@@ -1,8 +1,72 @@
-"""Fills a plan's layers with weights."""
+"""Checks a checkpoint by its headers, downloads it, and fills a plan's layers with its weights."""
 
+import time
+
+import torch
+
+from engine.config.options import Options
+from engine.config.parallel import RankInfo, ranks_per_replica
+from engine.model.checkpoint.readers import DummyReader, FileReader, check_tensors
+from engine.model.checkpoint.source import Source
 from engine.model.checkpoint.stored import Reader
-from engine.planner.plan import Plan
-from engine.utils.console import progress
+from engine.model.layers.config import Config
+from engine.model.quantization.settings import UNUSED
+from engine.planner.drafter import blaming
+from engine.planner.plan import Plan, build_model
+from engine.platform.registry import Registry
+from engine.utils.console import log, progress, size
+from engine.worker.channel import WorkerChannel
+from engine.worker.messages import Loaded
+
+
+def fetches(options: Options, rank_info: RankInfo) -> bool:
+    """Whether this rank checks and downloads the checkpoint: the first of each host, and of each replica, does."""
+    return rank_info.local_rank == 0 or rank_info.rank % ranks_per_replica(options) == 0
+
+
+def check_checkpoint(options: Options, config: Config, registry: Registry, plan: Plan, source: Source) -> None:
+    """Fails unless the files' headers list just the tensors that the model wants. It downloads no weights."""
+    if options.load_format == "dummy":
+        return
+    headers = source.headers(options.download_dir)
+    layers, speculation = plan.layers, plan.speculation
+    if ranks_per_replica(options) > 1:  # a tensor that this rank does not know may be another's
+        whole = build_model(options, config, registry, plan.dtype, plan.dtype, frozenset(headers))
+        layers, speculation = whole.context.layers, whole.speculation
+    elsewhere = speculation.layers if speculation else []
+    wanted = (part for layer in layers if layer not in elsewhere for part in layer.stored)
+    check_tensors(headers, wanted, (*plan.model.skipped, *UNUSED))
+    if plan.speculation and plan.speculation.checkpoint:
+        headers = Source(plan.speculation.checkpoint).headers(options.download_dir)
+        # Such checkpoints often hold copies of the model's tensors, or other ranks' experts, so none counts as unknown.
+        with blaming(plan.speculation.label):
+            check_tensors(headers, (part for layer in plan.speculation.layers for part in layer.stored), ("*",))
+
+
+def load_checkpoint(
+    options: Options, plan: Plan, source: Source, rank_info: RankInfo, channel: WorkerChannel
+) -> Loaded | None:
+    """Downloads what is missing, and loads the plan's layers. Returns None for dummy weights."""
+    device = plan.placement.device
+    if options.load_format == "dummy":
+        load_weights(plan, DummyReader(device, plan.max_length))
+        return None
+    channel.all_gather_object(None)  # nothing is downloaded until every rank has passed its self-test
+    sources = [source]
+    if plan.speculation and plan.speculation.checkpoint:
+        sources.append(Source(plan.speculation.checkpoint))
+    if fetches(options, rank_info):
+        for each in sources:
+            each.weight_files(options.download_dir)
+    channel.all_gather_object(None)  # ranks that start together find each other's reads in the page cache
+    began = time.monotonic()
+    readers = [FileReader(each.weight_files(options.download_dir), device, plan.max_length) for each in sources]
+    load_weights(plan, *readers)
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    loaded = Loaded(plan.weight_bytes, time.monotonic() - began)
+    log.info("Loaded %s in %.1f s, at %.2f GB/s", size(loaded.nbytes), loaded.seconds, loaded.gigabytes_per_second)
+    return loaded
 
 
 def load_weights(plan: Plan, reader: Reader, drafter_reader: Reader | None = None) -> None:

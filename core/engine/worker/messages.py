@@ -105,10 +105,23 @@ class Capturing(msgspec.Struct, tag=True):
     """Graph capture begins. If a rank fails between this and `Ready`, it is worth starting again without graphs."""
 
 
+class Loaded(msgspec.Struct):
+    """The size of a rank's weights, and the time from opening their files until its kernels had packed them."""
+
+    nbytes: int
+    seconds: float
+
+    @property
+    def gigabytes_per_second(self) -> float:
+        return self.nbytes / self.seconds / 1e9
+
+
 class Ready(msgspec.Struct, tag=True):
     max_length: int
     vocab_size: int
     stats: Stats
+    loaded: Loaded | None = None
+    """None for dummy weights."""
 
 
 class Failed(msgspec.Struct, tag=True):

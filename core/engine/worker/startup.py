@@ -1,4 +1,4 @@
-"""Starts a rank: plan, join the process group, self-test, load, warm up, size the cache, capture graphs."""
+"""Starts a rank: plan, join the process group, self-test, download, load, warm up, size the cache, capture graphs."""
 
 import time
 from collections.abc import Mapping
@@ -8,15 +8,11 @@ from typing import NamedTuple
 import torch
 
 from engine.config.options import Options
-from engine.config.parallel import RankInfo, ranks_per_replica
-from engine.model.checkpoint.readers import DummyReader, FileReader
+from engine.config.parallel import RankInfo
 from engine.model.checkpoint.source import Source
-from engine.model.checkpoint.stored import Reader
 from engine.model.layers.config import Config
-from engine.model.quantization.settings import UNUSED
 from engine.planner import report
-from engine.planner.drafter import blaming
-from engine.planner.plan import Plan, build_model, make_plan, parallel_for
+from engine.planner.plan import Plan, make_plan, parallel_for
 from engine.planner.selftest.trials import self_test
 from engine.platform.machine import detect
 from engine.platform.placement import Demand, bind_to_numa_node, limit_threads, place, ready_toolchain
@@ -31,7 +27,7 @@ from engine.worker.buckets import Bucket, Buckets
 from engine.worker.channel import WorkerChannel
 from engine.worker.distributed.process_group import ProcessGroup, init_process_group
 from engine.worker.drafting.host import HostDrafting
-from engine.worker.loading import load_weights
+from engine.worker.loading import check_checkpoint, fetches, load_checkpoint
 from engine.worker.messages import Capturing, Ready
 from engine.worker.model_runner import ModelRunner
 
@@ -60,8 +56,8 @@ class _Abilities(NamedTuple):
 def start(options: Options, rank_info: RankInfo | None = None, channel: WorkerChannel | None = None) -> Rank:
     rank_info = rank_info or RankInfo()
     channel = channel or WorkerChannel()
-    plan, reader = _plan(options, rank_info)
-    drafter_reader = _open_drafter_checkpoint(plan, options)
+    source = Source(options.model, options.revision)
+    plan = _plan(options, source, rank_info)
     _agree_on_limits(plan, channel)
     process_group = init_process_group(plan, rank_info, channel)
     announced = report.describe(plan)
@@ -69,8 +65,7 @@ def start(options: Options, rank_info: RankInfo | None = None, channel: WorkerCh
     if report.describe(plan) != announced:
         log.info("%s", report.describe(plan))
     bind_to_numa_node(plan.placement)  # after the self-test, whose children compile on every CPU
-    load_weights(plan, reader, drafter_reader)
-    del reader, drafter_reader  # unmaps the files
+    loaded = load_checkpoint(options, plan, source, rank_info, channel)
 
     runner = ModelRunner(plan, plan.placement.device)
     abilities = _agree_on_abilities(plan, channel)
@@ -93,11 +88,10 @@ def start(options: Options, rank_info: RankInfo | None = None, channel: WorkerCh
         stages=plan.parallel.stages,
         speculation=_speculation_policy(runner, blocks, channel),
     )
-    return Rank(scheduler, runner, process_group, Ready(max_length, plan.vocab_size, scheduler.stats))
+    return Rank(scheduler, runner, process_group, Ready(max_length, plan.vocab_size, scheduler.stats, loaded))
 
 
-def _plan(options: Options, rank_info: RankInfo) -> tuple[Plan, Reader]:
-    source = Source(options.model, options.revision)
+def _plan(options: Options, source: Source, rank_info: RankInfo) -> Plan:
     registry = Registry.load()
     config = Config(source.read_config(options.hf_overrides))
     may_share = options.distributed_backend == "gloo"
@@ -116,33 +110,9 @@ def _plan(options: Options, rank_info: RankInfo) -> tuple[Plan, Reader]:
         torch.cuda.set_device(placement.device)
     limit_threads(placement)
     memory.check_room(plan, options)
-    if dummy:
-        return plan, DummyReader(placement.device, plan.max_length)
-
-    reader = FileReader(source.weight_files(options.download_dir), placement.device, plan.max_length)
-    # A tensor that this rank does not know may be another's, so the check is against the whole model. The first rank
-    # of each host and of each replica makes it, and the others wait for those before they read anything.
-    if rank_info.local_rank == 0 or rank_info.rank % ranks_per_replica(options) == 0:
-        layers, speculation = plan.layers, plan.speculation
-        if ranks_per_replica(options) > 1:
-            whole = build_model(options, config, registry, plan.dtype, plan.dtype, tensors)
-            layers, speculation = whole.context.layers, whole.speculation
-        elsewhere = speculation.layers if speculation else []
-        wanted = (part for layer in layers if layer not in elsewhere for part in layer.stored)
-        reader.check(wanted, (*plan.model.skipped, *UNUSED))
-    return plan, reader
-
-
-def _open_drafter_checkpoint(plan: Plan, options: Options) -> Reader | None:
-    speculation = plan.speculation
-    if not speculation or not speculation.checkpoint or options.load_format == "dummy":
-        return None
-    files = Source(speculation.checkpoint).weight_files(options.download_dir)
-    reader = FileReader(files, plan.placement.device, plan.max_length)
-    # Such checkpoints often hold copies of the model's tensors, or other ranks' experts, so none counts as unknown.
-    with blaming(speculation.label):
-        reader.check((part for layer in speculation.layers for part in layer.stored), ("*",))
-    return reader
+    if fetches(options, rank_info):
+        check_checkpoint(options, config, registry, plan, source)
+    return plan
 
 
 def _agree_on_abilities(plan: Plan, channel: WorkerChannel) -> _Abilities:

@@ -36,7 +36,7 @@ def read_suggested(options: Options, own: dict[str, Any]) -> GenerationDefaults:
     values = ({name: own[name] for name in _SAMPLING if name in own} if choice == "auto" else {}) | chosen
     sampling = {name: values[name] for name in _SETTABLE if values.get(name) is not None}
     try:
-        SamplingParams(**{"max_tokens": None} | sampling)
+        SamplingParams(**dict[str, Any](max_tokens=None) | sampling)
         SamplingParams(max_tokens=values.get(_LENGTH))
     except RequestError as error:
         field = _LENGTH if error.field == "max_tokens" and "max_tokens" not in sampling else error.field

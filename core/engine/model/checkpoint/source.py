@@ -5,12 +5,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from engine.config.options import merged
 from engine.model.checkpoint import hub, mistakes
+from engine.model.checkpoint.header import Entry, merge_headers, read_header
 from engine.model.checkpoint.settings import read_object
 from engine.model.checkpoint.textfile import check_readable, read_text
+from engine.utils.console import log, size
 from engine.utils.errors import EngineError
 
 _INDEX = "model.safetensors.index.json"
@@ -26,19 +26,22 @@ _TOKENIZER_TEXTS = (
 
 
 class Source:
+    """A folder, or one commit of a hub model."""
+
     def __init__(self, name: str, revision: str | None = None) -> None:
-        self.name, self.revision = name, revision
+        self.name = name
         folder = Path(name).expanduser()
         self._folder = folder if folder.is_dir() else None
         if self._folder and revision:
             raise EngineError(f"{name} is a folder, which has no revisions. Leave out --revision.")
         if not self._folder and (folder.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1):
             raise EngineError(mistakes.not_a_folder(folder))
+        self.revision = None if self._folder else hub.resolve(name, revision)
 
-    def find(self, file: str, download_dir: str | None = None) -> Path | None:
+    def find(self, file: str, download_dir: str | None = None, *, needed: bool = False) -> Path | None:
         """The path of one of the checkpoint's files, or None. A hub model's is downloaded first."""
         if not self._folder:
-            return hub.download(self.name, file, self.revision, download_dir)
+            return hub.download(self.name, file, self.revision, download_dir, needed=needed)
         if (path := self._folder / file).is_file():
             check_readable(path)
             return path
@@ -47,7 +50,7 @@ class Source:
         return None
 
     def read_json(self, file: str, *, required: bool = False) -> dict[str, Any]:
-        path = self.find(file)
+        path = self.find(file, needed=required)
         if path is None:
             if required:
                 plain = f"{self.name} has no {file}. Name a checkpoint in the transformers format; GGUF does not load."
@@ -79,8 +82,9 @@ class Source:
         encodings is mirrored in a temporary one.
         """
         if not self._folder:
-            cached = hub.why_unreachable(self.name, self.revision) and self.find("tokenizer_config.json")
-            return str(cached.parent) if isinstance(cached, Path) else self.name
+            # Fetched here, because transformers takes a hub error for a file that is not there.
+            cached = [path for path in map(self.find, _TOKENIZER_TEXTS) if path]
+            return str(cached[0].parent) if cached and hub.why_unreachable(self.name) else self.name
         paths = filter(None, map(self.find, _TOKENIZER_TEXTS))
         recoded = {path.name: text for path in paths if (text := read_text(path).encode()) != path.read_bytes()}
         if not recoded:
@@ -95,11 +99,20 @@ class Source:
 
     def tensor_names(self, download_dir: str | None = None) -> frozenset[str]:
         """The names of the checkpoint's tensors, found without downloading its weights."""
-        if not self._folder:
-            names = self._weight_map() or hub.tensor_names(self.name, _SINGLE, self.revision, download_dir)
-            if names:
-                return frozenset(names)
-        return frozenset(name for path in self.weight_files(download_dir) for name in _names_in(path))
+        return frozenset((not self._folder and self._weight_map()) or self.headers(download_dir))
+
+    def headers(self, download_dir: str | None = None) -> dict[str, Entry]:
+        """The dtype and shape of each tensor. Of a hub file that is not in the cache, only the header is fetched."""
+        if self._folder:
+            return merge_headers((path.name, read_header(path)[0]) for path in self.weight_files())
+        shards = self._shards()
+
+        def header(file: str) -> dict[str, Entry]:
+            is_remote = hub.cached(self.name, file, self.revision, download_dir) is True
+            remote = hub.remote_header(self.name, file, self.revision) if is_remote else None
+            return remote or read_header(self._weight_file(file, shards, download_dir))[0]
+
+        return merge_headers(hub.in_parallel(header, shards or [_SINGLE]))
 
     def _weight_map(self) -> dict[str, str]:
         """From each tensor's name to its file. Empty without an index."""
@@ -108,24 +121,36 @@ class Source:
             raise EngineError(f"The weight_map in {_INDEX} does not name files. Download it again.")
         return index
 
-    def weight_files(self, download_dir: str | None = None) -> list[Path]:
-        """The safetensors files, by the index if there is one: repositories often hold a second copy beside it."""
+    def _shards(self) -> list[str]:
+        """The safetensors files, by the index if there is one: repositories often hold a second copy beside it.
+
+        Empty if there should be just model.safetensors.
+        """
         names = sorted(set(self._weight_map().values()))
         if not names and self._folder and not self.find(_SINGLE):
             own = [path.name for path in self._folder.glob("*.safetensors")]
             names = mistakes.whole_set(sorted(name for name in own if not name.startswith((".", "consolidated"))))
-        paths = []
-        for name in names or [_SINGLE]:
-            if (path := self.find(name, download_dir)) is None:
-                fix = "Download it again." if names else "Only safetensors load; convert other formats first."
-                other = self._folder and not any(map(self.find, names)) and mistakes.other_format(self._folder)
-                raise EngineError(other or f"{self.name} has no {name}. {fix} --load-format dummy needs no weights.")
-            paths.append(path)
-        return paths
+        return names
 
+    def _weight_file(self, file: str, shards: list[str], download_dir: str | None) -> Path:
+        if path := self.find(file, download_dir, needed=True):
+            return path
+        fix = "Download it again." if shards else "Only safetensors load; convert other formats first."
+        other = self._folder and not any(map(self.find, shards)) and mistakes.other_format(self._folder)
+        raise EngineError(other or f"{self.name} has no {file}. {fix} --load-format dummy needs no weights.")
 
-def _names_in(path: Path) -> list[str]:
-    try:
-        return list(safe_open(path, framework="numpy").keys())
-    except (SafetensorError, OSError) as error:
-        raise EngineError(f"{path} is damaged or cut short ({error}). Download it again.") from None
+    def weight_files(self, download_dir: str | None = None) -> list[Path]:
+        """The paths of the safetensors files. A hub model's are downloaded first, several at once."""
+        shards = self._shards()
+        files = shards or [_SINGLE]
+        path_of = functools.partial(self._weight_file, shards=shards, download_dir=download_dir)
+        remote = [] if self._folder else files
+        if missing := [file for file in remote if hub.cached(self.name, file, self.revision, download_dir) is True]:
+            log.info(
+                "Downloading %d of the %d weight files of %s at %s", len(missing), len(files), self.name, self.revision
+            )
+            nbytes = 0
+            for count, (_, path) in enumerate(hub.in_parallel(path_of, missing), 1):
+                nbytes += path.stat().st_size
+                log.info("Downloaded %d of %d files, %s", count, len(missing), size(nbytes))
+        return list(map(path_of, files))

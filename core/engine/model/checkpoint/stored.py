@@ -66,6 +66,10 @@ class Reader(ABC):
     def fetch(self, part: Stored, dtype: torch.dtype | None = None) -> Tensor:
         """The shard, on the device, in `dtype` or else as it is stored."""
 
+    def fetch_stacked(self, parts: Sequence[Stored]) -> Tensor:
+        """Shards of one shape and dtype, as they are stored, along a new first dimension."""
+        return torch.stack([self.fetch(part) for part in parts])
+
     def read(self, parts: Sequence[Stored], dtype: torch.dtype) -> Tensor:
         """The shards, concatenated along their rows."""
         tensors = [self.fetch(part, dtype) for part in parts]

@@ -52,7 +52,10 @@ class Encoding(ABC):
 
     @abstractmethod
     def read(self, reader: Reader, weight: Stored, parts: dict[str, Stored], dtype: torch.dtype) -> Matrix:
-        """The wanted rows of `weight`, with a row of scales for each. Only `values` is cut to the wanted columns."""
+        """The wanted rows of `weight`, with a row of scales for each. Only `values` is cut to the wanted columns.
+
+        One call under `torch.vmap` may stand for the same projection of many experts.
+        """
 
     def count_groups(self, weight: Stored) -> int:
         """The number of groups in a whole row."""

@@ -47,6 +47,8 @@ class Quantization:
         self.held = held
         self.plugin = ""
         """The plugin whose method reads this checkpoint."""
+        self.unbatched: set[type[Encoding]] = set()
+        """The encodings that have failed to read several experts at once."""
         self._rules: Rules = []
         if not values:
             return
