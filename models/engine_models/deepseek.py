@@ -1,6 +1,7 @@
 """DeepSeek-V3 and R1, and the models with their architecture: Kimi K2 and Mistral Small 4. Text only."""
 
 import math
+from functools import partial
 from typing import Literal
 
 import msgspec
@@ -12,6 +13,7 @@ from engine.layers import (
     Count,
     Decoder,
     DecoderConfig,
+    DecoderNames,
     LatentAttention,
     Model,
     Moe,
@@ -25,32 +27,79 @@ from engine.layers import (
     Sublayer,
 )
 
-_TEXT = "language_model."
 
+class DeepseekMoeConfig(DecoderConfig, kw_only=True):
+    """DeepSeek-V3's experts and MTP layer, which GLM has too."""
 
-class DeepseekConfig(DecoderConfig, kw_only=True):
-    kv_lora_rank: Size
-    qk_nope_head_dim: Size
-    qk_rope_head_dim: Size
-    v_head_dim: Size
     n_routed_experts: Size
     num_experts_per_tok: Size
     moe_intermediate_size: Size
     routed_scaling_factor: float
     first_k_dense_replace: Count
+    mlp_layer_types: tuple[Literal["dense", "sparse"], ...] = ()
     n_shared_experts: Count = 0
-    q_lora_rank: Size | None = None
     n_group: Size = 1
     topk_group: Size = 1
     norm_topk_prob: bool = True
-    rope_interleave: bool = True
     num_nextn_predict_layers: Count = 1
-    yarn_softmax_scale: bool | None = None
-    """A key of our own: whether the softmax scale is multiplied by YaRN's mscale². See `build_mistral4`."""
     # Other values exist, and would silently give wrong results.
     moe_layer_freq: Literal[1] = 1
     scoring_func: Literal["sigmoid"] = "sigmoid"
     topk_method: Literal["noaux_tc"] = "noaux_tc"
+
+    def is_dense(self, index: int) -> bool:
+        if index < len(self.mlp_layer_types):
+            return self.mlp_layer_types[index] == "dense"
+        return index < self.first_k_dense_replace
+
+    def feed_forward(
+        self, context: Context, index: int, block: str, norm: RmsNorm, *, mistral: bool = False
+    ) -> Sublayer:
+        if self.is_dense(index):
+            return self.mlp(context, f"{block}.mlp", norm, bias=False)
+        routing = Routing(
+            top_k=self.num_experts_per_tok,
+            scoring="softmax" if mistral else "sigmoid",
+            bias=not mistral,
+            groups=self.n_group,
+            top_groups=self.topk_group,
+            renormalize=self.norm_topk_prob,
+            scale=self.routed_scaling_factor,
+        )
+        shared_size = self.n_shared_experts * self.moe_intermediate_size
+        return Moe(
+            context,
+            f"{block}.mlp",
+            norm=norm,
+            hidden_size=self.hidden_size,
+            expert_size=self.moe_intermediate_size,
+            experts=self.n_routed_experts,
+            routing=routing,
+            shared=SharedExpert(f"{block}.mlp.shared_experts", shared_size) if shared_size else None,
+            stacked=mistral,
+        )
+
+    def mtp_layers(self, *, wanted: bool, prefix: str = "") -> tuple[PredictorNames | None, list[str]]:
+        """The first MTP layer's names, if it is wanted, and patterns for the MTP tensors that are not used."""
+        first = self.num_hidden_layers
+        blocks = [f"{prefix}model.layers.{first + index}" for index in range(self.num_nextn_predict_layers)]
+        unused = [f"{block}.*" for block in blocks]
+        if not (blocks and wanted):
+            return None, unused
+        unused[:1] = [f"{blocks[0]}.embed_tokens.*", f"{blocks[0]}.shared_head.head.*"]  # copies of the model's
+        parts = ("eh_proj", "enorm", "hnorm", "shared_head.norm")
+        return PredictorNames(blocks[0], *(f"{blocks[0]}.{part}" for part in parts)), unused
+
+
+class DeepseekConfig(DeepseekMoeConfig, kw_only=True):
+    kv_lora_rank: Size
+    qk_nope_head_dim: Size
+    qk_rope_head_dim: Size
+    v_head_dim: Size
+    q_lora_rank: Size | None = None
+    rope_interleave: bool = True
+    yarn_softmax_scale: bool | None = None
+    """A key of our own: whether the softmax scale is multiplied by YaRN's mscale². See `build_mistral4`."""
 
 
 class _Yarn(msgspec.Struct):
@@ -73,15 +122,6 @@ def _build(config: Config, context: Context, *, mistral: bool, prefix: str = "",
     ):
         scale *= (1 + 0.1 * yarn.mscale_all_dim * math.log(max(yarn.factor, 1))) ** 2
     growth = QueryGrowth(yarn.llama_4_scaling_beta, yarn.original_max_position_embeddings)
-    routing = Routing(
-        top_k=deepseek.num_experts_per_tok,
-        scoring="softmax" if mistral else "sigmoid",
-        bias=not mistral,
-        groups=deepseek.n_group,
-        top_groups=deepseek.topk_group,
-        renormalize=deepseek.norm_topk_prob,
-        scale=deepseek.routed_scaling_factor,
-    )
 
     def attention(index: int, block: str, norm: RmsNorm) -> Sublayer:
         return LatentAttention(
@@ -100,36 +140,16 @@ def _build(config: Config, context: Context, *, mistral: bool, prefix: str = "",
             query_growth=growth if mistral and growth.rate else None,
         )
 
-    def feed_forward(index: int, block: str, norm: RmsNorm) -> Sublayer:
-        if index < deepseek.first_k_dense_replace:
-            return deepseek.mlp(context, f"{block}.mlp", norm, bias=False)
-        shared_size = deepseek.n_shared_experts * deepseek.moe_intermediate_size
-        return Moe(
-            context,
-            f"{block}.mlp",
-            norm=norm,
-            hidden_size=deepseek.hidden_size,
-            expert_size=deepseek.moe_intermediate_size,
-            experts=deepseek.n_routed_experts,
-            routing=routing,
-            shared=SharedExpert(f"{block}.mlp.shared_experts", shared_size) if shared_size else None,
-            stacked=mistral,
-        )
-
-    first = deepseek.num_hidden_layers
-    extra = [f"{prefix}model.layers.{first + index}" for index in range(deepseek.num_nextn_predict_layers)]
-    unused = [f"{block}.*" for block in extra]
-    predictor = None
-    if extra and context.wants_predictor and not mistral:
-        parts = ("eh_proj", "enorm", "hnorm", "shared_head.norm")
-        predictor = PredictorNames(extra[0], *(f"{extra[0]}.{part}" for part in parts))
-        unused[:1] = [f"{extra[0]}.embed_tokens.*", f"{extra[0]}.shared_head.head.*"]  # copies of the model's
+    predictor, unused = deepseek.mtp_layers(wanted=context.wants_predictor and not mistral, prefix=prefix)
+    # transformers saves Kimi's blocks under another name than the publisher.
+    renamed = context.holds(f"{prefix}model.blocks.0.input_layernorm.weight")
     return Decoder(
         context,
         deepseek,
         attention,
-        feed_forward,
+        partial(deepseek.feed_forward, context, mistral=mistral),
         max_length=rope.max_length,
+        names=DecoderNames(blocks="model.blocks") if renamed else DecoderNames(),
         prefix=prefix,
         skipped=(*unused, *vision),
         predictor=predictor,
@@ -141,16 +161,10 @@ def build_deepseek_v3(config: Config, context: Context) -> Model:
 
 
 def build_kimi_k25(config: Config, context: Context) -> Model:
-    return _build(config, context, mistral=False, prefix=_TEXT, vision=("vision_tower.*", "mm_projector.*"))
+    vision = ("*vision_tower.*", "*mm_projector.*")
+    return _build(config, context, mistral=False, prefix="language_model.", vision=vision)
 
 
-def build_mistral4(config: Config, context: Context) -> Model:
+def build_mistral4(config: Config, context: Context, *, prefix: str = "", vision: tuple[str, ...] = ()) -> Model:
     """Mistral Small 4. Its softmax scale has no mscale², as in Mistral's params.json and unlike in transformers."""
-    return _build(config, context, mistral=True)
-
-
-def build_mistral3(config: Config, context: Context) -> Model:
-    """The wrapper that adds a vision tower to several of Mistral's text models."""
-    if (text := config.values.get("model_type")) != "mistral4":
-        raise EngineError(f"This checkpoint's text model is {text!r}. Of Mistral's, use Small 4 (mistral4).")
-    return _build(config, context, mistral=True, prefix=_TEXT, vision=("vision_tower.*", "multi_modal_projector.*"))
+    return _build(config, context, mistral=True, prefix=prefix, vision=vision)

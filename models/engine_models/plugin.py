@@ -7,11 +7,14 @@ from engine_models import (
     deepseek,
     deepseek_template,
     formats,
+    glm,
     granite,
     kimi_tokenizer,
     llama,
+    minimax,
     mistral,
     qwen,
+    qwen3_5,
     qwen_moe,
     smollm3,
 )
@@ -31,10 +34,19 @@ def engine_models() -> list[Architecture]:
         Architecture("Qwen3ForCausalLM", qwen.build_qwen3),
         Architecture("Qwen3MoeForCausalLM", qwen_moe.build_qwen3_moe),
         Architecture("Qwen3NextForCausalLM", qwen_moe.build_qwen3_next),
+        Architecture("Qwen3_5ForConditionalGeneration", qwen3_5.build_qwen3_5),
+        Architecture("Qwen3_5ForCausalLM", qwen3_5.build_qwen3_5),
+        Architecture("Qwen3_5MoeForConditionalGeneration", qwen3_5.build_qwen3_5_moe),
+        Architecture("Qwen3_5MoeForCausalLM", qwen3_5.build_qwen3_5_moe),
         Architecture("DeepseekV3ForCausalLM", deepseek.build_deepseek_v3),
         Architecture("KimiK25ForConditionalGeneration", deepseek.build_kimi_k25),
+        Architecture("Kimi_K25ForConditionalGeneration", deepseek.build_kimi_k25),  # as transformers saves it
         Architecture("Mistral4ForCausalLM", deepseek.build_mistral4),
-        Architecture("Mistral3ForConditionalGeneration", deepseek.build_mistral3),
+        Architecture("Mistral3ForConditionalGeneration", mistral.build_mistral3),
+        Architecture("Ministral3ForCausalLM", mistral.build_ministral3),
+        Architecture("Glm4MoeForCausalLM", glm.build_glm4_moe),
+        Architecture("Glm4MoeLiteForCausalLM", glm.build_glm4_moe_lite),
+        Architecture("MiniMaxM2ForCausalLM", minimax.build_minimax_m2),
     ]
 
 

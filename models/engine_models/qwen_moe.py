@@ -9,7 +9,9 @@ from engine.layers import (
     Count,
     Decoder,
     DecoderConfig,
+    DecoderNames,
     GatedDeltaNet,
+    GatedDeltaNetNames,
     Model,
     Moe,
     PredictorNames,
@@ -85,11 +87,16 @@ def build_qwen3_moe(config: Config, context: Context) -> Model:
     return Decoder(context, qwen, attention, partial(qwen.feed_forward, context), max_length=rope.max_length)
 
 
-def build_qwen3_next(config: Config, context: Context) -> Model:
-    config = _with_defaults(config, partial_rotary_factor=0.25, head_dim=256, norm_topk_prob=True)
-    qwen = config.read(QwenNextConfig)
+def build_hybrid(
+    qwen: QwenNextConfig,
+    rope: Rope,
+    context: Context,
+    frame: DecoderNames,
+    names: GatedDeltaNetNames,
+    skipped: tuple[str, ...] = (),
+) -> Model:
+    """Qwen3-Next's blocks and MTP layer, which Qwen3.5 has under other names."""
     qwen.check_per_layer("layer_types")
-    rope = Rope(config, qwen.head_size)
 
     def attention(index: int, block: str, norm: RmsNorm) -> Sublayer:
         if block == _PREDICTOR.block or qwen.has_full_attention(index):
@@ -104,6 +111,7 @@ def build_qwen3_next(config: Config, context: Context) -> Model:
             key_size=qwen.linear_key_head_dim,
             value_size=qwen.linear_value_head_dim,
             taps=qwen.linear_conv_kernel_dim,
+            names=names,
         )
 
     return Decoder(
@@ -112,7 +120,14 @@ def build_qwen3_next(config: Config, context: Context) -> Model:
         attention,
         partial(qwen.feed_forward, context),
         max_length=rope.max_length,
+        names=frame,
         norm_offset=1,
-        skipped=() if context.wants_predictor else ("mtp.*",),
+        skipped=(*skipped, *(() if context.wants_predictor else ("mtp.*",))),
         predictor=_PREDICTOR,
     )
+
+
+def build_qwen3_next(config: Config, context: Context) -> Model:
+    config = _with_defaults(config, partial_rotary_factor=0.25, head_dim=256, norm_topk_prob=True)
+    qwen = config.read(QwenNextConfig)
+    return build_hybrid(qwen, Rope(config, qwen.head_size), context, DecoderNames(), GatedDeltaNetNames())

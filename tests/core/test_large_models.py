@@ -25,9 +25,11 @@ def cached(llm, prompt):
     return llm.generate({"prompt_token_ids": prompt}, SamplingParams(max_tokens=1))[0].num_cached_tokens
 
 
-@pytest.mark.parametrize(
-    "name", in_ci(MODELS, "qwen3_moe", "qwen3_next_fp8", "deepseek_v3_fp8", "mistral4_fp8", "kimi_k25_int4")
-)
+IN_CI = ["qwen3_moe", "qwen3_next_fp8", "deepseek_v3_fp8", "mistral4_fp8", "kimi_k25_int4"]
+IN_CI += ["qwen3_5_moe_fp8", "minimax_m2_fp8", "ministral3_fp8"]
+
+
+@pytest.mark.parametrize("name", in_ci(MODELS, *IN_CI))
 def test_alone_batched_chunked_cached_and_preempted(name, tmp_path, capfd):
     tiny, prompts = Tiny(name, tmp_path), random_prompts(70, 1, 15, 17, 30)
     with start(tiny, max_num_batched_tokens=16, block_size=8, num_gpu_blocks_override=15) as llm:
@@ -102,6 +104,12 @@ def test_dummy_weights(name, tmp_path):
         (published.DEEPSEEK_R1, "671", 1.01),
         (published.MISTRAL_SMALL_4, "118.97", 1.02),
         (published.KIMI_K27, "1026.41", 0.58),
+        (published.QWEN3_5_27B, "26.9", 2),
+        (published.QWEN3_5_35B, "34.7", 2),
+        (published.GLM_4_5_AIR, "107", 2),
+        (published.GLM_4_7_FLASH, "29.9", 2),
+        (published.MINIMAX_M2, "228.7", 1.01),
+        (published.MINISTRAL_3_3B, "3.43", 2),
     ],
 )
 @pytest.mark.parametrize("name", in_ci(FAMILIES, "cdna3", "rdna2"))

@@ -21,7 +21,7 @@ from support.predictors import Predicting, rewrite
 from support.tiny import Tiny
 
 SMALL = {"device": "cpu", "max_model_len": 400, "max_num_seqs": 4, "num_gpu_blocks_override": 100, "block_size": 4}
-DENSE, PREDICTING = ["Llama", "Qwen2", "Qwen3"], ["qwen3_next", "deepseek_v3"]
+DENSE, PREDICTING = ["Llama", "Qwen2", "Qwen3"], ["qwen3_next", "deepseek_v3", "qwen3_5", "glm4_moe"]
 
 
 @pytest.fixture(scope="module")
@@ -42,11 +42,13 @@ def make(tmp_path_factory):
     ("name", "method"),
     [
         *((name, "ngram") for name in (*DENSE, *PREDICTING, "qwen3_moe", "mistral4", "kimi_k25")),
+        *((name, "ngram") for name in ("minimax_m2", "ministral3")),
         *((name, "mtp") for name in PREDICTING),
     ],
 )
 def test_greedy_output_is_the_same_whatever_is_accepted(make, name, method):
-    (folder, model, _), prompts = make(name), random_prompts(1, 9)
+    # Ministral's queries grow from position 32 on.
+    (folder, model, _), prompts = make(name), random_prompts(1, 27 if name == "ministral3" else 9)
     plain = Bench(folder, **SMALL).run(prompts, 13)
     oracle.assert_exact(model, plain)
     for drafts in (1, 2, 3):
@@ -62,7 +64,9 @@ def test_greedy_output_is_the_same_whatever_is_accepted(make, name, method):
                 assert steps == [pytest.approx(step, abs=1e-4) for step in expected_steps]
 
 
-@pytest.mark.parametrize("name", ["qwen3_next", "deepseek_v3_fp8"])
+@pytest.mark.parametrize(
+    "name", ["qwen3_next", "deepseek_v3_fp8", "qwen3_5", "qwen3_5_moe_fp8", "glm4_moe", "glm4_moe_lite"]
+)
 def test_mtp_logits_match_plain_pytorch_with_chunks_prefix_hits_and_preemption(make, name):
     folder, model, tiny = make(name)
     stem, *rest = random_prompts(16, 1, 2, 7)

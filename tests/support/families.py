@@ -1,5 +1,7 @@
 """A model on a family's kernels against transformers: interpreted in fp16, or on the GPU with graphs."""
 
+import re
+
 import torch
 
 from support import inprocess, oracle
@@ -16,7 +18,8 @@ def to_fp8(x):
 def with_fp8_inputs(model):
     """transformers in FP8: the inputs of the quantized products are rounded, as the checkpoint intends."""
     for name, module in model.named_modules():
-        if name.endswith(("proj", "_with_mqa", "_qkvz")) and "kv_b" not in name and module.in_features % 128 == 0:
+        quantized = name.endswith(("proj", "_with_mqa", "_qkvz", "_qkv", "_z")) and not re.search("kv_b|visual", name)
+        if quantized and module.in_features % 128 == 0:
             module.register_forward_pre_hook(lambda _, inputs: (to_fp8(inputs[0]),))
         elif name.endswith(".experts"):
             module.register_forward_pre_hook(lambda _, inputs: (to_fp8(inputs[0]), *inputs[1:]))

@@ -13,7 +13,12 @@ _NAMES = {
     "deepseek": (_DEEPSEEK, *(f"{_DEEPSEEK}.{part}" for part in ("eh_proj", "enorm", "hnorm", "shared_head.norm"))),
     "qwen3": ("mtp.layers.0", "mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"),
 }
-_ONE_BLOCK = {"deepseek": {"first_k_dense_replace": 0}, "qwen3": {"full_attention_interval": 1}}
+_NAMES["glm4"] = _NAMES["deepseek"]
+_ONE_BLOCK = {
+    "deepseek": {"first_k_dense_replace": 0},
+    "qwen3": {"full_attention_interval": 1},
+    "glm4": {"first_k_dense_replace": 0, "mlp_layer_types": ["sparse"]},
+}
 
 
 def _tensors(folder):
@@ -33,20 +38,25 @@ class Predicting(Tiny):
         super().__init__(name, folder)
         family = name.partition("_")[0]
         block, projection, token_norm, state_norm, final_norm = _NAMES[family]
-        self._layer = Tiny(name, folder / "layer", salt="predictor.", num_hidden_layers=1, **_ONE_BLOCK[family])
-        size, generator = json.loads((self.folder / "config.json").read_text())["hidden_size"], torch.Generator()
+        config, changes = json.loads((self.folder / "config.json").read_text()), _ONE_BLOCK[family]
+        changes = changes | {"num_hidden_layers": 1}
+        trunk = "model"
+        if "text_config" in config:
+            config, changes, trunk = config["text_config"], {"text_config": changes}, "model.language_model"
+        self._layer = Tiny(name, folder / "layer", salt="predictor.", **changes)
+        size, generator = config["hidden_size"], torch.Generator()
         self._offset = family == "qwen3"
         self._projection = torch.randn(size, 2 * size, generator=generator.manual_seed(0)) / size**0.5
         self._gains = 1 + torch.randn(2, size, generator=generator) / 4
         own, self.tensors = _tensors(self._layer.folder), _tensors(self.folder)
-        self.tensors |= {key.replace("model.layers.0", block): own[key] for key in own if "layers.0." in key}
+        self.tensors |= {key.replace(f"{trunk}.layers.0", block): own[key] for key in own if "layers.0." in key}
         self.tensors[f"{final_norm}.weight"], self.tensors[f"{projection}.weight"] = (
-            own["model.norm.weight"],
+            own[f"{trunk}.norm.weight"],
             self._projection,
         )
         for norm, gains in zip((token_norm, state_norm), self._gains, strict=True):
             self.tensors[f"{norm}.weight"] = gains - int(self._offset)
-        if family == "deepseek":
+        if family != "qwen3":
             self.tensors[f"{block}.embed_tokens.weight"] = self.tensors["model.embed_tokens.weight"].clone()
             self.tensors[f"{block}.shared_head.head.weight"] = self.tensors["lm_head.weight"].clone()
         rewrite(self.folder, self.tensors)

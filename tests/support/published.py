@@ -103,3 +103,81 @@ MISTRAL_SMALL_4 = {
     | {"first_k_dense_replace": 0, "n_routed_experts": 128, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1}
     | {"rope_scaling": _yarn(128, 8192, llama_4_scaling_beta=0.1)},
 }
+_QWEN3_5_TEXT = {key: value for key, value in QWEN3_NEXT.items() if key != "architectures"} | {"vocab_size": 248320}
+QWEN3_5_27B = {
+    "architectures": ["Qwen3_5ForConditionalGeneration"],
+    "text_config": _QWEN3_5_TEXT
+    | {"hidden_size": 5120, "intermediate_size": 17408, "num_hidden_layers": 64, "linear_num_value_heads": 48}
+    | {"num_attention_heads": 24, "num_key_value_heads": 4},
+}
+QWEN3_5_35B = {
+    "architectures": ["Qwen3_5MoeForConditionalGeneration"],
+    "text_config": _QWEN3_5_TEXT
+    | {"intermediate_size": None, "num_hidden_layers": 40, "num_experts": 256, "num_experts_per_tok": 8},
+}
+GLM_4_5_AIR = {
+    "architectures": ["Glm4MoeForCausalLM"],
+    "vocab_size": 151552,
+    "hidden_size": 4096,
+    "intermediate_size": 10944,
+    "num_hidden_layers": 46,
+    "num_attention_heads": 96,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "attention_bias": True,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 1408,
+    "max_position_embeddings": 131072,
+    "torch_dtype": "bfloat16",
+}
+GLM_4_7_FLASH = {
+    "architectures": ["Glm4MoeLiteForCausalLM"],
+    "vocab_size": 154880,
+    "hidden_size": 2048,
+    "intermediate_size": 10240,
+    "num_hidden_layers": 47,
+    "num_attention_heads": 20,
+    "q_lora_rank": 768,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 192,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 256,
+    "n_routed_experts": 64,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 1536,
+    "max_position_embeddings": 202752,
+    "dtype": "bfloat16",
+}
+MINIMAX_M2 = {
+    "architectures": ["MiniMaxM2ForCausalLM"],
+    "vocab_size": 200064,
+    "hidden_size": 3072,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 62,
+    "num_attention_heads": 48,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "rotary_dim": 64,
+    "num_local_experts": 256,
+    "num_experts_per_tok": 8,
+    "max_position_embeddings": 204800,
+    "dtype": "bfloat16",
+    "quantization_config": BLOCK_FP8 | {"fmt": "float8_e4m3fn", "modules_to_not_convert": ["gate", "lm_head"]},
+}
+MINISTRAL_3_3B = {
+    "architectures": ["Mistral3ForConditionalGeneration"],
+    "dtype": "bfloat16",
+    "text_config": {
+        "model_type": "ministral3",
+        "vocab_size": 131072,
+        "hidden_size": 3072,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 262144,
+        "rope_parameters": _yarn(16, 16384, llama_4_scaling_beta=0.1),
+        "tie_word_embeddings": True,
+    },
+}

@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from engine.config.options import merged
 from support import published
 from support.checkpoints import END, VOCAB
 
@@ -57,6 +58,33 @@ _KIMI = {
     **{"projection_hidden_size": 32, "vision_config": _TOWER | {"pos_emb_height": 4, "pos_emb_width": 4}},
     "text_config": _DEEPSEEK | {"model_type": "kimi_k2", "rms_norm_eps": 1e-5, "n_group": 1, "topk_group": 1},
 }
+_QWEN35_TEXT = {key: value for key, value in _NEXT.items() if key not in ("architectures", "rope_theta")} | {
+    "linear_num_value_heads": 6,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 100, "mrope_section": [2, 1, 1]},
+}
+_GLM = _QWEN | {
+    **{"architectures": ["Glm4MoeForCausalLM"], "model_type": "glm4_moe", "partial_rotary_factor": 0.5},
+    **{"attention_bias": True, "use_qk_norm": True, "moe_intermediate_size": 48, "first_k_dense_replace": 1},
+    **{"n_routed_experts": 6, "n_shared_experts": 1, "num_experts_per_tok": 2, "routed_scaling_factor": 2.5},
+}
+_GLM_LITE = _LATENT | {"architectures": ["Glm4MoeLiteForCausalLM"], "model_type": "glm4_moe_lite", "rope_theta": 1e4}
+_GLM_LITE |= {"qk_nope_head_dim": 48, "v_head_dim": 64}
+_MINIMAX = _QWEN | {"architectures": ["MiniMaxM2ForCausalLM"], "model_type": "minimax_m2", "rotary_dim": 16}
+_MINIMAX |= {"num_local_experts": 5, "num_experts_per_tok": 2}
+_MINISTRAL = _MISTRAL | {
+    "text_config": _QWEN
+    | {"model_type": "ministral3"}
+    | {"rope_parameters": _YARN | {"rope_type": "yarn", "rope_theta": 1e4, "llama_4_scaling_beta": 0.3}},
+}
+
+
+def _qwen3_5(kind, architecture, **changes):
+    tower = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "num_position_embeddings": 4}
+    text = _QWEN35_TEXT | {"model_type": f"{kind}_text"} | changes
+    return {
+        **{"architectures": [f"{architecture}ForConditionalGeneration"], "model_type": kind, "text_config": text},
+        **{"vision_config": tower | {"out_hidden_size": text["hidden_size"], "patch_size": 2}},
+    }
 
 
 def _uneven(scales, name):
@@ -65,7 +93,7 @@ def _uneven(scales, name):
 
 
 def _block_fp8(name, weight):
-    if not re.search(r"proj(_with_mqa|_qkvz)?\.weight$", name):
+    if not re.search(r"(proj(_with_mqa|_qkvz|_qkv|_z)?|\.w[123])\.weight$", name) or "visual" in name:
         return None
     scales = _uneven(torch.full([-(-size // 128) for size in weight.shape], float(weight.std()) / 64), name)
     codes = (weight / weight.std() * 64).clamp(-448, 448).to(torch.float8_e4m3fn)
@@ -97,6 +125,20 @@ def _experts_int4(name, weight):
     return stored, codes * scales.float().repeat_interleave(32, 1)
 
 
+def _unstacked_int4(name, weight):
+    """As quantizers write stacked experts: a module each."""
+    if ".experts." not in name:
+        return None
+    experts, _, stack = name.rpartition(".")
+    parts, stored, plain = ("gate_proj", "up_proj") if stack == "gate_up_proj" else (stack,), {}, []
+    for expert, rows in enumerate(weight):
+        for part, each in zip(parts, rows.chunk(len(parts)), strict=True):
+            own, dequantized = _experts_int4(f"{experts}.{expert}.{part}.weight", each)
+            stored |= own
+            plain.append(dequantized)
+    return stored, torch.cat(plain).view(weight.shape)
+
+
 _WIDE = {"hidden_size": 128, "intermediate_size": 256, "moe_intermediate_size": 128}
 # name: (config, quantizer, quantization_config)
 MODELS = {
@@ -112,10 +154,23 @@ MODELS = {
     "deepseek_v3_fp8": (_DEEPSEEK | _WIDE | {"q_lora_rank": 128, "kv_lora_rank": 128}, _block_fp8, published.BLOCK_FP8),
     "mistral4": (_MISTRAL, None, None),
     "mistral4_fp8": (_MISTRAL, _tensor_fp8, published.TENSOR_FP8),
+    "mistral4_int4": (_MISTRAL, _unstacked_int4, published.EXPERTS_INT4),
     "kimi_k25": (_KIMI, None, None),
     "kimi_k25_int4": (_KIMI, _experts_int4, published.EXPERTS_INT4),
+    "qwen3_5": (_qwen3_5("qwen3_5", "Qwen3_5"), None, None),
+    "qwen3_5_moe": (_qwen3_5("qwen3_5_moe", "Qwen3_5Moe"), None, None),
+    "qwen3_5_moe_fp8": (_qwen3_5("qwen3_5_moe", "Qwen3_5Moe", **_WIDE), _block_fp8, published.BLOCK_FP8),
+    "glm4_moe": (_GLM, None, None),
+    "glm4_moe_lite": (_GLM_LITE, None, None),
+    "minimax_m2": (_MINIMAX, None, None),
+    "minimax_m2_fp8": (_MINIMAX | _WIDE, _block_fp8, published.BLOCK_FP8),
+    "mistral3": (_MISTRAL | {"text_config": _QWEN | {"model_type": "mistral", "sliding_window": 24}}, None, None),
+    "ministral3": (_MINISTRAL, None, None),
+    "ministral3_fp8": (_MINISTRAL, _tensor_fp8, published.TENSOR_FP8),
 }
-_DRAFTING = {"deepseek_v3": "model.layers.2.eh_proj.weight", "qwen3_next": "mtp.fc.weight"}
+_DRAFTING = dict.fromkeys(("deepseek_v3", "glm4_moe", "glm4_moe_lite"), "model.layers.2.eh_proj.weight")
+_ZERO_CENTRED = ("qwen3_next", "qwen3_5", "qwen3_5_moe")
+_DRAFTING |= dict.fromkeys(_ZERO_CENTRED, "mtp.fc.weight")
 
 
 # Tests allow this model FP8's rounding of activations. Wrong attention scores stand out from that only if attention
@@ -132,6 +187,8 @@ def _draw(name, shape, zero_centred):
     values = torch.randn(shape, generator=_generator(name))
     if name.endswith("correction_bias"):
         return 0.2 * values - 0.8  # negative, so that masking a group with 0 would show
+    if name.endswith("_proj.bias"):
+        return (0.25 * values).bfloat16()
     if name.endswith(("A_log", "dt_bias")):
         values -= 1.5  # slow decay, so that a lost state would show
     elif len(shape) == 1:
@@ -161,7 +218,7 @@ class Tiny:
     def __init__(self, name, folder, *, salt="", **changes):
         """Weights depend on their names, and on the `salt`."""
         config, quantize, quantization = MODELS[name]
-        self._config = config | changes
+        self._config = merged(config, changes)
         self.folder, self._plain = folder / "published", folder / "plain"
         settings = copy.deepcopy(self._config)
         kind = settings.pop("model_type")
@@ -173,13 +230,17 @@ class Tiny:
             # transformers does not save Kimi under its published names.
             key = key.replace("language_model.model.blocks.", "language_model.model.layers.")
             key = key.replace("model.mm_projector.", "mm_projector.").replace("encoder.patch_embed.", "patch_embed.")
-            weight = _draw(salt + key, shape, kind == "qwen3_next")
+            weight = _draw(salt + key, shape, kind in _ZERO_CENTRED)
             weight *= _GAINS.get(name, {}).get(key.split(".")[-2], 1)
             own, plain[key] = (quantize and quantize(key, weight.float())) or ({key: weight}, weight)
             stored |= own
         if kind in _DRAFTING:
             stored[_DRAFTING[kind]] = torch.zeros(1)
-        _write(self._plain, self._config, plain)
+        # transformers 5.17 ignores rotary_dim.
+        rotary = (
+            {"partial_rotary_factor": settings["rotary_dim"] / settings["head_dim"]} if "rotary_dim" in config else {}
+        )
+        _write(self._plain, self._config | rotary, plain)
         _write(self.folder, self._config | {"quantization_config": quantization, "dtype": "bfloat16"}, stored)
 
     def load(self, dtype=torch.float32, device="cpu", *, sharpened=False):

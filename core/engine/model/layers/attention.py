@@ -1,5 +1,6 @@
 """Grouped-query attention (GQA) over a paged KV cache."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
 
@@ -37,6 +38,7 @@ class Attention(CachedLayer, Sublayer):
     `rope` is None for a layer without position embedding. `scale` multiplies the scores, and is 1/√head_size by
     default. With a sliding `window`, a token attends to that many tokens, its own included. `head_norm` adds a
     QK norm of the same kind as `norm`. With `output_gate`, q_proj has a gate after each head's query.
+    `adjust_qkv` changes this rank's projection in place, before the QK norm and RoPE. Graphs replay it.
     """
 
     spec: PagedAttentionSpec
@@ -60,6 +62,7 @@ class Attention(CachedLayer, Sublayer):
         head_norm: bool = False,
         output_gate: bool = False,
         names: AttentionNames = AttentionNames(),
+        adjust_qkv: Callable[[Tensor, Batch], None] | None = None,
     ) -> None:
         if heads % kv_heads:
             raise EngineError(f"config.json: {kv_heads} KV heads do not divide {heads} heads. Correct either.")
@@ -81,6 +84,7 @@ class Attention(CachedLayer, Sublayer):
         keys = shard(names.k_proj, kv_heads, own_kv)
         values = shard(names.v_proj, kv_heads, own_kv)
         self._qkv_proj = Projection(context, [*queries, keys, values, *gates], norm, bias=qkv_bias)
+        self._adjust_qkv = adjust_qkv
         self._rope = rope
         self._scales = CacheScales(name, "kv", names.k_proj, names.v_proj)
         modules = (names.q_norm, names.k_norm) if head_norm else ()
@@ -124,5 +128,8 @@ class Attention(CachedLayer, Sublayer):
 
     def add_update(self, hidden_states: Tensor, batch: Batch | None, out: Tensor) -> None:
         qkv = self._qkv_proj(hidden_states)
-        attended = self.kernel(qkv, self._weights, self.cache, cast(Batch, batch).for_group(self.cache_group))
+        batch = cast(Batch, batch).for_group(self.cache_group)
+        if self._adjust_qkv:
+            self._adjust_qkv(qkv, batch)
+        attended = self.kernel(qkv, self._weights, self.cache, batch)
         self._o_proj.accumulate(attended, out)

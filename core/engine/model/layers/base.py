@@ -37,6 +37,10 @@ class Context:
         """fp32 for an fp16 model: one that was trained in bf16 grows its residual past fp16's 65,504."""
         return torch.float32 if self.dtype == torch.float16 else self.dtype
 
+    def holds(self, name: str) -> bool:
+        """Whether the checkpoint has a tensor of this name. False for all if there is only a config.json."""
+        return name in self.quantization.held
+
 
 @dataclass(frozen=True)
 class RmsNorm:

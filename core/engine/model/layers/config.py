@@ -19,6 +19,8 @@ class Config:
         levels = (values, values.get("text_config") or {})
         self.values = {key: value for level in levels for key, value in level.items() if value is not None}
         self.values.pop("text_config", None)
+        if values.get("tie_word_embeddings") is True:  # a wrapper ties them, whatever its text model says
+            self.values["tie_word_embeddings"] = True
         self._nulls = {key: None for level in levels for key in level if key not in self.values}
         self.architectures: list[str] = values.get("architectures") or []
 

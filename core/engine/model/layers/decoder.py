@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -25,6 +25,8 @@ Count = Annotated[int, msgspec.Meta(ge=0)]
 MakeSublayer = Callable[[int, str, RmsNorm], Sublayer]
 
 _NO_MARKER = nullcontext()
+# Where publishers and transformers put a text model: alone, in a multimodal wrapper, or saved without its head.
+_TRUNKS = ("model.", "model.language_model.", "language_model.model.", "language_model.", "")
 
 
 class DecoderConfig(msgspec.Struct, kw_only=True):
@@ -89,6 +91,23 @@ class DecoderNames:
     """Set these two if a sublayer's update is normalised before it is added to the residual, as in Gemma."""
 
 
+def _locate(context: Context, names: DecoderNames, prefix: str) -> DecoderNames:
+    """The frame's full names: after `prefix`, unless the checkpoint has them in another of the usual places."""
+    trunk = (prefix + names.embedding, prefix + names.blocks, prefix + names.final_norm)
+    own = max((each for each in _TRUNKS if all(name.startswith(each) for name in trunk)), key=len)
+    embedding, blocks, final_norm = (name.removeprefix(own) for name in trunk)
+    found = next((each for each in (own, *_TRUNKS) if context.holds(f"{each}{final_norm}.weight")), own)
+    if found != own:
+        prefix = "language_model." if found == "language_model.model." else ""
+    return replace(
+        names,
+        embedding=found + embedding,
+        blocks=found + blocks,
+        final_norm=found + final_norm,
+        head=prefix + names.head,
+    )
+
+
 class PredictorNames(NamedTuple):
     """The full names of the parts of a checkpoint's multi-token-prediction layer."""
 
@@ -103,8 +122,8 @@ class Decoder(Model):
     """A pre-norm decoder, with pipeline stages, profiler markers and an optional multi-token-prediction layer.
 
     `attention` and `feed_forward` make a block's sublayers from its index, its name in the checkpoint and the norm
-    before each. The predictor's block has the index after the last. `prefix` goes before all of `names`.
-    `norm_offset` is added to every norm's weight.
+    before each. The predictor's block has the index after the last. `prefix` goes before all of `names`,
+    unless the checkpoint has the text model in another usual place. `norm_offset` is added to every norm's weight.
     """
 
     def __init__(
@@ -137,12 +156,13 @@ class Decoder(Model):
                     sublayer.reduce.set_post_norm(norm(f"{block}.{post_norm}"))
             return first, second
 
+        names = _locate(context, names, prefix)
         self.max_length = max_length
         self.skipped = ("*.rotary_emb.inv_freq", *skipped)
         self.captures_prefill = True
         self.embedding = Embedding(
             context,
-            prefix + names.embedding,
+            names.embedding,
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
             scale=embedding_scale,
@@ -150,16 +170,16 @@ class Decoder(Model):
         self._sublayers: list[tuple[str, Sublayer]] = []
         """Each with its name in profiles."""
         for index in context.parallel.blocks(config.num_hidden_layers):
-            first, second = make_block(index, f"{prefix}{names.blocks}.{index}")
+            first, second = make_block(index, f"{names.blocks}.{index}")
             self._sublayers += [(f"layers.{index}.attention", first), (f"layers.{index}.feed_forward", second)]
         for (_, earlier), (_, later) in pairwise(self._sublayers):
             if not earlier.reduce.folded and (released := later.release_norm()):
                 earlier.reduce.set_next_norm(released)
         self.head = Head(
             context,
-            prefix + names.head,
+            names.head,
             self.embedding,
-            norm=norm(prefix + names.final_norm),
+            norm=norm(names.final_norm),
             tied=config.tie_word_embeddings,
             scale=logits_scale,
         )

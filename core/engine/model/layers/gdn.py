@@ -28,6 +28,8 @@ class GatedDeltaNetNames:
     dt_bias: str = "dt_bias"
     norm: str = "norm"
     out_proj: str = "out_proj"
+    in_projs: tuple[str, str, str, str] | None = None
+    """Set if qkv, z, b and a are four weights, and qkv has all queries, then all keys, then all values."""
 
 
 class GatedDeltaNet(StatefulLayer, Sublayer):
@@ -64,12 +66,6 @@ class GatedDeltaNet(StatefulLayer, Sublayer):
                 for first in (head // count * stride + start + head % count * size for head in heads)
             ]
 
-        keys, values, gates = (own_keys, 1, key_size), (own, group, value_size), (own, group, 1)
-        self._input = Projection(
-            context,
-            regrouped(names.in_proj_qkvz, keys, keys, values, values) + regrouped(names.in_proj_ba, gates, gates),
-            norm,
-        )
         all_keys = key_heads * key_size
         spans = (
             head_rows(own_keys, key_size),
@@ -77,6 +73,16 @@ class GatedDeltaNet(StatefulLayer, Sublayer):
             head_rows(own, value_size, 2 * all_keys),
         )
         shape = (2 * all_keys + value_heads * value_size, 1, taps)
+        if names.in_projs:
+            qkv, z, b, a = (f"{name}.{part}.weight" for part in names.in_projs)
+            inputs = [Stored(qkv, (shape[0], hidden_size), span) for span in spans]
+            inputs.append(Stored(z, (value_heads * value_size, hidden_size), head_rows(own, value_size)))
+            inputs += [Stored(gate, (value_heads, hidden_size), own) for gate in (b, a)]
+        else:
+            keys, values, gates = (own_keys, 1, key_size), (own, group, value_size), (own, group, 1)
+            inputs = regrouped(names.in_proj_qkvz, keys, keys, values, values)
+            inputs += regrouped(names.in_proj_ba, gates, gates)
+        self._input = Projection(context, inputs, norm)
         self._convolution = [Stored(f"{name}.{names.conv1d}.weight", shape, span) for span in spans]
         self._decay = [Stored(f"{name}.{part}", (value_heads,), own) for part in (names.a_log, names.dt_bias)]
         self._norm = RmsNorm(f"{name}.{names.norm}", norm.epsilon)

@@ -45,7 +45,7 @@ class Moe(Layer, Sublayer):
     """residual += the weighted sum of each token's experts, which are gated MLPs on norm(residual).
 
     `expert_size` is config.json's moe_intermediate_size. `stacked` experts are two tensors of
-    [experts, rows, columns] in the checkpoint, and not a module each.
+    [experts, rows, columns] in the checkpoint, and not a module each. The checkpoint's tensors overrule `stacked`.
     """
 
     spec: MoeSpec
@@ -72,7 +72,9 @@ class Moe(Layer, Sublayer):
         slicing = Parallel() if expert_parallel else parallel
         prefix = f"{name}.{names.experts}"
         sizes = (hidden_size, expert_size)
-        if stacked:
+        as_stack = _stacked_weights(slicing, prefix, names.expert, 0, experts, *sizes)
+        as_module = mlp_weights(slicing, f"{prefix}.0", names.expert, *sizes)
+        if _is_stored(context, as_stack[2]) or (stacked and not _is_stored(context, as_module[2])):
             weights = [_stacked_weights(slicing, prefix, names.expert, expert, experts, *sizes) for expert in held]
         else:
             weights = [mlp_weights(slicing, f"{prefix}.{expert}", names.expert, *sizes) for expert in held]
@@ -152,6 +154,12 @@ class _UnfusedExpert:
         if self._gate:
             activations.mul_(self._gate(hidden_states).sigmoid_())
         return activations
+
+
+def _is_stored(context: Context, weight: Stored) -> bool:
+    """Whether the checkpoint has this weight, quantized or not."""
+    tensors = context.quantization.tensors(context.quantization.encoding(weight), weight)
+    return any(context.holds(tensor.name) for tensor in tensors.values())
 
 
 def _stacked_weights(

@@ -39,7 +39,7 @@ def _fp8_encoding(block: list[int] | None, fp8_inputs: bool) -> Fp8:
 
 
 def _fp8(values: Json) -> Rules:
-    require_setting(values, "fmt", None, "e4m3")
+    require_setting(values, "fmt", None, "e4m3", "float8_e4m3fn")
     require_setting(values, "weight_scale_semantics", None)  # GPTQModel's scales have the usual name, but divide
     encoding = _fp8_encoding(values.get("weight_block_size"), fp8_inputs=True)
     return [*ignore_rules(values, "modules_to_not_convert", "ignored_layers"), (every_module, encoding)]

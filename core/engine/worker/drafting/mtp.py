@@ -13,7 +13,7 @@ from engine.spec.drafter import Drafter, DrafterSetup, DraftMethod, DraftPass, O
 
 class MtpMethod(DraftMethod):
     name = "mtp"
-    aliases = ("deepseek_mtp", "qwen3_next_mtp")
+    aliases = ("deepseek_mtp", "qwen3_next_mtp", "qwen3_5_mtp", "glm4_moe_mtp", "glm4_moe_lite_mtp")
     default_num_speculative_tokens = 1
     needs_predictor = True
 

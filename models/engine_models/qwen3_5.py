@@ -1,0 +1,38 @@
+"""Qwen3.5 and later, dense and MoE: Qwen3-Next with a Gated DeltaNet's inputs in four weights. Text only.
+
+For text, the three positions of M-RoPE are equal, which makes it plain RoPE.
+"""
+
+from typing import Literal
+
+from engine.layers import Config, Context, DecoderNames, GatedDeltaNetNames, Model, Rope
+from engine_models.qwen_moe import QwenNextConfig, build_hybrid
+
+_TEXT = "model.language_model"
+_FRAME = DecoderNames(embedding=f"{_TEXT}.embed_tokens", blocks=f"{_TEXT}.layers", final_norm=f"{_TEXT}.norm")
+_DELTA_NET = GatedDeltaNetNames(in_projs=("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"))
+
+
+class Qwen35Config(QwenNextConfig, kw_only=True):
+    # Other values would silently give wrong results.
+    attn_output_gate: Literal[True] = True
+    output_gate_type: Literal["swish", "silu"] = "swish"
+    """The activation of a Gated DeltaNet's output gate."""
+
+
+def _build(config: Config, context: Context) -> Model:
+    config = config.with_defaults(partial_rotary_factor=0.25, head_dim=256)
+    qwen = config.read(Qwen35Config)
+    rope = Rope(config, qwen.head_size)
+    return build_hybrid(qwen, rope, context, _FRAME, _DELTA_NET, skipped=("model.visual.*", "visual.*"))
+
+
+def build_qwen3_5(config: Config, context: Context) -> Model:
+    no_experts = {"num_experts": 0, "num_experts_per_tok": 1, "moe_intermediate_size": 1}
+    return _build(Config(config.values | no_experts), context)
+
+
+def build_qwen3_5_moe(config: Config, context: Context) -> Model:
+    # Every block has experts, and their weights are always renormalised.
+    fixed = {"intermediate_size": 1, "mlp_only_layers": [], "decoder_sparse_step": 1, "norm_topk_prob": True}
+    return _build(Config(config.values | fixed), context)
