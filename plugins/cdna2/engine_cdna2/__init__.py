@@ -60,7 +60,10 @@ plugin = TritonPlugin(
         ),
         latent_prefill=PrefillTile(queries=64, keys=32, warps=4),
         delta=DeltaTile(tokens=64, columns=32, warps=4, step_warps=4),
-        functions=Functions(int4_dot="engine_kernels.triton_helpers:group_sums_dot"),
+        functions=Functions(
+            int4_dot="engine_kernels.triton_helpers:group_sums_dot",
+            fp8_dot="engine_cdna2.triton_fp8:fp8_dot",
+        ),
         cut_bf16=True,
         dot_options={"matrix_instr_nonkdim": 16, "kpack": 2},
     ),

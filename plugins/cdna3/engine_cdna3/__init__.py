@@ -69,7 +69,10 @@ plugin = TritonPlugin(
             MatmulTile(tokens=64, rows=64, depth=128, warps=4, stages=2, programs_per_unit=2),
             MatmulTile(tokens=128, rows=128, depth=128, warps=8, stages=2),
         ),
-        functions=Functions(int4_dot="engine_kernels.triton_helpers:group_sums_dot"),
+        functions=Functions(
+            int4_dot="engine_kernels.triton_helpers:group_sums_dot",
+            fp8_inputs_dot="engine_cdna3.triton_fp8:weights_right_dot",
+        ),
         cut_bf16=True,
         units_per_die=(38, 20),
         dot_options={"matrix_instr_nonkdim": 16, "kpack": 2},

@@ -10,7 +10,7 @@ from engine_kernels.tiles import MatmulTile, Tiles
 _REGISTERS_PER_LANE = 512  # of an NVIDIA warp scheduler, shared among its warps
 _DOTS = "engine_kernels.gemm.triton_dot"
 _CAST_FP8 = "engine_kernels.triton_casts:cast_fp8"
-_FP8_BY_BITS = "engine_kernels.triton_casts:widen_fp8_by_bits"
+_FP8_BY_BITS = "engine_kernels.triton_casts:widen_fp8_once"
 
 
 def make_cards(

@@ -22,11 +22,11 @@ class Functions:
     int4_dot: str | None = None
     """For int4 weights in groups that are multiples of 32 columns, without act-order."""
     fp8_dot: str | None = None
-    """For FP8 weights in such groups, where the activations are not FP8."""
-    mxfp4_dot: str | None = None
-    """For MXFP4 weights in groups of 32."""
+    """For FP8 weights in such groups, where the activations are not FP8. It gets four codes to a 32-bit word."""
+    fp8_inputs_dot: str | None = None
+    """Where they are, for tiles of under 64 tokens: `dot(weights, x)`, which returns weights · xᵀ without any scale."""
     scaled_dot: str | None = None
-    """In its place, for a chip with MXFP4 instructions. The weights stay as they are stored, and take no GEMV.
+    """For MXFP4 weights in groups of 32, on a chip with instructions for them. They stay as stored, and take no GEMV.
 
     If the checkpoint allows it, x is FP8 and acc is None.
     """

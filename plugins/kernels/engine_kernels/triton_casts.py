@@ -18,10 +18,16 @@ def cut_to_bf16(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def tiny_fp8(codes: tl.tensor) -> tl.tensor:
+def tiny_fp8(codes: tl.tensor, one: tl.tensor = 1) -> tl.tensor:
     """FP8 codes as tiny fp32 numbers: e4m3fn's values × 2⁻¹²⁰, which is e4m3fnuz's × 2⁻¹¹⁹."""
     # Extending the sign puts it in the top five bits; the other four belong to the wider exponent.
-    return ((codes.to(tl.int8, bitcast=True).to(tl.int32) << 20) & -0x78100000).to(tl.float32, bitcast=True)
+    return ((codes.to(tl.int8, bitcast=True).to(tl.int32) << 20 * one) & -0x78100000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def split_bytes(words: tl.tensor) -> tl.tensor:
+    """The four bytes of each 32-bit word, side by side."""
+    return tl.interleave(tl.interleave(words, words >> 16), tl.interleave(words >> 8, words >> 24)).to(tl.uint8)
 
 
 @triton.jit
@@ -31,14 +37,24 @@ def cast_fp8(codes: tl.tensor, dtype: tl.constexpr, FNUZ: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def widen_fp8_by_bits(codes: tl.tensor, dtype: tl.constexpr, FNUZ: tl.constexpr) -> tl.tensor:
+def widen_fp8_by_bits(codes: tl.tensor, dtype: tl.constexpr, FNUZ: tl.constexpr, one: tl.tensor = 1) -> tl.tensor:
     """Casts FP8 codes to `dtype`, exactly."""
     if dtype == tl.float16:
-        bits = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 7) & -0x4001
+        bits = (codes.to(tl.int8, bitcast=True).to(tl.int16) << tl.cast(7 * one, tl.int16)) & -0x4001
         return bits.to(tl.float16, bitcast=True) * (128 if FNUZ else 256)
     else:
-        values = tiny_fp8(codes) * 2.0 ** (119 if FNUZ else 120)
+        values = tiny_fp8(codes, one) * 2.0 ** (119 if FNUZ else 120)
         return cut_to_bf16(values) if dtype == tl.bfloat16 else values
+
+
+@triton.jit
+def widen_fp8_once(codes: tl.tensor, dtype: tl.constexpr, FNUZ: tl.constexpr) -> tl.tensor:
+    """The same for a tile that several waves need, with shifts by a distance that the compiler cannot see.
+
+    So it cannot move the cast behind LDS, where each wave would repeat it. Nor does it split a shift in two, where one
+    instruction can also pick the byte and extend its sign (SDWA).
+    """
+    return widen_fp8_by_bits(codes, dtype, FNUZ, tl.minimum(tl.num_programs(2), 1))
 
 
 @triton.jit

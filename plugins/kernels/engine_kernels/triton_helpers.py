@@ -2,20 +2,21 @@
 
 from engine_kernels.gemm.triton_dot import dequantize_dot
 from engine_kernels.gemm.triton_gemv import load_columns, load_run_scales, split_runs
-from engine_kernels.gemm.triton_int4 import group_sums_dot
+from engine_kernels.gemm.triton_int4 import group_sums_dot, halves
 from engine_kernels.gemm.triton_weights import (
     FP16_MAGIC,
     FP16_MAGIC_PAIR,
     MXFP4_FACTOR,
     interleave4,
     load_weights,
+    opaque_one,
     reorder_columns,
     split_pairs,
     unpack_pairs,
     unpack_scales,
     unpack_zero_points,
 )
-from engine_kernels.triton_casts import load_inside, widen_fp8_by_bits
+from engine_kernels.triton_casts import load_inside, split_bytes, widen_fp8_by_bits, widen_fp8_once
 
 __all__ = [
     "FP16_MAGIC",
@@ -23,16 +24,20 @@ __all__ = [
     "MXFP4_FACTOR",
     "dequantize_dot",
     "group_sums_dot",
+    "halves",
     "interleave4",
     "load_columns",
     "load_inside",
     "load_run_scales",
     "load_weights",
+    "opaque_one",
     "reorder_columns",
+    "split_bytes",
     "split_pairs",
     "split_runs",
     "unpack_pairs",
     "unpack_scales",
     "unpack_zero_points",
     "widen_fp8_by_bits",
+    "widen_fp8_once",
 ]

@@ -56,7 +56,11 @@ plugin = TritonPlugin(
         latent_decode=(LatentTile(queries=16, keys=16, depth=64, warps=16, programs_per_unit=2),),
         latent_prefill=PrefillTile(queries=16, keys=16, warps=8),
         delta=DeltaTile(tokens=16, columns=16, warps=8, step_warps=16),
-        functions=Functions(fp16_gemv="engine_rdna2.triton_gemv:dot2_gemv", assembly=("fp16_gemv",)),
+        functions=Functions(
+            int4_dot="engine_rdna2.triton_int4:int4_dot",
+            fp16_gemv="engine_rdna2.triton_gemv:dot2_gemv",
+            assembly=("fp16_gemv",),
+        ),
         cut_bf16=True,
     ),
 )

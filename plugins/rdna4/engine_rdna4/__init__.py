@@ -10,6 +10,7 @@ from engine.plugin import Family
 from engine_kernels import (
     DecodeTile,
     DeltaTile,
+    Functions,
     LatentTile,
     MatmulTile,
     MatvecTile,
@@ -55,6 +56,8 @@ plugin = TritonPlugin(
             MatmulTile(tokens=64, rows=64, depth=128, warps=4, programs_per_unit=2),
             MatmulTile(tokens=128, rows=64, depth=128, warps=8),
         ),
+        # The chip has FP8 casts, but Triton does not use them, and its own cost 27 instructions a value.
+        functions=Functions(widen_fp8="engine_kernels.triton_helpers:widen_fp8_once"),
         cut_bf16=True,
     ),
 )

@@ -59,6 +59,8 @@ class Packing:
     fnuz: bool
     fp8_inputs: bool
     """Whether the dot takes activations in FP8."""
+    fp8_words: bool
+    """Whether it takes FP8 weights four to a word."""
     x_left_from: int
     """From this BLOCK_M on, x is the dot's left operand."""
     functions: Resolved
@@ -282,8 +284,13 @@ def _choose_packing(form: WeightFormat, in_features: int, dtype: torch.dtype, ch
         pack_factor = 2 if scaled_dot else 8
     # A family's own dots may count on 16-bit activations, and on groups of whole 32-column blocks.
     whole_blocks = _has_whole_blocks(scale_run, in_features, dtype)
-    dots = {"int4": own.int4_dot, "fp8": own.fp8_dot, "mxfp4": own.mxfp4_dot} if whole_blocks else {}
-    dot = own.scaled_dot if scaled_dot else dots.get(form.kind)
+    dot = None
+    if scaled_dot:
+        dot = own.scaled_dot
+    elif fp8_inputs:
+        dot = own.fp8_inputs_dot or "engine_kernels.gemm.triton_dot:weights_left_dot"
+    elif whole_blocks:
+        dot = {"int4": own.int4_dot, "fp8": own.fp8_dot}.get(form.kind)
     return Packing(
         kind=form.kind,
         K=in_features,
@@ -298,6 +305,7 @@ def _choose_packing(form: WeightFormat, in_features: int, dtype: torch.dtype, ch
         zero_points=form.zero_points,
         fnuz=(fp8 or fp8_inputs) and chip.fnuz,
         fp8_inputs=fp8_inputs,
+        fp8_words=fp8 and not fp8_inputs and dot is not None,
         x_left_from=64 if form.kind == "dense" or (fp8 and fp8_inputs) else _NEVER,
         functions=chip.resolve(dot=dot, gemv=_own_gemv(chip, dtype, scale_run)),
     )

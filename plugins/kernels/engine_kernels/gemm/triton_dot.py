@@ -80,6 +80,12 @@ def dequantize_dot(
 
 
 @triton.jit
+def weights_left_dot(weights: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """The dot for FP8 weights and FP8 activations."""
+    return tl.dot(weights, x.T)
+
+
+@triton.jit
 def _fp8_scales(scales: tl.tensor, rows: tl.tensor, k: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
     return tl.load(scales + scale_row_offsets(rows, PACKING) + k // PACKING.group_size)
 
@@ -149,7 +155,10 @@ def accumulate(
     BLOCK_M: tl.constexpr = x.shape[0]
     BLOCK_K: tl.constexpr = x.shape[1]
     X_LEFT: tl.constexpr = BLOCK_M >= PACKING.x_left_from
-    weights = load_weights(values + rows[:, None] * PACKING.row_stride, k, PACKING, BLOCK_K, EVEN_K, BLOCK_M < 64)
+    row_ptrs = values + rows[:, None] * PACKING.row_stride
+    if PACKING.fp8_words:
+        row_ptrs = row_ptrs.to(tl.pointer_type(tl.int32), bitcast=True)
+    weights = load_weights(row_ptrs, k, PACKING, BLOCK_K, EVEN_K, BLOCK_M < 64)
     if scales is None and X_LEFT:
         acc = tl.dot(x, weights.T, acc, input_precision="ieee")
     elif scales is None:
@@ -166,7 +175,7 @@ def accumulate(
         if X_LEFT:
             acc += tl.dot(x, weights.T) * (x_scales[:, None] * w_scales[None, :])
         else:
-            acc += tl.dot(weights, x.T) * (w_scales[:, None] * x_scales[None, :])
+            acc += PACKING.functions.dot(weights, x) * (w_scales[:, None] * x_scales[None, :])
     else:
         stored_scales = load_scale_tile(scales, g_idx, rows, k, PACKING, BLOCK_K)
         acc = PACKING.functions.await_dot(PACKING.functions.dot(weights, stored_scales, x, acc, PACKING))

@@ -22,7 +22,7 @@ _MOST_WORDS = tl.constexpr(16)
 
 
 @triton.jit
-def _halves(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def halves(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The left and the right half of the columns. A single column belongs to both."""
     if values.shape[1] == 1:
         return values, values
@@ -44,9 +44,9 @@ def group_sums_dot(
     if x.shape[0] > _MOST_TOKENS:
         return dequantize_dot(words, stored, x, acc, PACKING)
     elif stored.shape[1] > 1 or words.shape[1] > _MOST_WORDS:
-        left_words, right_words = _halves(words)
-        left_stored, right_stored = _halves(stored)
-        left_x, right_x = _halves(x)
+        left_words, right_words = halves(words)
+        left_stored, right_stored = halves(stored)
+        left_x, right_x = halves(x)
         acc = group_sums_dot(left_words, left_stored, left_x, acc, PACKING)
         return group_sums_dot(right_words, right_stored, right_x, acc, PACKING)
     else:

@@ -45,9 +45,10 @@ def load_weights(
     STREAMING: tl.constexpr,
 ) -> tl.tensor:
     """BLOCK_K columns from column k, still packed. STREAMING weights are read once, and should not evict x."""
-    COUNT: tl.constexpr = BLOCK_K // PACKING.pack_factor
-    offsets = tl.multiple_of(k // PACKING.pack_factor, COUNT) + tl.arange(0, COUNT)[None, :]
-    mask = None if EVEN_K else offsets < PACKING.row_stride
+    JOINED: tl.constexpr = 4 if PACKING.kind == "fp8" and row_ptrs.dtype.element_ty == tl.int32 else 1
+    COUNT: tl.constexpr = BLOCK_K // (PACKING.pack_factor * JOINED)
+    offsets = tl.multiple_of(k // (PACKING.pack_factor * JOINED), COUNT) + tl.arange(0, COUNT)[None, :]
+    mask = None if EVEN_K else offsets < PACKING.row_stride // JOINED
     if STREAMING:
         return PACKING.functions.load_streaming(row_ptrs + offsets, mask)
     else:
