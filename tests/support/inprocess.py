@@ -11,9 +11,13 @@ from engine.worker import startup
 
 
 @torch.inference_mode()
+def start_with_self_test(folder, **options):
+    return startup.start(parse_options({"model": str(folder), **options}))
+
+
 def start(folder, **options):
     with mock.patch.object(startup, "self_test"):
-        return startup.start(parse_options({"model": str(folder), **options}))
+        return start_with_self_test(folder, **options)
 
 
 @torch.inference_mode()

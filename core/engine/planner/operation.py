@@ -1,6 +1,6 @@
 """One spec's ranked kernels, and which of them runs each phase."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -51,6 +51,8 @@ class Operation:
     """Those of the refusals that stand for a hook's exception or invalid answer."""
     demoted: set[tuple[str, Phase | None]] = field(default_factory=set)
     """The labels and phases that failed."""
+    collect_fallbacks: Callable[[], None] | None = None
+    """Appends the plugins' fallback kernels to `candidates`. None once it has run."""
     _kernel: Kernel[Any] | None = None
 
     @property
@@ -75,6 +77,14 @@ class Operation:
         return used
 
     @property
+    def captured_by(self) -> Candidate | None:
+        """The kernel in use that takes the whole of a captured prefill, whose rows only the device can tell apart."""
+        if not all(each.kernel.captures_prefill for each in self.in_use):
+            return None
+        able = (each for each in self.in_use if self._serves(each, "decode") and self._serves(each, "prefill"))
+        return next(able, None)
+
+    @property
     def kernel(self) -> Kernel[Any]:
         """What its layers call."""
         if self._kernel is None:
@@ -82,7 +92,8 @@ class Operation:
                 self._kernel = self.chosen.kernel
             else:
                 kernels = {phase: each.kernel for phase, each in self.assignment.items() if phase}
-                self._kernel = PhasedKernel(kernels, self.op.token_arguments)
+                captured_as = self.in_use[self.captured_by][0] if self.captured_by else None
+                self._kernel = PhasedKernel(kernels, self.op.token_arguments, captured_as)
         return self._kernel
 
     @property
@@ -108,7 +119,25 @@ class Operation:
         """Stops using a kernel for one phase. Without a phase, for all."""
         self.demoted.update((label, each) for each in ([phase] if phase else self.phases))
         self.refusals.append(Refusal(f"{label} for {phase}" if phase else label, reason))
+        self._add_fallbacks()
         self._kernel = None
+
+    def find(self, label: str) -> Candidate | None:
+        """The candidate with this label, which may be a fallback kernel."""
+        if all(each.label != label for each in self.candidates):
+            self._add_fallbacks()
+        return next((each for each in self.candidates if each.label == label), None)
+
+    def can_run(self, label: str, phase: Phase | None) -> bool:
+        candidate = self.find(label)
+        return candidate is not None and self._serves(candidate, phase)
+
+    def _add_fallbacks(self) -> None:
+        if collect := self.collect_fallbacks:
+            self.collect_fallbacks = None
+            collect()
+            self.candidates.sort(key=lambda each: -each.kernel.priority)
+            self._kernel = None
 
     def replace_kernels(self, kernels: Sequence[Kernel[Any]]) -> None:
         """Puts a stand-in in the place of each candidate's kernel."""

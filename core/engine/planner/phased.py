@@ -19,10 +19,13 @@ class PhasedKernel(Kernel[Any]):
 
     name = "phases"
 
-    def __init__(self, kernels: Mapping[Phase, Any], token_arguments: int) -> None:
+    def __init__(self, kernels: Mapping[Phase, Any], token_arguments: int, captured_as: Phase | None) -> None:
+        """`captured_as` is the phase whose kernel takes all rows of a captured prefill, if one can."""
         super().__init__(kernels["decode"].spec)
         self._kernels = kernels
         self._token_arguments = token_arguments
+        self._captured_as = captured_as
+        self.captures_prefill = captured_as is not None
         self.layout = kernels["decode"].layout
         self.capturable = all(kernel.capturable for kernel in kernels.values())
         self.rounds_inputs = any(kernel.rounds_inputs for kernel in kernels.values())
@@ -37,6 +40,8 @@ class PhasedKernel(Kernel[Any]):
         *given, batch = arguments
         if batch.drafts:
             return self._run("verify", given, batch)
+        if batch.counts is not None and self._captured_as:
+            return self._run(self._captured_as, given, batch)
         if batch.num_decodes == len(batch.positions):
             return self._run("decode", given, batch)
         if not batch.num_decodes:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from engine.planner.operation import Candidate, Operation
@@ -24,11 +25,17 @@ def rank(
     if cache := op.cache(spec):
         owners = dict.fromkeys([*plugins, registry.plugins[REFERENCE]])
         layouts = _ask(operation, list(owners), "engine_kv_layout", KVLayout, target=target, spec=cache)
-    for layout_plugin, layout in layouts:
-        arguments = {"target": target, "spec": spec, "layout": layout}
-        for hook in dict.fromkeys([op.hook, "engine_kernel"]):
+
+    def collect(hook: str) -> None:
+        for layout_plugin, layout in layouts:
+            arguments = {"target": target, "spec": spec, "layout": layout}
             for plugin, kernel in _ask(operation, plugins, hook, op.kernel_type, **arguments):
                 _admit(operation, Candidate(plugin, kernel, layout_plugin=layout_plugin))
+
+    for hook in dict.fromkeys([op.hook, "engine_kernel"]):
+        collect(hook)
+    operation.collect_fallbacks = partial(collect, "engine_fallback_kernel")
+    for layout_plugin, layout in layouts:
         operation.candidates.append(Candidate(REFERENCE, _reference(operation, layout, registry), False, layout_plugin))
     operation.candidates.sort(key=lambda candidate: (-candidate.kernel.priority, candidate.label))
     _add_tuned(operation, tuned or Tuned.load(target, registry))

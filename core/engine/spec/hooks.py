@@ -85,6 +85,11 @@ def engine_kernel(target: Target, spec: Spec, layout: KVLayout | None) -> Answer
 
 
 @_hookspec
+def engine_fallback_kernel(target: Target, spec: Spec, layout: KVLayout | None) -> Answer[Kernel[Any]]:
+    """As `engine_kernel`, but asked only once one of the spec's kernels has been demoted."""
+
+
+@_hookspec
 def engine_kv_layout(target: Target, spec: CacheSpec) -> Answer[KVLayout]:
     """Layouts for a layer's cache. Each is offered to `engine_attention`, and is chosen with its reader."""
 

@@ -34,6 +34,8 @@ class Op(ABC, Generic[S]):
     """A hook that is asked for its kernels, besides `engine_kernel`."""
     token_arguments: ClassVar[int] = 1
     """How many of a call's first arguments have a row for each token."""
+    long_context: ClassVar[int] = 0
+    """The longest context that `compare_at_scale` needs. 0: it has none."""
 
     @abstractmethod
     def reference(self, spec: S, layout: Any) -> Kernel[S]:
@@ -68,6 +70,9 @@ class Op(ABC, Generic[S]):
         expected = self.example(reference, tokens, Random(device))()
         got = self.example(kernel, tokens, Random(device))()
         require_close("result", got, expected, getattr(kernel.spec, "dtype", expected.dtype), kernel.tolerance)
+
+    def compare_at_scale(self, kernel: Any, phases: Sequence[Phase], context: int, device: torch.device) -> None:
+        """As `compare`, with a context of this length in a large cache. An interpreted kernel is spared it."""
 
     def timed_calls(self, kernel: Any, tokens: int, random: Random) -> Sequence[Callable[[], object]]:
         """The calls that `engine tune` times. Several, on other weights, keep those out of the GPU's caches."""

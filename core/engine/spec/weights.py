@@ -12,7 +12,6 @@ from torch import Tensor
 from engine.utils.errors import EngineError
 
 _BASE_KINDS = ("dense", "fp8", "int4", "mxfp4")
-_E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _E8M0_BIAS = 127
 
 
@@ -202,7 +201,10 @@ class _Mxfp4(_BaseKind):
     code_std = 3.0
 
     def dequantize(self, matrix: Matrix, form: WeightFormat) -> Tensor:
-        table = torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=matrix.values.device)
+        # Computed on the device, because a graph cannot capture a copy from the host.
+        halves = torch.arange(8, device=matrix.values.device) / 2
+        sizes = halves.maximum(2 * halves - 2).maximum(4 * halves - 8)  # e2m1: 0, 0.5, 1, 1.5, 2, 3, 4, 6
+        table = torch.cat([sizes, -sizes])
         return table[_nibbles(matrix.values).int()] * (matrix.expand(matrix.scales, form) - _E8M0_BIAS).exp2()
 
 

@@ -29,8 +29,11 @@ from engine.plugin import (
 )
 from engine_kernels.attention.layout import HeadMajor
 from engine_kernels.chip import Chip
+from engine_kernels.portable import portable_tiles
 from engine_kernels.tiles import Tiles
 from engine_kernels.toolchain import TritonToolchain
+
+_PORTABLE_PRIORITY = 10
 
 
 class TritonPlugin:
@@ -98,6 +101,23 @@ class TritonPlugin:
         from engine_kernels.reduce.kernel import Reduce
 
         return Reduce(spec) if isinstance(spec, ReduceSpec) else None
+
+    @hookimpl
+    def engine_fallback_kernel(self, target: Target, spec: Spec, layout: KVLayout | None) -> Kernel[Any] | None:
+        """The shared kernel with portable tiles, without what a subclass puts in its place."""
+        portable = TritonPlugin(self.family, portable_tiles(self.tiles))
+        kernel: Kernel[Any] | Refusal | None
+        if isinstance(spec, LinearSpec):
+            kernel = portable.engine_quantization(target, spec)
+        elif isinstance(spec, MoeSpec):
+            kernel = portable.engine_moe(target, spec)
+        else:
+            kernel = portable.engine_attention(target, spec, layout)
+        if not isinstance(kernel, Kernel):
+            return None
+        kernel.name = f"portable {kernel.name}"
+        kernel.priority = _PORTABLE_PRIORITY
+        return kernel
 
 
 def _unknown(name: str, *formats: WeightFormat) -> Refusal | None:

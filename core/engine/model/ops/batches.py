@@ -87,6 +87,12 @@ def make_timed(tokens: int, page_size: int, device: torch.device) -> Batch:
     return make_batch([Span(req_index, TIMED_CONTEXT, tokens) for req_index in range(rows)], page_size, device)
 
 
+def with_blocks_moved(batch: Batch, blocks: int, page_size: int) -> Batch:
+    """The same batch, so many blocks further into the cache."""
+    slot_mapping = torch.where(batch.slot_mapping < 0, batch.slot_mapping, batch.slot_mapping + blocks * page_size)
+    return dataclasses.replace(batch, slot_mapping=slot_mapping, block_table=batch.block_table + blocks)
+
+
 def without_padding(results: Tensor, batch: Batch) -> Tensor:
     """The results for the batch's real tokens. Raises MismatchError if the others break the contract."""
     if len(results) != len(batch.positions):

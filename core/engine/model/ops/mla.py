@@ -21,6 +21,7 @@ class LatentAttentionOp(PagedOp[LatentAttentionSpec]):
     spec_type = LatentAttentionSpec
     kernel_type = LatentAttentionKernel
     token_arguments = 2
+    long_context = 140_000  # a prefill expands the keys of 8 heads or more in several passes
 
     def reference(self, spec: LatentAttentionSpec, layout: KVLayout) -> LatentAttention:
         return LatentAttention(spec, layout)

@@ -22,13 +22,17 @@ Rows = Sequence[tuple[int, int]]
 
 _NAN_BYTES = {torch.float8_e4m3fn: 0x7F, torch.float8_e4m3fnuz: 0x80}
 _FP8_STEP = 0.13
+_ERROR_PER_KEY = 2**-26  # of a long sum in fp32, which matrix instructions may truncate at every step
 _DECODES = [(0, 1), (16, 1), (290, 1)]
+_INT32_END = 2**31
+_FAR_SHARE = 8  # of a GPU's memory; no layer of a real model has a larger cache
 
 
 class PagedOp(Op[S]):
     """An attention whose spec has `cache`, `dtype` and `drafts`. A subclass only binds its weights and inputs."""
 
     hook = "engine_attention"
+    long_context = 20_000  # enough for the most splits that a row can have
 
     @abstractmethod
     def bind(self, kernel: Any, tokens: int, positions: int, random: Random) -> Call:
@@ -66,6 +70,24 @@ class PagedOp(Op[S]):
         else:
             on([*_DECODES, *((cached, 1) for cached in far)], padding=1)
 
+    def compare_at_scale(self, kernel: Any, phases: Sequence[Phase], context: int, device: torch.device) -> None:
+        """One long row, whose blocks lie beyond 2 GiB. On a large GPU they also lie beyond 2³¹ elements."""
+        spec = kernel.spec
+        memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+        offset = min(max(memory // _FAR_SHARE, _INT32_END), _INT32_END * spec.cache.dtype.itemsize)
+        most_blocks = (_INT32_END - context) // spec.cache.page_size - 1  # slots are int32
+        first_block = min(-(-offset // kernel.layout.page_bytes), most_blocks)
+        new = {"decode": 1, "prefill": 37, "verify": 1 + spec.drafts}[phases[0]]
+        if context <= new:
+            return
+        on = partial(self.compare_rows, kernel, [(context - new, new)], device, first_block=first_block)
+        try:
+            on(verifying=phases[0] == "verify")
+            if phases[0] == "decode":
+                on(padding=7)  # a kernel may merge the splits of a few rows in another way
+        except MismatchError as error:
+            raise MismatchError(f"at a context of {context}, in blocks beyond 2 GiB, {error}") from None
+
     def compare_rows(
         self,
         kernel: Any,
@@ -75,8 +97,12 @@ class PagedOp(Op[S]):
         *,
         verifying: bool = False,
         captured: bool = False,
+        first_block: int = 0,
     ) -> None:
-        """Compares the result and the cache with the reference's. `rows` gives each one's cached and new tokens."""
+        """Compares the result and the cache with the reference's. `rows` gives each one's cached and new tokens.
+
+        The kernel's cache has `first_block` unused blocks before theirs.
+        """
         spec, cache_spec = kernel.spec, kernel.spec.cache
         page_size = cache_spec.page_size
         spans = [Span(len(rows) - 1 - row, cached, new) for row, (cached, new) in enumerate(rows)]
@@ -90,23 +116,27 @@ class PagedOp(Op[S]):
         every = torch.arange(batch.block_table.numel() * page_size, device=device)
         others = every[~torch.isin(every, written)]
 
-        def run(attention: Any, own: Batch) -> tuple[Tensor, Tensor, bool]:
-            random, layout = Random(device), attention.layout
-            cache = layout.allocate(batch.block_table.numel(), device)
+        def run(attention: Any, own: Batch, skipped: int = 0) -> tuple[Tensor, Tensor, bool]:
+            random, layout, shift = Random(device), attention.layout, skipped * page_size
+            cache = layout.allocate(skipped + batch.block_table.numel(), device)
             if not isinstance(cache, Tensor):
                 raise MismatchError(f"its layout's `allocate` returned {type(cache).__name__}, not one tensor")
-            cache.fill_(torch.nan if cache.is_floating_point() else _NAN_BYTES.get(cache_spec.dtype, -1))
-            layout.write(cache, old, random(len(old), cache_spec.vectors, cache_spec.size).to(cache_spec.dtype))
-            before = layout.read(cache, others).float()
+            if skipped:  # the cache is not filled, since host memory that is never touched costs nothing
+                own = batches.with_blocks_moved(own, skipped, page_size)
+            else:
+                cache.fill_(torch.nan if cache.is_floating_point() else _NAN_BYTES.get(cache_spec.dtype, -1))
+            layout.write(cache, old + shift, random(len(old), cache_spec.vectors, cache_spec.size).to(cache_spec.dtype))
+            before = layout.read(cache, others + shift).float()
             call = self.bind(attention, len(given.positions), max(map(sum, rows)), random)
             result = batches.without_padding(call(cache, own), own)
-            kept = torch.allclose(layout.read(cache, others).float(), before, rtol=0, atol=0, equal_nan=True)
-            return result, layout.read(cache, written).float(), kept
+            kept = torch.allclose(layout.read(cache, others + shift).float(), before, rtol=0, atol=0, equal_nan=True)
+            return result, layout.read(cache, written + shift).float(), kept
 
         expected, expected_cache, _ = run(self.reference(spec, TokenMajor(cache_spec)), batch)
-        got, got_cache, kept = run(kernel, given)
+        got, got_cache, kept = run(kernel, given, first_block)
         lossy = kernel.layout.tolerance
-        allowed = max(FP8_ERROR * cache_spec.quantized, kernel.tolerance, lossy)
+        summing = max(map(sum, rows)) * _ERROR_PER_KEY
+        allowed = max(FP8_ERROR * cache_spec.quantized, kernel.tolerance, lossy, summing)
         require_close("result", got, expected, spec.dtype, allowed)
         require_close("cache", got_cache, expected_cache, spec.dtype, max(_FP8_STEP * cache_spec.quantized, lossy))
         if not kept:

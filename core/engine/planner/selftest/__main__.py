@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import torch
 
+from engine.planner.operation import Operation
 from engine.planner.ranking import rank
 from engine.planner.selftest.checks import checks_for
 from engine.planner.selftest.timing import time_calls
@@ -26,6 +27,20 @@ def _compile_only(plugin: Plugin, target: Target) -> list[Build]:
     return plugin.toolchain.compile_only(target) if plugin.toolchain else []
 
 
+@functools.cache
+def _registry() -> Registry:
+    return Registry.load()
+
+
+@functools.cache
+def _rank(spec: Spec, target: Target, name: str) -> Operation:
+    """The spec's kernels, without those of the families that cannot matter to this plugin's."""
+    plugins = _registry().plugins
+    own = plugins[name]
+    asked = [each for each in plugins.values() if each is own or not (each.family and own.family)]
+    return rank(spec, target, asked, _registry())
+
+
 def _compare(trial: Trial, op: Op[Any], kernel: Kernel[Any], device: torch.device) -> None:
     if trial.phases is not None:
         op.compare(kernel, trial.tokens, trial.phases, device)
@@ -42,6 +57,8 @@ def _try(trial: Trial, plugin: Plugin, op: Op[Any], kernel: Kernel[Any], device:
         return Verdict(seconds=time_calls(op.timed_calls(kernel, trial.tokens, Random(device))))
     if trial.task == "compare":
         _compare(trial, op, kernel, device)
+        if trial.context and not (plugin.toolchain and plugin.toolchain.interpreted):  # or it would take hours
+            op.compare_at_scale(kernel, trial.phases or (), trial.context, device)
         return Verdict()
     builds = _compile_only(plugin, trial.target)
     known = len(builds)
@@ -58,31 +75,34 @@ def _is_short_of_memory(device: torch.device) -> bool:
         return False
 
 
-def _judge(trial: Trial, registry: Registry) -> Verdict:
+def _judge(trial: Trial) -> Verdict:
     device = torch.device(trial.device)
     try:
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        spec = cast(Spec, registry.decode_spec(trial.spec))
-        operation = rank(spec, trial.target, list(registry.plugins.values()), registry)
-        named = [each for each in operation.candidates if each.label == trial.label]
-        kernel = named[0].kernel.with_tuning(dict(trial.choices)) if trial.choices else named[0].kernel
-        return _try(trial, registry.plugins[named[0].plugin], operation.op, kernel, device)
+        spec = cast(Spec, _registry().decode_spec(trial.spec))
+        operation = _rank(spec, trial.target, trial.label.partition("/")[0])
+        if (named := operation.find(trial.label)) is None:
+            return Verdict("its plugin did not offer it in another process", lasting=False, harmless=True)
+        kernel = named.kernel.with_tuning(dict(trial.choices)) if trial.choices else named.kernel
+        return _try(trial, _registry().plugins[named.plugin], operation.op, kernel, device)
     except MismatchError as error:
         return Verdict(str(error))
     except Exception as error:
-        passing = isinstance(error, OSError | MemoryError | torch.OutOfMemoryError) or _is_short_of_memory(device)
+        crowded = isinstance(error, MemoryError | torch.OutOfMemoryError) or _is_short_of_memory(device)
+        lasting = not (crowded or isinstance(error, OSError))
         unlaunched = type(error).__name__ == "OutOfResources"
-        return Verdict(f"it raised {type(error).__name__}: {last_line(error)}", not passing, harmless=unlaunched)
+        failure = f"it raised {type(error).__name__}: {last_line(error)}"
+        return Verdict(failure, lasting, harmless=unlaunched, crowded=crowded)
     finally:
         torch.cuda.empty_cache()
 
 
 def main() -> None:
-    channel, registry = connect_to_parent(Trial), Registry.load()
+    channel = connect_to_parent(Trial)
     with contextlib.suppress(EOFError, BrokenPipeError), torch.inference_mode():
         while True:
-            channel.send(_judge(channel.receive(), registry))
+            channel.send(_judge(channel.receive()))
 
 
 main()

@@ -1,7 +1,6 @@
 """Hands trials to child processes, and replaces those that a kernel has damaged."""
 
 import contextlib
-import os
 import queue
 import signal
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from engine.planner.selftest.verdicts import Trial, Verdict
+from engine.utils.cpus import usable_cpus
 from engine.utils.process import Child
 
 _PATIENCE_SECONDS = 300  # for one compile and launch; the interpreter gets as long as it needs
@@ -18,7 +18,7 @@ _CHILD_BYTES = 2 * 2**30  # a process's own share of the GPU, before any weights
 
 
 def count_children(device: torch.device, bytes_each: int = 0, *, neighbours: int = 1, sharers: int = 1) -> int:
-    count = min(len(os.sched_getaffinity(0)) // neighbours, _MOST_CHILDREN)
+    count = min(usable_cpus() // neighbours, _MOST_CHILDREN)
     if device.type == "cuda":
         count = min(count, torch.cuda.mem_get_info(device)[0] // sharers // (_CHILD_BYTES + bytes_each))
     return max(count, 1)
@@ -31,9 +31,10 @@ class Pool(contextlib.AbstractContextManager["Pool"]):
 
     def run(self, trials: Sequence[Trial], *, alone: bool = False) -> Iterator[Verdict]:
         with ThreadPoolExecutor(1 if alone else self._size) as threads:
-            yield from threads.map(self._attempt, trials)
+            yield from threads.map(self.attempt, trials)
 
-    def _attempt(self, trial: Trial) -> Verdict:
+    def attempt(self, trial: Trial) -> Verdict:
+        """Runs one trial, in an idle child or a new one. Several threads may call it."""
         try:
             child = self._idle.get_nowait()
         except queue.Empty:
