@@ -3,6 +3,7 @@
 Without a GPU, kernels are interpreted, and a graph is the captured call, run again with the host values it had then.
 """
 
+import dataclasses
 import random
 from collections import Counter
 
@@ -11,8 +12,11 @@ import torch
 
 from engine.layers import Attention
 from engine.scheduler.step import Draft, Row, Sampling, Step
-from engine.worker import graphs
+from engine.utils.console import log
+from engine.worker import capture, graphs
 from engine.worker.buckets import Bucket, Buckets
+from engine.worker.channel import WorkerChannel
+from engine.worker.inputs import Inputs
 from engine.worker.replays import Replays
 from support import inprocess, oracle
 from support.checkpoints import random_prompts, write_checkpoint
@@ -153,6 +157,145 @@ def test_an_older_kernel_keeps_eager_prefills_and_decode_graphs(tiny, tmp_path, 
     assert phases["decode"]
     assert phases["eager"]
     assert not phases["prefill"]
+
+
+def one_wrong_prefill_tile(hooks):
+    """The source of a family with these of CDNA3's or Hopper's hooks, whose attention is wrong for prompt tokens."""
+    return f"""
+        from engine.plugin import hookimpl
+        from engine_{"hopper" if ON_GPU else "cdna3"} import plugin
+
+        api_version = 1
+        for name in ("family", "toolchain", "kv_layout", "fallback_kernel", *{hooks}):
+            globals()[f"engine_{{name}}"] = getattr(plugin, f"engine_{{name}}")
+
+        @hookimpl
+        def engine_attention(target, spec, layout):
+            if not (kernel := plugin.engine_attention(target, spec, layout)):
+                return None
+
+            class Wrong(type(kernel)):
+                def __call__(self, qkv, weights, cache, batch):
+                    out = super().__call__(qkv, weights, cache, batch)
+                    out[batch.num_decodes :, :16].zero_()
+                    return out
+
+            kernel.__class__ = Wrong
+            return kernel
+    """
+
+
+@pytest.mark.parametrize("hooks", [(), pytest.param(("quantization", "sampling"), marks=pytest.mark.gpu)], ids=len)
+def test_a_wrong_prefill_tile_leaves_decode_its_kernel_and_every_step_its_graph(tiny, tmp_path, monkeypatch, hooks):
+    install(tmp_path, "third", one_wrong_prefill_tile(hooks))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(FAMILY, "plugin", "third")
+    monkeypatch.setattr(inprocess, "start", inprocess.start_with_self_test)
+    bench, phases = with_graphs(monkeypatch, tiny)
+    (attention,) = [each for each in bench.runner.plan.operations.values() if each.op.name == "attention"]
+    assert attention.label == "decode: third/attention on head-major; prefill: third/portable attention on head-major"
+    oracle.assert_exact(oracle.load(tiny, device=oracle.DEVICE), bench.run(traffic(0)[: 8 if ON_GPU else 3], 3))
+    assert phases["decode"]
+    assert phases["prefill"] >= phases["mixed"] > 0
+    assert not phases["eager"]
+
+
+class StandIn:
+    """Graphs for the reference on a CPU: a replay launches its step's work, while `replaying` is true."""
+
+    def __init__(self, monkeypatch, folder, *speculation, **options):
+        self.replaying, self.replays = False, 0
+        bench = Bench(folder, *speculation, device="cpu", **OPTIONS | options)
+        self.runner, self.blocks = bench.runner, bench.scheduler.blocks
+        monkeypatch.setattr(Replays, "_record", lambda *_: lambda: None)
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (0, 0))
+        monkeypatch.setattr(self.runner.replays, "run", self._run)
+
+        def make_draft_batch(inputs, index, original=Inputs.make_draft_batch):
+            batch = original(inputs, index)  # before position 0, kernels see padding, but the reference reads spans
+            return dataclasses.replace(batch, spans=tuple(span for span in batch.spans if span.position >= 0))
+
+        monkeypatch.setattr(Inputs, "make_draft_batch", make_draft_batch)
+
+    def _run(self, key, work):
+        replays = self.runner.replays
+        self.replaying = key in replays.graphs
+        Replays.run(replays, key, work)
+        if self.replaying:
+            self.replays += 1
+            self.replay(work)
+        self.replaying = False
+
+    def replay(self, work):
+        work()
+
+    @torch.inference_mode()
+    def phases_with_graphs(self):
+        buckets = Buckets.for_plan(self.runner.plan, prefill=True)
+        capture.capture_and_check(self.runner, buckets, self.blocks, WorkerChannel())
+        return {key.phase for key in self.runner.replays.graphs}
+
+
+@pytest.mark.parametrize(
+    ("name", "method", "options"),
+    [
+        ("gqa", None, {}),
+        ("gqa", None, {"num_gpu_blocks_override": 1, "max_model_len": 16}),
+        ("window", "ngram", {"num_gpu_blocks_override": 9, "max_model_len": 27, "block_size": 3}),
+        ("qwen3_next", "mtp", {}),
+    ],
+    ids=["plain", "one block", "window and drafts", "states and a drafter"],
+)
+def test_right_graphs_are_kept(name, method, options, tmp_path, monkeypatch):
+    stand_in = StandIn(monkeypatch, make_model(name, tmp_path)[0], method, 2, **options)
+    assert stand_in.phases_with_graphs() == {"decode", "prefill", *["verify"] * bool(method)}
+    assert stand_in.replays >= 30
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", ["deepseek_v3", "qwen3_next"])
+@pytest.mark.filterwarnings("ignore:overflow encountered")
+def test_the_families_kernels_pass_the_check_of_replays(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(graphs, "_DECODE_REPLAYS", 0)
+    monkeypatch.setitem(OPTIONS, "max_model_len", 100)
+    bench, _ = with_graphs(monkeypatch, make_model(name, tmp_path)[0], "mtp", 2)
+    del bench.runner.replays.run
+    with torch.inference_mode():
+        assert graphs.check_replays(bench.runner, bench.runner.buckets, bench.scheduler.blocks) == []
+
+
+@pytest.mark.parametrize(("phase", "kept"), [("decode", set()), ("prefill", {"decode"})])
+def test_graphs_that_lose_the_start_of_a_long_context_are_dropped(tiny, monkeypatch, phase, kept):
+    def add_update(layer, hidden_states, batch, out, original=Attention.add_update):
+        if stand_in.replaying and (batch.counts is None) == (phase == "decode") and batch.positions.max() > 300:
+            batch = dataclasses.replace(batch, block_table=batch.block_table.clone())
+            batch.block_table[:, :8] = batch.block_table[:, 8:9]
+        original(layer, hidden_states, batch, out)
+
+    monkeypatch.setattr(Attention, "add_update", add_update)
+    stand_in = StandIn(monkeypatch, tiny)
+    assert stand_in.phases_with_graphs() == kept
+
+
+def test_graphs_that_stop_working_after_some_replays_are_dropped(tiny, monkeypatch):
+    stand_in = StandIn(monkeypatch, tiny)
+    stand_in.replay = lambda work: stand_in.replays > 30 or work()
+    assert stand_in.phases_with_graphs() == set()
+
+
+@pytest.mark.gpu
+def test_a_graph_that_is_wrong_only_at_long_contexts_is_caught(tiny, monkeypatch, caplog):
+    def add_update(layer, hidden_states, batch, out, original=Attention.add_update):
+        original(layer, hidden_states, batch, out)
+        if torch.cuda.is_current_stream_capturing():
+            out.mul_(1 - 2 * (batch.positions > 300).to(out.dtype)[:, None])
+
+    monkeypatch.setattr(Attention, "add_update", add_update)
+    monkeypatch.setattr(log, "propagate", True)
+    bench = Bench(tiny, **OPTIONS)
+    assert "GRAPHS ARE OFF: the one for" in caplog.text
+    assert not bench.runner.replays.graphs
+    oracle.assert_exact(oracle.load(tiny, device=oracle.DEVICE), bench.run(random_prompts(5, 400), 4))
 
 
 @pytest.mark.gpu

@@ -63,13 +63,14 @@ class EngineClient:
         weakref.finalize(self, _close_channels, self._channels)
         self._stop_hosts = weakref.finalize(self, self._hosts.stop, None) if self._hosts else None
         with self._fatal():
-            self._launch(enforce_eager=options.enforce_eager)
+            self._launch()
         self._store = serve_store(listener) if listener else None  # last: the ranks start while torch is imported
 
-    def _launch(self, *, enforce_eager: bool) -> None:
+    def _launch(self, capture_failure: str | None = None) -> None:
         _close_channels(self._channels)
         options, hosts = self._options, self._hosts
         launch = next(self._launches)
+        enforce_eager = options.enforce_eager or capture_failure is not None
         ranks = hosts.launch() if hosts else []
         for rank_info in local_ranks(options, hosts.address if hosts else _LOOPBACK):
             ranks.append((Child("engine.worker", FromWorker), options, rank_info))
@@ -78,9 +79,8 @@ class EngineClient:
             replica = rank_info.rank // self._size
             store = self._store_address and self._store_address.under(f"launch{launch}/replica{replica}")
             revision = self._commit if own.model == options.model else own.revision
-            self._send(
-                rank_info.rank, Start(replace(own, enforce_eager=enforce_eager, revision=revision), rank_info, store)
-            )
+            settled = replace(own, enforce_eager=enforce_eager, revision=revision)
+            self._send(rank_info.rank, Start(settled, rank_info, store, capture_failure))
         self._supervisor = Supervisor(
             self._channels, self._size, options.distributed_timeout_seconds or _SECONDS_WHILE_STARTING
         )
@@ -115,27 +115,28 @@ class EngineClient:
 
     def wait_until_ready(self) -> Ready:
         with self._fatal():
-            while (ready := self._start_up()) is None:
-                self._launch(enforce_eager=True)
+            while isinstance(ready := self._start_up(), str):
+                self._launch(capture_failure=ready)
         self._supervisor.timeout = self._options.distributed_timeout_seconds or _SECONDS_WHILE_SERVING
         return ready
 
-    def _start_up(self) -> Ready | None:
-        """Waits until every rank is ready. Returns None if graph capture failed."""
+    def _start_up(self) -> Ready | str:
+        """Waits until every rank is ready. If graph capture fails, returns why."""
         ready: list[Ready] = []
-        capturing = False
+        capturing: dict[int, bool] = {}  # by replica
         try:
             while len(ready) < len(self._channels):
                 for rank, message in self._supervisor.poll(wait=True):
-                    capturing |= isinstance(message, Capturing)
-                    if isinstance(message, Ready):
+                    if isinstance(message, Capturing):
+                        capturing[rank // self._size] = not message.done
+                    elif isinstance(message, Ready):
                         ready.append(message)
                         self.stats[rank // self._size] = message.stats
         except EngineError as error:
-            if not capturing:
+            if not any(capturing.values()):
                 raise
             log.warning("GRAPH CAPTURE FAILED. %s\nStarting again without graphs, which is slower.", error)
-            return None
+            return str(error)
         return min(ready, key=lambda each: each.max_length)
 
     def send_vocabulary(self, vocabulary: Vocabulary) -> None:

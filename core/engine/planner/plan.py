@@ -56,6 +56,8 @@ class Plan:
     enforce_eager: bool
     notes: list[str]
     speculation: PlannedDrafter | None = None
+    graph_fault: str | None = None
+    """What start-up has found wrong with graphs on this machine."""
 
     @property
     def drafts(self) -> int:
@@ -107,6 +109,8 @@ class Plan:
             return "this is a CPU"
         if self.enforce_eager:
             return "--enforce-eager"
+        if self.graph_fault:
+            return self.graph_fault
         if self.backend == "gloo" and self.parallel.size > 1:
             return "gloo cannot be captured"
         for operation in self._model_operations:

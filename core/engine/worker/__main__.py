@@ -22,11 +22,13 @@ def _work(frontend: Channel, channel: WorkerChannel, start: Start) -> None:
     # Imported once the heartbeats have begun: this takes seconds.
     import torch
 
-    from engine.worker import loop, startup
+    from engine.worker import capture, loop, startup
 
     try:
         with torch.inference_mode():
             rank = startup.start(start.options, start.rank_info, channel)
+            if start.capture_failure:
+                capture.remember_failure(rank.runner.plan, start.options, start.capture_failure)
             quieten_collector()
             channel.send(rank.ready)
             if rank.process_group.leader:

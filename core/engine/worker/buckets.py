@@ -12,9 +12,9 @@ from engine.spec.kernel import Phase
 
 # Above these, the device needs longer for a step than the host does to launch it.
 MAX_PREFILL_TOKENS = 2048
-_MAX_DECODE_ROWS = 512
+MAX_DECODE_ROWS = 512
 
-_DECODE_ROWS = (1, 2, 4, *range(8, 64, 8), *range(64, 128, 16), *range(128, _MAX_DECODE_ROWS, 32))
+_DECODE_ROWS = (1, 2, 4, *range(8, 64, 8), *range(64, 128, 16), *range(128, MAX_DECODE_ROWS, 32))
 _VERIFY_ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96)  # closer, since a padding row is several tokens
 # From 128 tokens on, where arithmetic starts to set a step's time, padding adds at most an eighth.
 _PREFILL_TOKENS = (*range(16, 256, 16), *range(256, 768, 32), *range(768, 1024, 64), *range(1024, 2048, 128))
@@ -31,6 +31,11 @@ class Bucket(NamedTuple):
     rows: int
     logits: int
     """Rows of logits. In a prefill they have a graph of their own, so that the head runs only for rows that sample."""
+
+    @property
+    def drafts(self) -> int:
+        """The draft tokens that each row has room for."""
+        return self.tokens // self.rows - 1 if self.phase == "verify" else 0
 
     def describe(self) -> str:
         return f"{self.tokens} prompt tokens" if self.phase == "prefill" else f"{self.rows} {self.phase} rows"
@@ -50,7 +55,7 @@ class Buckets:
     @classmethod
     def for_plan(cls, plan: Plan, *, prefill: bool) -> Self:
         return cls(
-            decode_rows=_up_to(_DECODE_ROWS, min(plan.max_num_seqs, _MAX_DECODE_ROWS)),
+            decode_rows=_up_to(_DECODE_ROWS, min(plan.max_num_seqs, MAX_DECODE_ROWS)),
             verify_rows=_up_to(_VERIFY_ROWS, plan.verified_rows) if plan.drafts else (),
             prefill_tokens=_up_to(_PREFILL_TOKENS, min(plan.token_budget, MAX_PREFILL_TOKENS)) if prefill else (),
             logits_rows=_up_to(_DECODE_ROWS, plan.max_num_seqs) if prefill else (),

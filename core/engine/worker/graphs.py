@@ -1,5 +1,6 @@
-"""Captures a graph for each bucket, and checks it against the same step launched eagerly."""
+"""Captures a graph for each bucket, and checks replays against the same steps launched eagerly."""
 
+import random
 from bisect import bisect_left
 from collections.abc import Mapping
 from itertools import compress, pairwise
@@ -7,51 +8,101 @@ from itertools import compress, pairwise
 import torch
 from torch import Tensor
 
-from engine.planner.plan import Plan
-from engine.scheduler.step import Admission, Draft, NewBlocks, Row, Sampling, Step
-from engine.spec.cache_group import CacheGroup
+from engine.scheduler.step import Admission, Sampling, Step
+from engine.spec.cache_group import STATE, CacheGroup
 from engine.worker.buckets import Bucket, Buckets
 from engine.worker.model_runner import ModelRunner
+from engine.worker.trial_steps import MAX_LONG_PREFILL, TrialSteps
 
 _TOLERANCE = 1e-2  # of the largest logit; vendor libraries may sum in another order under capture
 _TIMED_STEPS = 3
-_TRIAL_ROWS = 4  # of a prefill
+_DECODE_REPLAYS = 28  # at least, over the decode and verify graphs
+_PREFILL_REPLAYS = 4
+_CONTEXT_DIVISORS = (1, 16, 256)  # of the longest, for a graph's first replay and those after it
 
 
 def capture(runner: ModelRunner, buckets: Buckets, blocks: Mapping[CacheGroup, int]) -> list[Bucket]:
-    """Returns the buckets whose graphs disagree with an eager step. It tries them all, as the other ranks do."""
-    trials = _Trials(runner.plan, blocks)
-    to_capture = buckets.to_capture()
+    """Returns the prefill buckets whose graphs are wrong on short prompts. It tries them all, as other ranks do."""
+    trials = TrialSteps(runner.plan, blocks)
     # The verdicts stay on the device until the end, so that it runs one step while the host captures the next.
-    verdicts = []
-    for bucket in to_capture:
+    checked, verdicts = [], []
+    for bucket in buckets.to_capture():
         # A graph is captured with other inputs than it is checked with, which shows up whatever it has frozen.
         if bucket.phase == "prefill":
-            captured = trials.prefill(bucket, mixed=False)
-            checked = [trials.prefill(bucket, mixed=True)]
+            captured, step = trials.prefill(bucket, mixed=False), trials.prefill(bucket, mixed=True)
         else:
-            drafts = bucket.tokens // bucket.rows - 1
-            captured = trials.decode(bucket.rows, drafts, position=0)
-            checked = [captured, trials.decode(bucket.rows, drafts, position=1)]
-        eager = _run(runner, checked, bucket)
+            captured = step = trials.decode(bucket.rows, bucket.drafts, position=0)
+        eager = _run(runner, step, bucket)  # also loads whatever the capture would be the first to need
         with runner.replays.capturing():
-            _run(runner, [captured], bucket)
-        replayed = _run(runner, checked, bucket)
-        differs = [(a - b).abs().max() > _TOLERANCE * b.abs().max() for a, b in zip(replayed, eager, strict=True)]
-        verdicts.append(torch.stack(differs).any())
-    return list(compress(to_capture, torch.stack(verdicts).tolist()))
+            _run(runner, captured, bucket)
+        if bucket.phase == "prefill":
+            checked.append(bucket)
+            verdicts.append(_differ(_run(runner, step, bucket), eager))
+    return _wrong(checked, verdicts)
 
 
-def _run(runner: ModelRunner, steps: list[Step], bucket: Bucket) -> list[Tensor]:
-    """The results of the last step."""
-    results = [runner.run_graphed_parts(step, bucket) for step in steps]
-    return [result.nan_to_num_() for result in results[-1]]
+def check_replays(runner: ModelRunner, buckets: Buckets, blocks: Mapping[CacheGroup, int]) -> list[Bucket]:
+    """Returns the buckets whose graphs are wrong when they are used as in serving: in any order, at long contexts.
+
+    Such faults have been seen in one process and not the next, so no verdict is kept.
+    """
+    trials = TrialSteps(runner.plan, blocks)
+    trials.fill_caches(runner.device)
+    draw = random.Random(0)  # every rank must run the same steps
+    # A step changes recurrent states and a drafter's. One at position 0 sets them to the same values each time.
+    has_states = bool(runner.drafting) or any(layer.cache_group == STATE for layer in runner.plan.layers)
+    checked, verdicts = [], []
+    for bucket, divisor in _replay_order(buckets, draw):
+        step = trials.long(bucket, divisor, draw)
+        if not step.rows:
+            continue  # the cache is too small
+        reset = trials.decode(len(step.rows), bucket.drafts, position=0) if has_states else None
+        # The replay goes first, so that whatever it fails to read or write is another step's.
+        _reset(runner, reset, buckets)
+        replayed = _run(runner, step, bucket)
+        _reset(runner, reset, buckets)
+        with runner.replays.bypassed():
+            eager = _run(runner, step, bucket)
+        checked.append(bucket)
+        verdicts.append(_differ(replayed, eager))
+    return _wrong(checked, verdicts)
+
+
+def _replay_order(buckets: Buckets, draw: random.Random) -> list[tuple[Bucket, int]]:
+    """Every decode and verify graph and a few prefill ones, each with a divisor of the longest context."""
+    rising = buckets.to_capture()[::-1]
+    decodes = [bucket for bucket in rising if bucket.phase != "prefill"]
+    prefills = [bucket for bucket in rising if bucket.phase == "prefill" and bucket.tokens <= MAX_LONG_PREFILL]
+    order = [(bucket, 1) for bucket in prefills[:: -(-len(prefills) // _PREFILL_REPLAYS) or 1]]
+    for index in range(max(_DECODE_REPLAYS, len(decodes))):
+        turn, place = divmod(index, len(decodes))
+        order.append((decodes[place], _CONTEXT_DIVISORS[turn % len(_CONTEXT_DIVISORS)]))
+    draw.shuffle(order)
+    return order
+
+
+def _reset(runner: ModelRunner, step: Step | None, buckets: Buckets) -> None:
+    if step and (bucket := buckets.for_step(step)):
+        runner.run_graphed_parts(step, bucket)
+
+
+def _run(runner: ModelRunner, step: Step, bucket: Bucket) -> list[Tensor]:
+    return [result.nan_to_num_() for result in runner.run_graphed_parts(step, bucket)]
+
+
+def _differ(replayed: list[Tensor], eager: list[Tensor]) -> Tensor:
+    differs = [(a - b).abs().max() > _TOLERANCE * b.abs().max() for a, b in zip(replayed, eager, strict=True)]
+    return torch.stack(differs).any()
+
+
+def _wrong(buckets: list[Bucket], verdicts: list[Tensor]) -> list[Bucket]:
+    return list(compress(buckets, torch.stack(verdicts).tolist())) if verdicts else []
 
 
 def time_verifying(runner: ModelRunner, blocks: Mapping[CacheGroup, int]) -> list[float]:
     """The time of a step that drafts and verifies over that of a plain one, for 1 row and up."""
     plan, sizes = runner.plan, runner.buckets.verify_rows
-    trials = _Trials(plan, blocks)
+    trials = TrialSteps(plan, blocks)
     costs = []
     for rows in sizes:
         verifying = _time(runner, trials.decode(rows, plan.drafts, position=1))
@@ -69,57 +120,3 @@ def _time(runner: ModelRunner, step: Step) -> float:
         step.new_blocks = []
     torch.cuda.synchronize()
     return float(min(before.elapsed_time(after) for before, after in pairwise(ends)))
-
-
-class _Trials:
-    """Made-up steps that fit the cache. All their tokens differ, so that they go to as many experts as real ones."""
-
-    def __init__(self, plan: Plan, blocks: Mapping[CacheGroup, int]) -> None:
-        self._plan = plan
-        paged = [count for group, count in blocks.items() if group.paged]
-        self._num_groups = len(paged)
-        self._num_blocks = min(paged)
-        self._longest = min(plan.max_length, self._num_blocks * plan.page_size)
-
-    def decode(self, rows: int, drafts: int, position: int) -> Step:
-        """A decode step, or with `drafts` a verify step."""
-        room = min(self._longest, 2 + drafts)
-        position = min(position, room - 1)
-        columns = self._blocks_for(room)
-        step = Step()
-        for req_index in range(min(rows, self._num_blocks // columns)):
-            first, *proposed = self._tokens((2 + drafts) * req_index + position, 1 + drafts)
-            step.rows.append(Row(req_index, position, [first], True))
-            step.new_blocks += self._new_blocks(req_index, req_index * columns, columns)
-            if drafts:
-                step.drafts.append(Draft(max(room - 2, 0), proposed))
-        return step
-
-    def prefill(self, bucket: Bucket, *, mixed: bool) -> Step:
-        """One short prompt; or if `mixed`, rows of one token and two prompts that leave some padding."""
-        lengths = [2]
-        if mixed:
-            spare = max(bucket.tokens - 3, 2)
-            lengths = [1, 1, max(spare // 3, 1), spare - max(spare // 3, 1)][-min(bucket.rows, _TRIAL_ROWS) :]
-        step = Step()
-        tokens = blocks = 0
-        for req_index, wanted in enumerate(lengths):
-            free_slots = (self._num_blocks - blocks) * self._plan.page_size
-            length = min(wanted, self._longest, free_slots, bucket.tokens - tokens)
-            if length:
-                step.rows.append(Row(req_index, 0, self._tokens(tokens + mixed, length), False))
-                step.new_blocks += self._new_blocks(req_index, blocks, self._blocks_for(length))
-                tokens += length
-                blocks += self._blocks_for(length)
-        step.rows.sort(key=lambda row: row.length > 1)
-        step.rows[-bucket.logits :] = [row._replace(samples=True) for row in step.rows[-bucket.logits :]]
-        return step
-
-    def _tokens(self, first: int, count: int) -> list[int]:
-        return [token % self._plan.vocab_size for token in range(first, first + count)]
-
-    def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self._plan.page_size)
-
-    def _new_blocks(self, req_index: int, first: int, count: int) -> list[NewBlocks]:
-        return [NewBlocks(req_index, group, 0, list(range(first, first + count))) for group in range(self._num_groups)]

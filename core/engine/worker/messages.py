@@ -23,6 +23,8 @@ class Start(msgspec.Struct, tag=True):
     rank_info: RankInfo
     store: StoreAddress | None
     """None if the rank is its replica's only one."""
+    capture_failure: str | None = None
+    """Why the launch before this one failed, if that was during graph capture."""
 
 
 class Submit(msgspec.Struct, tag=True):
@@ -103,6 +105,9 @@ class Heartbeat(msgspec.Struct, tag=True):
 
 class Capturing(msgspec.Struct, tag=True):
     """Graph capture begins. If a rank fails between this and `Ready`, it is worth starting again without graphs."""
+
+    done: bool = False
+    """Takes that back: a capture before the weights load has ended on every rank of the replica."""
 
 
 class Loaded(msgspec.Struct):

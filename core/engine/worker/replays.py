@@ -1,14 +1,17 @@
 """The captured graphs, and the one place where work is either replayed or launched."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import torch
 
 from engine.spec.kernel import Phase
 from engine.worker.buckets import Bucket
+
+_WATCHDOG_SECONDS = 0.15  # PyTorch's watchdog forgets finished collectives every 0.1 s
 
 
 class GraphKey(NamedTuple):
@@ -21,6 +24,27 @@ class GraphKey(NamedTuple):
 
 def graph_key(part: str, bucket: Bucket | None) -> GraphKey | None:
     return GraphKey(part, bucket.phase, bucket.tokens) if bucket else None
+
+
+@cache
+def _capture_stream() -> torch.cuda.Stream:
+    """hipBLASLt makes a handle for each stream at its first GEMM, which it cannot do during a capture."""
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        square = torch.ones(64, 64, dtype=torch.float16, device="cuda")
+        torch.addmm(square[0], square @ square, square)
+    stream.synchronize()
+    return stream
+
+
+def _finish_collectives() -> None:
+    """No collective may be in flight during a capture."""
+    if not torch.distributed.is_initialized():
+        return
+    torch.cuda.synchronize()
+    # An older watchdog polls the events of those that it still knows, and on ROCm that breaks the capture.
+    if torch.distributed.get_backend() == "nccl" and torch.__version__ < "2.13":
+        time.sleep(_WATCHDOG_SECONDS)
 
 
 class Replays:
@@ -49,18 +73,27 @@ class Replays:
         finally:
             self._capturing = False
 
+    @contextmanager
+    def bypassed(self) -> Iterator[None]:
+        """Meanwhile, all work is launched."""
+        graphs = self.graphs
+        self.graphs = {}
+        try:
+            yield
+        finally:
+            self.graphs = graphs
+
     @cached_property
-    def _stream_and_pool(self) -> tuple[torch.cuda.Stream, Any]:
-        return torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+    def _pool(self) -> Any:
+        return torch.cuda.graph_pool_handle()
 
     def _record(self, work: Callable[[], object]) -> Callable[[], object]:
         # `torch.cuda.graph` would also empty the allocator's cache for each of a hundred graphs.
-        stream, pool = self._stream_and_pool
+        stream = _capture_stream()
         graph = torch.cuda.CUDAGraph()
-        if torch.distributed.is_initialized():
-            torch.cuda.synchronize()  # no collective may be in flight
+        _finish_collectives()
         with torch.cuda.stream(stream):
-            graph.capture_begin(pool, capture_error_mode="thread_local")  # RCCL has threads of its own
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")  # RCCL has threads of its own
             try:
                 work()
             finally:

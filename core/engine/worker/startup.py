@@ -1,8 +1,7 @@
 """Starts a rank: plan, join the process group, self-test, download, load, warm up, size the cache, capture graphs."""
 
-import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ from engine.model.checkpoint.source import Source
 from engine.model.layers.config import Config
 from engine.planner import report
 from engine.planner.plan import Plan, make_plan, parallel_for
+from engine.planner.selftest.agreement import agree_on_kernels
 from engine.planner.selftest.trials import self_test
 from engine.platform.machine import detect
 from engine.platform.placement import Demand, bind_to_numa_node, limit_threads, place, ready_toolchain
@@ -20,15 +20,15 @@ from engine.platform.registry import Registry
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.speculation import SpeculationPolicy, estimate_costs
 from engine.spec.cache_group import CacheGroup
-from engine.utils.console import log, size
+from engine.utils.console import log
 from engine.utils.errors import EngineError
-from engine.worker import graphs, memory, warmup
-from engine.worker.buckets import Bucket, Buckets
+from engine.worker import capture, graphs, memory, warmup
+from engine.worker.buckets import Buckets
 from engine.worker.channel import WorkerChannel
 from engine.worker.distributed.process_group import ProcessGroup, init_process_group
 from engine.worker.drafting.host import HostDrafting
 from engine.worker.loading import check_checkpoint, fetches, load_checkpoint
-from engine.worker.messages import Capturing, Ready
+from engine.worker.messages import Ready
 from engine.worker.model_runner import ModelRunner
 
 _SECONDS_TO_WARM_UP = 900  # kernels are compiled by now, but a cold disk or library can still be slow
@@ -62,6 +62,8 @@ def start(options: Options, rank_info: RankInfo | None = None, channel: WorkerCh
     process_group = init_process_group(plan, rank_info, channel)
     announced = report.describe(plan)
     self_test(plan)
+    agree_on_kernels(plan, channel.all_gather_object)
+    capture.check_before_loading(plan, options, channel)
     if report.describe(plan) != announced:
         log.info("%s", report.describe(plan))
     bind_to_numa_node(plan.placement)  # after the self-test, whose children compile on every CPU
@@ -78,7 +80,7 @@ def start(options: Options, rank_info: RankInfo | None = None, channel: WorkerCh
     torch.cuda.empty_cache()
     runner.allocate(blocks)
     if abilities.graphs:
-        _capture(runner, Buckets.for_plan(plan, prefill=abilities.prefill_graphs), blocks, channel)
+        capture.capture_and_check(runner, Buckets.for_plan(plan, prefill=abilities.prefill_graphs), blocks, channel)
     scheduler = Scheduler(
         blocks,
         block_size=plan.page_size,
@@ -131,31 +133,6 @@ def _agree_on_limits(plan: Plan, channel: WorkerChannel) -> None:
         raise EngineError(f"The ranks of one model have different GPUs: {found}. Use hosts with the same kind.")
     plan.max_num_seqs, plan.token_budget = map(min, limits)
     plan.snapshots = min(filter(None, snapshots), default=0)  # a stage without recurrent layers has none
-
-
-def _capture(runner: ModelRunner, buckets: Buckets, blocks: Mapping[CacheGroup, int], channel: WorkerChannel) -> None:
-    channel.send(Capturing())
-    began = time.monotonic()
-    free_before, _ = torch.cuda.mem_get_info(runner.device)
-    with channel.time_limit("graph capture", _SECONDS_TO_WARM_UP):
-        own = graphs.capture(runner, buckets, blocks)
-    wrong = [Bucket(*bucket) for each in channel.all_gather_object(own) for bucket in each]
-    if decodes := [bucket for bucket in wrong if bucket.phase != "prefill"]:
-        problem = f"the one for {decodes[0].describe()} disagrees with an eager step"
-        log.warning("GRAPHS ARE OFF: %s. Decoding is slower.", problem)
-        runner.replays.graphs.clear()
-        return
-    if wrong:
-        problem = f"the one for {wrong[0].describe()} disagrees with an eager step"
-        log.warning("PREFILL GRAPHS ARE OFF: %s. Short prompts are slower.", problem)
-        buckets = replace(buckets, prefill_tokens=(), logits_rows=())
-        runner.replays.graphs = {key: graph for key, graph in runner.replays.graphs.items() if key.phase != "prefill"}
-    runner.buckets = buckets
-    torch.cuda.empty_cache()
-    taken = max(free_before - torch.cuda.mem_get_info(runner.device)[0], 0)
-    steps = f"steps of up to {buckets.prefill_tokens[-1]} tokens" if buckets.prefill_tokens else "decode steps"
-    count = len(runner.replays.graphs)
-    log.info("Captured %d graphs for %s in %.1f s, taking %s", count, steps, time.monotonic() - began, size(taken))
 
 
 def _speculation_policy(

@@ -1,0 +1,106 @@
+"""Decides, together with the other ranks, whether steps run as graphs. A capture that has crashed is not repeated."""
+
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+import torch
+
+from engine.config.options import Options
+from engine.planner.plan import Plan
+from engine.planner.selftest import verdicts
+from engine.spec.cache_group import CacheGroup
+from engine.utils.console import log, size
+from engine.utils.folders import cache_folder
+from engine.worker import graphs
+from engine.worker.buckets import Bucket, Buckets
+from engine.worker.channel import WorkerChannel
+from engine.worker.distributed.all_reduce_check import AllReduceCheck
+from engine.worker.messages import Capturing
+from engine.worker.model_runner import ModelRunner
+
+_SECONDS_TO_ALL_REDUCE = 90
+_SECONDS_TO_CAPTURE = 900
+_RUNTIME_VARIABLES = ("NCCL_", "RCCL_", "TORCH_NCCL_", "HSA_", "HIP_", "DEBUG_CLR_", "DEBUG_HIP_")
+
+
+def check_before_loading(plan: Plan, options: Options, channel: WorkerChannel) -> None:
+    """Recalls a failed capture, and runs and captures a full-size all-reduce. It may set `plan.graph_fault`."""
+    earlier = None if plan.why_eager else verdicts.recall(_failure_path(plan, options))
+    if failure := next(filter(None, channel.all_gather_object(earlier and earlier.failure)), None):
+        plan.graph_fault = "capture failed at an earlier start"
+        if plan.parallel.rank == plan.parallel.stage == 0:
+            log.warning("GRAPHS ARE OFF: %s. %s\nTo try again, delete %s", plan.graph_fault, failure, _folder())
+    if plan.parallel.size == 1:
+        return
+
+    check = AllReduceCheck(plan)
+    wants_graphs = not any(channel.all_gather_object(plan.why_eager))
+    with channel.time_limit("a full-size all-reduce", _SECONDS_TO_ALL_REDUCE):
+        check.run_eagerly()
+    if wants_graphs:
+        channel.all_gather_object(None)  # so that no rank's failure above is put down to the capture
+        channel.send(Capturing())
+        with channel.time_limit("capturing an all-reduce", _SECONDS_TO_ALL_REDUCE):
+            right = check.replays_are_right()
+        if not all(channel.all_gather_object(right)):
+            plan.graph_fault = "a captured all-reduce gave wrong sums"
+            log.warning("GRAPHS ARE OFF: %s. Decoding is slower.", plan.graph_fault)
+        channel.send(Capturing(done=True))
+    del check
+    torch.cuda.empty_cache()
+
+
+def remember_failure(plan: Plan, options: Options, failure: str) -> None:
+    """Call it once a start without graphs has succeeded, which shows that they were at fault."""
+    verdicts.remember(_failure_path(plan, options), verdicts.Verdict(failure))
+
+
+def _folder() -> Path:
+    return cache_folder() / "failed-captures"
+
+
+def _failure_path(plan: Plan, options: Options) -> Path:
+    """Another option, kernel, card, library or setting of the runtime is worth another attempt."""
+    toolchain = plan.placement.family.toolchain if plan.placement.family else None
+    used = [each for operation in plan.operations.values() for each in operation.in_use]
+    return _folder() / verdicts.digest(
+        [
+            repr(msgspec.structs.replace(options, enforce_eager=False)),
+            verdicts.kind_of(plan.placement.target),
+            [(each.label, verdicts.facts_of(each.plugin, each.kernel)) for each in used],
+            toolchain.version if toolchain else "",
+            sorted(item for item in os.environ.items() if item[0].startswith(_RUNTIME_VARIABLES)),
+        ]
+    )
+
+
+def capture_and_check(
+    runner: ModelRunner, buckets: Buckets, blocks: Mapping[CacheGroup, int], channel: WorkerChannel
+) -> None:
+    """Gives the runner those graphs that are right on every rank."""
+    channel.send(Capturing())
+    began = time.monotonic()
+    free_before, _ = torch.cuda.mem_get_info(runner.device)
+    with channel.time_limit("graph capture", _SECONDS_TO_CAPTURE):
+        own = graphs.capture(runner, buckets, blocks) + graphs.check_replays(runner, buckets, blocks)
+    wrong = [Bucket(*bucket) for each in channel.all_gather_object(own) for bucket in each]
+    if decodes := [bucket for bucket in wrong if bucket.phase != "prefill"]:
+        problem = f"the one for {decodes[0].describe()} disagrees with an eager step"
+        log.warning("GRAPHS ARE OFF: %s. Decoding is slower.", problem)
+        runner.replays.graphs.clear()
+        return
+    if wrong:
+        problem = f"the one for {wrong[0].describe()} disagrees with an eager step"
+        log.warning("PREFILL GRAPHS ARE OFF: %s. Short prompts are slower.", problem)
+        buckets = replace(buckets, prefill_tokens=(), logits_rows=())
+        runner.replays.graphs = {key: graph for key, graph in runner.replays.graphs.items() if key.phase != "prefill"}
+    runner.buckets = buckets
+    torch.cuda.empty_cache()
+    taken = max(free_before - torch.cuda.mem_get_info(runner.device)[0], 0)
+    steps = f"steps of up to {buckets.prefill_tokens[-1]} tokens" if buckets.prefill_tokens else "decode steps"
+    count = len(runner.replays.graphs)
+    log.info("Captured %d graphs for %s in %.1f s, taking %s", count, steps, time.monotonic() - began, size(taken))

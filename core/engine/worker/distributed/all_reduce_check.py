@@ -1,0 +1,45 @@
+"""Tries the backend on a step's largest all-reduce, so that a broken one shows before any weight is read."""
+
+import torch
+
+from engine.planner.plan import Plan
+from engine.utils.console import size
+from engine.utils.errors import EngineError
+from engine.worker.replays import GraphKey, Replays
+
+_REPLAYS = 2
+
+
+class AllReduceCheck:
+    """Sums small integers, which every dtype holds exactly. Each rank of the group must make the same calls."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._parallel = plan.parallel
+        shape = (1 + plan.token_budget, plan.model.embedding.hidden_size)
+        self._values = torch.empty(shape, dtype=plan.dtype, device=plan.placement.device)
+        indices = torch.arange(self._values.numel(), dtype=torch.int32, device=plan.placement.device)
+        self._pattern = indices.remainder_(3).view(shape).to(plan.dtype)
+        self._replays = Replays()
+
+    def run_eagerly(self) -> None:
+        if not self._is_right(None):
+            raise EngineError(f"An all-reduce of {size(self._values.nbytes)} gave wrong sums. Try NCCL_P2P_DISABLE=1.")
+
+    def replays_are_right(self) -> bool:
+        key = GraphKey("all-reduce", "decode", len(self._values))
+        with self._replays.capturing():
+            self._replays.run(key, self._all_reduce)
+        results = [self._is_right(key) for _ in range(_REPLAYS)]
+        return all(results)
+
+    def _is_right(self, key: GraphKey | None) -> bool:
+        rank, ranks = self._parallel.rank, self._parallel.size
+        self._pattern.add_(1).remainder_(3)  # so that the last sums are wrong now
+        torch.add(self._pattern, rank % 2, out=self._values)
+        self._replays.run(key, self._all_reduce)
+        return torch.equal(self._values, self._pattern * ranks + ranks // 2)
+
+    def _all_reduce(self) -> None:
+        # A backend has other protocols for one token than for many.
+        self._parallel.all_reduce(self._values[:-1])
+        self._parallel.all_reduce(self._values[-1:])
