@@ -13,7 +13,7 @@ from engine import testing
 from engine.plugin import CacheSpec, PagedAttentionSpec
 from support.checking import assert_sound, check, model_folder, run
 from support.matrix import in_ci
-from support.plugins import AMD, FAMILIES, ON_GPU, gated_product, install
+from support.plugins import AMD, FAMILIES, ON_GPU, gated_product, install, target_for
 from support.published import QWEN3_8B
 
 pytestmark = pytest.mark.usefixtures("one_core")
@@ -27,20 +27,26 @@ def assert_all_pass(outcomes):
 
 @pytest.mark.skipif(ON_GPU, reason="the GPU runs them")
 @pytest.mark.parametrize("name", in_ci(AMD, "cdna3"))
-def test_interpreted(name):
+def test_interpreted(name, record_property):
     """CI has the other families' bit operations, `dot_scaled` and `v_dot2` from test_quantized.py."""
+    record_property("evidence", ("The kit", name, "interpreted", ""))
     assert_all_pass(testing.examine(name, ["interpreted"]))
 
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("name", AMD)
-def test_compiled(name):
+def test_compiled(name, record_property):
+    record_property("evidence", ("The kit", name, "compiled", ""))
     assert_all_pass(testing.examine(name, ["compiled"]))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", FAMILIES)
-def test_run(name):
+def test_run(name, record_property):
+    card = target_for(name)
+    level = "run on AMD" if card.arch.startswith("gfx") else "run on Hopper"
+    if name != "hopper":
+        record_property("evidence", ("The kit", name, level, card.name))
     assert_all_pass(testing.examine(name, ["run"]))
 
 

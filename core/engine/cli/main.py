@@ -24,6 +24,7 @@ COMMANDS = {
     "bench serve": "Load any OpenAI endpoint, and measure latency and throughput.",
     "plugins": "List the installed plugins, or test one.",
     "doctor": "Print what a bug report needs, and known problems with this machine.",
+    "report": "Test and measure this machine's GPUs without a model, and write one file to send in.",
 }
 
 

@@ -13,12 +13,11 @@ from pathlib import Path
 import torch
 
 from engine.platform.machine import Machine, detect
-from engine.utils.console import size
+from engine.utils.console import HIDDEN, is_secret, size
 
 _TRITONS = ("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton")
 _LIBRARIES = ("transformers", "tokenizers", "huggingface-hub", "safetensors", "llguidance", "fastapi", "uvicorn")
 _RELEVANT = re.compile(r"(HIP|HSA|ROCR|ROCM|AMD|GPU|CUDA|NCCL|RCCL|TRITON|PYTORCH|TORCH|VLLM|AITER)_.*|CC")
-_SECRET = re.compile(r"KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH")
 _SERIALIZING = ("AMD_SERIALIZE_KERNEL", "HIP_LAUNCH_BLOCKING", "CUDA_LAUNCH_BLOCKING")
 _SCRATCH_FIRMWARE = {"gfx942": 177, "gfx950": 24}  # from these on, RCCL starts without HSA_NO_SCRATCH_RECLAIM=1
 _ENOUGH_SHARED_MEMORY = 2**30
@@ -105,7 +104,7 @@ def take_survey(root: Path = Path("/")) -> Survey:
         tritons=_installed(_TRITONS),
         libraries=_installed(_LIBRARIES),
         variables={
-            name: "(hidden)" if _SECRET.search(name) else value
+            name: HIDDEN if is_secret(name) else value
             for name, value in sorted(os.environ.items())
             if _RELEVANT.fullmatch(name)
         },

@@ -1,6 +1,7 @@
 """Where messages for the operator go: standard error, so that standard output stays a script's own."""
 
 import logging
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,12 @@ if not log.handlers:
     log.propagate = False
 
 _SECONDS_BETWEEN_LINES = 5
+HIDDEN = "(hidden)"
+
+
+def is_secret(variable: str) -> bool:
+    """Whether an environment variable's name suggests that its value must not be shown."""
+    return bool(re.search(r"KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH", variable))
 
 
 @contextmanager

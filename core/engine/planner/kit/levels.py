@@ -1,6 +1,6 @@
 """Takes a plugin through the cases, in child processes: a process can interpret, compile or run, but only one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -40,6 +40,11 @@ def cases(dtype: torch.dtype, fp8: torch.dtype = torch.float8_e4m3fn) -> list[Ca
 
 def examine(plugin: str, levels: Sequence[str] = LEVELS, only: Sequence[Case] | None = None) -> list[Outcome]:
     """Takes the plugin of that entry point through the cases for its default dtype, or through `only`."""
+    return list(outcomes_of(plugin, levels, only))
+
+
+def outcomes_of(plugin: str, levels: Sequence[str], only: Sequence[Case] | None = None) -> Iterator[Outcome]:
+    """As `examine`, but gives each outcome as soon as it is known."""
     registry = Registry.load()
     if plugin in registry.skipped:
         raise EngineError(f"Plugin {plugin} is installed, but was skipped: {registry.skipped[plugin]}.")
@@ -48,20 +53,19 @@ def examine(plugin: str, levels: Sequence[str] = LEVELS, only: Sequence[Case] | 
     if unknown := set(levels) - set(LEVELS):
         raise EngineError(f"There is no level {unknown.pop()!r}. Choose from: {', '.join(LEVELS)}.")
     own = registry.plugins[plugin]
-    outcomes = []
     if only is None:
         dtype = own.family.dtypes[0] if own.family else torch.bfloat16
         only = cases(dtype, own.family.fp8) if own.family else cases(dtype)
         for name, check in declaration_checks(own, registry, dtype):
             outcome, more = _examine_declaration(name, check)
             only += [case for case in more if case not in only]
-            outcomes += [outcome] if "interpreted" in levels else []
+            if "interpreted" in levels:
+                yield outcome
     for level in levels:
         places, why_none = _places(own, registry, level)
-        outcomes += [Outcome(case.name, level, "", "skipped", why_none) for case in only if not places]
+        yield from (Outcome(case.name, level, "", "skipped", why_none) for case in only if not places)
         for target, device in places:
-            outcomes += _examine_on(own, registry, only, level, target, device)
-    return outcomes
+            yield from _examine_on(own, registry, only, level, target, device)
 
 
 def _examine_declaration(name: str, check: Check) -> tuple[Outcome, list[Case]]:
@@ -94,11 +98,11 @@ def _places(plugin: Plugin, registry: Registry, level: str) -> tuple[list[tuple[
 
 def _examine_on(
     plugin: Plugin, registry: Registry, chosen: Sequence[Case], level: str, target: Target, device: str
-) -> list[Outcome]:
+) -> Iterator[Outcome]:
     # A plugin without a family may serve the families' cache layouts.
     askable = [each for each in registry.plugins.values() if each is plugin or not (each.family and plugin.family)]
     task: Any = "compile" if level == "compiled" else "compare"
-    trials: list[tuple[Case, Trial]] = []
+    trials: dict[Case, list[Trial]] = {}
     outcomes = {}
     for case in chosen:
         operation = rank(case.spec, target, askable, registry)
@@ -111,22 +115,27 @@ def _examine_on(
             outcomes[case] = outcomes[case]._replace(result="failed", detail=broken[0])
         elif not own:
             outcomes[case] = outcomes[case]._replace(result="refused", detail="; ".join(dict.fromkeys(reasons)))
-        for candidate in own:
-            for tokens, phases in checks_for(operation.op, candidate.kernel, candidate.kernel.variants):
-                trials.append((case, Trial(target, device, case.spec, candidate.label, tokens, task, phases=phases)))
+        trials[case] = [
+            Trial(target, device, case.spec, candidate.label, tokens, task, phases=phases)
+            for candidate in own
+            for tokens, phases in checks_for(operation.op, candidate.kernel, candidate.kernel.variants)
+        ]
+    queued = [trial for each in trials.values() for trial in each]
     environment = {"TRITON_INTERPRET": str(int(level == "interpreted")), "OMP_NUM_THREADS": "1"}
     with (
         Pool(count_children(torch.device(device)), environment) as pool,
-        progress(f"{level.capitalize()}, {target.name}", len(trials)) as advance,
+        progress(f"{level.capitalize()}, {target.name}", len(queued)) as advance,
     ):
-        for (case, trial), verdict in zip(trials, pool.run([trial for _, trial in trials]), strict=True):
-            if verdict.untried:
-                outcomes[case] = Outcome(case.name, level, target.name, "skipped", verdict.failure or "")
-            elif (failure := _failure(verdict, target)) and outcomes[case].result == "passed":
-                detail = f"{trial.label} at {trial.tokens} tokens: {failure}"
-                outcomes[case] = outcomes[case]._replace(result="failed", detail=detail)
-            advance(1)
-    return list(outcomes.values())
+        verdicts = pool.run(queued)
+        for case, outcome in outcomes.items():
+            for trial, verdict in zip(trials[case], verdicts, strict=False):
+                if verdict.untried:
+                    outcome = outcome._replace(result="skipped", detail=verdict.failure or "")
+                elif (failure := _failure(verdict, target)) and outcome.result == "passed":
+                    detail = f"{trial.label} at {trial.tokens} tokens: {failure}"
+                    outcome = outcome._replace(result="failed", detail=detail)
+                advance(1)
+            yield outcome
 
 
 def _tuning_problem(candidate: Candidate) -> str | None:

@@ -12,7 +12,7 @@ def time_calls(calls: Sequence[Callable[[], object]]) -> float:
     """The median time of one call, in seconds."""
     calls[0]()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # RCCL has threads of its own
         for call in calls:
             call()
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
