@@ -9,7 +9,8 @@ import pytest
 from huggingface_hub import constants
 
 from engine import LLM, EngineError
-from engine.config.options import parse_options
+from engine.cli.checking import findings
+from engine.config.options import ServerOptions, parse_options
 from engine.frontend.tokenizer.tokenizer import Tokenizer
 from engine.model.checkpoint.hub import why_unreachable
 from engine.model.checkpoint.source import Source
@@ -179,3 +180,13 @@ def test_ranks_download_once_at_one_commit_while_the_branch_moves(hub, sharded, 
         oracle.assert_exact(oracle.load(sharded), oracle.greedy(llm, random_prompts(9), tokens=3))
     assert hub.weights("download") == hub.weights("head") == hub.weights("header") == shards
     assert {revision for _, revision, file in hub.requests if file not in ("config.json", "")} == {FIRST}
+
+
+@pytest.mark.parametrize("gives_headers", [True, False])
+def test_check_reads_headers_and_never_downloads_weights(hub, shards, monkeypatch, no_backoff, gives_headers):
+    hub.refuse = lambda kind, file: (416, "") if kind == "header" and not gives_headers else None
+    monkeypatch.setattr(findings, "compile_ranks", lambda *_: ({}, {}))
+    options = parse_options({"model": NAME, "plugin": "reference"})
+    assert findings.check(options, ServerOptions(), "mi300x").unchecked == ([] if gives_headers else ["weights"])
+    assert hub.weights("download") == []
+    assert set(hub.weights("header")) == set(shards) or not gives_headers

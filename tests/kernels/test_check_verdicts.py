@@ -1,5 +1,6 @@
 """`engine check` refuses what `engine serve` would, and its advice and its last line are true."""
 
+import json
 import shutil
 from unittest import mock
 
@@ -75,6 +76,18 @@ def test_weights_without_a_tokenizer_are_refused(check, tiny, tmp_path):
     with pytest.raises(EngineError) as refused:
         check(folder, "mi300x")
     assert str(refused.value) == refusal_of_serve(folder)
+
+
+def test_weights_that_do_not_match_the_config_are_refused(check, tiny):
+    assert check(tiny, "mi300x").unchecked == []
+    layers = json.loads((tiny / "config.json").read_text())["num_hidden_layers"]
+    with pytest.raises(EngineError, match=r"do not match config\.json"):
+        check(tiny, "mi300x", "--hf-overrides", json.dumps({"num_hidden_layers": layers + 1}))
+
+
+def test_it_says_what_a_lone_config_leaves_unchecked(check, tmp_path):
+    findings = check(model_folder(tmp_path, SMALL), "mi300x", "--enable-auto-tool-choice")
+    assert "so not checked: the tokenizer and the weights." in report.as_text(findings)
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def check_checkpoint(options: Options, config: Config, registry: Registry, plan:
     wanted = (part for layer in layers if layer not in elsewhere for part in layer.stored)
     check_tensors(headers, wanted, (*plan.model.skipped, *UNUSED))
     if plan.speculation and plan.speculation.checkpoint:
-        headers = Source(plan.speculation.checkpoint).headers(options.download_dir)
+        headers = Source(plan.speculation.checkpoint, headers_only=source.headers_only).headers(options.download_dir)
         # Such checkpoints often hold copies of the model's tensors, or other ranks' experts, so none counts as unknown.
         with blaming(plan.speculation.label):
             check_tensors(headers, (part for layer in plan.speculation.layers for part in layer.stored), ("*",))

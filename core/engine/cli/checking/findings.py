@@ -1,17 +1,12 @@
 """Makes every rank's plan, sees whether it fits, and compiles it."""
 
-import contextlib
 from dataclasses import dataclass, field
-from pathlib import Path
-
-import torch
 
 from engine.cli.checking import fit, preflight
 from engine.cli.checking.builds import compile_ranks
 from engine.cli.checking.setup import Setup
 from engine.config.options import Options, ServerOptions
 from engine.config.parallel import ranks_per_replica
-from engine.model.checkpoint.readers import FileReader
 from engine.model.checkpoint.source import Source
 from engine.planner.operation import Operation
 from engine.planner.plan import Plan
@@ -59,10 +54,14 @@ class Findings:
 def check(options: Options, settings: ServerOptions, card: str) -> Findings:
     if options.device == "cpu":
         raise EngineError("--gpu names the card to check for. Leave out --device cpu.")
-    source, registry = Source(options.model, options.revision), Registry.load()
-    setup = Setup(options, card, source.read_config(options.hf_overrides), _tensor_names(source))
-    unchecked = preflight.check_frontend(options, settings, source)
+    source, registry = Source(options.model, options.revision, headers_only=True), Registry.load()
+    config, tensors = source.read_config(options.hf_overrides), preflight.tensor_names(options, source)
+    setup, unchecked = Setup(options, card, config, tensors or []), []
+    if not preflight.check_frontend(options, settings, source, has_weights=tensors is not None):
+        unchecked.append("tokenizer")
     first = setup.plan(registry)
+    if tensors is None or not preflight.check_weights(setup, registry, first, source):
+        unchecked.append("weights")
     if (family := first.placement.family) and family.toolchain and family.toolchain.interpreted:
         raise EngineError("TRITON_INTERPRET is set, so nothing would be compiled. Unset it.")
     others = [setup.plan(registry, rank) for rank in range(1, ranks_per_replica(options))]
@@ -82,11 +81,3 @@ def check(options: Options, settings: ServerOptions, card: str) -> Findings:
             failed, arch = setup.demotions[0], first.placement.target.arch
             findings.problem = f"No kernel compiles for {arch}. The first to fail was {failed.label}: {failed.reason}"
     return findings
-
-
-def _tensor_names(source: Source) -> list[str]:
-    """Where the weights are at hand, they say better than config.json which are quantized. None is downloaded."""
-    if Path(source.name).expanduser().is_dir():
-        with contextlib.suppress(EngineError):
-            return list(FileReader(source.weight_files(), torch.device("meta"), 0).names)
-    return []

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import msgspec
 
+from engine.cli.checking.setup import Setup
 from engine.config.options import Options, ServerOptions
 from engine.config.parallel import resolve_hosts
 from engine.frontend.chat.catalog import pick_formats
@@ -11,31 +12,51 @@ from engine.frontend.chat.template import ChatTemplate
 from engine.frontend.text import load_text
 from engine.frontend.tokenizer.loading import NoTokenizerError
 from engine.model.checkpoint.generation import read_suggested
-from engine.model.checkpoint.source import Source
+from engine.model.checkpoint.source import NotAtHandError, Source
+from engine.model.layers.config import Config
+from engine.planner.plan import Plan
+from engine.platform.registry import Registry
 from engine.server.listener import connection_settings
+from engine.worker.loading import check_checkpoint
 
 _WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf")
 
 
-def has_weights(source: Source) -> bool:
-    """False for a folder with only a checkpoint's small files, which stands in for the checkpoint."""
+def tensor_names(options: Options, source: Source) -> list[str] | None:
+    """None if only the checkpoint's small files are at hand, which then stand in for it."""
+    if options.load_format == "dummy":
+        return []
     folder = Path(source.name).expanduser()
-    return not folder.is_dir() or any(any(folder.glob(pattern)) for pattern in _WEIGHTS)
+    if folder.is_dir() and not any(any(folder.glob(pattern)) for pattern in _WEIGHTS):
+        return None
+    try:
+        return sorted(source.tensor_names(options.download_dir))
+    except NotAtHandError:
+        return None
 
 
-def check_frontend(options: Options, settings: ServerOptions, source: Source) -> list[str]:
-    """Raises what the server would. Returns the names of what was not at hand to be checked."""
+def check_weights(setup: Setup, registry: Registry, plan: Plan, source: Source) -> bool:
+    """Raises what a rank would, for the weights' headers. Returns whether those were at hand."""
+    try:
+        check_checkpoint(setup.options, Config(setup.config), registry, plan, source)
+    except NotAtHandError:
+        return False
+    return True
+
+
+def check_frontend(options: Options, settings: ServerOptions, source: Source, *, has_weights: bool) -> bool:
+    """Raises what the server would. Returns whether the tokenizer was at hand."""
     resolve_hosts(options)
     connection_settings(settings)
     read_suggested(options, source.read_json("generation_config.json"))
     try:
         load_text(options, source)
     except NoTokenizerError:
-        if options.tokenizer or has_weights(source):
+        if options.tokenizer or has_weights:
             raise
         _check_without_tokenizer(options)
-        return ["tokenizer"]
-    return []
+        return False
+    return True
 
 
 def _check_without_tokenizer(options: Options) -> None:

@@ -25,11 +25,15 @@ _TOKENIZER_TEXTS = (
 )
 
 
+class NotAtHandError(EngineError):
+    """A weight file would have to be downloaded, and only its header was wanted."""
+
+
 class Source:
     """A folder, or one commit of a hub model."""
 
-    def __init__(self, name: str, revision: str | None = None) -> None:
-        self.name = name
+    def __init__(self, name: str, revision: str | None = None, *, headers_only: bool = False) -> None:
+        self.name, self.headers_only = name, headers_only
         folder = Path(name).expanduser()
         self._folder = folder if folder.is_dir() else None
         if self._folder and revision:
@@ -133,6 +137,8 @@ class Source:
         return names
 
     def _weight_file(self, file: str, shards: list[str], download_dir: str | None) -> Path:
+        if self.headers_only and not self._folder and hub.cached(self.name, file, self.revision, download_dir) is True:
+            raise NotAtHandError(f"The hub did not supply the header of {file} of {self.name}.")
         if path := self.find(file, download_dir, needed=True):
             return path
         fix = "Download it again." if shards else "Only safetensors load; convert other formats first."
