@@ -1,8 +1,45 @@
 """How the bundled models write reasoning and tool calls. The names are vLLM's."""
 
+from dataclasses import replace
+
 from engine.formats import ReasoningFormat, ToolFormat
 from engine_models.kimi_tools import declare_tools
 
+_QWEN_XML = ToolFormat(
+    name="qwen3_coder",
+    start="<tool_call>\n",
+    start_optional=True,  # Qwen3-Coder often leaves it out after some text
+    heads=("<function={name}>\n",),
+    argument="<parameter={key}>\n{value}\n</parameter>\n",
+    tail="</function>",
+    end="\n</tool_call>",
+    separator="\n",
+    signs=("<tool_call>", "<function=", "<parameter="),
+)
+_DEEPSEEK_V31 = ToolFormat(
+    name="deepseek_v31",
+    section=("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"),
+    start="<｜tool▁call▁begin｜>",
+    heads=("{name}<｜tool▁sep｜>",),
+    end="<｜tool▁call▁end｜>",
+    signs=("<｜tool▁sep｜>",),
+)
+
+
+def _glm(name: str, gap: str, sign: str) -> ToolFormat:
+    """GLM-4.5 and 4.6 put a line break between the parts of a call, and later ones nothing."""
+    return ToolFormat(
+        name=name,
+        start="<tool_call>",
+        heads=("{name}" + gap,),
+        argument="<arg_key>{key}</arg_key>" + gap + "<arg_value>{value}</arg_value>" + gap,
+        end="</tool_call>",
+        separator=gap,
+        signs=("<tool_call>", sign),
+    )
+
+
+# Of the formats whose signs a template has, the last is picked.
 TOOLS = [
     ToolFormat(
         name="hermes",
@@ -40,29 +77,45 @@ TOOLS = [
         signs=("<|tool_call_argument_begin|>",),
         template_arguments=lambda tools: {"tools_ts_str": declare_tools(tools)},
     ),
-    ToolFormat(
+    _DEEPSEEK_V31,
+    replace(
+        _DEEPSEEK_V31,
         name="deepseek_v3",
-        section=("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"),
-        start="<｜tool▁call▁begin｜>",
         heads=("function<｜tool▁sep｜>{name}\n```json\n",),
         tail="\n```",
-        end="<｜tool▁call▁end｜>",
         separator="\n",
-        signs=("<｜tool▁sep｜>", "```json"),  # V3.1 has the same markers and no fence
+        signs=("<｜tool▁sep｜>", "```json"),
+    ),
+    _QWEN_XML,
+    replace(_QWEN_XML, name="qwen3_xml", signs=()),
+    _glm("glm45", "\n", "<arg_key>"),
+    _glm("glm47", "", "</arg_key><arg_value>"),
+    ToolFormat(
+        name="minimax_m2",
+        section=("<minimax:tool_call>\n", "</minimax:tool_call>"),
+        start='<invoke name="',
+        heads=('{name}">\n',),
+        argument='<parameter name="{key}">{value}</parameter>\n',
+        end="</invoke>\n",
+        signs=("<minimax:tool_call>",),
     ),
 ]
 
 
-def _think_tags(name: str, sign: str, switch: str) -> ReasoningFormat:
-    return ReasoningFormat(
-        name=name, start="<think>", end="</think>", signs=("<think>", sign), on={switch: True}, off={switch: False}
-    )
+def _think_tags(name: str, switch: str, *signs: str, start: str = "<think>") -> ReasoningFormat:
+    signs = ("<think>", *signs) if signs else ()
+    return ReasoningFormat(name=name, start=start, end="</think>", signs=signs, on={switch: True}, off={switch: False})
 
 
 REASONING = [
-    _think_tags("qwen3", "<|im_start|>", "enable_thinking"),
-    _think_tags("deepseek_r1", "<｜Assistant｜>", "thinking"),
-    _think_tags("kimi_k2", "<|im_middle|>", "thinking"),
+    _think_tags("qwen3", "enable_thinking", "<|im_start|>"),
+    _think_tags("deepseek_r1", "thinking", "<｜Assistant｜>"),
+    _think_tags("deepseek_v3", "thinking"),
+    _think_tags("kimi_k2", "thinking", "<|im_middle|>"),
+    _think_tags("glm45", "enable_thinking", "[gMASK]", start="\n<think>"),
+    _think_tags("glm47", "enable_thinking", "[gMASK]", "</arg_key><arg_value>"),
+    ReasoningFormat(name="minimax_m2", start="<think>", end="</think>", signs=("<think>", "<minimax:tool_call>")),
+    ReasoningFormat(name="minimax_m2_append_think", start="<think>", end="</think>", in_content=True),
     ReasoningFormat(
         name="mistral",
         start="[THINK]",

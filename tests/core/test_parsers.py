@@ -28,6 +28,7 @@ from engine_models import formats
 from engine_models.kimi_tools import declare_tools
 from support.checkpoints import END
 from support.plugins import install
+from support.wire import TAGS, WIRE, wire
 
 TOOLS = {form.name: form for form in formats.TOOLS}
 REASONING = {form.name: form for form in formats.REASONING}
@@ -37,29 +38,20 @@ PAIRS = {
     "kimi_k2": "kimi_k2",
     "deepseek_v3": "deepseek_r1",
     "llama3_json": "qwen3",
+    "deepseek_v31": "deepseek_v3",
+    "qwen3_coder": "qwen3",
+    "glm45": "glm45",
+    "glm47": "glm47",
+    "minimax_m2": "minimax_m2",
 }
 NAMES = ["get_weather", "files.write-2"]
+FUNCTIONS = {name: {"name": name} for name in NAMES}
 ASK = {"role": "user", "content": "Hi"}
 
-# Written apart from the formats' descriptions: before the calls, one call, between two, and after them.
-WIRE = {
-    "hermes": ("", '<tool_call>\n{"name": "NAME", "arguments": ARGUMENTS}\n</tool_call>', "\n", ""),
-    "mistral": ("", "[TOOL_CALLS]NAME[ARGS]ARGUMENTS", "", ""),
-    "llama3_json": ("", '{"name": "NAME", "parameters": ARGUMENTS}', "; ", ""),
-    "kimi_k2": (
-        "<|tool_calls_section_begin|>",
-        "<|tool_call_begin|>functions.NAME:0<|tool_call_argument_begin|>ARGUMENTS<|tool_call_end|>",
-        "",
-        "<|tool_calls_section_end|>",
-    ),
-    "deepseek_v3": (
-        "<｜tool▁calls▁begin｜>",
-        "<｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n```json\nARGUMENTS\n```<｜tool▁call▁end｜>",
-        "\n",
-        "<｜tool▁calls▁end｜>",
-    ),
-}
-MARKERS = sorted({*re.findall(r"<[^<>]+>|\[[A-Z_]+\]", str(WIRE)), "<think>", "</think>", "[THINK]", "[/THINK]"})
+MARKERS = sorted(
+    {*re.findall(r"<[^<>=]+>|\[[A-Z_]+\]", str([WIRE, TAGS])), "<think>", "</think>", "[THINK]", "[/THINK]"}
+)
+TOKENS = [marker for marker in MARKERS if not re.search("function|parameter|invoke", marker)]
 # What each family's published template demands of a reply in the history.
 DEMANDS = {
     "hermes": "true",
@@ -67,19 +59,15 @@ DEMANDS = {
     "llama3_json": "'tool_calls' not in m or (m.tool_calls | length == 1 and call.function.arguments is mapping)",
     "kimi_k2": "not call or call.id.startswith('functions.' + call.function.name + ':')",
     "deepseek_v3": "'tool_calls' not in m or (call and call.function.arguments is string)",
+    "deepseek_v31": "not call or call.function.arguments is string",
+    **dict.fromkeys(TAGS, "not call or call.function.arguments is mapping"),
 }
-
-
-def wire(name, calls):
-    before, call, between, after = WIRE[name]
-    written = [call.replace("NAME", tool).replace("ARGUMENTS", arguments) for tool, arguments in calls]
-    return before + between.join(written) + after if calls else ""
 
 
 def message_from(name, chunks, *, thinking=False, stream=True):
     """Through the chat route's writer, with the deltas added up as a client would."""
     reply = Reply(Request(id=0, prompt=[0], max_tokens=1), 0, SamplingParams(), None)
-    parser = Parser(REASONING[PAIRS[name]], TOOLS[name], NAMES, thinking=thinking)
+    parser = Parser(REASONING[PAIRS[name]], TOOLS[name], FUNCTIONS, thinking=thinking)
     choice = Choice(0, reply, parser, ParseOptions(TOOLS[name].call_id or ParseOptions.call_id))
     writer = ChatWriter("model", ChatRequest(messages=[ASK], stream=stream), [choice])
     message = {"role": "assistant", "content": "", "reasoning": "", "tool_calls": []}
@@ -121,11 +109,15 @@ def random_reply(name, generator):
     def value(depth):
         if depth and generator.random() < 0.4:
             return {prose(): value(depth - 1) for _ in range(generator.randint(0, 2))}
-        return generator.choice([prose("\\", "{", *MARKERS), 1.5, None, [{}]])
+        # A bare value can hold any marker, but not a closing tag with another marker right after it.
+        words = [f"{marker}." for marker in MARKERS] if name in TAGS else MARKERS
+        return generator.choice([prose("\\", "{", *words), 1.5, None, [{}]])
 
     form, opened = REASONING[PAIRS[name]], generator.random() < 0.3
     thought = prose("{").strip() if opened or generator.random() < 0.5 else ""
-    arguments = [{"a": value(2)} if generator.random() < 0.8 else {} for _ in range(generator.randint(0, 3))]
+    arguments = [
+        {key: value(2) for key in ("a", "b c") if generator.random() < 0.7} for _ in range(generator.randint(0, 3))
+    ]
     calls = [(generator.choice(NAMES), json.dumps(one, ensure_ascii=False)) for one in arguments]
     content = prose().strip() if not calls or (name != "llama3_json" and generator.random() < 0.5) else ""
     content = content.replace("```", "'") if calls else content  # a call in a fence is only quoted
@@ -168,7 +160,10 @@ def test_any_chunks_give_the_same_message_and_it_is_valid_history(name, tokenize
         text, opened, meaning = random_reply(name, generator)
         assert read(name, text, thinking=opened) == meaning, text
         parts = cut(text, generator)
-        damaged = [generator.choice([*MARKERS, "", "{"]) if generator.random() < 0.1 else part for part in parts]
+        damaged = [
+            generator.choice([*MARKERS, "", "{", "<function=", "<parameter="]) if generator.random() < 0.1 else part
+            for part in parts
+        ]
         for variant in (text, text[: generator.randrange(len(text) + 1)], "".join(damaged)):
             whole = message_from(name, [variant], thinking=opened, stream=False)
             for chunks in (cut(variant, generator), [*variant, ""]):
@@ -181,7 +176,7 @@ def test_a_long_call_cut_at_every_offset_in_linear_time(name):
     def seconds(size):
         calls = [(NAMES[0], "{}"), (NAMES[1], json.dumps({"text": 'if (a) { "<b>" }\n' * (size // 20)}))]
         content = "" if name == "llama3_json" else "Two calls."
-        parser, began = Parser(None, TOOLS[name], NAMES, thinking=False), time.process_time()
+        parser, began = Parser(None, TOOLS[name], FUNCTIONS, thinking=False), time.process_time()
         pieces = [piece for character in content + wire(name, calls) for piece in parser.feed(character)]
         spent = time.process_time() - began
         assert not parser.feed("", last=True)
@@ -212,7 +207,7 @@ def test_a_quoted_call_is_not_run(name):
         (f"```\nnever closed\n{wire(name, real)}", ("", "```\nnever closed", real)),
     ]:
         assert read(name, text) == gist(message_from(name, [*text, ""])) == expected, text
-    pieces = Parser(form, TOOLS[name], NAMES, thinking=True).feed(thought, last=True, cut=True)
+    pieces = Parser(form, TOOLS[name], FUNCTIONS, thinking=True).feed(thought, last=True, cut=True)
     assert {kind for kind, _ in pieces} == {"reasoning"}
 
 
@@ -228,12 +223,34 @@ def test_a_quoted_call_is_not_run(name):
         ("hermes", " Quote <think>this</think>.", None, []),
         ("mistral", '[TOOL_CALLS]f[CALL_ID]a1B2c3D4e[ARGS]{"a": 1}', "", [("f", '{"a": 1}')]),
         ("kimi_k2", "<|tool_call_begin|> f:7 <|tool_call_argument_begin|><|tool_call_end|>", "", [("f", "{}")]),
+        ("qwen3_coder", "So:\n<function=get_weather>\n</function>\n</tool_call>", "So:", [("get_weather", "{}")]),
+        ("qwen3_coder", "Write <function=f>\n</function> or <function=get_weather> to call.", None, []),
+        ("qwen3_coder", "<tool_call><function=f><parameter=a>b</parameter></function>", "", [("f", '{"a": "b"}')]),
+        (
+            "qwen3_coder",
+            "<tool_call><function=f><parameter=a>\nb\n</function>\n</tool_call>",
+            "",
+            [("f", '{"a": "b"}')],
+        ),
+        ("qwen3_coder", "<tool_call><function=f><parameter=a>\nb\n</parameter></tool_call>", "", [("f", '{"a": "b"}')]),
+        ("qwen3_coder", '<tool_call>{"name": "f", "arguments": {}}</tool_call>', None, []),
+        ("glm45", "Write <tool_call> and </tool_call>.\n", None, []),
+        ("glm45", "<tool_call>f<arg_key>a</arg_key><arg_value> b\n</arg_value>", "", [("f", '{"a": " b\\n"}')]),
+        (
+            "glm47",
+            "<tool_call>f\n<arg_key>a</arg_key>\n<arg_value></arg_value>\n</tool_call>",
+            "",
+            [("f", '{"a": ""}')],
+        ),
+        ("glm47", "<tool_call>f<arg_key>a</tool_call>", "", [("f", "{")]),
         ("llama3_json", 'So <|python_tag|>{"name": "f", "arguments": {}}', "So", [("f", "{}")]),
         ("llama3_json", ' {"name": "Alice", "parameters": {"age": 3}} is JSON', None, []),
     ],
 )
 def test_what_models_write_besides_the_usual(name, text, content, calls):
-    assert read(name, text) == ("", text if content is None else content, calls)
+    assert (
+        read(name, text) == gist(message_from(name, [*text, ""])) == ("", text if content is None else content, calls)
+    )
 
 
 @pytest.mark.parametrize("name", WIRE)
@@ -248,7 +265,7 @@ def test_history_from_elsewhere(name, tokenizer):
 @pytest.mark.parametrize("name", WIRE)
 def test_a_grammar_forces_what_the_parser_reads(name, single_tokens, tiny):
     tokenizer = AutoTokenizer.from_pretrained(tiny)
-    tokenizer.add_tokens([AddedToken(marker, special=True) for marker in MARKERS if single_tokens])
+    tokenizer.add_tokens([AddedToken(marker, special=True) for marker in TOKENS if single_tokens])
     template = template_for(tokenizer, "{{ 1 }}", tool_call_parser=name, reasoning_parser=PAIRS[name])
     point = {
         "type": "object",
@@ -294,6 +311,12 @@ def test_a_grammar_forces_what_the_parser_reads(name, single_tokens, tiny):
     [
         ('<|im_start|> <think> <tool_call> "arguments"', "qwen3", "hermes"),
         ("<|im_start|> <tool_call> <function=", None, None),
+        ("<|im_start|> <tool_call> <function= <parameter=", None, "qwen3_coder"),
+        ("<|im_start|> <think> <tool_call> <function= <parameter=", "qwen3", "qwen3_coder"),
+        ("[gMASK] <think> <tool_call> <arg_key></arg_key>\n<arg_value>", "glm45", "glm45"),
+        ("[gMASK] <think> <tool_call> <arg_key></arg_key><arg_value>", "glm47", "glm47"),
+        ("<think> <minimax:tool_call>", "minimax_m2", "minimax_m2"),
+        ("<｜Assistant｜> <think> <｜tool▁sep｜>", "deepseek_r1", "deepseek_v31"),
         ("<｜Assistant｜> <think> <｜tool▁sep｜> ```json", "deepseek_r1", "deepseek_v3"),
         ("<|im_middle|> <think> <|tool_call_argument_begin|>", "kimi_k2", "kimi_k2"),
         ("[THINK] [TOOL_CALLS] [ARGS]", "mistral", "mistral"),
@@ -312,8 +335,8 @@ def test_formats_are_picked_from_the_template(tokenizer, words, reasoning, tools
 @pytest.mark.parametrize(
     ("source", "options", "message"),
     [
-        ("{{ 1 }}", {"tool_call_parser": "hermès"}, "one of: deepseek_v3, hermes, kimi_k2, llama3_json, mistral"),
-        ("{{ 1 }}", {"reasoning_parser": "hermes"}, "one of: deepseek_r1, kimi_k2, mistral, qwen3"),
+        ("{{ 1 }}", {"tool_call_parser": "hermès"}, "one of: deepseek_v3, deepseek_v31, glm45, glm47, hermes, "),
+        ("{{ 1 }}", {"reasoning_parser": "hermes"}, "one of: deepseek_r1, deepseek_v3, glm45, glm47, kimi_k2, "),
         ("{{ 1 }}", {"enable_auto_tool_choice": True}, "Pass --tool-call-parser"),
         ("{{ 1 }}", {"default_chat_template_kwargs": {"chat_template": ""}}, "cannot set chat_template"),
         ("\n{% if %}", {}, "line 2"),
@@ -339,7 +362,7 @@ def test_a_plugin_adds_a_format(tokenizer, tmp_path, monkeypatch):
     """
     install(tmp_path, "tagged", source)
     monkeypatch.syspath_prepend(tmp_path)
-    parser = Parser(None, template_for(tokenizer, "{{ 1 }}<function=").tools, (), thinking=False)
+    parser = Parser(None, template_for(tokenizer, "{{ 1 }}<function=").tools, {}, thinking=False)
     assert parser.feed("<function=f>{}</function>", last=True) == [
         ("call", "f"),
         ("arguments", "{"),

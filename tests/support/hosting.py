@@ -117,7 +117,7 @@ def decoding(folder, *, batch=25, context=1000, queued=0, blocked=False):
 def reply_of(tokenizer, tokens, *, tools=False, stream=True):
     """Takes a reply through the frontend, and returns its text or its first call's arguments, if not streamed."""
     reply = Reply(Request(id=0, prompt=[1], max_tokens=len(tokens)), 0, SamplingParams(stop="END"), tokenizer)
-    writer = writer_for(reply, Parser(None, TOOLS[0], ["f"], thinking=False) if tools else None, stream=stream)
+    writer = writer_for(reply, Parser(None, TOOLS[0], {"f": {}}, thinking=False) if tools else None, stream=stream)
     for count, token in enumerate(tokens, 1):
         reply.add(Update(0, token, None, "length" if count == len(tokens) else None, 0))
         if stream:

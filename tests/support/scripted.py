@@ -11,10 +11,8 @@ from support.checkpoints import END, write_checkpoint
 THOUGHT, REMARK, ANSWER = "Let me see.", "Checking.", "It is sunny."
 _SPECIAL = ["<|im_start|>", "<think>", "</think>", "<tool_call>", "</tool_call>", "<|first|>"]
 _CALL = ["<tool_call>", '\n{"name": "wea', 'ther", "arguments": {"city"', ': "Oslo"}}\n', "</tool_call>", "<end>"]
-_SCRIPTS = [
-    ["<|first|>", "<think>", "\nLet me", " see.\n", "</think>", "\n\n", "Checking.", *_CALL],
-    ["\n\n\n", "It is", " sunny.", "<end>"],
-]
+_OPENING = ["<|first|>", "<think>", "\nLet me", " see.\n", "</think>", "\n\n", "Checking."]
+_ANSWER = ["\n\n\n", "It is", " sunny.", "<end>"]
 _TEMPLATE = """
 {%- if tools %}<|im_start|>tools {{ tools | tojson }}<end>{% endif %}
 {%- for message in messages %}<|im_start|>{{ message.role }} {{ message.tool_call_id }}
@@ -28,9 +26,11 @@ _TEMPLATE = """
 {%- endif %}"""
 
 
-def write_scripted(folder):
+def write_scripted(folder, call=_CALL):
+    """`call` has the tokens of its tool call, which must all differ."""
+    scripts = [[*_OPENING, *call], _ANSWER]
     tokenizer = AutoTokenizer.from_pretrained(write_checkpoint(folder, "Qwen3"))
-    words = list(dict.fromkeys(word for script in _SCRIPTS for word in script if word != "<end>"))
+    words = list(dict.fromkeys(word for script in scripts for word in script if word != "<end>"))
     tokenizer.add_tokens([AddedToken(word, special=word in _SPECIAL) for word in dict.fromkeys(_SPECIAL + words)])
     tokenizer.chat_template = _TEMPLATE
 
@@ -47,7 +47,7 @@ def write_scripted(folder):
         # Off its script, the model closes whatever a grammar has opened.
         embedding[:, 0] = 1
         head[[END, *map(token, '"}],1')], 0] = torch.linspace(2, 1, 6)
-        for column, (word, following) in enumerate(itertools.chain(*map(itertools.pairwise, _SCRIPTS)), 1):
+        for column, (word, following) in enumerate(itertools.chain(*map(itertools.pairwise, scripts)), 1):
             embedding[token(word), column], head[token(following), column] = 1, 8
 
     write_checkpoint(folder, "Qwen3", edit=edit, vocab_size=len(tokenizer), max_position_embeddings=2048)

@@ -169,7 +169,7 @@ class LLM:
         return replies
 
     def _set_reasoning_apart(self, output: CompletionOutput, *, thinking: bool) -> None:
-        pieces = Parser(self._frontend.chat.reasoning, None, (), thinking=thinking).feed(output.text, last=True)
+        pieces = Parser(self._frontend.chat.reasoning, None, {}, thinking=thinking).feed(output.text, last=True)
         output.text = "".join(text for kind, text in pieces if kind == "content")
         output.reasoning = "".join(text for kind, text in pieces if kind == "reasoning") or None
 

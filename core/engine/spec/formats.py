@@ -3,9 +3,12 @@
 A format is only a description. The engine's one parser reads it, and so does the grammar that forces a call.
 """
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+_ARGUMENT = re.compile(r"\s*\S.*\{key\}.*\S\s?\{value\}\s?\S.*", re.DOTALL)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +25,8 @@ class ReasoningFormat:
     """The template's arguments for a request that asks for reasoning."""
     off: Mapping[str, Any] = field(default_factory=dict)
     """And for one that asks for none."""
+    in_content: bool = False
+    """Return the reasoning in the content, between its markers, for clients that send only the content back."""
 
     def __post_init__(self) -> None:
         if not (self.start.strip() and self.end.strip()):
@@ -30,7 +35,7 @@ class ReasoningFormat:
 
 @dataclass(frozen=True, kw_only=True)
 class ToolFormat:
-    """A call is `start`, a head, the arguments as a JSON object, `tail` and `end`.
+    """A call is `start`, a head, the arguments, `tail` and `end`.
 
     Give whitespace as the model writes it. The parser accepts more or less of it.
     """
@@ -45,6 +50,12 @@ class ToolFormat:
     """
     arguments_key: str = "arguments"
     """In that object."""
+    argument: str = ""
+    """For arguments that are not a JSON object: one argument in its tags, as in "<arg={key}>{value}</arg>".
+
+    A string is written bare, and any other value as JSON, so the tool's schema gives the type. A whitespace character
+    beside `{value}` is not part of the value.
+    """
     tail: str = ""
     end: str = ""
     separator: str = ""
@@ -53,6 +64,8 @@ class ToolFormat:
     """Before the first call and after the last."""
     bare: bool = False
     """A reply that opens with a JSON object naming one of the tools is a call, even without `start`."""
+    start_optional: bool = False
+    """A head that names one of the tools is a call, even without `start`. It needs some text before `{name}`."""
     parallel: bool = True
     """False if the template takes one call a message."""
     call_id: str | None = None
@@ -70,3 +83,22 @@ class ToolFormat:
             raise ValueError(f"the tool format {self.name} needs a `start`, or to be `bare` and have no `heads`")
         if any(head.count("{name}") != 1 for head in self.heads):
             raise ValueError(f"each head of the tool format {self.name} needs one {{name}}")
+        if self.start_optional and not self.head_start:
+            raise ValueError(f"the tool format {self.name} is `start_optional`, so needs text before its {{name}}")
+        if self.argument and not (self.heads and (self.tail + self.end).strip() and _ARGUMENT.fullmatch(self.argument)):
+            raise ValueError(
+                f"the tool format {self.name} has an `argument`, so needs `heads`, an `end`, and a tag each before "
+                "{key}, between it and {value}, and after that"
+            )
+
+    @property
+    def head_start(self) -> str:
+        """The text before the name in the usual head."""
+        return self.heads[0].partition("{name}")[0].strip() if self.heads else ""
+
+    @property
+    def argument_tags(self) -> tuple[str, str, str]:
+        """The text of `argument` before the key, between the key and the value, and after the value."""
+        before_key, _, rest = self.argument.partition("{key}")
+        before_value, _, after_value = rest.partition("{value}")
+        return before_key, before_value, after_value

@@ -4,7 +4,7 @@ import functools
 import json
 import re
 from collections.abc import Callable, Container, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -16,7 +16,7 @@ Piece = tuple[Kind, str]
 
 NAME = r'[^\s"\\<>\[\]{}`]+'
 """What a tool's name must be like for every format to carry it."""
-_LONGEST_HEAD = 512
+LONGEST_HEAD = 512
 _OUTSIDE_STRING, _INSIDE_STRING = re.compile(r'["{}]'), re.compile(r'["\\]')
 
 
@@ -33,12 +33,32 @@ def write_calls(form: ToolFormat, calls: Sequence[tuple[str, str]]) -> str:
     written = []
     for index, (name, arguments) in enumerate(calls):
         before, after = layout(form, name)
-        written.append(before.replace("{index}", str(index)) + arguments + after)
+        written.append(before.replace("{index}", str(index)) + _write_arguments(form, arguments) + after)
     return form.section[0] + form.separator.join(written) + form.section[1]
 
 
+def decode_arguments(text: str) -> dict[str, Any]:
+    """Arguments that are no JSON object, as when they were cut, become {}."""
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (ValueError, RecursionError):
+        return {}
+
+
+def _write_arguments(form: ToolFormat, arguments: str) -> str:
+    if not form.argument:
+        return arguments
+    before_key, before_value, after_value = form.argument_tags
+    written = []
+    for key, value in decode_arguments(arguments).items():
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        written += [before_key, key, before_value, text, after_value]
+    return "".join(written)
+
+
 @functools.cache
-def _head_patterns(heads: tuple[str, ...], key: str) -> list[re.Pattern[str]]:
+def head_patterns(heads: tuple[str, ...], key: str) -> list[re.Pattern[str]]:
+    """Each matches a spelling of the head, with any whitespace, and captures the name."""
     if not heads:
         return [re.compile(rf'\s*\{{\s*"name"\s*:\s*"({NAME})"\s*,\s*"(?:arguments|{re.escape(key)})"\s*:\s*\{{')]
     holes = {"{name}": f"({NAME})", "{index}": r"\w+"}
@@ -47,12 +67,12 @@ def _head_patterns(heads: tuple[str, ...], key: str) -> list[re.Pattern[str]]:
 
 
 class CallReader:
-    """Parses one tool call, after its start marker. If it is no call, nothing is emitted and `text` has it all."""
+    """Parses one call with JSON arguments, after its start. If it is none, nothing is emitted and `text` has it all."""
 
     def __init__(self, form: ToolFormat, names: Container[str] | None, emit: Callable[[Piece], None]) -> None:
         self._form, self._names, self._emit = form, names, emit
         self._seen: list[str] = []
-        self._head_room = _LONGEST_HEAD
+        self._head_room = LONGEST_HEAD
         self._depth, self._escaped, self._nested = 0, False, False
         self._streaming_depth = 0  # of the arguments, while they are passed on
         self.named = self.done = self.in_string = False
@@ -82,7 +102,8 @@ class CallReader:
             at = end
         return text[at:]
 
-    def close(self) -> None:
+    def close(self, *, cut: bool = False) -> None:
+        """Ends the call. JSON shows by itself whether it was `cut`."""
         self.done = True
         if self.named:
             return
@@ -124,7 +145,7 @@ class CallReader:
 
     def _match_head(self) -> bool:
         text = self.text
-        matches = (pattern.fullmatch(text) for pattern in _head_patterns(self._form.heads, self._form.arguments_key))
+        matches = (pattern.fullmatch(text) for pattern in head_patterns(self._form.heads, self._form.arguments_key))
         return any(match and self._announce(match[1]) for match in matches)
 
     def _announce(self, name: str) -> bool:

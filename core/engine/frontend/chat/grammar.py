@@ -1,33 +1,21 @@
 """Lark grammars that force tool calls, or that let reasoning come before a structured answer."""
 
-import json
-import re
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from engine.frontend.chat.calls import layout
+from engine.frontend.chat.lark import ANYTHING, Lark, quoted, without
+from engine.frontend.chat.tag_grammar import TagGrammar
 from engine.frontend.structured.schemas import enforceable, without_unlisted_keys
 from engine.spec.formats import ReasoningFormat, ToolFormat
-
-_ANYTHING = "/(?s:.*)/"  # but no special token, so not the end of the reply either
-# As templates write it. With free whitespace, a weak model fills its whole reply with spaces.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+from engine.utils.errors import RequestError
 
 
-class Grammar:
-    """Builds one Lark grammar. Each method returns an expression, and adds the rules that it needs."""
-
-    def __init__(self, markers: Mapping[int, str]) -> None:
-        self._tokens = {text: token for token, text in markers.items()}
-        words = ["{index}", *sorted(self._tokens, key=len, reverse=True)]
-        self._words = re.compile(f"({'|'.join(map(re.escape, words))})")
-        self._rules: list[str] = []
-
-    def finish(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *self._rules]) + "\n"
+class Grammar(Lark):
+    """The grammar of one reply."""
 
     def nested(self, lark: str) -> str:
-        return self._rule(f"%lark {{\n{lark}\n}}")
+        return self.rule(f"%lark {{\n{lark}\n}}")
 
     def calls(
         self, form: ToolFormat, schemas: Mapping[str, Mapping[str, Any]], strict: Container[str], *, many: bool
@@ -36,58 +24,46 @@ class Grammar:
         options = []
         for name, schema in schemas.items():
             before, after = layout(form, name)
-            settings = {"type": "object", "x-guidance": _SPACING | {"lenient": name not in strict}}
-            closed = enforceable(without_unlisted_keys(dict(schema)), lenient=name not in strict)
-            arguments = self._rule(f"%json {json.dumps(closed | settings)}")
-            options.append(f"{self._spell(before)} {arguments} {self._spell(after)}")
-        call = self._rule(" | ".join(options))
-        more = f"({self._spell(form.separator)} {call})*" if many and form.parallel else ""
-        return self._rule(f"{self._spell(form.section[0])} {call} {more} {self._spell(form.section[1])}")
+            lenient = name not in strict
+            closed = enforceable(without_unlisted_keys(dict(schema)), lenient=lenient) | {"type": "object"}
+            if not form.argument:
+                arguments = self.json(closed, lenient=lenient)
+            else:
+                try:
+                    arguments = TagGrammar(self, form, closed, lenient=lenient).arguments()
+                except ValueError as error:
+                    raise RequestError(
+                        f"The schema of the tool {name!r} cannot be enforced in this model's format: {error}. "
+                        "Simplify it.",
+                        "tools",
+                    ) from None
+            options.append(f"{self.spell(before)} {arguments} {self.spell(after)}")
+        call = self.rule(" | ".join(options))
+        more = f"({self.spell(form.separator)} {call})*" if many and form.parallel else ""
+        return self.rule(f"{self.spell(form.section[0])} {call} {more} {self.spell(form.section[1])}")
 
     def text_or_calls(self, form: ToolFormat, calls: str) -> str:
         if form.bare:
             return rf"(/\s*[^\s{{](?s:.*)/ | {calls})"
-        opener = (form.section[0] or form.start).strip()
-        if opener in self._tokens:
-            return f"{_ANYTHING} {calls}?"
-        # The text could hold the marker too, and then nothing would check what follows.
-        free = self._terminal(f"{_ANYTHING} & ~({_ANYTHING} {_quoted(opener)} {_ANYTHING})")
-        return f"({free} | {calls})"
+        # The text could hold a marker that is no token, and then nothing would check the call that follows.
+        starters = [form.section[0].strip(), form.start.strip(), form.head_start if form.start_optional else ""]
+        free = self.terminal(without(*(each for each in starters if each and each not in self.tokens)))
+        return f"{free} {calls}?" if self.opens_with_a_token(form) else f"({free} | {calls})"
 
     def after_reasoning(self, form: ReasoningFormat, answer: str, *, opened: bool, shortcut: Sequence[str] = ()) -> str:
         """Free reasoning, then `answer`. A rule in `shortcut` may end the reasoning without its marker."""
         end = form.end.strip()
-        if end in self._tokens:
-            ending = " | ".join([rf"{self._spell(end)} /\n{{1,2}}/? {answer}", *shortcut])
+        if end in self.tokens:
+            ending = " | ".join([rf"{self.spell(end)} /\n{{1,2}}/? {answer}", *shortcut])
             # The reasoning may go on after a call, or one that the model only quotes would have to be its last word.
-            quoted = "".join(f" ({rule} {_ANYTHING})*" for rule in shortcut)
-            rest = f"{_ANYTHING}{quoted} ({ending})"
+            quotes = "".join(f" ({rule} {ANYTHING})*" for rule in shortcut)
+            rest = f"{ANYTHING}{quotes} ({ending})"
         else:
-            rest = rf"{self._rule(f'{_ANYTHING} {_quoted(end)}', '[lazy]')} /\n{{1,2}}/? {answer}"
-        return rest if opened else f"{self._spell(form.start.strip())} {rest} | {answer}"
+            rest = rf"{self.rule(f'{ANYTHING} {quoted(end)}', '[lazy]')} /\n{{1,2}}/? {answer}"
+        if opened:
+            return rest
+        starts = dict.fromkeys([form.start.strip(), form.start.rstrip()])
+        return f"({' | '.join(map(self.spell, starts))}) {rest} | {answer}"
 
     def opens_with_a_token(self, form: ToolFormat) -> bool:
-        return not form.bare and (form.section[0] or form.start).strip() in self._tokens
-
-    def _rule(self, body: str, options: str = "") -> str:
-        self._rules.append(f"rule{len(self._rules)}{options}: {body}")
-        return f"rule{len(self._rules) - 1}"
-
-    def _terminal(self, body: str) -> str:
-        self._rules.append(f"TEXT{len(self._rules)}: {body}")
-        return f"TEXT{len(self._rules) - 1}"
-
-    def _spell(self, text: str) -> str:
-        return " ".join(
-            "/[0-9]{1,4}/"
-            if word == "{index}"
-            else f"<[{self._tokens[word]}]>"
-            if word in self._tokens
-            else _quoted(word)
-            for word in self._words.split(text)
-            if word
-        )
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+        return not form.bare and (form.section[0] or form.start).strip() in self.tokens

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from engine.frontend.chat.calls import write_calls
+from engine.frontend.chat.calls import decode_arguments, write_calls
 from engine.spec.formats import ToolFormat
 from engine.utils.errors import RequestError
 
@@ -141,15 +141,12 @@ def with_plain_arguments(message: Message) -> Message:
 
 
 def with_decoded_arguments(message: Message) -> Message:
-    """The message with its calls' arguments as objects. Any that are none, as when they were cut, become {}."""
+    """The message with its calls' arguments as objects."""
     if "tool_calls" not in message:
         return message
     calls = []
     for call in message["tool_calls"]:
-        try:
-            arguments = msgspec.json.decode(call["function"]["arguments"], type=dict[str, Any])
-        except (ValueError, RecursionError):
-            arguments = {}
+        arguments = decode_arguments(call["function"]["arguments"])
         calls.append(call | {"function": call["function"] | {"arguments": arguments}})
     return message | {"tool_calls": calls}
 

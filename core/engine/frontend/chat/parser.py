@@ -7,11 +7,13 @@ A call inside reasoning or a code fence is only quoted, unless the model ends it
 text from there on is held back until that is known.
 """
 
-from collections.abc import Container
+from collections.abc import Mapping
+from typing import Any
 
 from engine.frontend.chat.calls import CallReader, Piece
 from engine.frontend.chat.fences import Fences
 from engine.frontend.chat.markers import Splitter
+from engine.frontend.chat.tags import TagReader, tag_markers
 from engine.spec.formats import ReasoningFormat, ToolFormat
 
 
@@ -19,24 +21,34 @@ class Parser:
     """The reasoning and tool call parser. Whitespace beside a marker is dropped, and a malformed call stays text."""
 
     def __init__(
-        self, reasoning: ReasoningFormat | None, tools: ToolFormat | None, names: Container[str], *, thinking: bool
+        self,
+        reasoning: ReasoningFormat | None,
+        tools: ToolFormat | None,
+        functions: Mapping[str, Any],
+        *,
+        thinking: bool,
     ) -> None:
-        """Needs at least one format. `thinking` is whether the prompt has opened the reasoning."""
-        self._tools, self._names = tools, names
+        """Needs at least one format. `functions` are the tools by name. `thinking` is whether reasoning is open."""
+        self._tools, self._functions = tools, functions
+        self._reasoning_in_content = bool(reasoning and reasoning.in_content)
+        self._shown_open = False  # the content has the reasoning's start, and not yet its end
         self._think, self._end_think = (reasoning.start.strip(), reasoning.end.strip()) if reasoning else ("", "")
         parts = (tools.start, tools.end, tools.tail, tools.separator, *tools.section) if tools else ("",) * 6
         self._start, end, tail, separator, *section = (part.strip() for part in parts)
         self._section = set(section)
-        self._call_starters = {self._start, section[0]}
+        self._head_start = tools.head_start if tools and tools.start_optional else ""
+        self._call_starters = {self._start, section[0], self._head_start}
         self._call_enders = {self._start, end, *section, self._end_think}
         self._after_call = {end, tail, separator, self._end_think}
-        self._splitter = Splitter(frozenset({self._think, *self._call_enders, *self._after_call} - {""}))
+        tags = tag_markers(tools) if tools else ()
+        markers = {self._think, self._head_start, *self._call_enders, *self._after_call, *tags}
+        self._splitter = Splitter(frozenset(markers - {""}))
         self.thinking = thinking
         self._trimming = thinking  # a marker came, and no text since
         self._fresh = True  # reasoning may still open
         self._has_content = self._between_calls = False
         self._space: list[str] = []  # held back, in case a marker follows
-        self._call: CallReader | None = None
+        self._call: CallReader | TagReader | None = None
         self._call_start = ""
         self._pieces: list[Piece] = []
         self._fences = Fences()
@@ -50,11 +62,23 @@ class Parser:
             self._take(text, is_marker)
         if last:
             self._settle_quote(cut)
-            self._end_call()
+            self._end_call(cut=cut)
             if not (self._trimming or self._between_calls) and (space := "".join(self._space)):
                 self._pieces.append(("reasoning" if self.thinking else "content", space))
-        pieces = self._pieces.copy()
+        pieces = self._as_content(last=last) if self._reasoning_in_content else self._pieces.copy()
         self._pieces.clear()
+        return pieces
+
+    def _as_content(self, *, last: bool) -> list[Piece]:
+        """The new pieces, with the reasoning as content between its markers."""
+        pieces: list[Piece] = []
+        for kind, text in self._pieces:
+            if (kind == "reasoning") != self._shown_open:
+                self._shown_open = kind == "reasoning"
+                pieces.append(("content", f"{self._think}\n" if self._shown_open else f"\n{self._end_think}\n\n"))
+            pieces.append(("content" if kind == "reasoning" else kind, text))
+        if last and self._shown_open and not self.thinking:
+            pieces.append(("content", f"\n{self._end_think}"))
         return pieces
 
     def _take(self, text: str, is_marker: bool) -> None:
@@ -106,6 +130,9 @@ class Parser:
             self.thinking, self._trimming = False, True
         elif marker == self._start:
             self._begin_call(marker)
+        elif marker == self._head_start:
+            self._begin_call("")
+            self._read(marker)
         elif marker in self._section and (marker in self._call_starters or self._between_calls):
             self._enter_calls()
         elif not (self._between_calls and marker in self._after_call):
@@ -132,16 +159,20 @@ class Parser:
         return bool(possible) and not self.thinking and text.lstrip().startswith("{")
 
     def _begin_call(self, start: str) -> None:
-        if self._tools:
-            # Without a marker, only the name tells a call from an answer in JSON.
-            self._call = CallReader(self._tools, None if start else self._names, self._pieces.append)
-            self._call_start, self._fresh = start, False
+        if not self._tools:
+            return
+        # Without a marker, only the name tells a call from an answer.
+        if self._tools.argument:
+            self._call = TagReader(self._tools, self._functions, self._pieces.append, known_only=not start)
+        else:
+            self._call = CallReader(self._tools, None if start else self._functions, self._pieces.append)
+        self._call_start, self._fresh = start, False
 
-    def _end_call(self) -> None:
+    def _end_call(self, *, cut: bool = False) -> None:
         if call := self._call:
             self._call = None
             if not call.done:
-                call.close()
+                call.close(cut=cut)
             if call.named:
                 self._enter_calls()
             else:

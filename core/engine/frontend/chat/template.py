@@ -63,7 +63,8 @@ class ChatTemplate:
         self.tools = tools or _PLAIN_JSON
         """The tool call format. A model that has none gets plain JSON, which a grammar can force."""
         added, form = tokenizer.get_added_vocab(), self.tools
-        self.tool_tokens = _tokens_in(added, [form.start, *form.heads, form.tail, form.end, *form.section])
+        parts = [form.start, *form.heads, *form.argument_tags, form.tail, form.end, *form.section]
+        self.tool_tokens = _tokens_in(added, parts)
         self.reasoning_tokens = _tokens_in(added, [self.reasoning.start, self.reasoning.end] if self.reasoning else [])
         self._content_as_parts = options.chat_template_content_format == "openai"
         control = [] if options.parse_special_tokens else self._control_tokens()

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
@@ -21,18 +22,18 @@ _LOOKS_AROUND_OR_BACK = re.compile(r"\(\?<?[=!]|\(\?P=|\\[1-9bBk]")
 _OTHER_SOURCES_OF_KEYS = {"$ref", "additionalProperties", "allOf", "anyOf", "oneOf", "patternProperties"}
 
 
-def _rewritten(schema: Any, rewrite: Callable[[Schema], Schema]) -> Any:
+def rewritten(schema: Any, rewrite: Callable[[Schema], Schema]) -> Any:
     """A copy with `rewrite` applied to every subschema, the innermost first."""
     if not isinstance(schema, dict):
         return schema
     copy = dict(schema)
     for key, value in schema.items():
         if key in _ONE:
-            copy[key] = _rewritten(value, rewrite)
+            copy[key] = rewritten(value, rewrite)
         elif key in _LISTS and isinstance(value, list):
-            copy[key] = [_rewritten(each, rewrite) for each in value]
+            copy[key] = [rewritten(each, rewrite) for each in value]
         elif key in _MAPS and isinstance(value, dict):
-            copy[key] = {name: _rewritten(each, rewrite) for name, each in value.items()}
+            copy[key] = {name: rewritten(each, rewrite) for name, each in value.items()}
     return rewrite(copy)
 
 
@@ -51,7 +52,7 @@ def enforceable(root: Schema, *, lenient: bool = False) -> Schema:
             kept["anyOf"] = [{"allOf": [branch, {"required": [tag]}]} for branch in kept.pop("oneOf")]
         return kept
 
-    result: Schema = _rewritten(root, rewrite)
+    result: Schema = rewritten(root, rewrite)
     return result
 
 
@@ -69,7 +70,7 @@ def _forbids_something(schema: Schema, key: str, value: Any) -> bool:
 
 def _tag(root: Schema, branches: list[Any]) -> str | None:
     """The property whose constant values tell the branches apart, if there is one."""
-    constants = [_constants(_resolved(root, branch)) for branch in branches]
+    constants = [_constants(resolved(root, branch)) for branch in branches]
     for name in constants[0] if constants else ():
         if all(name in each for each in constants):
             values = [repr(value) for each in constants for value in each[name]]
@@ -87,13 +88,17 @@ def _constants(schema: Any) -> dict[str, list[Any]]:
     return found
 
 
-def _resolved(root: Schema, schema: Any) -> Any:
+def resolved(root: Schema, schema: Any) -> Any:
+    """What a schema's `$ref` points to in `root`, None if that is missing, or else the schema itself."""
     reference = schema.get("$ref") if isinstance(schema, dict) else None
-    if not (isinstance(reference, str) and reference.startswith("#/")):
+    if not (isinstance(reference, str) and reference.partition("/")[0] == "#"):
         return schema
     target: Any = root
-    for step in reference.split("/")[1:]:
-        target = target.get(step) if isinstance(target, dict) else None
+    for step in unquote(reference).split("/")[1:]:
+        if isinstance(target, list) and re.fullmatch(r"[0-9]{1,9}", step) and int(step) < len(target):
+            target = target[int(step)]
+        else:
+            target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
     return target
 
 
@@ -116,6 +121,6 @@ def without_unlisted_keys(root: Schema) -> Schema:
         listed = properties | {key: True for key in map(str, required) if key not in properties}
         return schema | {"properties": listed, "additionalProperties": False}
 
-    _rewritten(root, find_composition)
+    rewritten(root, find_composition)
     # An object whose keys come from several subschemas would be emptied by closing each of them.
-    return close(root if composed else _rewritten(root, close), even_if_empty=True)
+    return close(root if composed else rewritten(root, close), even_if_empty=True)

@@ -1,0 +1,298 @@
+"""Formats whose arguments are bare values in tags: the schema types them, and a grammar holds them to it."""
+
+import functools
+import json
+import random
+import time
+from typing import Literal
+
+import jsonschema
+import pydantic
+import pytest
+from tokenizers import AddedToken
+from transformers import AutoTokenizer
+
+from engine import RequestError
+from engine.formats import ToolFormat
+from engine.frontend.chat.calls import write_calls
+from engine.frontend.chat.grammar import Grammar
+from engine.frontend.chat.parser import Parser
+from engine.scheduler.request import Request
+from engine.worker.structured.guide import Compiler, Guide
+from engine.worker.structured.vocabulary import read_vocabulary
+from engine_models import formats
+from support.checkpoints import END
+from support.wire import TAGS, wire
+
+TOOLS = {form.name: form for form in formats.TOOLS}
+TOKENS = ["<tool_call>", "<arg_key>", "<arg_value>", "<minimax:tool_call>"]
+TOKENS += [token.replace("<", "</") for token in TOKENS]
+STRING, INTEGER, NULL = ({"type": name} for name in ("string", "integer", "null"))
+
+
+def takes(value, **more):
+    return {"type": "object", "properties": {"a": value}, "required": ["a"], **more}
+
+
+def call(name, **bare):
+    return wire(name, [("f", json.dumps(bare))])
+
+
+def arguments(name, schema, chunks, **ending):
+    """Each call's, as text."""
+    parser = Parser(None, TOOLS[name], {"f": {"parameters": schema}}, thinking=False)
+    pieces = [piece for chunk in chunks for piece in parser.feed(chunk)] + parser.feed("", last=True, **ending)
+    assert ending or "content" not in dict(pieces)
+    return "".join("\0" if kind == "call" else text for kind, text in pieces if kind != "content").split("\0")[1:]
+
+
+@pytest.mark.parametrize("name", TAGS)
+@pytest.mark.parametrize(
+    ("schema", "cases"),
+    [
+        (takes(STRING), {text: text for text in ("1", "null", '{"a": 1}', '"a"', "", "\n", "\n  a\n\n", "\\n\t")}),
+        (takes(INTEGER), {"007": "007", " -7 ": -7, "1.5": 1.5, "seven or so": "seven or so", "NaN": "NaN"}),
+        (takes({"type": "boolean"}), {"true": True, "False": False}),
+        (takes({"type": ["string", "null"]}), {"null": None, "None": None, "1": "1", "null and void": "null and void"}),
+        (takes({"anyOf": [STRING, {"type": "array"}]}), {"[1]": [1], "[1": "[1", "{}": "{}", " " * 30 + "[]": []}),
+        (takes({"type": "object"}), {"{'b': [True, None, 'it\\'s']}": {"b": [True, None, "it's"]}, "{1}": "{1}"}),
+        (takes({"enum": ["1", 2]}), {"1": "1", "2": 2}),
+        (takes({"$ref": "#/$defs/a~1b"}, **{"$defs": {"a/b": {"allOf": [STRING]}}}), {"1": "1"}),
+        ({"anyOf": [{"properties": {"b": INTEGER}}, {"properties": {"a": STRING}}]}, {"1": "1"}),
+        ({"additionalProperties": STRING}, {"1": "1"}),
+        *(
+            (silent, {"1": 1, "[1]": [1], "a": "a", '"a"': '"a"', "[" * 2000: "[" * 2000})
+            for silent in (None, {"properties": 3}, takes({"type": "int"}), takes({"$ref": "#/properties/a"}))
+        ),
+    ],
+)
+def test_a_bare_value_takes_its_type_from_the_schema(name, schema, cases):
+    for text, value in cases.items():
+        written = call(name, a=text)
+        assert arguments(name, schema, [written]) == arguments(name, schema, written) == [json.dumps({"a": value})]
+
+
+@pytest.mark.parametrize("name", TAGS)
+def test_a_value_may_hold_the_formats_own_tags(name):
+    argument = TAGS[name].rstrip()
+    text = f"Write {argument} or\n{argument}\nbetween <tool_call> and </tool_call>.\n{argument}"
+    assert arguments(name, takes(STRING), call(name, a=text, b="1")) == [json.dumps({"a": text, "b": 1})]
+
+
+@pytest.mark.parametrize("name", TAGS)
+@pytest.mark.parametrize("value", [STRING, {"anyOf": [STRING, NULL]}])
+def test_a_string_streams_before_it_is_closed(name, value):
+    begun = call(name, a="a long file|").partition("|")[0]
+    pieces = Parser(None, TOOLS[name], {"f": {"parameters": takes(value)}}, thinking=False).feed(begun)
+    assert "".join(text for _, text in pieces) == 'f{"a": "a long file'
+
+
+@pytest.mark.parametrize("name", TAGS)
+def test_a_call_that_the_limit_cuts_is_never_whole_json_with_less_in_it(name):
+    text, whole = call(name, a="12345", b="two words"), {"a": 12345, "b": "two words"}
+    for end in range(text.index("12345"), len(text)):
+        (got,) = arguments(name, takes(INTEGER), [text[:end]], cut=True)
+        assert not got.endswith("}") or json.loads(got) == whole
+
+
+@pytest.mark.parametrize("name", TAGS)
+def test_calls_are_written_as_the_model_writes_them(name):
+    calls = [("f", json.dumps({"a": "b\n", "c": [1, "é"], "d": True})), ("g", "{}")]
+    assert write_calls(TOOLS[name], calls) == wire(name, calls)
+
+
+@pytest.fixture(scope="module")
+def grammars(tiny):
+    @functools.cache
+    def vocabulary(single_tokens):
+        tokenizer = AutoTokenizer.from_pretrained(tiny)
+        tokenizer.add_tokens([AddedToken(token, special=True) for token in TOKENS if single_tokens])
+        # Tokens that reach across the edge of a value or a tag.
+        tokenizer.add_tokens(["\n</", ">\n", "a</", "1\n", '">a'])
+        return tokenizer, Compiler(read_vocabulary(tokenizer.backend_tokenizer).for_model(len(tokenizer), [END]))
+
+    def make(name, schema, *, single_tokens=True, strict=True, forced=True):
+        added = vocabulary(single_tokens)[0].get_added_vocab()
+        grammar = Grammar({token: text for text, token in added.items() if text in TOKENS})
+        calls = grammar.calls(TOOLS[name], {"f": schema}, ["f"] * strict, many=False)
+        lark = grammar.finish(calls if forced else grammar.text_or_calls(TOOLS[name], calls))
+        return Guided(*vocabulary(single_tokens), lark)
+
+    return make
+
+
+class Guided:
+    def __init__(self, tokenizer, compiler, lark):
+        self._tokenizer = tokenizer
+        self._guide = lambda: Guide(compiler, Request(id=0, prompt=[0], max_tokens=1), lark)
+
+    def accepts(self, text):
+        guide = self._guide()
+        for token in [*self._tokenizer.encode(text), END]:
+            if not int.from_bytes(guide.mask(), "little") >> token & 1:
+                return False
+            guide.advance(token)
+        return True
+
+    def sample(self, generator):
+        """A random reply, from a model that likes tags, JSON's punctuation, and sooner or later to close them."""
+        guide, tokens = self._guide(), []
+        liked = set(self._tokenizer.encode('"]}[{ 1-a')) | set(range(END, len(self._tokenizer)))
+        plan = []
+        while END not in tokens:
+            mask = int.from_bytes(guide.mask(), "little")
+            allowed = [token for token in range(len(self._tokenizer)) if mask >> token & 1]
+            if not plan and generator.random() < 0.2:
+                closers = ["\n</parameter>", "</parameter>", "</arg_value>", "</function>", "@a.b"]
+                plan = self._tokenizer.encode(generator.choice(closers))
+            if plan and plan[0] in allowed:
+                tokens.append(plan.pop(0))
+            else:
+                plan = []
+                tokens += generator.choices(allowed, [30 if token in liked else 1 for token in allowed])
+            guide.advance(tokens[-1])
+        return self._tokenizer.decode(tokens[:-1])
+
+
+class Node(pydantic.BaseModel):
+    size: int = pydantic.Field(ge=1, le=9)
+    below: "Node | None" = None
+
+
+class Edit(pydantic.BaseModel):
+    path: str = pydantic.Field(pattern=r"^/[a-z]{1,3}$|^~$")
+    text: str | None = None
+    mode: Literal["1", "add", 2] = "add"
+    tree: Node | None = None
+    tags: str | list[Literal["x"]] = ""
+    count: str | pydantic.conint(ge=5, le=7) = 5
+    force: bool = False
+
+
+EDIT = Edit.model_json_schema()
+FORMATS = ("date", "time", "date-time", "uuid", "ipv4", "hostname", "email", "uri")
+SCHEMAS = [
+    EDIT,
+    {"properties": {each: STRING | {"format": each} for each in FORMATS}, "required": list(FORMATS)},
+    {"anyOf": [takes(STRING | {"minLength": 2, "maxLength": 3}), {"properties": {"b": NULL}, "required": ["b"]}]},
+    {"$ref": "#/$defs/A", "$defs": {"A": takes({"type": "array", "items": {"$ref": "#"}, "maxItems": 1})}},
+    takes({"const": "x"}, additionalProperties={"type": "boolean"}),
+    {"properties": {}},
+]
+
+
+@pytest.mark.parametrize("single_tokens", [True, False])
+@pytest.mark.parametrize("name", TAGS)
+def test_whatever_the_grammar_allows_is_read_back_as_valid_arguments(name, single_tokens, grammars):
+    generator = random.Random(name)
+    for schema in SCHEMAS:
+        guided = grammars(name, schema, single_tokens=single_tokens)
+        for _ in range(8 if schema is EDIT else 2):
+            (got,) = arguments(name, schema, [text := guided.sample(generator)])
+            jsonschema.validate(json.loads(got), schema, format_checker=jsonschema.Draft202012Validator.FORMAT_CHECKER)
+            assert [got] == arguments(name, schema, text)
+
+
+@pytest.mark.parametrize("single_tokens", [True, False])
+@pytest.mark.parametrize("name", TAGS)
+def test_the_grammar_takes_valid_arguments_and_no_others(name, single_tokens, grammars):
+    guided = grammars(name, EDIT, single_tokens=single_tokens)
+    valid = [{"text": text} for text in ("", "1", None, 'a\n  "<b>" é\n')] + [{"mode": each} for each in ("1", 2)]
+    valid += [{"tree": each} for each in (None, {"size": 1, "below": {"size": 2}})] + [{"force": "True"}]
+    valid += [{"tags": each} for each in ("x", ["x"])] + [{"count": 6, "force": False}, {"count": "six"}, {"path": "~"}]
+    invalid = [{"path": each} for each in ("a/b", "/abcd", "~/a")] + [{"mode": "cut"}, {"tree": {"size": 0}}]
+    invalid += [{"tags": ["y"]}, {"count": 4}, {"force": 1}, {"other": 1}]
+    for cases, expected in [(valid, True), (invalid, False)]:
+        for each in cases:
+            assert guided.accepts(call(name, **{"path": "/a"} | each)) == expected, each
+    assert not guided.accepts(call(name, text="no path"))
+    assert grammars(name, {}, single_tokens=single_tokens).accepts(call(name, **{"any key": "a", "b": [1]}))
+
+
+@pytest.mark.parametrize("name", TAGS)
+def test_a_generous_max_length_does_not_exhaust_the_lexer(name, grammars):
+    value = {"anyOf": [STRING | {"minLength": 1, "maxLength": 100_000}, {"type": "array"}]}
+    guided = grammars(name, takes(value), single_tokens=False)
+    assert guided.accepts(call(name, a="<p>a</p>"))
+    assert not guided.accepts(call(name, a=""))
+
+
+@pytest.mark.parametrize("single_tokens", [True, False])
+@pytest.mark.parametrize("name", TAGS)
+def test_free_text_cannot_hold_a_call_that_the_grammar_has_not_checked(name, single_tokens, grammars):
+    guided = grammars(name, takes(INTEGER), single_tokens=single_tokens, forced=False)
+    assert guided.accepts("No <b>call</b>.")
+    assert guided.accepts(call(name, a=1))
+    wrong = call(name, a="one")
+    assert not guided.accepts(wrong)
+    if name in ("qwen3_coder", "minimax_m2"):  # the parser takes these without their outer tags
+        assert not guided.accepts("\n".join(wrong.splitlines()[1:-1]))
+
+
+@pytest.mark.parametrize(
+    ("schema", "text"),
+    [
+        (takes(STRING | {"not": {"const": "a"}}), "`not`"),
+        (takes(STRING | {"format": "duration"}), "`format`"),
+        (takes(STRING | {"pattern": "(^a|b)c"}), "`pattern`"),
+        (takes(STRING, maxProperties=1), "`maxProperties`"),
+    ],
+)
+def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(schema, text, grammars):
+    with pytest.raises(RequestError, match=f"'f' cannot be enforced.*{text}"):
+        grammars("qwen3_coder", schema)
+    assert grammars("qwen3_coder", schema, strict=False).accepts(call("qwen3_coder", a="b"))
+
+
+_LARGE = {"type": "object", "description": "a" * 100_000}
+
+
+@pytest.mark.parametrize(
+    ("schema", "text"),
+    [
+        ({"required": ["<a>"]}, "tags can carry"),
+        (takes({"$ref": "#/nowhere"}), "points to nothing"),
+        (takes({"type": "array", "items": {"$ref": "https://example.com/a"}}), "points to nothing"),
+        (takes({"$ref": "#/properties/a"}), "points to nothing"),
+        (takes({"anyOf": [{"$ref": "#/properties/a"}]}), "too many or too deep"),
+        (takes({"allOf": [{"anyOf": [STRING, NULL]}] * 40}), "too many or too deep"),
+        (takes(STRING | {"maxLength": "3"}), "whole numbers"),
+        (
+            {"$defs": {"a": _LARGE}, "properties": {f"k{n}": {"$ref": "#/$defs/a", "title": n} for n in range(999)}},
+            "large",
+        ),
+    ],
+)
+def test_a_schema_that_tags_cannot_follow_is_refused_quickly(schema, text, grammars):
+    grammars("glm47", {})
+    began = time.process_time()
+    with pytest.raises(RequestError, match=text):
+        grammars("glm47", schema, strict=False)
+    assert time.process_time() - began < 2
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"argument": "{key}={value};"}, {"argument": "<{key}>{value}"}, {"argument": "<{key}>{value};", "end": ""}],
+)
+def test_a_description_without_tags_is_refused(fields):
+    with pytest.raises(ValueError, match="has an `argument`"):
+        ToolFormat(**{"name": "f", "start": "<call>", "heads": ("{name}",), "end": "</call>"} | fields)
+
+
+@pytest.mark.parametrize(
+    ("text", "content"),
+    [
+        ("So.\n</think>\n\nYes.", "<think>\nSo.\n</think>\n\nYes."),
+        ("So.\n</think>\n\n" + call("minimax_m2"), "<think>\nSo.\n</think>\n\n"),
+        ("So.\n</think>", "<think>\nSo.\n</think>"),
+        ("So", "<think>\nSo"),
+    ],
+)
+def test_reasoning_can_stay_in_the_content(text, content):
+    (form,) = (each for each in formats.REASONING if each.name == "minimax_m2_append_think")
+    for chunks in ([text], text):
+        parser = Parser(form, TOOLS["minimax_m2"], {"f": {}}, thinking=True)
+        pieces = [piece for chunk in chunks for piece in parser.feed(chunk)] + parser.feed("", last=True)
+        assert "".join(part for kind, part in pieces if kind in ("content", "reasoning")) == content
+        assert (("call", "f") in pieces, "reasoning" in dict(pieces)) == ("invoke" in text, False)

@@ -1,0 +1,56 @@
+"""Tool calls as each model's chat template shows them, written apart from the formats' descriptions."""
+
+import json
+
+# Before the calls, one call, between two, and after them.
+WIRE = {
+    "hermes": ("", '<tool_call>\n{"name": "NAME", "arguments": ARGUMENTS}\n</tool_call>', "\n", ""),
+    "mistral": ("", "[TOOL_CALLS]NAME[ARGS]ARGUMENTS", "", ""),
+    "llama3_json": ("", '{"name": "NAME", "parameters": ARGUMENTS}', "; ", ""),
+    "kimi_k2": (
+        "<|tool_calls_section_begin|>",
+        "<|tool_call_begin|>functions.NAME:0<|tool_call_argument_begin|>ARGUMENTS<|tool_call_end|>",
+        "",
+        "<|tool_calls_section_end|>",
+    ),
+    "deepseek_v3": (
+        "<｜tool▁calls▁begin｜>",
+        "<｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n```json\nARGUMENTS\n```<｜tool▁call▁end｜>",
+        "\n",
+        "<｜tool▁calls▁end｜>",
+    ),
+    "deepseek_v31": (
+        "<｜tool▁calls▁begin｜>",
+        "<｜tool▁call▁begin｜>NAME<｜tool▁sep｜>ARGUMENTS<｜tool▁call▁end｜>",
+        "",
+        "<｜tool▁calls▁end｜>",
+    ),
+    "qwen3_coder": ("", "<tool_call>\n<function=NAME>\nARGUMENTS</function>\n</tool_call>", "\n", ""),
+    "glm45": ("", "<tool_call>NAME\nARGUMENTS</tool_call>", "\n", ""),
+    "glm47": ("", "<tool_call>NAMEARGUMENTS</tool_call>", "", ""),
+    "minimax_m2": ("<minimax:tool_call>\n", '<invoke name="NAME">\nARGUMENTS</invoke>\n', "", "</minimax:tool_call>"),
+}
+# One argument, where they are not a JSON object.
+TAGS = {
+    "qwen3_coder": "<parameter=KEY>\nVALUE\n</parameter>\n",
+    "glm45": "<arg_key>KEY</arg_key>\n<arg_value>VALUE</arg_value>\n",
+    "glm47": "<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>",
+    "minimax_m2": '<parameter name="KEY">VALUE</parameter>\n',
+}
+
+
+def _arguments(name, arguments):
+    if name not in TAGS:
+        return arguments
+    values = json.loads(arguments)
+    bare = {
+        key: each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for key, each in values.items()
+    }
+    return "".join(TAGS[name].replace("KEY", key).replace("VALUE", text) for key, text in bare.items())
+
+
+def wire(name, calls):
+    """The text for (tool, arguments as JSON) pairs."""
+    before, call, between, after = WIRE[name]
+    written = [call.replace("NAME", tool).replace("ARGUMENTS", _arguments(name, each)) for tool, each in calls]
+    return before + between.join(written) + after if calls else ""
