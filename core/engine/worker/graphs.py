@@ -8,8 +8,9 @@ from itertools import compress, pairwise
 import torch
 from torch import Tensor
 
+from engine.model.layers.cached import StatefulLayer
 from engine.scheduler.step import Admission, Sampling, Step
-from engine.spec.cache_group import STATE, CacheGroup
+from engine.spec.cache_group import CacheGroup
 from engine.worker.buckets import Bucket, Buckets
 from engine.worker.model_runner import ModelRunner
 from engine.worker.trial_steps import MAX_LONG_PREFILL, TrialSteps
@@ -49,18 +50,16 @@ def check_replays(runner: ModelRunner, buckets: Buckets, blocks: Mapping[CacheGr
     trials = TrialSteps(runner.plan, blocks)
     trials.fill_caches(runner.device)
     draw = random.Random(0)  # every rank must run the same steps
-    # A step changes recurrent states and a drafter's. One at position 0 sets them to the same values each time.
-    has_states = bool(runner.drafting) or any(layer.cache_group == STATE for layer in runner.plan.layers)
     checked, verdicts = [], []
     for bucket, divisor in _replay_order(buckets, draw):
         step = trials.long(bucket, divisor, draw)
         if not step.rows:
             continue  # the cache is too small
-        reset = trials.decode(len(step.rows), bucket.drafts, position=0) if has_states else None
+        first = trials.decode(len(step.rows), bucket.drafts, position=0)
         # The replay goes first, so that whatever it fails to read or write is another step's.
-        _reset(runner, reset, buckets)
+        _reset_states(runner, first, buckets)
         replayed = _run(runner, step, bucket)
-        _reset(runner, reset, buckets)
+        _reset_states(runner, first, buckets)
         with runner.replays.bypassed():
             eager = _run(runner, step, bucket)
         checked.append(bucket)
@@ -81,9 +80,13 @@ def _replay_order(buckets: Buckets, draw: random.Random) -> list[tuple[Bucket, i
     return order
 
 
-def _reset(runner: ModelRunner, step: Step | None, buckets: Buckets) -> None:
-    if step and (bucket := buckets.for_step(step)):
-        runner.run_graphed_parts(step, bucket)
+def _reset_states(runner: ModelRunner, first: Step, buckets: Buckets) -> None:
+    """Gives recurrent states, and a drafter's, the values that they have after `first`, a step at position 0."""
+    stateful = [layer for layer in runner.plan.layers if isinstance(layer, StatefulLayer)]
+    for layer in stateful:
+        layer.states[: len(first.rows)].zero_()  # one token writes only a part of a convolution's ring buffer
+    if (stateful or runner.drafting) and (bucket := buckets.for_step(first)):
+        runner.run_graphed_parts(first, bucket)
 
 
 def _run(runner: ModelRunner, step: Step, bucket: Bucket) -> list[Tensor]:
