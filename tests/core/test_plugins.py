@@ -68,7 +68,8 @@ def test_the_list_of_plugins_gives_the_reason_for_each_that_is_skipped(tmp_path)
     )
     env = install(tmp_path, "broken", "import not_installed")
     listed = {row["name"]: row for row in json.loads(run_engine("plugins", "--json", env=env).stdout)}
-    assert [listed[name]["archs"] for name in FAMILIES] == [["gfx90a"], ["gfx942"], ["gfx950"], ["gfx1030"], ["sm_90"]]
+    archs = ["gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1200", "sm_90"]
+    assert [listed[name]["archs"][0] for name in FAMILIES] == archs
     assert sum(row["picked"] for row in listed.values()) == 1
     assert "hook API 99" in listed["future"]["skipped"]
     assert "engine_atention" in listed["typo"]["skipped"]

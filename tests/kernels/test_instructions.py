@@ -1,50 +1,124 @@
-"""The decode loops hold the instructions that they were written for, and no more than the card can issue."""
+"""From the assembly: the decode loops hold the instructions that they were written for, and keep to their limits."""
 
+import functools
 import json
 import re
+import runpy
 from pathlib import Path
 
 import pytest
 import triton
 
 from support.checking import run
+from support.matrix import in_ci
+from support.plugins import AMD
 
 ROOT = Path(__file__).parents[2]
+SCRIPT = ROOT / "scripts" / "instruction_budget.py"
 MANUAL = (ROOT / "docs" / "kernels.md").read_text()
+CDNA = ["cdna2", "cdna3", "cdna4"]
+IN_CI = in_ci(AMD, *CDNA, "rdna2")
 MATRIX = {
-    "cdna2": {"16-bit": "v_mfma_f32_16x16x16bf16_1k", "FP8": "v_mfma_f32_16x16x16bf16_1k"},
+    "cdna2": {"16-bit": "v_mfma_f32_16x16x16bf16_1k"},
     "cdna3": {"16-bit": "v_mfma_f32_16x16x16_bf16", "FP8": "v_mfma_f32_16x16x32_fp8_fp8"},
     "cdna4": {"16-bit": "v_mfma_f32_16x16x32_bf16", "FP8": "_f8f6f4", "MXFP4": "v_mfma_scale_f32_16x16x128_f8f6f4"},
     "rdna2": {"16-bit": "v_dot2c_f32_f16"},
+    "rdna3": {"16-bit": "v_wmma_f32_16x16x16_bf16"},
+    "rdna4": {"16-bit": "v_wmma_f32_16x16x16_bf16", "FP8": "v_wmma_f32_16x16x16_fp8_fp8"},
+}
+# The loops that are known to be over their card's budget, and the count that each may not pass.
+OVER = {
+    "cdna2": {"Latent attention, 32 heads, FP8 cache": 10},
+    "cdna4": {"Latent attention, 32 heads, FP8 cache": 7},
+    "rdna2": {
+        "MXFP4 weights, 16 tokens": 21.5,
+        "Latent attention, 16 heads, FP8 cache": 29,
+        "Latent attention, 32 heads, FP8 cache": 29,
+    },
+    "rdna3": {
+        "MXFP4 weights, 4 tokens": 19,
+        "MXFP4 weights, 16 tokens": 19,
+        "Latent attention, 16 heads, FP8 cache": 23,
+        "Latent attention, 32 heads, FP8 cache": 23,
+    },
 }
 
 
-def documented(card):
-    """Each loop's figure in the manual. Bold ones are over the budget."""
-    header, _, *rows = (
-        [cell.strip() for cell in line.split("|")]
-        for line in re.search(r"\| Loop .*?\n\n", MANUAL, re.S)[0].split("\n")[:-2]
-    )
-    return {row[1]: row[header.index(card)] for row in rows}
-
-
-@pytest.mark.parametrize("name", MATRIX)
-def test_decode_loops(name):
-    done = run(ROOT / "scripts" / "instruction_budget.py", name, "--json")
+@functools.cache
+def measured(name):
+    done = run(SCRIPT, name, "--json")
     assert done.returncode == 0, done.stderr
     (card,) = json.loads(done.stdout)
-    manual = documented(card["card"])
-    for title, loop in card["loops"].items():
+    return card
+
+
+def loops(name, pattern):
+    found = {title: loop for title, loop in measured(name)["loops"].items() if re.search(pattern, title)}
+    assert found
+    return found.items()
+
+
+@pytest.mark.parametrize("name", IN_CI)
+def test_loops_stay_within_the_cards_budget(name):
+    for title, loop in loops(name, ""):
         assert loop["scratch_bytes"] == 0, title
-        assert loop["per_byte"] <= card["budget"] or manual[title].startswith("**"), (title, loop["per_byte"])
-        if f"from Triton {triton.__version__}," in MANUAL:  # another compiler gives other counts
-            assert loop["per_byte"] == float(manual[title].strip("*")), title
-        if "weights" in title:
-            form, tokens = re.fullmatch(r"(\S+) weights, (\d+) tokens?", title).groups()
-            assert loop["wide_load_share"] >= 1, title
-            if name.startswith("cdna") and form == "int4" and tokens != "1":
-                assert loop["per_byte"] <= 4.4, title
-                assert loop["lds_bytes"] < 64 * 256 * 2, title  # a tile of unpacked weights
-            wanted = MATRIX[name].get(form, MATRIX[name]["16-bit"]) if tokens == "16" else ""
-            wanted = "v_dot2_f32_f16" if name == "rdna2" and tokens != "16" else wanted
-            assert wanted in " ".join(loop["instructions"]), title
+        assert loop["per_byte"] <= OVER.get(name, {}).get(title, measured(name)["budget"]), title
+        assert loop["waves"] >= 2, title
+
+
+@pytest.mark.parametrize("name", IN_CI)
+def test_gemms_use_wide_loads_and_the_chips_own_instructions(name):
+    for title, loop in loops(name, "weights"):
+        form, tokens = re.fullmatch(r"(\S+) weights, (\d+) tokens?", title).groups()
+        assert loop["wide_load_share"] >= 1, title
+        if tokens == "16":
+            assert MATRIX[name].get(form, MATRIX[name]["16-bit"]) in " ".join(loop["instructions"]), title
+        elif name == "rdna2":
+            assert "v_dot2_f32_f16" in loop["instructions"], title
+
+
+@pytest.mark.parametrize("name", CDNA)
+def test_int4_stays_packed_in_lds_and_takes_at_most_4_4_instructions_a_byte(name):
+    for title, loop in loops(name, "int4"):
+        assert loop["per_byte"] <= 4.4, title
+        assert loop["lds_bytes"] <= 64 * 256 // 2, title
+
+
+def test_fp8_weights_stay_packed_in_lds_on_cdna2_and_bypass_it_on_cdna3():
+    tile_bytes = 64 * 128
+    for name, most in (("cdna2", tile_bytes), ("cdna3", tile_bytes // 2)):
+        for title, loop in loops(name, r"FP8 weights, \d+ tokens"):
+            assert loop["lds_bytes"] <= most, (name, title)
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern"), [("cdna2", "Latent"), ("cdna3", "Latent"), ("cdna4", "Latent"), ("cdna4", "Attention")]
+)
+def test_a_pipelined_loop_waits_for_memory_once_a_pass(name, pattern):
+    for title, loop in loops(name, pattern):
+        assert loop["round_trips"] == 1, title
+
+
+@pytest.mark.skipif(f"from Triton {triton.__version__}," not in MANUAL, reason="another compiler gives other counts")
+@pytest.mark.parametrize("name", IN_CI)
+def test_the_manual_has_todays_figures(name):
+    card = measured(name)
+    script = runpy.run_path(str(SCRIPT))
+    for rows, table in zip(script["tables"]([card]), re.findall(r"\| Loop .*?\n\n", MANUAL, re.S), strict=True):
+        documented = [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.strip().split("\n")]
+        column = documented[0].index(card["card"])
+        assert [[row[0], row[column]] for row in documented] == rows
+
+
+@pytest.mark.parametrize(
+    ("body", "in_flight", "trips"),
+    [
+        ("global_load_dwordx4 | buffer_load_dword | s_waitcnt vmcnt(0)", 20, 1),
+        ("buffer_load_ushort | s_waitcnt vmcnt(0) lgkmcnt(0) | global_load_dwordx2 | s_waitcnt vmcnt(0)", 8, 2),
+        ("global_load_b128 | s_waitcnt vmcnt(1) | s_waitcnt lgkmcnt(0)", 32, 0.5),
+        ("global_load_u8 | s_wait_loadcnt 0x0 | buffer_load_b64 | s_wait_loadcnt_dscnt 0x1", 8, 2),
+        ("buffer_load_b32 | s_wait_loadcnt_dscnt 0x100", 8, 0.5),
+    ],
+)
+def test_loads_are_followed_through_their_waits(body, in_flight, trips):
+    assert runpy.run_path(str(SCRIPT))["follow_loads"](body.split(" | ")) == (in_flight, trips)

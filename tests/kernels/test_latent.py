@@ -42,6 +42,21 @@ def test_page_sizes_and_padding(page):
     compare(make("cdna2", page=page), [(268, 9)], DEVICE)
 
 
+@pytest.mark.parametrize(("latent", "rotary", "sliced"), [(48, 8, True), (200, 36, True), (50, 6, False)])
+def test_an_fp8_cache_is_loaded_as_words_if_its_sizes_allow(latent, rotary, sliced):
+    kernel = make("cdna2", torch.bfloat16, latent=latent, rotary=rotary, fp8=torch.float8_e4m3fn)
+    assert f"sliced={sliced}" in kernel.describe()
+    compare(kernel, [(0, 1), (31, 1), (32, 1), (97, 1)], DEVICE, padding=1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "heads", "quantized"), [("cdna3", 16, False), ("cdna2", 32, True)])
+def test_sliced_decode_at_long_contexts(name, heads, quantized):
+    fp8 = family(name).family.fp8 if quantized else None
+    kernel = make(name, torch.bfloat16, heads=heads, latent=512, plain=128, rotary=64, fp8=fp8)
+    compare(kernel, [(30000, 1), (0, 1), (31, 1), (5000, 1)], DEVICE, padding=1)
+
+
 def test_growing_queries_and_plain_rope():
     compare(make("cdna4", query_growth=QueryGrowth(0.5, 8), interleaved=False, offset=0), MIXED, DEVICE)
 

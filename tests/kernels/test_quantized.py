@@ -1,6 +1,7 @@
 """GEMMs in each weight format, against the reference's dequantized weights in fp64."""
 
 import dataclasses
+import math
 
 import pytest
 import torch
@@ -144,7 +145,7 @@ def changed(name, **changes):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize(("group", "zero_points"), [(32, False), (128, False), (128, True), (0, True)])
-@pytest.mark.parametrize("name", ["cdna3", "hopper"])
+@pytest.mark.parametrize("name", ["cdna3", "rdna2", "hopper"])
 def test_a_familys_own_int4_dot(name, group, zero_points, dtype):
     kernel = make(family(name), WeightFormat("int4", group, zero_points=zero_points), 512, 40, dtype)
     assert "dequantize_dot" not in kernel.describe()
@@ -173,6 +174,34 @@ def test_a_stored_choice_for_matmul_applies_to_the_int4_tile():
     kernel = make(family("cdna3"), FORMATS["int4"], 256, 64, torch.float16)
     tuned = kernel.with_tuning({"matmul.0": "warps=2 stages=2 tokens=16 rows=32 depth=64 programs_per_unit=2"})
     assert "tokens=16, rows=32, depth=64" in tuned.describe()
+
+
+def first_launch(monkeypatch, kernel, tokens):
+    """The grid and the constants of a linear layer's GEMM."""
+    spec, meta, calls = kernel.spec, torch.device("meta"), []
+    monkeypatch.setattr("engine_kernels.gemm.operand.launch", lambda *_, **__: None)
+    monkeypatch.setattr("engine_kernels.gemm.kernel.launch", lambda _, grid, *__, **named: calls.append((grid, named)))
+    weights = LinearWeights(Matrix.empty(spec.weight_format, (spec.out_features, spec.in_features), spec.dtype, meta))
+    x, out = (
+        torch.empty(tokens, width, dtype=spec.dtype, device=meta) for width in (spec.in_features, spec.out_features)
+    )
+    kernel(x, kernel.pack(weights), out)
+    return calls[0]
+
+
+@pytest.mark.skipif(ON_GPU, reason="the grids are for MI300X")
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "rows", "programs"), [(7168, 2112, 32, 528), (1536, 3072, 16, 192), (2048, 7168, 16, 448)]
+)
+def test_r1s_layers_get_narrower_tiles_to_fill_mi300x(monkeypatch, inputs, outputs, rows, programs):
+    kernel = make(family("cdna3"), FORMATS["block fp8"], inputs, outputs, torch.bfloat16)
+    grid, constants = first_launch(monkeypatch, kernel, 16)
+    assert (constants["BLOCK_N"], math.prod(grid)) == (rows, programs)
+    assert math.prod(first_launch(monkeypatch, kernel, 4)[0]) >= 304
+
+    # A table from before tiles could narrow keeps the tile that it timed.
+    stored = {"fp8_matmul.0": "warps=4 stages=2 tokens=16 rows=64 depth=128 programs_per_unit=2"}
+    assert first_launch(monkeypatch, kernel.with_tuning(stored), 16)[1]["BLOCK_N"] == 64
 
 
 @pytest.mark.gpu

@@ -129,6 +129,23 @@ def test_every_offered_choice_makes_another_kernel(name):
             assert len({kernel.describe(), *made}) == len(made) + 1 > 1, (case.name, setting.name)
 
 
+def cdna3_kernel(name):
+    (case,) = (case for case in testing.cases(torch.float16) if case.name == name)
+    return rank(case.spec, MI300X, [Registry.load().plugins["cdna3"]]).chosen.kernel
+
+
+def test_the_search_turns_the_newer_choices_off_and_an_older_table_never_had_them_on():
+    for name, field in (("latent attention, drafts", "sliced"), ("linear, block FP8", "narrows")):
+        assert any(f"{field}=0" in choice for choice in cdna3_kernel(name).tunables()[field == "narrows"].choices)
+    stored = {"latent_decode.0": "warps=2 stages=1 keys=32 programs_per_unit=2 flipped=1 queries=16 depth=1024"}
+    assert "sliced=True" not in cdna3_kernel("latent attention, RoPE on 16").with_tuning(stored).describe()
+
+
+def test_a_stored_choice_for_the_last_fp8_tile_still_reaches_the_experts():
+    stored = {"fp8_matmul.3": "warps=4 stages=1 tokens=128 rows=32 depth=128 programs_per_unit=1"}
+    assert "tokens=128, rows=32" in cdna3_kernel("experts, block FP8").with_tuning(stored).describe()
+
+
 def test_a_tuned_kernel_is_right():
     (case,) = (case for case in testing.cases(torch.float16) if case.name == "attention, head norm")
     kernel = rank(case.spec, target_for("cdna3"), [Registry.load().plugins["cdna3"]]).chosen.kernel

@@ -10,13 +10,15 @@ import torch
 from engine.platform.machine import detect
 from engine.plugin import WeightFormat
 
-AMD = ["cdna2", "cdna3", "cdna4", "rdna2"]
+AMD = ["cdna2", "cdna3", "cdna4", "rdna2", "rdna3", "rdna4"]
 FAMILIES = [*AMD, "hopper"]
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 SLOW_ON_CPU = [] if ON_GPU else [pytest.mark.matrix]
-# Hopper's plugin has no code of its own, so on a CPU it only repeats the others with its tiles.
-KERNEL_FAMILIES = [*AMD, pytest.param("hopper", marks=SLOW_ON_CPU)]
+# Left to the wider sweep on a CPU: Hopper's int4 dot has tests of its own, and rdna3 and rdna4 use shared functions.
+KERNEL_FAMILIES = [
+    pytest.param(name, marks=SLOW_ON_CPU) if name in ("rdna3", "rdna4", "hopper") else name for name in FAMILIES
+]
 HALVES = [torch.float16, pytest.param(torch.bfloat16, marks=SLOW_ON_CPU)]  # the kit interprets bf16 as well
 FORMATS = {
     "block fp8": WeightFormat("fp8", 128, 128, fp8_inputs=True),

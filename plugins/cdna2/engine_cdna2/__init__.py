@@ -55,8 +55,8 @@ plugin = TritonPlugin(
         decode=DecodeTile(keys=32, warps=1, programs_per_unit=8),
         prefill=PrefillTile(queries=64, keys=32, warps=4),
         latent_decode=(
-            LatentTile(queries=16, keys=32, warps=2, programs_per_unit=2, flipped=True),
-            LatentTile(queries=32, keys=32, warps=4, programs_per_unit=1),
+            LatentTile(queries=16, keys=32, warps=4, programs_per_unit=2, sliced=True),
+            LatentTile(queries=32, keys=16, warps=4, programs_per_unit=2, sliced=True),
         ),
         latent_prefill=PrefillTile(queries=64, keys=32, warps=4),
         delta=DeltaTile(tokens=64, columns=32, warps=4, step_warps=4),

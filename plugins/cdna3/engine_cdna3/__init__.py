@@ -58,17 +58,19 @@ plugin = TritonPlugin(
         decode=DecodeTile(keys=32, warps=1, programs_per_unit=8),
         prefill=PrefillTile(queries=128, keys=64, warps=4),
         latent_decode=(
-            LatentTile(queries=16, keys=32, warps=2, programs_per_unit=2, flipped=True),
-            LatentTile(queries=32, keys=32, warps=4, programs_per_unit=1),
+            LatentTile(queries=16, keys=32, warps=4, programs_per_unit=2, sliced=True),
+            LatentTile(queries=32, keys=16, warps=4, programs_per_unit=2, sliced=True),
         ),
         latent_prefill=PrefillTile(queries=128, keys=32, warps=4),
         delta=DeltaTile(tokens=64, columns=32, warps=4, step_warps=4),
+        # These follow what AITER's tuner picked for DeepSeek-R1's layers on 304 compute units.
         fp8_matmul=(
-            MatmulTile(tokens=16, rows=64, depth=128, warps=4, stages=2, programs_per_unit=2),
-            MatmulTile(tokens=32, rows=64, depth=128, warps=4, stages=2, programs_per_unit=2),
+            MatmulTile(tokens=16, rows=64, depth=128, warps=4, stages=2, programs_per_unit=2, narrows=True),
+            MatmulTile(tokens=32, rows=64, depth=128, warps=4, stages=2, programs_per_unit=2, narrows=True),
             MatmulTile(tokens=64, rows=64, depth=128, warps=4, stages=2, programs_per_unit=2),
-            MatmulTile(tokens=128, rows=128, depth=128, warps=8, stages=2),
+            MatmulTile(tokens=64, rows=128, depth=128, warps=4, stages=2, waves_per_eu=2),
         ),
+        fp8_experts=MatmulTile(tokens=128, rows=128, depth=128, warps=8, stages=2),
         functions=Functions(
             int4_dot="engine_kernels.triton_helpers:group_sums_dot",
             fp8_inputs_dot="engine_cdna3.triton_fp8:weights_right_dot",

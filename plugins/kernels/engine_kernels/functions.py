@@ -33,7 +33,7 @@ class Functions:
     fp16_gemv: str | None = None
     """In place of `triton_gemv.fma_gemv`, for fp16 models without act-order. It gets quantized `few_tokens` too."""
     widen_fp8: str | None = None
-    """`widen_fp8(codes, dtype, FNUZ)`, the exact cast. By default the compiler's if there are `fp8_matmul` tiles."""
+    """`widen_fp8(codes, dtype, FNUZ)`, the exact cast of a tile. None, with `fp8_matmul` tiles: the compiler's."""
     assembly: tuple[str, ...] = ()
     """The fields whose functions hold inline assembly. On another family's GPU, the shared ones stand in."""
 

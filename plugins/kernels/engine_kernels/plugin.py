@@ -1,6 +1,5 @@
 """The hooks of a family that runs the shared kernels."""
 
-import dataclasses
 from typing import Any
 
 import torch
@@ -51,7 +50,7 @@ class TritonPlugin:
         if target.arch not in self.family.archs:
             tiles = tiles.for_other_arch(has_fp8=target.arch == "sm_90" and not fnuz)
         if not target.arch.startswith("gfx"):
-            tiles = dataclasses.replace(tiles, dot_options={})
+            tiles = tiles.for_nvidia()
         return Chip(target, tiles, fnuz)
 
     @hookimpl

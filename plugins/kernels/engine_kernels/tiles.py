@@ -37,7 +37,7 @@ class _Tile:
 
     def __post_init__(self) -> None:
         for name, value in dataclasses.asdict(self).items():
-            if isinstance(value, bool) or (name == "waves_per_eu" and value == 0):
+            if isinstance(value, bool) or (name in ("waves_per_eu", "wide_warps") and value == 0):
                 continue
             power = name in _SIZES or name.endswith("warps")
             if not isinstance(value, int) or value < 1 or (power and value != next_power_of_two(value)):
@@ -57,6 +57,8 @@ def shrunk(tile: T, factor: int) -> T:
     """A smaller tile, for heads that take `factor` times the bytes that this one is stated for."""
     names = [name for name in ("queries", "keys", "tokens") if hasattr(tile, name)]
     changes: dict[str, Any] = {name: max(getattr(tile, name) // max(factor, 1), SMALLEST_DOT) for name in names}
+    if factor > 1 and isinstance(tile, DecodeTile) and tile.wide_warps:
+        changes["warps"] = tile.wide_warps
     # Once a tile can shrink no further, only fewer stages keep it within LDS.
     return dataclasses.replace(tile, **changes, stages=1 if factor > 2 else tile.stages)
 
@@ -96,6 +98,8 @@ class MatmulTile(_Tile):
     """Whether each step takes half of the rows at a time. An FP8 tile then needs fewer registers."""
     waves_per_eu: int = 0
     """The compiler limits registers so that this many waves fit on a SIMD. 0: no limit."""
+    narrows: bool = False
+    """Whether a layer too small to give each compute unit a program gets fewer `rows` and warps, down to `tokens`."""
 
     @cached_property
     def blocks(self) -> dict[str, int]:
@@ -113,6 +117,8 @@ class DecodeTile(_Tile):
     """Split-KV grows until each compute unit has about this many programs."""
     flipped: bool = False
     """Puts the keys on the left of the dots. Each warp then takes 16 of them, in place of all doing the same work."""
+    wide_warps: int = 0
+    """The warps for heads over 128, where fewer keys alone would not keep them in registers. 0: `warps`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,6 +127,8 @@ class LatentTile(DecodeTile):
 
     queries: int
     depth: int = 1024
+    sliced: bool = False
+    """Gives each warp a slice of the latent, and loads a tile ahead. `depth` and `flipped` then do not apply."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -239,3 +247,10 @@ class Tiles:
         for name in ("library_from", "dequantize_from"):
             if (least := getattr(self, name)) is not None and least < 2:
                 raise ValueError(f"Tiles.{name} must be None or at least 2, not {least}")
+
+    def for_nvidia(self) -> "Tiles":
+        """Without the AMD back end's options, and without a sliced dot of depth 16: see `triton_nvidia.pin_layout`."""
+        latent_decode = [
+            dataclasses.replace(tile, keys=max(tile.keys, 32)) if tile.sliced else tile for tile in self.latent_decode
+        ]
+        return dataclasses.replace(self, dot_options={}, latent_decode=tuple(latent_decode))

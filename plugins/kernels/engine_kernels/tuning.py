@@ -12,7 +12,9 @@ from engine_kernels.tiles import SMALLEST_DOT, LatentTile, MatmulTile, MatvecTil
 MANY_TOKENS = 4096
 """The number of tokens at which the largest tiles are timed."""
 
-_SCALED = ("rows", "columns", "depth", "queries", "keys", "warps", "programs_per_unit")
+_SCALED = ("rows", "columns", "depth", "queries", "keys", "warps", "wide_warps", "programs_per_unit")
+_ADDED = {"halves": "0", "waves_per_eu": "0", "narrows": "0", "sliced": "0", "wide_warps": "0"}
+"""Fields that older tables lack, with the values at which their tiles were timed."""
 
 
 class Tiled:
@@ -50,7 +52,8 @@ class Tiled:
             for stored_name, choice in choices.items():
                 name = self._current_name(stored_name)
                 tile = _get(tiles, name)
-                values = dict(word.split("=") for word in choice.split())
+                values = {field: value for field, value in _ADDED.items() if hasattr(tile, field)}
+                values |= dict(word.split("=") for word in choice.split())
                 changes = {field: type(getattr(tile, field))(int(value)) for field, value in values.items()}
                 tiles = _put(tiles, name, dataclasses.replace(tile, **changes))
         except (AttributeError, IndexError, TypeError) as error:
@@ -78,7 +81,7 @@ def _neighbours(tile: Any) -> Iterator[dict[str, Any]]:
     for field in (field for field in _SCALED if field in values):
         if isinstance(tile, LatentTile) and field == "queries":
             continue  # it says which models the tile is for
-        size = field not in ("warps", "programs_per_unit")
+        size = field not in ("warps", "wide_warps", "programs_per_unit")
         for factor in (2, 0.5):
             if (value := int(values[field] * factor)) >= (SMALLEST_DOT if size and not vector else 1):
                 yield {field: value}

@@ -53,7 +53,7 @@ plugin = TritonPlugin(
         library_from=None,
         decode=DecodeTile(keys=16, warps=8, programs_per_unit=4),
         prefill=PrefillTile(queries=32, keys=16, warps=8),
-        latent_decode=(LatentTile(queries=16, keys=16, depth=64, warps=16, programs_per_unit=2),),
+        latent_decode=(LatentTile(queries=16, keys=16, depth=128, warps=8, programs_per_unit=2),),
         latent_prefill=PrefillTile(queries=16, keys=16, warps=8),
         delta=DeltaTile(tokens=16, columns=16, warps=8, step_warps=16),
         functions=Functions(

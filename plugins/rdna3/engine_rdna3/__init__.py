@@ -10,6 +10,7 @@ from engine.plugin import Family
 from engine_kernels import (
     DecodeTile,
     DeltaTile,
+    Functions,
     LatentTile,
     MatmulTile,
     MatvecTile,
@@ -53,11 +54,12 @@ plugin = TritonPlugin(
             MatmulTile(tokens=128, rows=128, depth=32, warps=8),
         ),
         library_from=65,
-        decode=DecodeTile(keys=16, warps=8, programs_per_unit=4),
+        decode=DecodeTile(keys=16, warps=2, programs_per_unit=8, wide_warps=8),
         prefill=PrefillTile(queries=64, keys=16, warps=8),
-        latent_decode=(LatentTile(queries=16, keys=16, depth=64, warps=16, programs_per_unit=2),),
+        latent_decode=(LatentTile(queries=16, keys=16, warps=8, programs_per_unit=2, sliced=True),),
         latent_prefill=PrefillTile(queries=32, keys=16, warps=8),
         delta=DeltaTile(tokens=16, columns=16, warps=8, step_warps=16),
+        functions=Functions(widen_fp8="engine_rdna3.triton_fp8:widen_fp8"),
         cut_bf16=True,
     ),
 )

@@ -47,7 +47,7 @@ plugin = TritonPlugin(
         library_from=65,
         decode=DecodeTile(keys=16, warps=4, programs_per_unit=4),
         prefill=PrefillTile(queries=64, keys=32, warps=8),
-        latent_decode=(LatentTile(queries=16, keys=16, depth=64, warps=16, programs_per_unit=2),),
+        latent_decode=(LatentTile(queries=16, keys=16, warps=8, programs_per_unit=2, sliced=True),),
         latent_prefill=PrefillTile(queries=32, keys=16, warps=8),
         delta=DeltaTile(tokens=16, columns=16, warps=8, step_warps=16),
         fp8_matmul=(

@@ -1,5 +1,6 @@
 """Chooses a linear layer's tile and split-K for each range of token counts."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from engine.plugin import LinearSpec
@@ -45,10 +46,13 @@ def plan_tilings(operand: Operand, spec: LinearSpec, chip: Chip) -> list[Tiling]
 
     def tiling(index: int, tokens: int, packing: Packing = operand.packing, slices: int = 1) -> Tiling:
         tile = tiles[index]
-        num_pid_n = ceil_div(spec.weight_rows * slices, tile.rows)
-        programs = num_pid_n * ceil_div(tokens * slices, tile.tokens)
-        split_k = 1 if index == last and slices == 1 else _choose_split_k(tile, programs, packing.K, units)
-        return Tiling(index, tile, packing, slices, split_k, num_pid_n, tokens)
+        while True:
+            num_pid_n = ceil_div(spec.weight_rows * slices, tile.rows)
+            programs = num_pid_n * ceil_div(tokens * slices, tile.tokens)
+            split_k = 1 if index == last and slices == 1 else _choose_split_k(tile, programs, packing.K, units)
+            if not tile.narrows or programs * split_k >= units or tile.rows <= max(tile.tokens, 2 * slices):
+                return Tiling(index, tile, packing, slices, split_k, num_pid_n, tokens)
+            tile = replace(tile, rows=tile.rows // 2, warps=max(tile.warps // 2, 1))
 
     tilings = []
     slices = chip.tiles.slices

@@ -5,7 +5,7 @@ each token of the other rows attends as a decode row does. So any context runs i
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -159,6 +159,10 @@ class LatentAttention(Tiled, LatentAttentionKernel):
         num_queries = query_len * spec.heads
         index = next((i for i, tile in enumerate(choices) if num_queries <= tile.queries), len(choices) - 1)
         tile = shrunk(choices[index], self._shape.latent_block * spec.dtype.itemsize // 1024)
+        if tile.sliced and (spec.latent_size % 4 or spec.rotary_size % 4 or not spec.rotary_size):  # it loads words
+            tile = replace(tile, sliced=False)
+        elif tile.sliced:
+            tile = replace(tile, flipped=False, depth=LatentTile.depth)  # so that `tune` does not time them
         query_tiles = ceil_div(num_queries, tile.queries)
         split_kv = SplitKV(
             num_heads=spec.heads,
@@ -175,6 +179,7 @@ class LatentAttention(Tiled, LatentAttentionKernel):
             "BLOCK_N": tile.keys,
             "BLOCK_K": tile.depth,
             "TRANSPOSED": tile.flipped,
+            "SLICES": tile.warps if tile.sliced else 1,
             **compiler_options(tile, self._chip),
         }
         return _DecodeLaunch(f"latent_decode.{index}", tile, query_tiles, split_kv, constants)

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from engine_kernels.attention.triton_metadata import load_kv_split, load_num_blocks, load_num_splits, load_query_block
 from engine_kernels.attention.triton_softmax import dot, initial_state, online_softmax, store_split
+from engine_kernels.mla.triton_sliced import attend_sliced
 from engine_kernels.triton_casts import from_cache, load_inside
 
 
@@ -54,6 +55,7 @@ def decode_latent(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    SLICES: tl.constexpr,
 ) -> None:
     """The absorbed form, with split-KV. q_latent and out are [tokens, heads, kv_lora_rank].
 
@@ -84,23 +86,30 @@ def decode_latent(
             qk_scale = _qk_scale(query_positions, SHAPE) * kv_scale
             ends = tl.minimum(query_positions + 1, end)[:, None]
         table_row = block_table + req_index.to(tl.int64) * table_width
-        m_i, l_i, acc = initial_state(BLOCK_M, SHAPE.latent_block)
-        for first in range(start, end, BLOCK_N):
-            keys = first + tl.arange(0, BLOCK_N)
-            entries = _find_entries(cache, table_row, tl.minimum(keys, end - 1), SHAPE)[:, None]
-            k_pe = from_cache(_load_rows(entries + RANK, SHAPE.rope_dim, SHAPE.rope_block), dtype, SHAPE)
-            scores = dot(rope_queries, k_pe.T, None, TRANSPOSED)
-            if BLOCK_K < RANK:
-                for done in range(0, RANK, BLOCK_K):
-                    columns = done + tl.arange(0, BLOCK_K)[None, :]
-                    q_slice = load_inside(q_latent + index * RANK + columns, columns < RANK, RANK % BLOCK_K == 0)
-                    k_slice = load_inside(entries + columns, columns < RANK, RANK % BLOCK_K == 0)
-                    scores = dot(q_slice, from_cache(k_slice, dtype, SHAPE).T, scores, TRANSPOSED)
-            latents = from_cache(_load_rows(entries, RANK, SHAPE.latent_block), dtype, SHAPE)
-            if BLOCK_K >= RANK:
-                scores = dot(queries, latents.T, scores, TRANSPOSED)
-            scores = tl.where(keys[None, :] < ends, scores, -float("inf"))
-            m_i, l_i, acc = online_softmax(m_i, l_i, acc, scores, qk_scale, latents, TRANSPOSED)
+        if SLICES > 1:
+            rows = tl.reshape(index, BLOCK_M)
+            starts = (q_latent + rows * RANK, q_pe + rows * SHAPE.rope_dim)
+            m_i, l_i, acc = attend_sliced(
+                *starts, (cache, table_row), start, end, ends, qk_scale, SHAPE, BLOCK_N, SLICES
+            )
+        else:
+            m_i, l_i, acc = initial_state(BLOCK_M, SHAPE.latent_block)
+            for first in range(start, end, BLOCK_N):
+                keys = first + tl.arange(0, BLOCK_N)
+                entries = _find_entries(cache, table_row, tl.minimum(keys, end - 1), SHAPE)[:, None]
+                k_pe = from_cache(_load_rows(entries + RANK, SHAPE.rope_dim, SHAPE.rope_block), dtype, SHAPE)
+                scores = dot(rope_queries, k_pe.T, None, TRANSPOSED)
+                if BLOCK_K < RANK:
+                    for done in range(0, RANK, BLOCK_K):
+                        columns = done + tl.arange(0, BLOCK_K)[None, :]
+                        q_slice = load_inside(q_latent + index * RANK + columns, columns < RANK, RANK % BLOCK_K == 0)
+                        k_slice = load_inside(entries + columns, columns < RANK, RANK % BLOCK_K == 0)
+                        scores = dot(q_slice, from_cache(k_slice, dtype, SHAPE).T, scores, TRANSPOSED)
+                latents = from_cache(_load_rows(entries, RANK, SHAPE.latent_block), dtype, SHAPE)
+                if BLOCK_K >= RANK:
+                    scores = dot(queries, latents.T, scores, TRANSPOSED)
+                scores = tl.where(keys[None, :] < ends, scores, -float("inf"))
+                m_i, l_i, acc = online_softmax(m_i, l_i, acc, scores, qk_scale, latents, TRANSPOSED)
         state = (m_i, l_i, acc * kv_scale)
         store_split(partial_out, partial_lse, out, item, row, num_splits, heads, heads < HEADS, state, HEADS, RANK)
 

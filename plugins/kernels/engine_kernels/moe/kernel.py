@@ -154,8 +154,12 @@ class Moe(Tiled, MoeKernel):
 
     def _current_name(self, setting: str) -> str:
         name = self._gate_up.current_name(setting)
-        last = f"int4_matmul.{len(self._chip.tiles.int4_matmul) - 1}"
-        return "int4_experts" if name == last and self._chip.tiles.int4_experts else name
+        tiles = self._chip.tiles
+        if tiles.int4_experts and name == f"int4_matmul.{len(tiles.int4_matmul) - 1}":
+            return "int4_experts"
+        if tiles.fp8_experts and name == f"fp8_matmul.{len(tiles.fp8_matmul) - 1}":
+            return "fp8_experts"
+        return name
 
     def _tiles_in_use(self) -> dict[str, int]:
         used = {self._gate_up.matvec_setting: 1} if self._matvecs else {}
