@@ -20,6 +20,7 @@ from engine.spec.weights import DENSE
 from engine.utils.errors import EngineError
 from support import inprocess, oracle, packers
 from support.checkpoints import edit_json, random_prompts
+from support.matrix import in_ci
 
 ATTENTION, MLP, EXPERTS = "model.layers.0.self_attn", "model.layers.0.mlp", "model.layers.1.mlp.experts"
 
@@ -122,6 +123,25 @@ def test_matches_transformers(load, variant):
         oracle.assert_exact(oracle.load(checkpoint.plain), oracle.greedy(llm, random_prompts(1, 40), tokens=6))
 
 
+def test_modelopt_from_its_own_file_alone(load, tmp_path):
+    checkpoint = load("modelopt-nvfp4").changed(tmp_path / "old", {})
+    edit_json(checkpoint.packed / "config.json", quantization_config=None)
+    settings = {"quant_algo": "NVFP4", "kv_cache_quant_algo": None, "group_size": 16, "exclude_modules": ["lm_head"]}
+    own = {"producer": {"name": "modelopt"}, "quantization": settings}
+    (checkpoint.packed / "hf_quant_config.json").write_text(json.dumps(own))
+    with LLM(checkpoint.packed, device="cpu", skip_tokenizer_init=True, quantization="modelopt_fp4") as llm:
+        oracle.assert_exact(oracle.load(checkpoint.plain), oracle.greedy(llm, random_prompts(1, 40), tokens=6))
+
+
+@pytest.mark.parametrize("ranks", in_ci([1, 2], 2))
+def test_fp8_while_loading_is_what_a_quantizer_would_have_stored(load, ranks):
+    """On two ranks the MLP's 384 columns are cut through a block."""
+    checkpoint = load("ct-fp8-block")
+    options = {"device": "cpu", "skip_tokenizer_init": True, "quantization": "fp8", "tensor_parallel_size": ranks}
+    with LLM(checkpoint.plain.parents[1] / "base", **options) as llm:
+        oracle.assert_exact(oracle.load(checkpoint.plain), oracle.greedy(llm, random_prompts(1, 40), tokens=6))
+
+
 @pytest.mark.parametrize("spelling", ["{}_scale", "{0}_proj.{0}_scale", "{}_proj.output_scale"])
 def test_calibrated_cache_scales(load, tmp_path, spelling):
     """Values far beyond FP8's range survive the cache only with their scale."""
@@ -212,8 +232,8 @@ GROUP, QUARK = "config_groups/group_0", "global_quant_config"
         ("gptq", "is_marlin_format", True, "marlin"),
         ("gptq", "pack_dtype", "int16", "pack_dtype"),
         ("gptq", "rotation", "hadamard", "rotates"),
-        ("gptq", "dynamic", {"+:.*down_proj": {"bits": 8}}, "bits=8"),
-        ("ct-int4", f"{GROUP}/weights/num_bits", 8, "int8"),
+        ("gptq", "dynamic", {"+:.*down_proj": {"bits": 2}}, "bits=2"),
+        ("ct-int4", f"{GROUP}/weights/num_bits", 2, "int2"),
         ("ct-int4", f"{GROUP}/weights/strategy", "tensor", "strategy"),
         ("ct-int4", f"{GROUP}/format", "marlin-24", "marlin-24"),
         ("ct-int4", "transform_config", transforms("weight_input", "input"), "rotates"),
@@ -222,8 +242,16 @@ GROUP, QUARK = "config_groups/group_0", "global_quant_config"
         ("ct-int4", "quantization_status", "calibration", "calibration"),
         ("ct-int4", "kv_cache_scheme", {"type": "float", "num_bits": 8, "strategy": "attn_head"}, "attn_head"),
         ("ct-fp8-channel", f"{GROUP}/weights/symmetric", False, "symmetric"),
-        ("ct-fp8-channel", f"{GROUP}/format", "mxfp8-quantized", "mxfp8"),
-        ("ct-mxfp4", f"{GROUP}/format", "nvfp4-pack-quantized", "nvfp4"),
+        ("ct-fp8-channel", f"{GROUP}/format", "mxfp8-quantized", "group_size"),
+        ("ct-mxfp4", f"{GROUP}/format", "nvfp4-pack-quantized", "group_size"),
+        ("ct-w8a8", f"{GROUP}/weights/symmetric", False, "symmetric"),
+        ("modelopt-nvfp4", "quant_algo", "NVFP4_AWQ", "NVFP4_AWQ"),
+        ("modelopt-mixed", "quantized_layers", {"lm_head": {"quant_algo": "W4A8_AWQ"}}, "W4A8_AWQ"),
+        ("auto-round", "bits", 2, "bits=2"),
+        ("auto-round", "data_type", "mx_fp", "mx_fp"),
+        ("auto-round", "packing_format", "auto_round:mlx", "mlx"),
+        ("auto-round", "rotation_config", {"hadamard_type": "hadamard"}, "rotates"),
+        ("mxfp8", "weight_block_size", [32, 32], "weight_block_size"),
         ("quark-mxfp4", f"{QUARK}/weight/dtype", "fp6_e2m3", "fp6"),
         ("quark-mxfp4", f"{QUARK}/weight/group_size", 16, "group_size"),
         ("quark-mxfp4", f"{QUARK}/weight/scale_format", "float32", "scale_format"),

@@ -16,7 +16,7 @@ from engine.config.options import NAMES, parse_options
 from engine.config.vllm_flags import UNSUPPORTED
 from engine.model.checkpoint.generation import read_suggested
 from engine.model.checkpoint.source import Source
-from engine.model.quantization.settings import check_named_method
+from engine.model.quantization.settings import with_named_method
 from engine.utils.console import log
 
 
@@ -197,10 +197,11 @@ def test_a_wrong_config_file(tmp_path, text, expected):
 
 
 def test_quantization_must_agree_with_the_checkpoint():
-    for named, own in ((None, "fp8"), ("awq_marlin", "awq"), ("moe_wna16", "gptq"), ("fp8", "fp8")):
-        check_named_method(named, {"quant_method": own})
+    names = {None: "fp8", "awq_marlin": "awq", "moe_wna16": "gptq", "fp8": "fp8", "auto_round": "auto-round"}
+    for named, own in names.items():
+        assert with_named_method(named, {"quant_method": own}) == {"quant_method": own}
     with pytest.raises(EngineError, match="says fp8, but the checkpoint is awq"):
-        check_named_method("fp8", {"quant_method": "awq"})
+        with_named_method("fp8", {"quant_method": "awq"})
 
 
 def test_where_sampling_defaults_come_from(tmp_path):

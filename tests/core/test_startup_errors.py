@@ -84,7 +84,7 @@ def test_a_config_that_cannot_run(folder, change, expected):
         ({"gpu_memory_utilization": 1.5}, "gpu_memory_utilization=1.5"),
         ({"plugin": "cdna9"}, "cdna2, cdna3"),
         ({"revision": "main"}, "no revisions"),
-        ({"quantization": "fp8"}, "the checkpoint is not quantized"),
+        ({"quantization": "awq"}, "the checkpoint is not quantized"),
     ],
 )
 def test_options_that_cannot_work(tiny, options, expected):

@@ -4,11 +4,13 @@
 stand-ins for those must not reach other tests.
 """
 
+import copy
 import gc
 import importlib
 import importlib.util
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -25,7 +27,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from support.checkpoints import edit_json, write_checkpoint
 
-LIBRARIES = ("awq", "compressed_tensors", "gptqmodel", "quark")
+LIBRARIES = ("auto_round", "awq", "compressed_tensors", "gptqmodel", "modelopt", "quark")
 # k_proj is half a block of 128 rows, and the dense MLP has three blocks.
 SIZES = {"hidden_size": 256, "intermediate_size": 384, "moe_intermediate_size": 128, "mlp_only_layers": [0]}
 KEPT = ["lm_head", "model.layers.1.mlp.gate"]
@@ -41,7 +43,7 @@ def pack_all(folder):
 
 def _import_libraries():
     """Their top modules import whole toolkits, of which packing needs little."""
-    for name in ("awq", "awq.models", "awq.modules.linear", "gptqmodel", "gptqmodel.models"):
+    for name in ("auto_round", "awq", "awq.models", "awq.modules.linear", "gptqmodel", "gptqmodel.models"):
         top, *inner = name.split(".")
         root = sys.modules[top].__path__[0] if inner else importlib.util.find_spec(top).submodule_search_locations[0]
         sys.modules[name] = types.ModuleType(name)
@@ -64,6 +66,14 @@ def _import_libraries():
         "gptqmodel.utils.importer",
     ]
     _import_with(["awq.modules.linear.gemm", "gptqmodel.utils.model"], absent)
+    absent = ["accelerate", "accelerate.utils", "cpuinfo", "datasets"]
+    _import_with([f"auto_round.export.export_to_{form}.export" for form in ("autoround", "awq")], absent)
+    absent = [
+        "omegaconf",
+        "pulp",
+        *(f"scipy{part}" for part in ("", ".interpolate", ".optimize", ".spatial", ".stats")),
+    ]
+    _import_with(["modelopt.torch.quantization", "modelopt.torch.export"], absent)
 
 
 def _import_with(names, absent):
@@ -107,15 +117,16 @@ def _order(name, columns, group, shuffled):
     return groups[torch.randperm(columns, generator=generator)] if shuffled else groups
 
 
-def _rounded(weight, groups, symmetric):
-    """The weight on a grid of 16 steps, with that grid's scales and zero points as [rows, groups]."""
+def _rounded(weight, groups, symmetric, bits=4):
+    """The weight on a grid of 2 ** bits steps, with that grid's scales and zero points as [rows, groups]."""
     members = weight[:, groups.argsort()].unflatten(1, (int(groups.max()) + 1, -1))
     low, high = members.amin(-1), members.amax(-1)
-    scales = ((high - low) / 15).half().float()
-    zeros = torch.full_like(scales, 8) if symmetric else (-low / scales).round()
+    top = 2**bits - 1
+    scales = ((high - low) / top).half().float()
+    zeros = torch.full_like(scales, 2 ** (bits - 1)) if symmetric else (-low / scales).round()
     if not symmetric:
-        zeros[3::29], zeros[5::31] = 0, 15  # the extremes, where the formats' offsets wrap
-    codes = (weight / scales[:, groups] + zeros[:, groups]).round().clamp(0, 15)
+        zeros[3::29], zeros[5::31] = 0, top  # the extremes, where the formats' offsets wrap
+    codes = (weight / scales[:, groups] + zeros[:, groups]).round().clamp(0, top)
     return (codes - zeros[:, groups]) * scales[:, groups], scales, zeros
 
 
@@ -134,20 +145,20 @@ def _awq(weights, group):
     return AwqConfig(q_group_size=group, modules_to_not_convert=["mlp.gate"]).to_transformers_dict(), stored, plain
 
 
-def _gptq(weights, **settings):
+def _gptq(weights, bits=4, **settings):
     from gptqmodel.nn_modules.qlinear import PackableQuantLinear
     from gptqmodel.nn_modules.qlinear.torch import TorchLinear
     from gptqmodel.quantization import QuantizeConfig
     from gptqmodel.utils.model import convert_gptq_v2_to_v1_format_module
 
-    config, stored, plain = QuantizeConfig(bits=4, offload_to_disk=False, **settings), {}, {}
+    config, stored, plain = QuantizeConfig(bits=bits, offload_to_disk=False, **settings), {}, {}
     for name in weights.keys() - KEPT:
         if config.dynamic_get(name) is False:
             continue
         (rows, columns), size = weights[name].shape, config.dynamic_get(name, "group_size", config.group_size)
         groups = _order(name, columns, columns if size == -1 else size, config.desc_act)
-        weight, scales, zeros = _rounded(weights[name], groups, config.sym)
-        layer = TorchLinear(4, size, config.sym, config.desc_act, columns, rows)
+        weight, scales, zeros = _rounded(weights[name], groups, config.sym, bits)
+        layer = TorchLinear(bits, size, config.sym, config.desc_act, columns, rows)
         layer.pack_original(_linear(weight), scales, zeros, groups)
         PackableQuantLinear.post_init(layer)  # the subclass would compile
         plain[name] = PackableQuantLinear.dequantize_weight(layer.float()).T
@@ -162,7 +173,7 @@ def _compressed(weights, *schemes):
     """A scheme is (targets, the name of a preset, changes to its weights)."""
     from compressed_tensors import ModelCompressor
     from compressed_tensors import quantization as library
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     model, groups = _Linears(weights), {}
     for targets, preset, changes in schemes:
@@ -181,7 +192,11 @@ def _compressed(weights, *schemes):
             if len(grid) == 1
             else weight.view(grid[0], -1, grid[1], weight.shape[1] // grid[1])
         )
-        scales, zeros = calculate_qparams(members.amin((1, 3)), members.amax((1, 3)), settings)
+        if (overall := getattr(layer, "weight_global_scale", None)) is not None:
+            # A power of two, so that the library's division and our multiplication agree to the bit.
+            overall.data = generate_gparam(weight.min(), weight.max()).log2().floor().exp2()
+            layer.input_global_scale.data.fill_(3)
+        scales, zeros = calculate_qparams(members.amin((1, 3)), members.amax((1, 3)), settings, overall)
         layer.weight_scale.data, layer.weight_zero_point.data = scales.view(grid), zeros.view(grid)
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
@@ -236,11 +251,68 @@ def _quark_blocks(weights):
     return library.QConfig(library.QLayerConfig(weight=spec), exclude=list(KEPT)).to_dict(), stored, plain
 
 
+def _auto_round(weights, packing, sym, special=None):
+    exporter = importlib.import_module(
+        f"auto_round.export.export_to_{'awq' if 'awq' in packing else 'autoround'}.export"
+    )
+    usual = {"bits": 4, "group_size": 64, "sym": sym, "data_type": "int"}
+    model, plain = _Linears(weights), {}
+    for name in weights.keys() - KEPT:
+        own = usual | next((changes for key, changes in (special or {}).items() if re.search(key, name)), {})
+        if own["bits"] < 16:
+            layer, groups = model.get_submodule(name), _order(name, weights[name].shape[1], own["group_size"], False)
+            plain[name], layer.scale, layer.zp = _rounded(weights[name], groups, sym, own["bits"])
+            layer.weight.data = plain[name].clone()
+            vars(layer).update(own, act_bits=16)
+            exporter.pack_layer(name, model, packing, "cpu")
+    stored = {name: each for name, each in model.state_dict().items() if not name.endswith(".weight")}
+    return usual | {"quant_method": "auto-round", "packing_format": packing, "extra_config": special}, stored, plain
+
+
+def _modelopt(weights, usual, special=None):
+    """`usual` names a preset, and `special` maps wildcards to others."""
+    from modelopt.torch import quantization as library
+    from modelopt.torch.export.convert_hf_config import convert_hf_quant_config_format
+    from modelopt.torch.export.quant_utils import get_quant_config, postprocess_state_dict
+    from modelopt.torch.export.unified_export_hf import _export_quantized_weight
+    from modelopt.torch.quantization import qtensor
+
+    model, settings, plain = _Linears(weights), copy.deepcopy(getattr(library, f"{usual}_CFG")), {}
+    for wildcard, preset in (special or {}).items():
+        for entry in getattr(library, f"{preset}_CFG")["quant_cfg"]:
+            if entry["quantizer_name"] in ("*weight_quantizer", "*input_quantizer"):
+                settings["quant_cfg"].append(entry | {"quantizer_name": wildcard + entry["quantizer_name"]})
+    library.quantize(model, settings, lambda _: [model.get_submodule(name)(each[:1]) for name, each in weights.items()])
+    config = get_quant_config(model)
+    for name in weights.keys() - KEPT:
+        _export_quantized_weight(layer := model.get_submodule(name), torch.float32)
+        codes, scale = layer.weight.data, layer.weight_scale
+        blocks = {-1: 128, -2: 128} if scale.ndim == 4 else None
+        if codes.dtype == torch.uint8:
+            kind, more = qtensor.NVFP4QTensor, {"double_scale": layer.weight_scale_2, "block_sizes": {-1: 16}}
+        elif scale.dtype == torch.uint8:
+            kind, more = qtensor.MXFP8QTensor, {}
+        else:
+            kind, more = qtensor.FP8QTensor, {"block_sizes": blocks}
+            scale = scale[:, 0, :, 0] if blocks else scale.reshape(-1, 1)
+        plain[name] = kind(weights[name].shape, torch.float32, codes).dequantize(scale=scale, **more)
+    stored = postprocess_state_dict(model.state_dict(), 448, None)
+    return convert_hf_quant_config_format(config), stored, plain
+
+
+def _native_mxfp8(weights):
+    """No library writes MiniMax's form. It is compressed-tensors' under other names."""
+    _, stored, plain = _everywhere("MXFP8")(weights)
+    stored = {name.replace("weight_scale", "weight_scale_inv"): each for name, each in stored.items()}
+    return {"quant_method": "mxfp8", "weight_block_size": [1, 32], "ignored_layers": KEPT}, stored, plain
+
+
 def _everywhere(preset, **changes):
     return lambda weights: _compressed(weights, (["Linear"], preset, changes))
 
 
 _OVERRIDES = {r"-:.*0\.self_attn\.o_proj": {}, r"+:.*\.down_proj": {"group_size": 32}}
+_WIDTHS = {"model.layers.0.self_attn.o_proj": {"bits": 16}, r".*\.down_proj": {"bits": 8, "group_size": 32}}
 # In an order that is not the order of precedence.
 _GROUPS = [
     (["Linear"], "W4A16", {}),
@@ -257,6 +329,22 @@ VARIANTS = {
     "gptq-v2": partial(_gptq, group_size=64, sym=False, desc_act=False, format="gptq_v2"),
     "gptq-v2-desc_act": partial(_gptq, group_size=64, sym=False, desc_act=True, format="gptq_v2"),
     "gptq-mixed": partial(_gptq, group_size=128, sym=True, desc_act=False, dynamic=_OVERRIDES),
+    "gptq-8": partial(_gptq, bits=8, group_size=64, sym=False, desc_act=False),
+    "gptq-8-desc_act": partial(_gptq, bits=8, group_size=32, sym=True, desc_act=True, format="gptq_v2"),
+    "auto-round": partial(_auto_round, packing="auto_round", sym=False),
+    "auto-round-awq": partial(_auto_round, packing="auto_round:auto_awq", sym=False),
+    "auto-round-gptq": partial(_auto_round, packing="auto_round:auto_gptq", sym=True, special=_WIDTHS),
+    "modelopt-nvfp4": partial(_modelopt, usual="NVFP4_DEFAULT"),
+    "modelopt-mxfp8": partial(_modelopt, usual="MXFP8_DEFAULT"),
+    "modelopt-int8": partial(_modelopt, usual="INT8_WEIGHT_ONLY"),
+    "modelopt-fp8-channel": partial(_modelopt, usual="FP8_PER_CHANNEL_PER_TOKEN"),
+    "modelopt-fp8-block": partial(_modelopt, usual="FP8_2D_BLOCKWISE_WEIGHT_ONLY"),
+    "modelopt-mixed": partial(_modelopt, usual="W4A16_NVFP4", special={"*self_attn": "FP8_DEFAULT"}),
+    "mxfp8": _native_mxfp8,
+    "ct-w8a8": _everywhere("W8A8"),
+    "ct-int8": _everywhere("W8A16", group_size=64, strategy="group", symmetric=False),
+    "ct-nvfp4": _everywhere("NVFP4"),
+    "ct-mxfp8": _everywhere("MXFP8"),
     "ct-int4": _everywhere("W4A16", group_size=32),
     "ct-int4-asymmetric": _everywhere("W4A16_ASYM", group_size=64),
     "ct-int4-channel": _everywhere("W4A16_ASYM", group_size=None, strategy="channel"),

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from engine.platform.machine import detect
+from engine.platform.registry import Registry
 from engine.plugin import WeightFormat
 
 AMD = ["cdna2", "cdna3", "cdna4", "rdna2", "rdna3", "rdna4"]
@@ -27,7 +28,12 @@ FORMATS = {
     "int4 with zero points": WeightFormat("int4", 96, zero_points=True),
     "scattered int4": WeightFormat("int4", 64, zero_points=True, scattered=True),
     "mxfp4": WeightFormat("mxfp4", 32),
+    "nvfp4": WeightFormat("nvfp4", 16),
+    "mxfp8": WeightFormat("mxfp8", 32),
+    "channel int8": WeightFormat("int8"),
+    "int8 with zero points": WeightFormat("int8", 64, zero_points=True),
 }
+Registry.load()  # for the kinds of weight that the bundled methods bring
 
 
 def family(name):

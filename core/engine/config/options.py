@@ -42,7 +42,10 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         dict[str, Any], _help("JSON of sampling defaults that win over those. max_new_tokens caps every reply.")
     ] = {}
     quantization: Annotated[
-        str | None, _help("The checkpoint's method, such as awq or fp8. It is detected anyway, and must agree.")
+        str | None,
+        _help(
+            "fp8 quantizes a 16-bit checkpoint while it loads. A quantized one's method is detected, and must agree."
+        ),
     ] = None
     dtype: Annotated[Dtype, _help("auto is the checkpoint's, unless the chip is slow at it.")] = "auto"
     kv_cache_dtype: Annotated[

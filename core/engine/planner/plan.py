@@ -12,7 +12,7 @@ from engine.model.layers.base import Context, Layer
 from engine.model.layers.config import Config
 from engine.model.layers.model import Model
 from engine.model.layers.parallel import Parallel
-from engine.model.quantization.settings import Quantization, check_named_method
+from engine.model.quantization.settings import Quantization, with_named_method
 from engine.planner.drafter import PlannedDrafter, choose_drafter
 from engine.planner.operation import Operation
 from engine.planner.ranking import rank
@@ -167,8 +167,8 @@ def build_model(
     """Builds the model and its drafter. Without `parallel`, that is the whole model."""
     architecture = registry.architecture(config.architectures)
     drafter = choose_drafter(options, registry)
-    check_named_method(options.quantization, config.values.get("quantization_config"))
-    quantization = Quantization(config.values.get("quantization_config"), tensors, registry.weight_formats())
+    method = with_named_method(options.quantization, config.values.get("quantization_config"))
+    quantization = Quantization(method, tensors, registry.weight_formats())
     context = Context(dtype, cache_dtype, options.block_size, quantization, parallel or Parallel())
     if drafter:
         drafter.configure(context)

@@ -74,6 +74,9 @@ class Source:
                 raise EngineError(
                     f"config.json: {key} must be {'a list' if kind is list else 'an object'}. Correct it."
                 )
+        named = (values.get("quantization_config") or {}).get("quant_method")
+        if not named and (own := self.read_json("hf_quant_config.json")):
+            values["quantization_config"] = own | {"quant_method": "modelopt"}
         if text := values.get("text_config"):
             values["text_config"] = merged(text, {key: overrides[key] for key in overrides.keys() & text.keys()})
         return values

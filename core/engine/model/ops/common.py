@@ -26,6 +26,9 @@ FORMATS = {
     "scattered int4": WeightFormat("int4", 64, zero_points=True, scattered=True),
     "MXFP4": WeightFormat("mxfp4", 32),
     "MXFP4 for narrow inputs": WeightFormat("mxfp4", 32, fp8_inputs=True),
+    "NVFP4": WeightFormat("nvfp4", 16),
+    "MXFP8": WeightFormat("mxfp8", 32),
+    "int8 with zero points": WeightFormat("int8", 64, zero_points=True),
 }
 
 

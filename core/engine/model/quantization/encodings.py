@@ -42,6 +42,8 @@ class Encoding(ABC):
     form: WeightFormat
     stores_zero_bias: ClassVar[bool] = False
     """Whether its tools may write a bias of zeros for a layer that has none."""
+    quantizes: ClassVar[bool] = False
+    """Whether it quantizes a dense weight while loading, and so needs no stored scales."""
 
     @abstractmethod
     def tensors(self, weight: Stored, held: Collection[str]) -> dict[str, Stored]:

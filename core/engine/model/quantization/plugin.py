@@ -4,8 +4,16 @@ import fnmatch
 import re
 from collections.abc import Callable
 
-from engine.model.quantization.builtin_encodings import Awq, Fp8, Gptq, PackedInt4
+from engine.model.quantization.builtin_encodings import (
+    Awq,
+    ByteCodes,
+    Fp8WhileLoading,
+    Gptq,
+    Nvfp4Tensors,
+    PackQuantized,
+)
 from engine.model.quantization.encodings import UNQUANTIZED, Encoding, RowMajor
+from engine.model.quantization.kinds import KINDS
 from engine.model.quantization.rules import Json, Rules, every_module, ignore_rules, module_names, require_setting
 from engine.spec.hooks import hookimpl
 from engine.spec.quantization import QuantizationMethod
@@ -13,6 +21,9 @@ from engine.spec.weights import WeightFormat
 from engine.utils.errors import EngineError
 
 api_version = 1
+
+_MXFP8 = WeightFormat("mxfp8", 32)
+_NVFP4 = WeightFormat("nvfp4", 16)
 
 
 def _refuse_rotation(online: object, key: str) -> None:
@@ -31,17 +42,25 @@ def _group(values: Json, default: int | None = None) -> int:
     return max(size or 0, 0)
 
 
-def _fp8_encoding(block: list[int] | None, fp8_inputs: bool) -> Fp8:
+def _fp8_encoding(block: list[int] | None, fp8_inputs: bool) -> Encoding:
     if block is not None and (len(block) != 2 or any(type(size) is not int or size < 1 for size in block)):
         raise ValueError(f"the block size is {block!r}")
     rows, columns = block or (1, 0)
-    return Fp8(WeightFormat("fp8", group=columns, block_rows=rows, fp8_inputs=fp8_inputs))
+    return ByteCodes(WeightFormat("fp8", group=columns, block_rows=rows, fp8_inputs=fp8_inputs))
 
 
 def _fp8(values: Json) -> Rules:
+    if values.get("while_loading"):
+        return [(every_module, Fp8WhileLoading())]
     require_setting(values, "fmt", None, "e4m3", "float8_e4m3fn")
     require_setting(values, "weight_scale_semantics", None)  # GPTQModel's scales have the usual name, but divide
     encoding = _fp8_encoding(values.get("weight_block_size"), fp8_inputs=True)
+    return [*ignore_rules(values, "modules_to_not_convert", "ignored_layers"), (every_module, encoding)]
+
+
+def _mxfp8(values: Json) -> Rules:
+    require_setting(values, "weight_block_size", None, [1, 32])
+    encoding = RowMajor(_MXFP8, scales="weight_scale_inv")
     return [*ignore_rules(values, "modules_to_not_convert", "ignored_layers"), (every_module, encoding)]
 
 
@@ -65,7 +84,7 @@ def _awq(values: Json) -> Encoding:
 
 
 def _gptq(values: Json) -> Encoding:
-    require_setting(values, "bits", 4)
+    require_setting(values, "bits", 4, 8)
     require_setting(values, "pack_dtype", None, "int32")
     require_setting(values, "is_marlin_format", None, False)
     for key in ("format", "checkpoint_format"):
@@ -74,8 +93,68 @@ def _gptq(values: Json) -> Encoding:
     if {"gptq", "gptq_v2"} <= versions:
         raise ValueError("format and checkpoint_format disagree")
     group = _group(values, 128)
-    form = WeightFormat("int4", group, zero_points=True, scattered=bool(group and values.get("desc_act")))
+    act_order = bool(group and values.get("desc_act"))
+    form = WeightFormat(f"int{values['bits']}", group, zero_points=True, scattered=act_order)
     return Gptq(form, zero_offset=int("gptq_v2" not in versions))
+
+
+def _auto_round_layer(values: Json) -> Encoding:
+    if values["bits"] >= 16:
+        return UNQUANTIZED
+    require_setting(values, "data_type", None, "int")
+    packings = ("auto_round", "auto_round:gptqmodel", "auto_round:auto_gptq", "auto_round:auto_awq")
+    require_setting(values, "packing_format", None, *packings)
+    packing = values.get("packing_format") or "auto_round:auto_gptq"
+    sizes = {"bits": values["bits"], "group_size": values["group_size"]}
+    if packing == "auto_round:auto_awq":
+        return _awq(sizes)
+    return _gptq(sizes | {"format": "gptq" if packing == "auto_round:auto_gptq" else "gptq_v2"})
+
+
+def _auto_round(values: Json) -> Rules:
+    """`extra_config` has the settings that differ, by a module's name or an expression."""
+    _refuse_rotation(values.get("rotation_config") or values.get("hadamard_config"), "rotation_config")
+    own = {name: _auto_round_layer(values | changes) for name, changes in (values.get("extra_config") or {}).items()}
+    rules = _by_name(own)
+    rules += [(re.compile(name).search, encoding) for name, encoding in own.items() if re.search(r"[*+?^$(\[|]", name)]
+    return [*rules, (every_module, _auto_round_layer(values))]
+
+
+def _by_name(encodings: dict[str, Encoding]) -> Rules:
+    """One rule for each encoding, however many modules are named."""
+    names: dict[Encoding, set[str]] = {}
+    for name, encoding in encodings.items():
+        names.setdefault(encoding, set()).add(name)
+    return [(own.__contains__, encoding) for encoding, own in names.items()]
+
+
+def _modelopt_layer(values: Json) -> Encoding:
+    algorithms = {
+        "FP8": _fp8_encoding(None, fp8_inputs=True),
+        "FP8_PER_CHANNEL_PER_TOKEN": _fp8_encoding(None, fp8_inputs=True),
+        "FP8_PB_WO": _fp8_encoding([_group(values) or 128] * 2, fp8_inputs=False),
+        "MXFP8": RowMajor(_MXFP8),
+        "NVFP4": Nvfp4Tensors(_NVFP4),
+        "W4A16_NVFP4": Nvfp4Tensors(_NVFP4),
+        "W8A16": ByteCodes(WeightFormat("int8")),
+    }
+    require_setting(values, "quant_algo", *algorithms)
+    return algorithms[values["quant_algo"]]
+
+
+def _modelopt(values: Json) -> Rules:
+    values = values.get("quantization") or values  # hf_quant_config.json nests its settings
+    rules = ignore_rules(values, "ignore", "exclude_modules")
+    if values.get("quant_algo") == "MIXED_PRECISION":
+        layers = {name: _modelopt_layer(own) for name, own in values["quantized_layers"].items()}
+        # All experts of a layer may be named by their parent.
+        parents = _by_name({name: encoding for name, encoding in layers.items() if name.endswith(".experts")})
+        return [*rules, *_by_name(layers), *((_of_an_expert(matches), encoding) for matches, encoding in parents)]
+    return [*rules, (every_module, _modelopt_layer(values))]
+
+
+def _of_an_expert(matches: Callable[[str], object]) -> Callable[[str], object]:
+    return lambda module: matches("".join(module.partition(".experts")[:2]))
 
 
 def _compressed_scheme(scheme: Json, model_format: str | None) -> Encoding:
@@ -85,20 +164,30 @@ def _compressed_scheme(scheme: Json, model_format: str | None) -> Encoding:
         "format": scheme.get("format") or model_format,
         "bits": f"{weights['type']}{weights['num_bits']}",
     }
-    require_setting(weights, "bits", "int4", "float8", "float4")
-    if weights["bits"] == "int4":
+    require_setting(weights, "bits", "int4", "int8", "float8", "float4")
+    if weights["type"] == "int" and (weights["bits"] == "int4" or weights["format"] == "pack-quantized"):
         require_setting(weights, "format", "pack-quantized")
         require_setting(weights, "strategy", "group", "channel")
-        act_order = weights.get("actorder") in ("group", "dynamic", True)
         group, zero_points = _group(weights), not weights.get("symmetric", True)
-        return PackedInt4(WeightFormat("int4", group, zero_points=zero_points, scattered=bool(group and act_order)))
+        act_order = bool(group) and weights.get("actorder") in ("group", "dynamic", True)
+        return PackQuantized(WeightFormat(weights["bits"], group, zero_points=zero_points, scattered=act_order))
     require_setting(weights, "symmetric", None, True)
+    if weights["bits"] == "int8":
+        require_setting(weights, "format", "int-quantized", "naive-quantized")
+        require_setting(weights, "strategy", "tensor", "channel")
+        return ByteCodes(WeightFormat("int8"))
     fp8_inputs = (scheme.get("input_activations") or {}).get("type") == "float"
     if weights["bits"] == "float8":
-        require_setting(weights, "format", "float-quantized", "naive-quantized")
+        require_setting(weights, "format", "float-quantized", "naive-quantized", "mxfp8-quantized")
+        if weights["format"] == "mxfp8-quantized":
+            require_setting(weights, "group_size", 32)
+            return RowMajor(_MXFP8)
         require_setting(weights, "strategy", "tensor", "channel", "block")
         return _fp8_encoding(weights.get("block_structure"), fp8_inputs)
-    require_setting(weights, "format", "mxfp4-pack-quantized")
+    require_setting(weights, "format", "mxfp4-pack-quantized", "nvfp4-pack-quantized")
+    if weights["format"] == "nvfp4-pack-quantized":
+        require_setting(weights, "group_size", 16)
+        return Nvfp4Tensors(_NVFP4, "weight_packed", global_scale="weight_global_scale", divides=True)
     require_setting(weights, "group_size", 32)
     return RowMajor(WeightFormat("mxfp4", 32, fp8_inputs=fp8_inputs), "weight_packed")
 
@@ -117,9 +206,7 @@ def _compressed_tensors(values: Json) -> Rules:
     for scheme in (values.get("config_groups") or {}).values():
         targets |= dict.fromkeys(module_names(scheme, "targets"), _compressed_scheme(scheme, values.get("format")))
     # The library's precedence, whatever the groups' order: whole names, expressions alphabetically, the class.
-    rules = ignore_rules(values, "ignore")
-    for encoding in dict.fromkeys(targets.values()):
-        rules.append(({name for name, own in targets.items() if own == encoding}.__contains__, encoding))
+    rules = ignore_rules(values, "ignore") + _by_name(targets)
     rules += [(re.compile(name[3:]).match, targets[name]) for name in sorted(targets) if name.startswith("re:")]
     return [*rules, (every_module, targets.get("Linear", UNQUANTIZED))]
 
@@ -163,6 +250,9 @@ def engine_weight_formats() -> list[QuantizationMethod]:
         QuantizationMethod("fp8", _fp8),
         QuantizationMethod("awq", lambda values: _with_overrides(values, _awq)),
         QuantizationMethod("gptq", lambda values: _with_overrides(values, _gptq)),
-        QuantizationMethod("compressed-tensors", _compressed_tensors),
+        QuantizationMethod("auto-round", _auto_round),
+        QuantizationMethod("compressed-tensors", _compressed_tensors, KINDS),
+        QuantizationMethod("modelopt", _modelopt),
+        QuantizationMethod("mxfp8", _mxfp8),
         QuantizationMethod("quark", _quark),
     ]

@@ -13,22 +13,28 @@ from engine.spec.weights import weight_kind
 from engine.utils.errors import EngineError
 
 UNUSED = (
-    *("*input_scale", "*output_scale", "*activation_scale", "*.q_scale", "*.prob_scale"),
+    *("*input_scale", "*input_global_scale", "*output_scale", "*activation_scale", "*.q_scale", "*.prob_scale"),
     *("*input_zero_point", "*output_zero_point", "*.[qkv]_zero_point"),
 )
 """Calibrated activation scales, which are skipped: activations stay in 16 bits or are scaled dynamically."""
 
 
-def check_named_method(named: str | None, values: Any) -> None:
-    """Refuses a `--quantization` that is not the checkpoint's. vLLM's names may add a kernel, as awq_marlin does."""
+def with_named_method(named: str | None, values: Any) -> Any:
+    """The `quantization_config` to use under `--quantization`, which must agree with a quantized checkpoint's own."""
     if not named:
-        return
-    own = str(values.get("quant_method")) if isinstance(values, dict) and values else None
-    method = re.sub(r"^auto_|_marlin$", "", named.lower()).replace("_", "-")
-    accepted = ("awq", "gptq") if method == "moe-wna16" else (method, named)
-    if own not in accepted:
-        found = f"is {own}" if own else "is not quantized, and weights are not quantized while they load"
-        raise EngineError(f"--quantization says {named}, but the checkpoint {found}. Leave it out, or use another.")
+        return values
+    if not values:
+        if named.lower() == "fp8":
+            return {"quant_method": "fp8", "while_loading": True}
+        found = "is not quantized, and only fp8 quantizes weights while they load"
+    else:
+        own = str(values.get("quant_method"))
+        # vLLM's names may add a kernel or a format, as awq_marlin and modelopt_fp4 do.
+        method = re.sub(r"^auto_(?=awq|gptq)|_marlin$|(?<=^modelopt)_.*", "", named.lower()).replace("_", "-")
+        if own in {"moe-wna16": ("awq", "gptq"), "inc": ("auto-round",)}.get(method, (method, named)):
+            return values
+        found = f"is {own}"
+    raise EngineError(f"--quantization says {named}, but the checkpoint {found}. Leave it out, or use another.")
 
 
 class Quantization:
@@ -88,6 +94,8 @@ class Quantization:
         if not self.held:
             return UNQUANTIZED if usually_dense else next(matching, UNQUANTIZED)
         for encoding in matching:
+            if encoding.quantizes:
+                return UNQUANTIZED if usually_dense else encoding
             if encoding is not UNQUANTIZED:
                 is_stored = self.tensors(encoding, weight)["scales"].name in self.held
                 return encoding if is_stored else UNQUANTIZED
@@ -99,7 +107,7 @@ class Quantization:
             return encoding.tensors(weight, self.held)
         try:
             tensors = encoding.tensors(weight, self.held)
-            if "scales" not in tensors:
+            if "scales" not in tensors and not encoding.quantizes:
                 raise ValueError('none has the role "scales"')
         except Exception as error:
             raise EngineError(f"Plugin {self.plugin} cannot name the tensors of {weight.name}: {error!r}") from error

@@ -30,6 +30,7 @@ class Weights(NamedTuple):
 
 class Linear(Tiled, LinearKernel):
     name = "linear"
+    features = ("weight_format.new_kind",)
     captures_prefill = True
 
     def __init__(self, spec: LinearSpec, chip: Chip) -> None:

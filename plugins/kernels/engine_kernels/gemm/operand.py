@@ -15,7 +15,8 @@ from engine_kernels.gemm import triton_elementwise
 from engine_kernels.launcher import launch
 from engine_kernels.tiles import FP8_GROUP, FewTokensTile, MatmulTile, MatvecTile, ceil_div, next_power_of_two
 
-KINDS = ("dense", "fp8", "int4", "mxfp4")
+KINDS = {kind: kind for kind in ("dense", "fp8", "int4", "int8", "mxfp4")} | {"mxfp8": "fp8", "nvfp4": "mxfp4"}
+"""Each kind of weight, with the kind of its codes. Two differ from another only in their scales."""
 M = TypeVar("M", bound=MatvecTile)
 
 _CONVERTED_AT_ONCE = 2**26  # bytes
@@ -41,6 +42,7 @@ class Packing:
     """A weight's layout and the functions to use on it, as a kernel's constants."""
 
     kind: str
+    """That of the codes: see `KINDS`."""
     K: int
     pack_factor: int
     """Columns in a stored element."""
@@ -64,6 +66,8 @@ class Packing:
     x_left_from: int
     """From this BLOCK_M on, x is the dot's left operand."""
     functions: Resolved
+    global_scale_at: int
+    """For NVFP4, the offset of the global scale in a row of scales. Otherwise 0."""
     slices: int = 1
     """So many consecutive rows are slices of one real row, and each has its own part of that row's scales."""
 
@@ -107,17 +111,24 @@ class Operand:
                 # The same bits mean half as much in e4m3fnuz, and those of -0 mean NaN.
                 for part in values.view(-1).split(_CONVERTED_AT_ONCE):
                     part.masked_fill_(part == 0x80, 0)
-                scales = scales * 2
+                scales = scales + 1 if scales.dtype == torch.uint8 else scales * 2
             if self._chip.casts_fp8:
                 values = values.view(self._fp8)
         elif packing.pack_factor == 8:
             values = _pack_words(values, packing)
-        if packing.kind == "int4" and scales is not None:
-            if matrix.zero_points is not None:
-                scales = scales.float().view(torch.int32) + 16 & ~31 | matrix.zero_points
-            elif packing.group_size >= 128:
-                scales = scales.float()  # a step may need one scale a row, and loads under 4 bytes are not prefetched
-        return Packed(values, scales, matrix.groups)
+        return Packed(values, None if scales is None else self._pack_scales(scales, matrix), matrix.groups)
+
+    def _pack_scales(self, scales: Tensor, matrix: Matrix) -> Tensor:
+        packing = self.packing
+        if matrix.zero_points is not None:
+            room = 256 if packing.kind == "int8" else 32
+            return scales.float().view(torch.int32) + room // 2 & -room | matrix.zero_points
+        if packing.global_scale_at:
+            padded = functional.pad(scales.view(torch.uint8), (0, packing.global_scale_at - packing.num_groups))
+            return torch.cat([padded, matrix.extras["global_scale"].view(torch.uint8)], dim=-1)
+        if packing.kind == "int4" and packing.group_size >= 128:
+            return scales.float()  # a step may need one scale a row, and loads under 4 bytes are not prefetched
+        return scales
 
     def sliced(self, slices: int, block_k: int) -> Packing | None:
         """The same weight, seen as `slices` times as many rows. None unless those hold whole steps and groups."""
@@ -125,6 +136,8 @@ class Operand:
         length = whole.K // slices
         grouped = whole.num_groups > 1
         if whole.K % (slices * block_k) or whole.scale_run == 1 or (grouped and length % whole.group_size):
+            return None
+        if whole.global_scale_at:
             return None
         shorter = dataclasses.replace(whole, K=length, row_stride=whole.row_stride // slices)
         if grouped:
@@ -150,14 +163,14 @@ class Operand:
         tiles = self._chip.tiles
         kind = self.packing.kind
         tile = tiles.matvec if kind == "dense" else tiles.packed_matvec
-        if kind in ("fp8", "mxfp4"):
+        if kind in ("fp8", "int8", "mxfp4"):
             tile = dataclasses.replace(tile, rows=max(tile.rows // 2, 1), stages=1)
         return self._fitted(tile, weight_rows, gated)
 
     def few_tokens_tile(self, weight_rows: int, *, gated: bool) -> FewTokensTile | None:
         tile = self._chip.tiles.few_tokens
         # By FMAs, unpacking a weight and then multiplying it by each token takes longer than reading it.
-        own_gemv = _own_gemv(self._chip, self._dtype, self.packing.scale_run)
+        own_gemv = _own_gemv(self._chip, self.packing.kind, self._dtype, self.packing.scale_run)
         if tile is None or (self.packing.kind != "dense" and not own_gemv):
             return None
         return self._fitted(tile, weight_rows, gated)
@@ -272,15 +285,16 @@ class Operand:
 
 def _choose_packing(form: WeightFormat, in_features: int, dtype: torch.dtype, chip: Chip) -> Packing:
     own = chip.functions
-    fp8 = form.kind == "fp8"
+    kind = KINDS[form.kind]
+    fp8 = kind == "fp8"
     half = dtype.itemsize == 2
     group_size = form.group or next_power_of_two(in_features)
     scale_run = 1 if form.scattered else group_size & -group_size
     scaled_dot = form.kind == "mxfp4" and own.scaled_dot is not None and half and group_size == 32
     whole_steps = in_features % FP8_GROUP == 0 and (group_size % FP8_GROUP == 0 or not fp8)
-    fp8_inputs = (fp8 or scaled_dot) and chip.native_fp8 and form.fp8_inputs and half and whole_steps
+    fp8_inputs = (form.kind == "fp8" or scaled_dot) and chip.native_fp8 and form.fp8_inputs and half and whole_steps
     pack_factor = 1
-    if form.kind in ("int4", "mxfp4"):
+    if kind in ("int4", "mxfp4"):
         pack_factor = 2 if scaled_dot else 8
     # A family's own dots may count on 16-bit activations, and on groups of whole 32-column blocks.
     whole_blocks = _has_whole_blocks(scale_run, in_features, dtype)
@@ -290,12 +304,12 @@ def _choose_packing(form: WeightFormat, in_features: int, dtype: torch.dtype, ch
     elif fp8_inputs:
         dot = own.fp8_inputs_dot or "engine_kernels.gemm.triton_dot:weights_left_dot"
     elif whole_blocks:
-        dot = {"int4": own.int4_dot, "fp8": own.fp8_dot}.get(form.kind)
+        dot = {"int4": own.int4_dot, "fp8": own.fp8_dot}.get(kind)
     return Packing(
-        kind=form.kind,
+        kind=kind,
         K=in_features,
         pack_factor=pack_factor,
-        thread_columns={"dense": 16 // dtype.itemsize, "fp8": 16}.get(form.kind, 32),
+        thread_columns={"dense": 16 // dtype.itemsize, "fp8": 16, "int8": 16}.get(kind, 32),
         row_stride=ceil_div(in_features, pack_factor),
         k_width=chip.tiles.int4_k_width if form.kind == "int4" and whole_blocks else 8,
         group_size=group_size,
@@ -307,12 +321,13 @@ def _choose_packing(form: WeightFormat, in_features: int, dtype: torch.dtype, ch
         fp8_inputs=fp8_inputs,
         fp8_words=fp8 and not fp8_inputs and dot is not None,
         x_left_from=64 if form.kind == "dense" or (fp8 and fp8_inputs) else _NEVER,
-        functions=chip.resolve(dot=dot, gemv=_own_gemv(chip, dtype, scale_run)),
+        functions=chip.resolve(dot=dot, gemv=_own_gemv(chip, kind, dtype, scale_run)),
+        global_scale_at=4 * ceil_div(in_features, 4 * group_size) if form.kind == "nvfp4" else 0,
     )
 
 
-def _own_gemv(chip: Chip, dtype: torch.dtype, scale_run: int) -> str | None:
-    return chip.functions.fp16_gemv if dtype == torch.float16 and scale_run > 1 else None
+def _own_gemv(chip: Chip, kind: str, dtype: torch.dtype, scale_run: int) -> str | None:
+    return chip.functions.fp16_gemv if dtype == torch.float16 and scale_run > 1 and kind != "int8" else None
 
 
 def _has_whole_blocks(scale_run: int, in_features: int, dtype: torch.dtype) -> bool:

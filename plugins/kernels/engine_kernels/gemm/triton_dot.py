@@ -44,7 +44,7 @@ def _dequantize(
         codes = reorder_columns(split_pairs(unpack_pairs(weights, PACKING) | FP16_MAGIC_PAIR), PACKING)
         tile = (tl.reshape(codes, BY_RUN) - (zero_points + FP16_MAGIC).to(dtype)) * scales.to(dtype)
     else:
-        if PACKING.kind != "fp8":
+        if PACKING.pack_factor > 1:
             codes = reorder_columns(split_pairs(unpack_pairs(weights, PACKING)), PACKING)
             factor = MXFP4_FACTOR if PACKING.kind == "mxfp4" else INT4_FACTOR
         elif weights.dtype != tl.uint8:
@@ -54,10 +54,10 @@ def _dequantize(
             codes = tiny_fp8(weights)
             factor = 2.0 ** (119 if PACKING.fnuz else 120)
         tile = tl.reshape(codes, BY_RUN).to(tl.float32) * (scales * factor)
-        if PACKING.kind == "int4":
+        if PACKING.kind == "int4" or PACKING.zero_points:
             tile -= zero_points * scales
     result = tl.reshape(cut_to_bf16(tile) if TRUNCATE else tile.to(dtype), (BLOCK_N, BLOCK_K))
-    return PACKING.functions.pin_layout(result) if weights.dtype == tl.uint8 else result
+    return PACKING.functions.pin_layout(result) if weights.dtype == tl.uint8 or weights.dtype == tl.int8 else result
 
 
 @triton.jit

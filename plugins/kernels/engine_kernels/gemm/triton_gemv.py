@@ -19,6 +19,7 @@ from engine_kernels.gemm.triton_weights import (
     unpack_pairs,
     unpack_scales,
     unpack_zero_points,
+    with_global_scales,
 )
 from engine_kernels.triton_casts import load_inside, tiny_fp8
 
@@ -124,7 +125,8 @@ def load_run_scales(
 ) -> tl.tensor:
     """[1, rows, runs]: the stored scales. Loaded as a flat vector, each arrives in the thread that needs it."""
     offsets = tl.ravel(scale_offsets(rows, g_idx, k, PACKING, COLUMNS, RUN))
-    return tl.reshape(tl.load(scales + offsets), (1, rows.shape[0], COLUMNS // RUN))
+    stored = tl.reshape(tl.load(scales + offsets), (1, rows.shape[0], COLUMNS // RUN))
+    return with_global_scales(stored, scales, rows, PACKING)
 
 
 @triton.jit
@@ -168,6 +170,8 @@ def fma_gemv(
         if PACKING.kind == "int4":
             totals = tl.sum(split_runs(inputs, RUN), 3)
             runs -= unpack_zero_points(stored_scales, PACKING) * (totals * 2.0 ** (_GROWTH - 149))
+        elif PACKING.zero_points:
+            runs -= unpack_zero_points(stored_scales, PACKING) * tl.sum(split_runs(inputs, RUN), 3)
         sums += runs if scales is None else runs * unpack_scales(stored_scales, PACKING)
     result = _rescale(tl.sum(sums, 2), values.dtype.element_ty, PACKING)
     if norm_weight is not None:

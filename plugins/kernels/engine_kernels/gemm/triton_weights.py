@@ -9,17 +9,19 @@ columns. In a byte of e2m1 codes, the first has its bits where the high byte of 
 to 1. The second has the rest: its sign is bit 0.
 
 With zero points, a group has one 32-bit entry: its scale in fp32, with the zero point in the lowest mantissa bits.
+A row of NVFP4's e4m3 scales ends with its global scale, in fp32. Any other scale of one byte is E8M0.
 """
 
 import triton
 import triton.language as tl
+
+from engine_kernels.triton_casts import tiny_fp8
 
 INT4_FACTOR = tl.constexpr(2.0**24)
 MXFP4_FACTOR = tl.constexpr(2.0**14)
 FP16_MAGIC = tl.constexpr(1024)
 """The number whose last bit in fp16 counts 1. OR-ing a code into it adds the code."""
 FP16_MAGIC_PAIR = tl.constexpr(0x64006400)
-_ZERO_POINT_MASK = tl.constexpr(31)
 
 
 @triton.jit
@@ -97,7 +99,9 @@ def split_pairs(pairs: tl.tensor, dtype: tl.constexpr = tl.float16) -> tl.tensor
 @triton.jit
 def scale_row_offsets(rows: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
     """The offset of each row's first scale."""
-    if PACKING.slices == 1:
+    if PACKING.global_scale_at > 0:
+        return rows * (PACKING.global_scale_at + 4)
+    elif PACKING.slices == 1:
         return rows // PACKING.block_rows * PACKING.num_groups
     else:
         blocks = rows // (PACKING.slices * PACKING.block_rows)
@@ -117,6 +121,16 @@ def scale_offsets(
 
 
 @triton.jit
+def with_global_scales(stored: tl.tensor, scales: tl.tensor, rows: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
+    """NVFP4's scales [..., rows, runs] in fp32, times their rows' global scales. Any others stay as they are."""
+    if PACKING.global_scale_at > 0:
+        pointers = scales + scale_row_offsets(rows, PACKING) + PACKING.global_scale_at
+        return tiny_fp8(stored) * 2.0**120 * tl.load(pointers.to(tl.pointer_type(tl.float32)))[:, None]
+    else:
+        return stored
+
+
+@triton.jit
 def load_scale_tile(
     scales: tl.tensor, g_idx: tl.tensor, rows: tl.tensor, k: tl.tensor, PACKING: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
@@ -125,26 +139,29 @@ def load_scale_tile(
     if g_idx is None and RUN == PACKING.group_size and PACKING.K % BLOCK_K == 0:
         # Written so that the compiler sees them as contiguous, and prefetches them with the weights.
         groups = tl.multiple_of(k // RUN, BLOCK_K // RUN) + tl.arange(0, BLOCK_K // RUN)
-        return tl.load(scales + scale_row_offsets(rows, PACKING)[:, None] + groups[None, :])
+        stored = tl.load(scales + scale_row_offsets(rows, PACKING)[:, None] + groups[None, :])
     else:
-        return tl.load(scales + scale_offsets(rows, g_idx, k, PACKING, BLOCK_K, RUN))
+        stored = tl.load(scales + scale_offsets(rows, g_idx, k, PACKING, BLOCK_K, RUN))
+    return with_global_scales(stored, scales, rows, PACKING)
 
 
 @triton.jit
 def unpack_scales(stored: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
     """The scales in fp32."""
-    if PACKING.kind == "mxfp4":
+    if stored.dtype == tl.uint8:
         return (stored.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     elif PACKING.zero_points:
-        return (stored & ~_ZERO_POINT_MASK).to(tl.float32, bitcast=True)
+        return (stored & (-256 if PACKING.kind == "int8" else -32)).to(tl.float32, bitcast=True)
     else:
         return stored.to(tl.float32)
 
 
 @triton.jit
 def unpack_zero_points(stored: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
-    """The int4 zero points in fp32, from the stored scales."""
-    if PACKING.zero_points:
-        return (stored & _ZERO_POINT_MASK).to(tl.float32)
+    """The zero points in fp32, from the stored scales. Symmetric int8 has none."""
+    if PACKING.zero_points and PACKING.kind == "int8":
+        return (stored & 255).to(tl.float32) - 128
+    elif PACKING.zero_points:
+        return (stored & 31).to(tl.float32)
     else:
         return tl.full(stored.shape, 8, tl.float32)

@@ -95,6 +95,7 @@ class _Routed(NamedTuple):
 
 class Moe(Tiled, MoeKernel):
     name = "moe"
+    features = ("gate_up_format.new_kind", "down_format.new_kind")
     captures_prefill = True
     skips_padding = True
 
