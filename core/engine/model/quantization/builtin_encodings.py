@@ -99,7 +99,7 @@ class _PackedIntegers(Encoding):
         """The codes in `span`, from the words that cover it along the last dimension. `order` is their places."""
         bits = 32 // self.per_word
         shifts = bits * torch.tensor(order or range(self.per_word), dtype=torch.int32, device=words.device)
-        codes = (words[..., None] >> shifts) & 2**bits - 1
+        codes = (words[..., None] >> shifts) & (1 << bits) - 1
         return codes.to(torch.uint8).flatten(-2)[..., span.start % self.per_word :][..., : len(span)]
 
     def _values(self, codes: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ Every rank runs this in lockstep. After each stage that can fail on just one, th
 """
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -57,7 +57,7 @@ class Connection:
         host = self._together(lambda: Path("/proc/sys/kernel/random/boot_id").read_bytes())
         if len(set(self._gather(hashlib.sha256(host).digest()))) > 1:
             raise UnusableError("the ranks are on several hosts")
-        gpu = torch.cuda.get_device_properties(self.device)
+        gpu: Any = torch.cuda.get_device_properties(self.device)
         place = repr((gpu.uuid, gpu.pci_domain_id, gpu.pci_bus_id, gpu.pci_device_id)).encode()
         if len(set(self._gather(hashlib.sha256(place).digest()))) < self.group.size:
             raise UnusableError("ranks share a GPU")
@@ -105,7 +105,7 @@ class Connection:
         peer.polls = self.serving_polls
         return chosen
 
-    def fastest(self, calls: dict[Algorithm, Callable[[], Tensor]], tokens: int) -> Algorithm:
+    def fastest(self, calls: Mapping[Algorithm, Callable[[], Tensor]], tokens: int) -> Algorithm:
         """By the GPU's time on the slowest rank. The host's time is left out, as it is in a graph."""
         milliseconds = []
         for call in calls.values():
