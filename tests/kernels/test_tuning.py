@@ -152,6 +152,15 @@ def test_a_tuned_kernel_is_right():
     testing.compare(kernel.with_tuning({"decode": "keys=16 warps=2 flipped=1"}), DEVICE)
 
 
+def test_ranks_whose_experts_are_tuned_apart_still_route_with_the_same_tiles():
+    (case,) = (case for case in testing.cases(torch.float16) if case.name == "experts, a gated shared one")
+    shipped = rank(case.spec, MI300X, [Registry.load().plugins["cdna3"]]).chosen.kernel
+    tuned = shipped.with_tuning({"matvec": "warps=2"}).with_tuning({"matmul.0": "depth=32"})
+    assert tuned.describe() != shipped.describe()
+    for router in ("_router_gemv", "_router_gemm"):
+        assert getattr(tuned, router).describe() == getattr(shipped, router).describe()
+
+
 def made_up_verdict(trial):
     """Each doubling of the rows halves the time, and 16 rows give wrong results."""
     rows = int(re.search(r"rows=(\d+)", trial.choices[0][1])[1]) if trial.choices else 4

@@ -46,6 +46,8 @@ class Chip:
     """Without the instructions that this target lacks."""
     fnuz: bool
     """Its FP8 is e4m3fnuz, not e4m3fn."""
+    untuned: "Chip | None" = None
+    """The same with the family's own tiles, if `tiles` are tuned ones."""
 
     @property
     def native_fp8(self) -> bool:

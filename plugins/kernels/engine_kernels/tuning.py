@@ -59,7 +59,8 @@ class Tiled:
         except (AttributeError, IndexError, TypeError) as error:
             raise ValueError(f"there is no such setting: {error}") from None
         given = [getattr(self, name) for name in ("spec", "layout") if hasattr(self, name)]
-        return type(self)(*given, dataclasses.replace(self._chip, tiles=tiles))  # type: ignore[call-arg]
+        chip = dataclasses.replace(self._chip, tiles=tiles, untuned=self._chip.untuned or self._chip)
+        return type(self)(*given, chip)  # type: ignore[call-arg]
 
 
 def _get(tiles: Tiles, name: str) -> Any:

@@ -142,7 +142,8 @@ class Moe(Tiled, MoeKernel):
             output_dtype=torch.float32,
             norm=norm,
         )
-        return linear.Linear(spec, self._chip)
+        # Every rank must round its logits alike, and ranks with other experts are tuned apart.
+        return linear.Linear(spec, self._chip.untuned or self._chip)
 
     def _most_tokens(self, tile: MatmulTile) -> int:
         """The largest batch in which an average expert's queue still leaves a third of this tile empty."""
