@@ -11,11 +11,8 @@ from support.families import with_fp8_inputs
 from support.matrix import in_ci
 from support.tiny import MODELS, Tiny
 
-# qwen3_next_fp8 is left out: its one attention layer does not stand out from FP8's rounding. qwen3_next covers that.
-SENSITIVE = [name for name in MODELS if name != "qwen3_next_fp8"]
 
-
-@pytest.mark.parametrize("name", in_ci(SENSITIVE, "deepseek_v3_fp8", "mistral4_fp8", "kimi_k25_int4"))
+@pytest.mark.parametrize("name", in_ci(MODELS, "qwen3_next_fp8", "deepseek_v3_fp8", "mistral4_fp8", "kimi_k25_int4"))
 def test_halved_prefill_scores_are_not_taken_for_rounding(name, tmp_path, monkeypatch):
     """As a miscompiled dot would give: only in prefill, and for MLA only the part without RoPE."""
     tiny, runs = Tiny(name, tmp_path), []
@@ -43,6 +40,6 @@ def test_halved_prefill_scores_are_not_taken_for_rounding(name, tmp_path, monkey
                 )
             )
     # The loosest bound that these models are ever held to.
-    alter = with_fp8_inputs if name == "deepseek_v3_fp8" else None
+    alter = with_fp8_inputs if name in ("deepseek_v3_fp8", "qwen3_next_fp8") else None
     with pytest.raises(AssertionError):
         oracle.assert_within_rounding(tiny, torch.float16, runs, routed=True, alter=alter)

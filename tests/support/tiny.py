@@ -139,6 +139,8 @@ def _unstacked_int4(name, weight):
     return stored, torch.cat(plain).view(weight.shape)
 
 
+# Wrong prefill scores reach later tokens only through the keys of a second attention layer.
+_TWO_ATTENTIONS = {"layer_types": ["full_attention", "linear_attention", "full_attention"]}
 _WIDE = {"hidden_size": 128, "intermediate_size": 256, "moe_intermediate_size": 128}
 # name: (config, quantizer, quantization_config)
 MODELS = {
@@ -149,7 +151,11 @@ MODELS = {
     ),
     "qwen3_next": (_NEXT, None, None),
     # Its shared expert is of another width, and in_proj_ba is not quantized like the weight beside it.
-    "qwen3_next_fp8": (_NEXT | _WIDE | {"shared_expert_intermediate_size": 80}, _block_fp8, published.BLOCK_FP8),
+    "qwen3_next_fp8": (
+        _NEXT | _WIDE | _TWO_ATTENTIONS | {"shared_expert_intermediate_size": 80},
+        _block_fp8,
+        published.BLOCK_FP8,
+    ),
     "deepseek_v3": (_DEEPSEEK | {"q_lora_rank": None, "n_shared_experts": 2}, None, None),
     "deepseek_v3_fp8": (_DEEPSEEK | _WIDE | {"q_lora_rank": 128, "kv_lora_rank": 128}, _block_fp8, published.BLOCK_FP8),
     "mistral4": (_MISTRAL, None, None),
@@ -173,9 +179,9 @@ _ZERO_CENTRED = ("qwen3_next", "qwen3_5", "qwen3_5_moe")
 _DRAFTING |= dict.fromkeys(_ZERO_CENTRED, "mtp.fc.weight")
 
 
-# Tests allow this model FP8's rounding of activations. Wrong attention scores stand out from that only if attention
+# Tests allow these models FP8's rounding of activations. Wrong attention scores stand out from that only if attention
 # is sharp, and makes up much of the residual.
-_GAINS = {"deepseek_v3_fp8": {"q_b_proj": 2, "o_proj": 3}}
+_GAINS = {"deepseek_v3_fp8": {"q_b_proj": 2, "o_proj": 3}, "qwen3_next_fp8": {"q_norm": 3, "o_proj": 3}}
 
 
 def _generator(name):
