@@ -236,3 +236,6 @@ def test_a_mistake_inside_a_helper_is_given_as_the_reason(tmp_path):
     folder, env = model_folder(tmp_path, SMALL), install(tmp_path, "third", source)
     done = run("-m", "engine", "check", folder, "--gpu", "mi300x", *FEW_KERNELS, env=env)
     assert re.search("not third/mistaken: it raised CompilationError: .*power of 2", done.stdout)
+    # The family's sampler takes over, and the summary still says that the first choice failed.
+    assert "SLOW, on cdna3/sampling: sampling" in done.stdout
+    assert "OK, but 1 of " in done.stdout

@@ -1,6 +1,5 @@
 """Has child processes compile a model's kernels, and demotes those that would fail on the card."""
 
-import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
@@ -15,6 +14,7 @@ from engine.platform.registry import Registry
 from engine.spec.kernel import Spec
 from engine.spec.target import Build, too_large
 from engine.utils.console import progress
+from engine.utils.cpus import usable_cpus
 from engine.utils.errors import EngineError
 from engine.utils.process import Child
 
@@ -88,7 +88,7 @@ def _calls(job: Job, launches: dict[int, int]) -> Iterator[tuple[Began, Ended]]:
     """Runs the children, and yields each call that they compile. It fills in `launches` at the end."""
     with ExitStack() as stack:
         children: dict[Any, Child] = {}
-        for _ in range(min(len(os.sched_getaffinity(0)), _MOST_CHILDREN)):
+        for _ in range(min(usable_cpus(), _MOST_CHILDREN)):
             child = stack.enter_context(closing(Child("engine.cli.checking", Began | Ended | Finished)))
             children[child.connection] = child
         for child in children.values():

@@ -123,9 +123,8 @@ def as_text(findings: Findings) -> str:
         lines.append(f"A decode step launches {counts}, apart from collectives.")
     fallbacks = [each for each in findings.operations if _falls_back(each)]
     for each in fallbacks:
-        lines.append(
-            f"SLOW, {'in plain PyTorch' if _in_pytorch(each) else each.label}: {each.describe()}: {_why(each)}"
-        )
+        where = "in plain PyTorch" if _in_pytorch(each) else f"on {each.label}"
+        lines.append(f"SLOW, {where}: {each.describe()}: {_why(each)}")
     if spilling := sorted({kernel["name"] for kernel in facts["kernels"] if kernel["scratch_bytes"]}):
         lines.append(f"SLOW, with registers spilled to scratch memory: {', '.join(spilling)}")
     verdict = f"OK, but {len(fallbacks)} of {len(findings.operations)} operations fall back" if fallbacks else "OK"
