@@ -9,6 +9,7 @@ from engine.layers import (
     Batch,
     Config,
     Context,
+    Count,
     Decoder,
     DecoderConfig,
     Layer,
@@ -37,6 +38,7 @@ class MiniMaxConfig(DecoderConfig, kw_only=True):
     num_local_experts: Size
     num_experts_per_tok: Size
     rotary_dim: Size | None = None
+    num_mtp_modules: Count = 0
     # Other values would silently give wrong results.
     use_qk_norm: Literal[True] = True
     qk_norm_type: Literal["per_layer"] = "per_layer"
@@ -101,4 +103,5 @@ def build_minimax_m2(config: Config, context: Context) -> Model:
             names=_IN_TRANSFORMERS if renamed else _PUBLISHED,
         )
 
-    return Decoder(context, minimax, attention, experts, max_length=rope.max_length)
+    mtp = tuple(f"model.layers.{minimax.num_hidden_layers + index}.*" for index in range(minimax.num_mtp_modules))
+    return Decoder(context, minimax, attention, experts, max_length=rope.max_length, skipped=mtp)

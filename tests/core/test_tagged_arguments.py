@@ -72,6 +72,13 @@ def test_a_bare_value_takes_its_type_from_the_schema(name, schema, cases):
         assert arguments(name, schema, [written]) == arguments(name, schema, written) == [json.dumps({"a": value})]
 
 
+def test_a_huge_schema_does_not_hold_up_the_parser():
+    schema = takes({"anyOf": [{"$ref": "#/$defs/a"}] * 100}, **{"$defs": {"a": {"enum": list(range(10**6))}}})
+    began = time.process_time()
+    assert arguments("glm47", schema, [call("glm47", a=1)]) == ['{"a": 1}']
+    assert time.process_time() - began < 0.5
+
+
 @pytest.mark.parametrize("name", TAGS)
 def test_a_value_may_hold_the_formats_own_tags(name):
     argument = TAGS[name].rstrip()
@@ -257,6 +264,7 @@ _LARGE = {"type": "object", "description": "a" * 100_000}
         (takes({"anyOf": [{"$ref": "#/properties/a"}]}), "too many or too deep"),
         (takes({"allOf": [{"anyOf": [STRING, NULL]}] * 40}), "too many or too deep"),
         (takes(STRING | {"maxLength": "3"}), "whole numbers"),
+        ({"anyOf": [{}] * 150, "properties": dict.fromkeys(map(str, range(15_000)), False)}, "large"),
         (
             {"$defs": {"a": _LARGE}, "properties": {f"k{n}": {"$ref": "#/$defs/a", "title": n} for n in range(999)}},
             "large",
@@ -268,7 +276,7 @@ def test_a_schema_that_tags_cannot_follow_is_refused_quickly(schema, text, gramm
     began = time.process_time()
     with pytest.raises(RequestError, match=text):
         grammars("glm47", schema, strict=False)
-    assert time.process_time() - began < 2
+    assert time.process_time() - began < 3
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ _GLM = _QWEN | {
 _GLM_LITE = _LATENT | {"architectures": ["Glm4MoeLiteForCausalLM"], "model_type": "glm4_moe_lite", "rope_theta": 1e4}
 _GLM_LITE |= {"qk_nope_head_dim": 48, "v_head_dim": 64}
 _MINIMAX = _QWEN | {"architectures": ["MiniMaxM2ForCausalLM"], "model_type": "minimax_m2", "rotary_dim": 16}
-_MINIMAX |= {"num_local_experts": 5, "num_experts_per_tok": 2}
+_MINIMAX |= {"num_mtp_modules": 3, "num_local_experts": 5, "num_experts_per_tok": 2}
 _MINISTRAL = _MISTRAL | {
     "text_config": _QWEN
     | {"model_type": "ministral3"}
@@ -175,6 +175,7 @@ MODELS = {
     "ministral3_fp8": (_MINISTRAL, _tensor_fp8, published.TENSOR_FP8),
 }
 _DRAFTING = dict.fromkeys(("deepseek_v3", "glm4_moe", "glm4_moe_lite"), "model.layers.2.eh_proj.weight")
+_DRAFTING["minimax_m2"] = "model.layers.4.eh_proj.weight"
 _ZERO_CENTRED = ("qwen3_next", "qwen3_5", "qwen3_5_moe")
 _DRAFTING |= dict.fromkeys(_ZERO_CENTRED, "mtp.fc.weight")
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,8 @@ ANYTHING = "/(?s:.*)/"  # but no special token, so not the end of the reply eith
 ANY_BYTES = '("" | ~"")'
 # As templates write it. With free whitespace, a weak model fills its whole reply with spaces.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_MOST_CHARACTERS = 2**20
+_MOST_SECONDS = 2
 
 
 class Lark:
@@ -21,8 +24,13 @@ class Lark:
         words = ["{index}", *sorted(self.tokens, key=len, reverse=True)]
         self._words = re.compile(f"({'|'.join(map(re.escape, words))})")
         self._names: dict[tuple[str, str, str], str] = {}
-        self.size = 0
-        """The characters in its rules so far."""
+        self._size = 0
+        self._deadline = time.thread_time() + _MOST_SECONDS
+
+    def check_cost(self) -> None:
+        """Raises ValueError once the grammar is too large, or has taken too long to write."""
+        if self._size > _MOST_CHARACTERS or time.thread_time() > self._deadline:
+            raise ValueError("its grammar is too large")
 
     def finish(self, start: str) -> str:
         rules = [f"{name}{options}: {body}" for (_, options, body), name in self._names.items()]
@@ -37,7 +45,7 @@ class Lark:
     def _define(self, kind: str, options: str, body: str) -> str:
         if (kind, options, body) not in self._names:
             self._names[kind, options, body] = f"{kind}{len(self._names)}"
-            self.size += len(body)
+            self._size += len(body)
         return self._names[kind, options, body]
 
     def json(self, schema: Mapping[str, Any], *, lenient: bool) -> str:

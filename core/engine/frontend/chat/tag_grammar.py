@@ -12,7 +12,6 @@ from engine.frontend.chat.values import Branch, branches, constants, listed, pro
 from engine.frontend.structured.schemas import Schema, resolved, rewritten
 from engine.spec.formats import ToolFormat
 
-_LARGEST_GRAMMAR = 2**20  # each argument repeats the definitions that it uses
 _LOGIC = {"not", "if"}
 _ON_OBJECTS = {"dependencies", "dependentRequired", "dependentSchemas", "maxProperties", "minProperties"}
 _ON_OBJECTS |= {"patternProperties", "propertyNames", "unevaluatedProperties", "const", "enum"}
@@ -53,11 +52,13 @@ class TagGrammar:
 
     def _object(self, branch: Branch) -> str | None:
         """None if a required argument can have no value."""
+        self._lark.check_cost()
         self._cannot_enforce(branch, _ON_OBJECTS | _LOGIC)
         required = dict.fromkeys(str(key) for each in branch for key in listed(each, "required"))
         keys = dict.fromkeys(key for each in branch for key in properties(each)) | required
         parts = []
         for key in keys:
+            self._lark.check_cost()  # each branch repeats the keys, and each key the definitions that it uses
             argument = self._argument(quoted(key), schemas_of(branch, key)) if re.fullmatch(KEY, key) else None
             if argument:
                 parts.append(argument if key in required else f"{argument}?")
@@ -76,8 +77,6 @@ class TagGrammar:
         if kinds - {"string"} and not any(map(_is_free, found)):
             schema = self._standalone([*schemas, {"type": sorted(kinds - {"string"})}])
             values.append(f"{lark.json(schema, lenient=self._lenient)} {lark.spell(self._after_value)}")
-        if lark.size > _LARGEST_GRAMMAR:
-            raise ValueError("its grammar is too large")
         if not values:
             return None
         head = f"{lark.spell(self._before_key)} {lark.followed_by(key, self._before_value)}"
@@ -115,7 +114,7 @@ class TagGrammar:
                 raise ValueError("minLength and maxLength must be whole numbers")
             if least or most is not None:
                 yield f"/(?s:.{{{least},{'' if most is None else most}}})/"
-            if schema.get("format") in _FORMATS:
+            if str(schema.get("format")) in _FORMATS:
                 yield _regex(_FORMATS[schema["format"]])
             else:
                 self._cannot_enforce([schema], {"format"})

@@ -17,7 +17,7 @@ Branch = list[Schema]
 _TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
 ANY_TYPE = frozenset({*_TYPES.values(), "null"})
 _WORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}
-_MOST_SUBSCHEMAS = 1000
+_MOST_SUBSCHEMAS = 1000  # the parser runs in the event loop. A hundred constants count as one
 _DEEPEST = 32
 _LONGEST_LITERAL = 4096
 # Python warns about other escapes.
@@ -42,6 +42,7 @@ def branches(root: Schema, schemas: Sequence[Any]) -> list[Branch]:
         spend(1, depth)
         if not isinstance(schema, dict):
             return [] if schema is False else [[]]
+        spend((len(listed(schema, "enum")) + len(listed(schema, "type"))) // 100, depth)
         found = [[schema]]
         if "$ref" in schema:
             if (target := resolved(root, schema)) is None or target is schema:
