@@ -26,7 +26,7 @@ def cached(llm, prompt):
 
 
 IN_CI = ["qwen3_moe", "qwen3_next_fp8", "deepseek_v3_fp8", "mistral4_fp8", "kimi_k25_int4"]
-IN_CI += ["qwen3_5_moe_fp8", "minimax_m2_fp8", "ministral3_fp8"]
+IN_CI += ["qwen3_5_moe_fp8"]
 
 
 @pytest.mark.parametrize("name", in_ci(MODELS, *IN_CI))

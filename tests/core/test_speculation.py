@@ -17,6 +17,7 @@ from engine.worker.buckets import Buckets
 from support import oracle
 from support.checkpoints import END, random_prompts, write_checkpoint
 from support.drafting import WRONG_AT, Bench, replies
+from support.matrix import in_ci
 from support.predictors import Predicting, rewrite
 from support.tiny import Tiny
 
@@ -38,14 +39,12 @@ def make(tmp_path_factory):
     return make
 
 
-@pytest.mark.parametrize(
-    ("name", "method"),
-    [
-        *((name, "ngram") for name in (*DENSE, *PREDICTING, "qwen3_moe", "mistral4", "kimi_k25")),
-        *((name, "ngram") for name in ("minimax_m2", "ministral3")),
-        *((name, "mtp") for name in PREDICTING),
-    ],
-)
+IN_CI = [(name, "ngram") for name in (*DENSE, *PREDICTING[:2], "qwen3_moe", "mistral4", "kimi_k25", "ministral3")]
+IN_CI += [(name, "mtp") for name in PREDICTING[:2]]
+OTHERS = [("minimax_m2", "ngram"), *((name, method) for name in PREDICTING[2:] for method in ("ngram", "mtp"))]
+
+
+@pytest.mark.parametrize(("name", "method"), in_ci(IN_CI + OTHERS, *IN_CI))
 def test_greedy_output_is_the_same_whatever_is_accepted(make, name, method):
     # Ministral's queries grow from position 32 on.
     (folder, model, _), prompts = make(name), random_prompts(1, 27 if name == "ministral3" else 9)
@@ -64,9 +63,10 @@ def test_greedy_output_is_the_same_whatever_is_accepted(make, name, method):
                 assert steps == [pytest.approx(step, abs=1e-4) for step in expected_steps]
 
 
-@pytest.mark.parametrize(
-    "name", ["qwen3_next", "deepseek_v3_fp8", "qwen3_5", "qwen3_5_moe_fp8", "glm4_moe", "glm4_moe_lite"]
-)
+MTP_IN_CI = ["qwen3_next", "deepseek_v3_fp8", "qwen3_5_moe_fp8", "glm4_moe"]
+
+
+@pytest.mark.parametrize("name", in_ci([*MTP_IN_CI, "qwen3_5", "glm4_moe_lite"], *MTP_IN_CI))
 def test_mtp_logits_match_plain_pytorch_with_chunks_prefix_hits_and_preemption(make, name):
     folder, model, tiny = make(name)
     stem, *rest = random_prompts(16, 1, 2, 7)

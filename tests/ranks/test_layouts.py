@@ -7,6 +7,7 @@ from support import oracle
 from support.checkpoints import random_prompts, write_checkpoint
 from support.matrix import in_ci
 from support.mixed import check_mixed_batch
+from support.predictors import Predicting
 from support.tiny import MODELS, Tiny
 
 TP, PP, DP = (f"{kind}_parallel_size" for kind in ("tensor", "pipeline", "data"))
@@ -41,6 +42,13 @@ EACH_WAY += [("minimax_m2", {TP: 3})]
 def test_the_large_architectures(name, layout, tmp_path):
     tiny = Tiny(name, tmp_path)
     check(tiny.folder, tiny.load(), layout)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(("name", "ranks"), [("qwen3_5_moe_fp8", 3), ("glm4_moe", 2)])
+def test_an_mtp_layer_drafts_on_several_ranks(name, ranks, tmp_path):
+    tiny = Predicting(name, tmp_path)
+    check(tiny.folder, tiny.load(), {TP: ranks, "speculative_config": {"method": "mtp", "num_speculative_tokens": 2}})
 
 
 @pytest.mark.parametrize(("width", "ranks"), in_ci([(1536, 8), (640, 2), (640, 4)], (640, 4)))

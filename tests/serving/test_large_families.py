@@ -12,6 +12,9 @@ from support.tiny import MODELS, Tiny
 # test_evidence.py has every family with each of the published models.
 CASES = [("cdna2", "qwen3_next"), ("cdna3", "deepseek_v3_fp8"), ("rdna2", "deepseek_v3_fp8")]
 CASES += [("cdna2", "kimi_k25_int4"), ("cdna3", "mistral4_fp8"), ("cdna4", "qwen3_next_fp8"), ("rdna2", "qwen3_moe")]
+CASES += [("rdna2", "minimax_m2")]
+RECENT = ("qwen3_5_moe_fp8", "glm4_moe", "glm4_moe_lite", "minimax_m2_fp8", "ministral3_fp8")
+CASES += [pytest.param(name, model, marks=pytest.mark.matrix) for name in ("cdna3", "rdna2") for model in RECENT]
 CASES += [pytest.param("hopper", model, marks=pytest.mark.gpu) for model in MODELS]
 
 
