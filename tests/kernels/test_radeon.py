@@ -1,4 +1,4 @@
-"""The RDNA3 and RDNA4 families: the conformance kit, and the matrix instructions (WMMA) in their assembly."""
+"""The Radeon families: the conformance kit, the matrix instructions (WMMA) in their assembly, and their registers."""
 
 import pytest
 
@@ -34,3 +34,9 @@ def test_an_fp8_model_uses_wmma(tmp_path, card, plugin, gemm):
     assert_sound(findings, plugin)
     assert any(gemm in each["matrix_instructions"] for each in findings["kernels"])
     assert all(BF16 in each for kernel in ("prefill", "decode") for each in instructions(findings, kernel))
+
+
+@pytest.mark.matrix
+def test_wide_mla_heads_and_dense_experts_do_not_spill_on_rdna2(tmp_path):
+    folder = model_folder(tmp_path, published.GLM_4_7_FLASH | {"num_hidden_layers": 2})
+    assert_sound(check(folder, "v620", "-tp", 4, "--max-model-len", 8192), "rdna2")

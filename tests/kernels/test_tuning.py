@@ -129,21 +129,25 @@ def test_every_offered_choice_makes_another_kernel(name):
             assert len({kernel.describe(), *made}) == len(made) + 1 > 1, (case.name, setting.name)
 
 
-def cdna3_kernel(name):
+def shipped_kernel(name, plugin="cdna3"):
     (case,) = (case for case in testing.cases(torch.float16) if case.name == name)
-    return rank(case.spec, MI300X, [Registry.load().plugins["cdna3"]]).chosen.kernel
+    return rank(case.spec, family(plugin).family.cards[0], [Registry.load().plugins[plugin]]).chosen.kernel
 
 
 def test_the_search_turns_the_newer_choices_off_and_an_older_table_never_had_them_on():
     for name, field in (("latent attention, drafts", "sliced"), ("linear, block FP8", "narrows")):
-        assert any(f"{field}=0" in choice for choice in cdna3_kernel(name).tunables()[field == "narrows"].choices)
+        assert any(f"{field}=0" in choice for choice in shipped_kernel(name).tunables()[field == "narrows"].choices)
     stored = {"latent_decode.0": "warps=2 stages=1 keys=32 programs_per_unit=2 flipped=1 queries=16 depth=1024"}
-    assert "sliced=True" not in cdna3_kernel("latent attention, RoPE on 16").with_tuning(stored).describe()
+    assert "sliced=True" not in shipped_kernel("latent attention, RoPE on 16").with_tuning(stored).describe()
 
 
-def test_a_stored_choice_for_the_last_fp8_tile_still_reaches_the_experts():
-    stored = {"fp8_matmul.3": "warps=4 stages=1 tokens=128 rows=32 depth=128 programs_per_unit=1"}
-    assert "tokens=128, rows=32" in cdna3_kernel("experts, block FP8").with_tuning(stored).describe()
+@pytest.mark.parametrize(
+    ("plugin", "case", "setting"),
+    [("cdna3", "experts, block FP8", "fp8_matmul.3"), ("rdna2", "experts, int4", "matmul.3")],
+)
+def test_a_stored_choice_for_the_last_tile_still_reaches_the_experts(plugin, case, setting):
+    tuned = shipped_kernel(case, plugin).with_tuning({setting: "warps=4 stages=1 tokens=128 rows=32 depth=128"})
+    assert "tokens=128, rows=32" in tuned.describe()
 
 
 def test_a_tuned_kernel_is_right():

@@ -57,7 +57,7 @@ def shrunk(tile: T, factor: int) -> T:
     """A smaller tile, for heads that take `factor` times the bytes that this one is stated for."""
     names = [name for name in ("queries", "keys", "tokens") if hasattr(tile, name)]
     changes: dict[str, Any] = {name: max(getattr(tile, name) // max(factor, 1), SMALLEST_DOT) for name in names}
-    if factor > 1 and isinstance(tile, DecodeTile) and tile.wide_warps:
+    if factor > 1 and isinstance(tile, DecodeTile | PrefillTile) and tile.wide_warps:
         changes["warps"] = tile.wide_warps
     # Once a tile can shrink no further, only fewer stages keep it within LDS.
     return dataclasses.replace(tile, **changes, stages=1 if factor > 2 else tile.stages)
@@ -137,6 +137,8 @@ class PrefillTile(_Tile):
 
     queries: int
     keys: int
+    wide_warps: int = 0
+    """As `DecodeTile.wide_warps`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -198,6 +200,8 @@ class Tiles:
     """From this many tokens on, weights that need dequantizing go through scratch to the vendor's GEMM. None: never."""
     resident_bytes: int = 0
     """If a tile's activations are no larger than this, an expert's down projection loads them once for many rows."""
+    experts: MatmulTile | None = None
+    """For experts, in place of the last of `matmul`."""
     functions: Functions = field(default_factory=Functions)
 
     def select_functions(self) -> Functions:
@@ -242,6 +246,8 @@ class Tiles:
         int4 = [tile.tokens for tile in self.int4_matmul]
         if int4 and int4 != tokens:
             raise ValueError(f"Tiles.int4_matmul needs tiles of {tokens} tokens, as `matmul` has, not {int4}")
+        if self.experts and self.experts.tokens != tokens[-1]:
+            raise ValueError(f"Tiles.experts needs {tokens[-1]} tokens, as the last of `matmul` has")
         if self.int4_k_width not in (2, 8):
             raise ValueError(f"Tiles.int4_k_width must be 2 or 8, not {self.int4_k_width!r}")
         for name in ("library_from", "dequantize_from"):

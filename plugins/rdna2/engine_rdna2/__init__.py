@@ -50,11 +50,12 @@ plugin = TritonPlugin(
             MatmulTile(tokens=64, rows=64, depth=32, warps=4, programs_per_unit=2),
             MatmulTile(tokens=128, rows=128, depth=16, warps=8),
         ),
+        experts=MatmulTile(tokens=128, rows=128, depth=16, warps=16),  # with 8 warps the down projection spills
         library_from=None,
         decode=DecodeTile(keys=16, warps=8, programs_per_unit=4),
         prefill=PrefillTile(queries=32, keys=16, warps=8),
         latent_decode=(LatentTile(queries=16, keys=16, depth=128, warps=8, programs_per_unit=2),),
-        latent_prefill=PrefillTile(queries=16, keys=16, warps=8),
+        latent_prefill=PrefillTile(queries=16, keys=16, warps=8, wide_warps=16),
         delta=DeltaTile(tokens=16, columns=16, warps=8, step_warps=16),
         functions=Functions(
             int4_dot="engine_rdna2.triton_int4:int4_dot",

@@ -206,11 +206,11 @@ class Operand:
             return list(tiles.fp8_matmul)
         if self.matmul_setting == "int4_matmul":
             return [self._dividing_k(tile) for tile in tiles.int4_matmul]
+        return [self._for_this_format(tile) for tile in tiles.matmul]
+
+    def _for_this_format(self, tile: MatmulTile) -> MatmulTile:
         more = 1 if self.packing.kind == "dense" else 2  # programs, to dequantize while others wait for memory
-        return [
-            dataclasses.replace(tile, depth=self._block_k(tile), programs_per_unit=more * tile.programs_per_unit)
-            for tile in tiles.matmul
-        ]
+        return dataclasses.replace(tile, depth=self._block_k(tile), programs_per_unit=more * tile.programs_per_unit)
 
     @property
     def expert_tiles(self) -> dict[str, MatmulTile]:
@@ -223,6 +223,9 @@ class Operand:
         elif self.matmul_setting == "int4_matmul" and tiles.int4_experts:
             named.popitem()
             named["int4_experts"] = self._dividing_k(tiles.int4_experts)
+        elif self.matmul_setting == "matmul" and tiles.experts:
+            named.popitem()
+            named["experts"] = self._for_this_format(tiles.experts)
         return named
 
     def _dividing_k(self, tile: MatmulTile) -> MatmulTile:

@@ -157,10 +157,10 @@ class Moe(Tiled, MoeKernel):
     def _current_name(self, setting: str) -> str:
         name = self._gate_up.current_name(setting)
         tiles = self._chip.tiles
-        if tiles.int4_experts and name == f"int4_matmul.{len(tiles.int4_matmul) - 1}":
-            return "int4_experts"
-        if tiles.fp8_experts and name == f"fp8_matmul.{len(tiles.fp8_matmul) - 1}":
-            return "fp8_experts"
+        for kind in ("", "fp8_", "int4_"):
+            last = len(getattr(tiles, f"{kind}matmul")) - 1
+            if name == f"{kind}matmul.{last}" and getattr(tiles, f"{kind}experts"):
+                return f"{kind}experts"
         return name
 
     def _tiles_in_use(self) -> dict[str, int]:
