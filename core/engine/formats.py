@@ -1,7 +1,7 @@
 """The formats that a plugin can add: of tool calls, of reasoning and of tokenizer files."""
 
 from engine.spec.chat_template import FallbackTemplate
-from engine.spec.formats import ReasoningFormat, ToolFormat
+from engine.spec.formats import Piece, ReasoningFormat, ReplyParser, ToolFormat
 from engine.spec.tokenizer import TokenizerFormat
 
-__all__ = ["FallbackTemplate", "ReasoningFormat", "TokenizerFormat", "ToolFormat"]
+__all__ = ["FallbackTemplate", "Piece", "ReasoningFormat", "ReplyParser", "TokenizerFormat", "ToolFormat"]

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from engine.formats import ReasoningFormat, ToolFormat
+from engine_models import harmony
 from engine_models.kimi_tools import declare_tools
 
 _QWEN_XML = ToolFormat(
@@ -99,6 +100,16 @@ TOOLS = [
         end="</invoke>\n",
         signs=("<minimax:tool_call>",),
     ),
+    ToolFormat(
+        name="gemma4",
+        start="<|tool_call>",
+        heads=("call:{name}",),
+        quote='<|"|>',
+        end="<tool_call|>",
+        text_as_reasoning=True,  # the template would show it after the results, and then end the turn
+        signs=("<|tool_call>call:",),
+    ),
+    harmony.TOOLS,
 ]
 
 
@@ -116,6 +127,8 @@ REASONING = [
     _think_tags("glm47", "enable_thinking", "[gMASK]", "</arg_key><arg_value>"),
     ReasoningFormat(name="minimax_m2", start="<think>", end="</think>", signs=("<think>", "<minimax:tool_call>")),
     ReasoningFormat(name="minimax_m2_append_think", start="<think>", end="</think>", in_content=True),
+    ReasoningFormat(name="gemma4", start="<|channel>thought\n", end="<channel|>", signs=("<|channel>thought",)),
+    harmony.REASONING,
     ReasoningFormat(
         name="mistral",
         start="[THINK]",

@@ -28,7 +28,7 @@ from engine_models import formats
 from engine_models.kimi_tools import declare_tools
 from support.checkpoints import END
 from support.plugins import install
-from support.wire import TAGS, WIRE, wire
+from support.wire import QUOTE, TAGS, WIRE, wire
 
 TOOLS = {form.name: form for form in formats.TOOLS}
 REASONING = {form.name: form for form in formats.REASONING}
@@ -43,6 +43,7 @@ PAIRS = {
     "glm45": "glm45",
     "glm47": "glm47",
     "minimax_m2": "minimax_m2",
+    "gemma4": "gemma4",
 }
 NAMES = ["get_weather", "files.write-2"]
 FUNCTIONS = {name: {"name": name} for name in NAMES}
@@ -52,6 +53,7 @@ MARKERS = sorted(
     {*re.findall(r"<[^<>=]+>|\[[A-Z_]+\]", str([WIRE, TAGS])), "<think>", "</think>", "[THINK]", "[/THINK]"}
 )
 TOKENS = [marker for marker in MARKERS if not re.search("function|parameter|invoke", marker)]
+TOKENS += [QUOTE, "<|channel>", "<channel|>"]
 # What each family's published template demands of a reply in the history.
 DEMANDS = {
     "hermes": "true",
@@ -60,7 +62,7 @@ DEMANDS = {
     "kimi_k2": "not call or call.id.startswith('functions.' + call.function.name + ':')",
     "deepseek_v3": "'tool_calls' not in m or (call and call.function.arguments is string)",
     "deepseek_v31": "not call or call.function.arguments is string",
-    **dict.fromkeys(TAGS, "not call or call.function.arguments is mapping"),
+    **dict.fromkeys([*TAGS, "gemma4"], "not call or call.function.arguments is mapping"),
 }
 
 
@@ -108,7 +110,10 @@ def random_reply(name, generator):
 
     def value(depth):
         if depth and generator.random() < 0.4:
-            return {prose(): value(depth - 1) for _ in range(generator.randint(0, 2))}
+            return {
+                f"k {generator.random()}" if name == "gemma4" else prose(): value(depth - 1)
+                for _ in range(generator.randint(0, 2))
+            }
         # A bare value can hold any marker, but not a closing tag with another marker right after it.
         words = [f"{marker}." for marker in MARKERS] if name in TAGS else MARKERS
         return generator.choice([prose("\\", "{", *words), 1.5, None, [{}]])
@@ -161,7 +166,9 @@ def test_any_chunks_give_the_same_message_and_it_is_valid_history(name, tokenize
         assert read(name, text, thinking=opened) == meaning, text
         parts = cut(text, generator)
         damaged = [
-            generator.choice([*MARKERS, "", "{", "<function=", "<parameter="]) if generator.random() < 0.1 else part
+            generator.choice([*MARKERS, "", "{", QUOTE, "<function=", "<parameter="])
+            if generator.random() < 0.1
+            else part
             for part in parts
         ]
         for variant in (text, text[: generator.randrange(len(text) + 1)], "".join(damaged)):
@@ -243,6 +250,14 @@ def test_a_quoted_call_is_not_run(name):
             [("f", '{"a": ""}')],
         ),
         ("glm47", "<tool_call>f<arg_key>a</tool_call>", "", [("f", "{")]),
+        (
+            "gemma4",
+            f"<|tool_call>call:f{{ {QUOTE}a{QUOTE}: None, b:[1, c:d] }}",
+            "",
+            [("f", '{"a": null, "b": [1, "c:d"]}')],
+        ),
+        ("gemma4", "<|tool_call>call:f{a:12<tool_call|>", "", [("f", '{"a": ')]),
+        ("gemma4", "Write <|tool_call> and {a}.", None, []),
         ("llama3_json", 'So <|python_tag|>{"name": "f", "arguments": {}}', "So", [("f", "{}")]),
         ("llama3_json", ' {"name": "Alice", "parameters": {"age": 3}} is JSON', None, []),
     ],
@@ -315,6 +330,8 @@ def test_a_grammar_forces_what_the_parser_reads(name, single_tokens, tiny):
         ("<|im_start|> <think> <tool_call> <function= <parameter=", "qwen3", "qwen3_coder"),
         ("[gMASK] <think> <tool_call> <arg_key></arg_key>\n<arg_value>", "glm45", "glm45"),
         ("[gMASK] <think> <tool_call> <arg_key></arg_key><arg_value>", "glm47", "glm47"),
+        ("<|channel>thought <|tool_call>call:", "gemma4", "gemma4"),
+        ("<|channel|>analysis<|message|> <|call|>", "openai_gptoss", "openai"),
         ("<think> <minimax:tool_call>", "minimax_m2", "minimax_m2"),
         ("<｜Assistant｜> <think> <｜tool▁sep｜>", "deepseek_r1", "deepseek_v31"),
         ("<｜Assistant｜> <think> <｜tool▁sep｜> ```json", "deepseek_r1", "deepseek_v3"),
@@ -329,14 +346,24 @@ def test_formats_are_picked_from_the_template(tokenizer, words, reasoning, tools
         REASONING.get(reasoning),
         TOOLS.get(tools, False),
     )
-    assert template_for(tokenizer, "{{ 1 }}" + words, reasoning_parser="none").reasoning is None
+    turned_off = {"reasoning_parser": "none", "tool_call_parser": "none" if tools == "openai" else None}
+    assert template_for(tokenizer, "{{ 1 }}" + words, **turned_off).reasoning is None
 
 
 @pytest.mark.parametrize(
     ("source", "options", "message"),
     [
-        ("{{ 1 }}", {"tool_call_parser": "hermès"}, "one of: deepseek_v3, deepseek_v31, glm45, glm47, hermes, "),
-        ("{{ 1 }}", {"reasoning_parser": "hermes"}, "one of: deepseek_r1, deepseek_v3, glm45, glm47, kimi_k2, "),
+        (
+            "{{ 1 }}",
+            {"tool_call_parser": "hermès"},
+            "one of: deepseek_v3, deepseek_v31, gemma4, glm45, glm47, hermes, ",
+        ),
+        (
+            "{{ 1 }}",
+            {"reasoning_parser": "hermes"},
+            "one of: deepseek_r1, deepseek_v3, gemma4, glm45, glm47, kimi_k2, ",
+        ),
+        ("{{ 1 }}", {"tool_call_parser": "openai"}, "openai_gptoss and --tool-call-parser openai are one format"),
         ("{{ 1 }}", {"enable_auto_tool_choice": True}, "Pass --tool-call-parser"),
         ("{{ 1 }}", {"default_chat_template_kwargs": {"chat_template": ""}}, "cannot set chat_template"),
         ("\n{% if %}", {}, "line 2"),

@@ -1,4 +1,4 @@
-"""Formats whose arguments are bare values in tags: the schema types them, and a grammar holds them to it."""
+"""Formats whose arguments are not JSON: the schema types their bare values, and a grammar holds them to it."""
 
 import functools
 import json
@@ -22,11 +22,11 @@ from engine.worker.structured.guide import Compiler, Guide
 from engine.worker.structured.vocabulary import read_vocabulary
 from engine_models import formats
 from support.checkpoints import END
-from support.wire import TAGS, wire
+from support.wire import QUOTE, TAGS, wire
 
 TOOLS = {form.name: form for form in formats.TOOLS}
 TOKENS = ["<tool_call>", "<arg_key>", "<arg_value>", "<minimax:tool_call>"]
-TOKENS += [token.replace("<", "</") for token in TOKENS]
+TOKENS += [token.replace("<", "</") for token in TOKENS] + [QUOTE, "<|tool_call>", "<tool_call|>"]
 STRING, INTEGER, NULL = ({"type": name} for name in ("string", "integer", "null"))
 
 
@@ -102,7 +102,7 @@ def test_a_call_that_the_limit_cuts_is_never_whole_json_with_less_in_it(name):
         assert not got.endswith("}") or json.loads(got) == whole
 
 
-@pytest.mark.parametrize("name", TAGS)
+@pytest.mark.parametrize("name", [*TAGS, "gemma4"])
 def test_calls_are_written_as_the_model_writes_them(name):
     calls = [("f", json.dumps({"a": "b\n", "c": [1, "é"], "d": True})), ("g", "{}")]
     assert write_calls(TOOLS[name], calls) == wire(name, calls)
@@ -150,7 +150,7 @@ class Guided:
             mask = int.from_bytes(guide.mask(), "little")
             allowed = [token for token in range(len(self._tokenizer)) if mask >> token & 1]
             if not plan and generator.random() < 0.2:
-                closers = ["\n</parameter>", "</parameter>", "</arg_value>", "</function>", "@a.b"]
+                closers = ["\n</parameter>", "</parameter>", "</arg_value>", "</function>", "@a.b", QUOTE, ":"]
                 plan = self._tokenizer.encode(generator.choice(closers))
             if plan and plan[0] in allowed:
                 tokens.append(plan.pop(0))
@@ -189,7 +189,7 @@ SCHEMAS = [
 
 
 @pytest.mark.parametrize("single_tokens", [True, False])
-@pytest.mark.parametrize("name", TAGS)
+@pytest.mark.parametrize("name", [*TAGS, "gemma4"])
 def test_whatever_the_grammar_allows_is_read_back_as_valid_arguments(name, single_tokens, grammars):
     generator = random.Random(name)
     for schema in SCHEMAS:
@@ -216,7 +216,27 @@ def test_the_grammar_takes_valid_arguments_and_no_others(name, single_tokens, gr
     assert grammars(name, {}, single_tokens=single_tokens).accepts(call(name, **{"any key": "a", "b": [1]}))
 
 
-@pytest.mark.parametrize("name", TAGS)
+@pytest.mark.parametrize("single_tokens", [True, False])
+def test_gemmas_grammar_follows_nested_values(single_tokens, grammars):
+    def accepts(schema, **values):
+        return grammars("gemma4", schema, single_tokens=single_tokens).accepts(call("gemma4", **values))
+
+    assert accepts(
+        EDIT, count=6, mode="1", path="/a", tags=["x", "x"], text='"a"\n{b}', tree={"below": None, "size": 1}
+    )
+    assert accepts(EDIT, path="~", tree={"below": {"below": {"size": 3}, "size": 2}, "size": 1})
+    for wrong in ({"tree": {"below": {"size": 0}, "size": 1}}, {"tree": {}}, {"tags": ["y"]}, {"text": 1}, {"z": 1}):
+        assert not accepts(EDIT, path="/a", **wrong)
+    assert not accepts(EDIT)
+    bounded = takes({"type": "array", "minItems": 2, "maxItems": 3, "items": {"enum": [{"b": "c"}, 1]}})
+    assert [accepts(bounded, a=[{"b": "c"}] * count) for count in range(5)] == [False, False, True, True, False]
+    assert accepts({}, b=[{"any key": [None, "c"]}, 1.5], a={})
+    assert accepts({})
+    with pytest.raises(RequestError, match="uniqueItems"):
+        grammars("gemma4", takes({"uniqueItems": True}))
+
+
+@pytest.mark.parametrize("name", [*TAGS, "gemma4"])
 def test_a_generous_max_length_does_not_exhaust_the_lexer(name, grammars):
     value = {"anyOf": [STRING | {"minLength": 1, "maxLength": 100_000}, {"type": "array"}]}
     guided = grammars(name, takes(value), single_tokens=False)

@@ -29,6 +29,7 @@ WIRE = {
     "glm45": ("", "<tool_call>NAME\nARGUMENTS</tool_call>", "\n", ""),
     "glm47": ("", "<tool_call>NAMEARGUMENTS</tool_call>", "", ""),
     "minimax_m2": ("<minimax:tool_call>\n", '<invoke name="NAME">\nARGUMENTS</invoke>\n', "", "</minimax:tool_call>"),
+    "gemma4": ("", "<|tool_call>call:NAMEARGUMENTS<tool_call|>", "", ""),
 }
 # One argument, where they are not a JSON object.
 TAGS = {
@@ -39,7 +40,23 @@ TAGS = {
 }
 
 
+QUOTE = '<|"|>'
+
+
+def _quoted(value):
+    match value:
+        case str():
+            return f"{QUOTE}{value}{QUOTE}"
+        case list():
+            return f"[{','.join(map(_quoted, value))}]"
+        case dict():
+            return "{" + ",".join(f"{key}:{_quoted(each)}" for key, each in value.items()) + "}"
+    return json.dumps(value)
+
+
 def _arguments(name, arguments):
+    if name == "gemma4":
+        return _quoted(json.loads(arguments))
     if name not in TAGS:
         return arguments
     values = json.loads(arguments)

@@ -11,7 +11,7 @@ from engine.config.options import parse_options
 from engine.config.sampling_params import SamplingParams
 from engine.frontend.chat import template
 from engine.frontend.chat.constraints import constrain
-from engine.frontend.chat.parser import Parser
+from engine.frontend.chat.parser import make_parser
 from engine.frontend.frontend import Frontend
 from engine.frontend.outputs import CompletionOutput, RequestOutput
 from engine.frontend.reply import Reply
@@ -134,7 +134,7 @@ class LLM:
             self._complete([reply for group in groups for reply in group], show_progress)
         for prompt, one, group in zip(prompts, each, groups, strict=True):
             for reply in group if prompt.reasons_first(one) else ():
-                self._set_reasoning_apart(reply.output, thinking=bool(prompt.thinking))
+                self._set_reasoning_apart(reply.output, thinking=prompt.thinking)
         return [
             RequestOutput(
                 request_id=str(group[0].request.id),
@@ -168,8 +168,8 @@ class LLM:
             reply.show_markers(frontend.chat.reasoning_tokens)
         return replies
 
-    def _set_reasoning_apart(self, output: CompletionOutput, *, thinking: bool) -> None:
-        pieces = Parser(self._frontend.chat.reasoning, None, {}, thinking=thinking).feed(output.text, last=True)
+    def _set_reasoning_apart(self, output: CompletionOutput, *, thinking: bool | None) -> None:
+        pieces = make_parser(self._frontend.chat.reasoning, None, {}, thinking=thinking).feed(output.text, last=True)
         output.text = "".join(text for kind, text in pieces if kind == "content")
         output.reasoning = "".join(text for kind, text in pieces if kind == "reasoning") or None
 

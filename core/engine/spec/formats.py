@@ -1,14 +1,40 @@
 """How a model writes its reasoning and its tool calls. A plugin offers these through `engine_formats`.
 
 A format is only a description. The engine's one parser reads it, and so does the grammar that forces a call.
+A reply that is not reasoning, then text and calls, can be read by a `ReplyParser` of the plugin's own.
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 _ARGUMENT = re.compile(r"\s*\S.*\{key\}.*\S\s?\{value\}\s?\S.*", re.DOTALL)
+
+Kind = Literal["reasoning", "content", "call", "arguments"]
+Piece = tuple[Kind, str]
+"""A part of a parsed reply. For a "call", the text is the tool's name, and its "arguments" follow, as JSON."""
+
+
+class ReplyParser(ABC):
+    """Reads one whole reply, in place of the engine's parser. Where the text is cut must make no difference."""
+
+    markers: ClassVar[frozenset[str]]
+    """What `read` gets whole and on its own."""
+
+    def __init__(self, functions: Mapping[str, Any], *, thinking: bool | None) -> None:
+        """`functions` are the tools by name. `thinking` is None unless the prompt ends in reasoning, or after it."""
+        self.functions = functions
+        self.thinking = thinking
+
+    @abstractmethod
+    def read(self, text: str) -> Iterable[Piece]:
+        """Consumes a marker, or some of the text between two."""
+
+    @abstractmethod
+    def finish(self) -> Iterable[Piece]:
+        """Ends the reply."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,12 +51,22 @@ class ReasoningFormat:
     """The template's arguments for a request that asks for reasoning."""
     off: Mapping[str, Any] = field(default_factory=dict)
     """And for one that asks for none."""
+    resume: str = ""
+    """What the model writes after `end`, before its answer or its calls."""
+    answer_start: str = ""
+    """What opens an answer, as opposed to calls. This and `resume` are for grammars, so they need a `parser`."""
+    parser: type[ReplyParser] | None = None
+    """The tool format must have the same."""
+    history_key: str | None = None
+    """Where the template looks for a message's reasoning, if not under `reasoning` or `reasoning_content`."""
     in_content: bool = False
     """Return the reasoning in the content, between its markers, for clients that send only the content back."""
 
     def __post_init__(self) -> None:
         if not (self.start.strip() and self.end.strip()):
             raise ValueError(f"the reasoning format {self.name} needs a `start` and an `end`")
+        if (self.resume or self.answer_start) and not self.parser:
+            raise ValueError(f"the reasoning format {self.name} has a `resume` or `answer_start`, so needs a `parser`")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +92,10 @@ class ToolFormat:
     A string is written bare, and any other value as JSON, so the tool's schema gives the type. A whitespace character
     beside `{value}` is not part of the value.
     """
+    quote: str = ""
+    """For arguments that are like JSON, but with bare keys, and strings unescaped between two of these."""
+    parser: type[ReplyParser] | None = None
+    """With one, the other fields only describe calls for grammars. The reasoning format must have the same."""
     tail: str = ""
     end: str = ""
     separator: str = ""
@@ -68,6 +108,8 @@ class ToolFormat:
     """A head that names one of the tools is a call, even without `start`. It needs some text before `{name}`."""
     parallel: bool = True
     """False if the template takes one call a message."""
+    text_as_reasoning: bool = False
+    """The template has no place for text before a call, so in the history it joins that message's reasoning."""
     call_id: str | None = None
     """The form of id that the model needs, from `{name}`, `{index}` in the conversation, and 32 `{random}` digits.
 
@@ -83,6 +125,8 @@ class ToolFormat:
             raise ValueError(f"the tool format {self.name} needs a `start`, or to be `bare` and have no `heads`")
         if any(head.count("{name}") != 1 for head in self.heads):
             raise ValueError(f"each head of the tool format {self.name} needs one {{name}}")
+        if self.quote and (self.argument or not self.heads):
+            raise ValueError(f"the tool format {self.name} has a `quote`, so needs `heads` and no `argument`")
         if self.start_optional and not self.head_start:
             raise ValueError(f"the tool format {self.name} is `start_optional`, so needs text before its {{name}}")
         if self.argument and not (self.heads and (self.tail + self.end).strip() and _ARGUMENT.fullmatch(self.argument)):

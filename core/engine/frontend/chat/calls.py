@@ -4,15 +4,11 @@ import functools
 import json
 import re
 from collections.abc import Callable, Container, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
-from engine.spec.formats import ToolFormat
-
-Kind = Literal["reasoning", "content", "call", "arguments"]
-Piece = tuple[Kind, str]
-"""A part of a parsed reply. For a "call", the text is the tool's name, and its "arguments" follow."""
+from engine.spec.formats import Piece, ToolFormat
 
 NAME = r'[^\s"\\<>\[\]{}`]+'
 """What a tool's name must be like for every format to carry it."""
@@ -45,7 +41,18 @@ def decode_arguments(text: str) -> dict[str, Any]:
         return {}
 
 
+def write_quoted(value: Any, quote: str) -> str:
+    """A JSON value, for a format with a `quote`."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{write_quoted(value[key], quote)}" for key in sorted(value, key=str.lower)) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(write_quoted(each, quote) for each in value) + "]"
+    return quote + value + quote if isinstance(value, str) else json.dumps(value)
+
+
 def _write_arguments(form: ToolFormat, arguments: str) -> str:
+    if form.quote:
+        return write_quoted(decode_arguments(arguments), form.quote)
     if not form.argument:
         return arguments
     before_key, before_value, after_value = form.argument_tags

@@ -27,6 +27,14 @@ def pick_formats(options: Options, template: str) -> tuple[ReasoningFormat | Non
             "--enable-auto-tool-choice needs a tool call format, and none is named or known from the chat template. "
             f"Pass --tool-call-parser with one of: {_names(tool_formats)}."
         )
+    if (reasoning and reasoning.parser) is not (tools and tools.parser):
+        own = next(form.parser for form in (reasoning, tools) if form and form.parser)
+        reasonings = _names([form for form in reasoning_formats if form.parser is own])
+        calls = _names([form for form in tool_formats if form.parser is own])
+        raise EngineError(
+            f"--reasoning-parser {reasonings} and --tool-call-parser {calls} are one format. "
+            "Use both, or set both to none."
+        )
     if picked := [f"{kind} as {form.name}" for kind, form in (("reasoning", reasoning), ("tool calls", tools)) if form]:
         log.info("Reading %s", " and ".join(picked))
     return reasoning, tools

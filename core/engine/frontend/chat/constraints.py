@@ -29,14 +29,18 @@ def constrain(
     if not (calls or (form and reasoning)):
         return form, []
     ends = [token for token, text in chat.reasoning_tokens.items() if reasoning and text == reasoning.end.strip()]
-    if thinking and ends and not calls:
+    if thinking and ends and not calls and reasoning and not reasoning.parser:
         return form, ends
     grammar, shortcut = Grammar(chat.reasoning_tokens | chat.tool_tokens), []
     lark = to_lark(form) if form else ""  # a forced call leaves no answer, but a wrong form is still an error
-    answer = grammar.nested(lark) if form and not (calls and calls.forced) else ""
+    opening = grammar.spell(reasoning.answer_start) if reasoning else ""
+    answer = f"{opening} {grammar.nested(lark)}" if form and not (calls and calls.forced) else ""
     if calls:
         rule = grammar.calls(chat.tools, calls.schemas, calls.strict, many=calls.many)
-        answer = rule if calls.forced else f"({answer} | {rule})" if form else grammar.text_or_calls(chat.tools, rule)
+        if calls.forced:
+            answer = rule
+        else:
+            answer = f"({answer} | {rule})" if form else grammar.text_or_calls(chat.tools, rule, opening)
         shortcut = [rule] if grammar.opens_with_a_token(chat.tools) else []
     if reasoning:
         answer = grammar.after_reasoning(reasoning, answer, opened=bool(thinking), shortcut=shortcut)

@@ -5,6 +5,7 @@ from typing import Any
 
 from engine.frontend.chat.calls import layout
 from engine.frontend.chat.lark import ANYTHING, Lark, quoted, without
+from engine.frontend.chat.quoted_grammar import QuotedGrammar
 from engine.frontend.chat.tag_grammar import TagGrammar
 from engine.frontend.structured.schemas import enforceable, without_unlisted_keys
 from engine.spec.formats import ReasoningFormat, ToolFormat
@@ -26,11 +27,12 @@ class Grammar(Lark):
             before, after = layout(form, name)
             lenient = name not in strict
             closed = enforceable(without_unlisted_keys(dict(schema)), lenient=lenient) | {"type": "object"}
-            if not form.argument:
+            if not (form.argument or form.quote):
                 arguments = self.json(closed, lenient=lenient)
             else:
                 try:
-                    arguments = TagGrammar(self, form, closed, lenient=lenient).arguments()
+                    kind = QuotedGrammar if form.quote else TagGrammar
+                    arguments = kind(self, form, closed, lenient=lenient).arguments()
                 except ValueError as error:
                     raise RequestError(
                         f"The schema of the tool {name!r} cannot be enforced in this model's format: {error}. "
@@ -42,24 +44,26 @@ class Grammar(Lark):
         more = f"({self.spell(form.separator)} {call})*" if many and form.parallel else ""
         return self.rule(f"{self.spell(form.section[0])} {call} {more} {self.spell(form.section[1])}")
 
-    def text_or_calls(self, form: ToolFormat, calls: str) -> str:
+    def text_or_calls(self, form: ToolFormat, calls: str, opening: str = "") -> str:
+        """Free text after the expression `opening`, or `calls`."""
         if form.bare:
             return rf"(/\s*[^\s{{](?s:.*)/ | {calls})"
         # The text could hold a marker that is no token, and then nothing would check the call that follows.
         starters = [form.section[0].strip(), form.start.strip(), form.head_start if form.start_optional else ""]
         free = self.terminal(without(*(each for each in starters if each and each not in self.tokens)))
-        return f"{free} {calls}?" if self.opens_with_a_token(form) else f"({free} | {calls})"
+        return f"{free} {calls}?" if self.opens_with_a_token(form) else f"({opening} {free} | {calls})"
 
     def after_reasoning(self, form: ReasoningFormat, answer: str, *, opened: bool, shortcut: Sequence[str] = ()) -> str:
         """Free reasoning, then `answer`. A rule in `shortcut` may end the reasoning without its marker."""
         end = form.end.strip()
+        resume = self.spell(form.resume) or r"/\n{1,2}/?"
         if end in self.tokens:
-            ending = " | ".join([rf"{self.spell(end)} /\n{{1,2}}/? {answer}", *shortcut])
+            ending = " | ".join([f"{self.spell(end)} {resume} {answer}", *shortcut])
             # The reasoning may go on after a call, or one that the model only quotes would have to be its last word.
             quotes = "".join(f" ({rule} {ANYTHING})*" for rule in shortcut)
             rest = f"{ANYTHING}{quotes} ({ending})"
         else:
-            rest = rf"{self.rule(f'{ANYTHING} {quoted(end)}', '[lazy]')} /\n{{1,2}}/? {answer}"
+            rest = f"{self.rule(f'{ANYTHING} {quoted(end)}', '[lazy]')} {resume} {answer}"
         if opened:
             return rest
         starts = dict.fromkeys([form.start.strip(), form.start.rstrip()])

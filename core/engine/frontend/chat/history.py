@@ -128,6 +128,13 @@ def with_calls_in_content(message: Message, form: ToolFormat) -> Message:
     return rest | {"content": "\n".join(filter(None, [message["content"], calls]))}
 
 
+def with_text_as_reasoning(message: Message) -> Message:
+    if not ("tool_calls" in message and message["content"]):
+        return message
+    reasoning = "\n\n".join(filter(None, [message.get("reasoning"), message["content"]]))
+    return message | {"content": "", "reasoning": reasoning, "reasoning_content": reasoning}
+
+
 def with_plain_arguments(message: Message) -> Message:
     r"""The message without escapes such as \u003c in its calls' arguments, which could hide a control token."""
     calls = []

@@ -24,6 +24,7 @@ class Lark:
         words = ["{index}", *sorted(self.tokens, key=len, reverse=True)]
         self._words = re.compile(f"({'|'.join(map(re.escape, words))})")
         self._names: dict[tuple[str, str, str], str] = {}
+        self._bodies: dict[str, str] = {}
         self._size = 0
         self._deadline = time.thread_time() + _MOST_SECONDS
 
@@ -33,11 +34,18 @@ class Lark:
             raise ValueError("its grammar is too large")
 
     def finish(self, start: str) -> str:
-        rules = [f"{name}{options}: {body}" for (_, options, body), name in self._names.items()]
+        rules = [f"{name}{options}: {self._bodies.get(name, body)}" for (_, options, body), name in self._names.items()]
         return "\n".join([f"start: {start}", *rules]) + "\n"
 
     def rule(self, body: str, options: str = "") -> str:
         return self._define("rule", options, body)
+
+    def reserve(self) -> str:
+        """The name of a rule that may refer to itself. `complete` gives it its body."""
+        return self._define("rule", "", f"reserved {len(self._names)}")
+
+    def complete(self, name: str, body: str) -> None:
+        self._bodies[name] = self.rule(body)
 
     def terminal(self, body: str) -> str:
         return self._define("TEXT", "", body)

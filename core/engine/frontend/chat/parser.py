@@ -10,11 +10,12 @@ text from there on is held back until that is known.
 from collections.abc import Mapping
 from typing import Any
 
-from engine.frontend.chat.calls import CallReader, Piece
+from engine.frontend.chat.calls import CallReader
 from engine.frontend.chat.fences import Fences
 from engine.frontend.chat.markers import Splitter
+from engine.frontend.chat.quoted import QuotedReader
 from engine.frontend.chat.tags import TagReader, tag_markers
-from engine.spec.formats import ReasoningFormat, ToolFormat
+from engine.spec.formats import Piece, ReasoningFormat, ReplyParser, ToolFormat
 
 
 class Parser:
@@ -40,7 +41,7 @@ class Parser:
         self._call_starters = {self._start, section[0], self._head_start}
         self._call_enders = {self._start, end, *section, self._end_think}
         self._after_call = {end, tail, separator, self._end_think}
-        tags = tag_markers(tools) if tools else ()
+        tags = (*tag_markers(tools), tools.quote) if tools else ()
         markers = {self._think, self._head_start, *self._call_enders, *self._after_call, *tags}
         self._splitter = Splitter(frozenset(markers - {""}))
         self.thinking = thinking
@@ -48,7 +49,7 @@ class Parser:
         self._fresh = True  # reasoning may still open
         self._has_content = self._between_calls = False
         self._space: list[str] = []  # held back, in case a marker follows
-        self._call: CallReader | TagReader | None = None
+        self._call: CallReader | QuotedReader | TagReader | None = None
         self._call_start = ""
         self._pieces: list[Piece] = []
         self._fences = Fences()
@@ -164,6 +165,8 @@ class Parser:
         # Without a marker, only the name tells a call from an answer.
         if self._tools.argument:
             self._call = TagReader(self._tools, self._functions, self._pieces.append, known_only=not start)
+        elif self._tools.quote:
+            self._call = QuotedReader(self._tools, None if start else self._functions, self._pieces.append)
         else:
             self._call = CallReader(self._tools, None if start else self._functions, self._pieces.append)
         self._call_start, self._fresh = start, False
@@ -196,3 +199,27 @@ class Parser:
         self._space = [text[len(body) :]]
         self._has_content = not self.thinking
         self._fresh = self._trimming = self._between_calls = False
+
+
+class _PluginParser:
+    """Feeds a format's own `ReplyParser`."""
+
+    def __init__(self, parser: ReplyParser) -> None:
+        self._parser = parser
+        self._splitter = Splitter(parser.markers)
+
+    def feed(self, chunk: str, *, last: bool = False, cut: bool = False) -> list[Piece]:
+        pieces = [piece for text, _ in self._splitter.split(chunk, last=last) for piece in self._parser.read(text)]
+        return [*pieces, *self._parser.finish()] if last else pieces
+
+
+AnyParser = Parser | _PluginParser
+
+
+def make_parser(
+    reasoning: ReasoningFormat | None, tools: ToolFormat | None, functions: Mapping[str, Any], *, thinking: bool | None
+) -> AnyParser:
+    """The parser of one reply. `thinking` is what `ChatTemplate.is_thinking` said."""
+    if own := next((form.parser for form in (reasoning, tools) if form), None):
+        return _PluginParser(own(functions, thinking=thinking))
+    return Parser(reasoning, tools, functions, thinking=bool(thinking))

@@ -1,7 +1,7 @@
 """The grammar of a call's arguments in tags. llguidance enforces JSON values; bare strings get regular expressions."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -42,7 +42,7 @@ class TagGrammar:
     def __init__(self, lark: Lark, form: ToolFormat, schema: Schema, *, lenient: bool) -> None:
         self._lark, self._root, self._lenient = lark, schema, lenient
         self._before_key, self._before_value, self._after_value = form.argument_tags
-        self._text = lark.terminal(without(*filter(None, [tag_markers(form)[1], form.tail.strip()])))
+        self._text = lark.terminal(without(*filter(None, [tag_markers(form)[1], form.tail.strip(), form.quote])))
 
     def arguments(self) -> str:
         options = [self._object(each) for each in branches(self._root, [self._root]) if "object" in types(each)]
@@ -52,22 +52,28 @@ class TagGrammar:
 
     def _object(self, branch: Branch) -> str | None:
         """None if a required argument can have no value."""
-        self._lark.check_cost()
-        self._cannot_enforce(branch, _ON_OBJECTS | _LOGIC)
-        required = dict.fromkeys(str(key) for each in branch for key in listed(each, "required"))
-        keys = dict.fromkeys(key for each in branch for key in properties(each)) | required
+        keys = self._keys(branch)
         parts = []
-        for key in keys:
+        for key, required in keys.items():
             self._lark.check_cost()  # each branch repeats the keys, and each key the definitions that it uses
             argument = self._argument(quoted(key), schemas_of(branch, key)) if re.fullmatch(KEY, key) else None
             if argument:
-                parts.append(argument if key in required else f"{argument}?")
-            elif key in required:
+                parts.append(argument if required else f"{argument}?")
+            elif required:
                 return None
-        other_keys = _regex(KEY) + (f" & ~({' | '.join(map(quoted, keys))})" if keys else "")
-        if other := self._argument(other_keys, schemas_of(branch, None)):
+        if other := self._argument(self._other_keys(KEY, keys), schemas_of(branch, None)):
             parts.append(f"{other}*")
         return " ".join(parts)
+
+    def _keys(self, branch: Branch) -> dict[str, bool]:
+        """The keys that an object's branch names, and whether each is required."""
+        self._lark.check_cost()
+        self._cannot_enforce(branch, _ON_OBJECTS | _LOGIC)
+        keys = {key: False for each in branch for key in properties(each)}
+        return keys | {str(key): True for each in branch for key in listed(each, "required")}
+
+    def _other_keys(self, pattern: str, keys: Collection[str]) -> str:
+        return _regex(pattern) + (f" & ~({' | '.join(map(quoted, keys))})" if keys else "")
 
     def _argument(self, key: str, schemas: list[Any]) -> str | None:
         lark, found = self._lark, branches(self._root, schemas)
@@ -99,15 +105,16 @@ class TagGrammar:
         for branch in found:
             if "string" not in types(branch):
                 continue
-            conditions = [self._text, *self._string_conditions(branch)]
-            if (values := constants(branch)) is not None:
-                conditions.append(f"({' | '.join(quoted(each) for each in values if isinstance(each, str))})")
-            elif starts:
+            conditions = list(self._string_conditions(branch))
+            if starts and constants(branch) is None:
                 conditions.append(rf"~(/\s*[{''.join(sorted(starts))}]/ {ANY_BYTES})")
             yield " & ".join(conditions)
 
     def _string_conditions(self, branch: Branch) -> Iterator[str]:
         self._cannot_enforce(branch, _LOGIC)
+        yield self._text
+        if (values := constants(branch)) is not None:
+            yield f"({' | '.join(quoted(each) for each in values if isinstance(each, str))})"
         for schema in branch:
             least, most = schema.get("minLength", 0), schema.get("maxLength")
             if not (isinstance(least, int) and isinstance(most, int | None)):
@@ -125,7 +132,7 @@ class TagGrammar:
 
     def _cannot_enforce(self, branch: Branch, keywords: set[str]) -> None:
         if not self._lenient and (used := sorted(key for each in branch for key in each.keys() & keywords)):
-            raise ValueError(f"it has this `{used[0]}` on the arguments or on a string among them")
+            raise ValueError(f"one `{used[0]}` in it is of a kind, or in a place, that is not supported")
 
     def _standalone(self, schemas: list[Any]) -> Schema:
         """A schema for all of these at once, with the parts of the tool's schema that they refer to."""

@@ -10,9 +10,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from engine.frontend.chat.calls import LONGEST_HEAD, Piece, head_patterns
+from engine.frontend.chat.calls import LONGEST_HEAD, head_patterns
 from engine.frontend.chat.values import ValueType
-from engine.spec.formats import ToolFormat
+from engine.spec.formats import Piece, ToolFormat
 
 KEY = r'[^\s<>"](?:[^\n<>"]{0,254}?[^\s<>"])?'
 """What an argument's name must be like for tags to carry it."""

@@ -63,20 +63,33 @@ class ChatTemplate:
         self.tools = tools or _PLAIN_JSON
         """The tool call format. A model that has none gets plain JSON, which a grammar can force."""
         added, form = tokenizer.get_added_vocab(), self.tools
-        parts = [form.start, *form.heads, *form.argument_tags, form.tail, form.end, *form.section]
+        parts = [form.start, *form.heads, *form.argument_tags, form.quote, form.tail, form.end, *form.section]
         self.tool_tokens = _tokens_in(added, parts)
-        self.reasoning_tokens = _tokens_in(added, [self.reasoning.start, self.reasoning.end] if self.reasoning else [])
+        reasoning = self.reasoning
+        parts = [reasoning.start, reasoning.end, reasoning.resume, reasoning.answer_start] if reasoning else []
+        self.reasoning_tokens = _tokens_in(added, parts)
         self._content_as_parts = options.chat_template_content_format == "openai"
         control = [] if options.parse_special_tokens else self._control_tokens()
         markers = {*self.tool_tokens.values(), *self.reasoning_tokens.values()}
         self._escaper = Escaper(control)
-        self._reply_escaper = Escaper(set(control) - markers)
+        # A format with its own parser frames messages, so its markers could forge a turn.
+        self._reply_escaper = self._escaper if form.parser else Escaper(set(control) - markers)
         self._adapter = HistoryAdapter(functools.partial(self._probe, source=None))
         self._generation_prompt = self._probe_generation_prompt()
         self._fallback = fallback_template(tools) if tools and not self._adapter.later_rounds else None
         self._fallback_adapter = self._fallback and HistoryAdapter(
             functools.partial(self._probe, source=self._fallback)
         )
+
+    @functools.cached_property
+    def reasoning_opener(self) -> int | None:
+        """The token by which a reply shows that it reasons. None if its start has no marker that is a single token."""
+        if not self.reasoning:
+            return None
+        texts = (self.reasoning.start.strip(), self.reasoning.answer_start)
+        start, answer = (self._tokenizer.encode(text, add_special_tokens=False) for text in texts)
+        markers = [index for index, token in enumerate(start) if token in self.reasoning_tokens]
+        return next((token for token in start[markers[0] :] if token not in answer), None) if markers else None
 
     def _control_tokens(self) -> list[str]:
         """The added tokens that give a prompt its structure, as opposed to added words and runs of spaces."""
@@ -181,6 +194,8 @@ class ChatTemplate:
         form = self.tools
         if form.call_id:
             messages = list(history.with_own_ids(messages, form.call_id))
+        if form.text_as_reasoning:
+            messages = list(map(history.with_text_as_reasoning, messages))
         if not form.parallel:
             messages = list(history.one_call_a_turn(messages))
         if "tool_calls" not in self._words:  # the template would drop them without a word
@@ -210,18 +225,22 @@ class ChatTemplate:
     def _apply(
         self, messages: list[Message], conversation: Conversation, arguments: dict[str, Any], source: str | None
     ) -> str:
-        """Runs the model's template, or `source`. Most take a call's arguments as an object, and some as text."""
+        """Runs the model's template, or `source`. Some want a call's arguments as text, or every tool described."""
         if source:
             arguments = arguments | {"generation_prompt": self._generation_prompt}
         elif self._content_as_parts:
             messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
+        if self.reasoning and (key := self.reasoning.history_key):
+            messages = [each | {key: each["reasoning"]} if each.get("reasoning") else each for each in messages]
+        tools = list(conversation.tools)
+        described = list(map(_with_description, tools))
         decoded = [history.with_decoded_arguments(message) for message in messages]
         errors = []
-        for attempt in [decoded] if decoded == messages else [decoded, messages]:
+        for shown, attempt in itertools.product(_distinct(tools, described), _distinct(decoded, messages)):
             try:
                 text: str = self._tokenizer.apply_chat_template(
                     attempt,
-                    tools=list(conversation.tools) or None,
+                    tools=shown or None,
                     chat_template=source,
                     tokenize=False,
                     add_generation_prompt=conversation.add_generation_prompt,
@@ -250,6 +269,15 @@ class ChatTemplate:
         if conversation.tools and self.tools.template_arguments:
             arguments |= self.tools.template_arguments(conversation.tools)
         return arguments | dict(own)
+
+
+def _distinct(first: list[Any], second: list[Any]) -> list[list[Any]]:
+    return [first] if first == second else [first, second]
+
+
+def _with_description(tool: Any) -> Any:
+    function = tool.get("function") if isinstance(tool, dict) else None
+    return tool | {"function": {"description": ""} | function} if isinstance(function, dict) else tool
 
 
 def _tokens_in(added: Mapping[str, int], texts: Sequence[str]) -> dict[int, str]:

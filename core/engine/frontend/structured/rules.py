@@ -23,7 +23,7 @@ def thinking_budget(params: SamplingParams, chat: ChatTemplate, *, opened: bool)
     if budget is None or budget < 0 or not chat.reasoning or (params.max_tokens and budget >= params.max_tokens):
         return None
     ids = {text: token for token, text in chat.reasoning_tokens.items()}
-    start, end = ids.get(chat.reasoning.start.strip()), ids.get(chat.reasoning.end.strip())
+    start, end = chat.reasoning_opener, ids.get(chat.reasoning.end.strip())
     if start is None or end is None:
         raise RequestError(
             "A budget for reasoning needs its markers to be single tokens, and this model's are not. Leave it out.",

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from engine.frontend.chat.calls import Kind
 from engine.server.protocol.choice import Call, Choice, new_id
 from engine.server.protocol.errors import Json
 from engine.server.protocol.writer import Writer
+from engine.spec.formats import Kind
 
 
 @dataclass

@@ -4,9 +4,9 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from engine.frontend.chat.calls import Piece
-from engine.frontend.chat.parser import Parser
+from engine.frontend.chat.parser import AnyParser
 from engine.frontend.reply import Reply
+from engine.spec.formats import Piece
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Choice:
     """One choice of a response: a reply, and how much of it has been sent. A whole answer is one long chunk."""
 
     def __init__(
-        self, index: int, reply: Reply, parser: Parser | None = None, options: ParseOptions = _DEFAULT_OPTIONS
+        self, index: int, reply: Reply, parser: AnyParser | None = None, options: ParseOptions = _DEFAULT_OPTIONS
     ) -> None:
         self.index, self.reply, self.output = index, reply, reply.output
         self._parser, self._options = parser, options

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from engine.frontend.chat import history
 from engine.frontend.chat.calls import NAME
 from engine.frontend.chat.constraints import ToolConstraint
-from engine.frontend.chat.parser import Parser
+from engine.frontend.chat.parser import make_parser
 from engine.frontend.chat.template import ChatTemplate, Conversation
 from engine.frontend.reply import Reply
 from engine.server.protocol import limits
@@ -81,7 +81,7 @@ class ChatPrompt:
         call_id = template.tools.call_id or ParseOptions.call_id
         options = ParseOptions(call_id, earlier_calls, turn.one_call, turn.hide_reasoning)
         return [
-            Choice(index, reply, Parser(reasoning, tools, turn.functions, thinking=bool(self.thinking)), options)
+            Choice(index, reply, make_parser(reasoning, tools, turn.functions, thinking=self.thinking), options)
             for index, reply in enumerate(replies)
         ]
 
