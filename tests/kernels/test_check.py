@@ -148,7 +148,8 @@ def test_the_launches_of_a_decode_step_are_counted(tmp_path):
 def test_figures_and_advice_when_it_does_not_fit(tmp_path):
     folder = model_folder(tmp_path, published.QWEN3_8B)
     findings = check(folder, "Radeon RX 6900 XT")
-    assert (findings["ok"], findings["kernels"], findings["nearest"]) == (False, [], ["--tensor-parallel-size 2"])
+    assert (findings["ok"], findings["kernels"]) == (False, [])
+    assert findings["nearest"] == ["--quantization fp8", "--tensor-parallel-size 2"]
     assert findings["weight_bytes_per_gpu"] == 2 * 8_190_735_360  # the published number of parameters
     assert findings["ceiling_tokens_per_second"] == pytest.approx(512 / 15.1, rel=0.01)
 
@@ -158,7 +159,8 @@ def test_figures_and_advice_when_it_does_not_fit(tmp_path):
     assert done.returncode == 1
     advice = done.stdout.partition("It fits with any one of:")[2].split("\n")[1:-1]
     assert [line.split()[0] for line in advice] == [
-        *("--gpu-memory-utilization", "--kv-cache-dtype", "--max-model-len", "--tensor-parallel-size", "an")
+        *("--gpu-memory-utilization", "--kv-cache-dtype", "--max-model-len", "--quantization"),
+        *("--tensor-parallel-size", "an"),
     ]
     assert advice[-2:] == ["  --tensor-parallel-size 2 (2 GPUs)", "  an FP8 checkpoint of this model"]
     tokens = int(re.search(r"([\d,]+) tokens\n", done.stdout)[1].replace(",", ""))

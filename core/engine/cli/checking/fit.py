@@ -126,12 +126,15 @@ def nearest_that_fit(setup: Setup, registry: Registry, weights: int) -> list[Cha
         {"kv_cache_memory_bytes": None, "num_gpu_blocks_override": None},
     ]
     card = setup.plan(registry).placement.target
-    found = []
+    found: list[dict[str, Any]] = []
     if weights < card.memory_bytes:
         found = [changes for changes in small if _differs(options, changes) and _fits(setup, registry, changes)]
         tokens = _max_length(setup, registry)
         if tokens:
             found.append({"max_model_len": tokens // 1024 * 1024 or tokens})
+    quantize = {"quantization": "fp8"}
+    if _differs(options, quantize) and _fits(setup, registry, quantize):
+        found.append(quantize)
     larger = _layouts(options, weights * ranks_per_replica(options) // card.memory_bytes)
     if layout := next((each for each in larger if _fits(setup, registry, each)), None):
         found.append(layout)
