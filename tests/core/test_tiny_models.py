@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from support import oracle
+from support import oracle, published
 from support.checkpoints import random_prompts
 from support.families import with_fp8_inputs
 from support.matrix import in_ci
@@ -40,6 +40,6 @@ def test_halved_prefill_scores_are_not_taken_for_rounding(name, tmp_path, monkey
                 )
             )
     # The loosest bound that these models are ever held to.
-    alter = with_fp8_inputs if name in ("deepseek_v3_fp8", "qwen3_next_fp8") else None
+    alter = with_fp8_inputs if MODELS[name][2] == published.BLOCK_FP8 else None
     with pytest.raises(AssertionError):
         oracle.assert_within_rounding(tiny, torch.float16, runs, routed=True, alter=alter)

@@ -16,7 +16,7 @@ _NAMES = {
 _NAMES["glm4"] = _NAMES["deepseek"]
 _ONE_BLOCK = {
     "deepseek": {"first_k_dense_replace": 0},
-    "qwen3": {"full_attention_interval": 1},
+    "qwen3": {"layer_types": ["full_attention"]},
     "glm4": {"first_k_dense_replace": 0, "mlp_layer_types": ["sparse"]},
 }
 

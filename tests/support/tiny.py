@@ -165,7 +165,11 @@ MODELS = {
     "kimi_k25_int4": (_KIMI, _experts_int4, published.EXPERTS_INT4),
     "qwen3_5": (_qwen3_5("qwen3_5", "Qwen3_5"), None, None),
     "qwen3_5_moe": (_qwen3_5("qwen3_5_moe", "Qwen3_5Moe"), None, None),
-    "qwen3_5_moe_fp8": (_qwen3_5("qwen3_5_moe", "Qwen3_5Moe", **_WIDE), _block_fp8, published.BLOCK_FP8),
+    "qwen3_5_moe_fp8": (
+        _qwen3_5("qwen3_5_moe", "Qwen3_5Moe", **_WIDE | _TWO_ATTENTIONS),
+        _block_fp8,
+        published.BLOCK_FP8,
+    ),
     "glm4_moe": (_GLM, None, None),
     "glm4_moe_lite": (_GLM_LITE, None, None),
     "minimax_m2": (_MINIMAX, None, None),
@@ -183,6 +187,7 @@ _DRAFTING |= dict.fromkeys(_ZERO_CENTRED, "mtp.fc.weight")
 # Tests allow these models FP8's rounding of activations. Wrong attention scores stand out from that only if attention
 # is sharp, and makes up much of the residual.
 _GAINS = {"deepseek_v3_fp8": {"q_b_proj": 2, "o_proj": 3}, "qwen3_next_fp8": {"q_norm": 3, "o_proj": 3}}
+_GAINS |= {"qwen3_5_moe_fp8": {"q_norm": 3, "o_proj": 3}, "minimax_m2_fp8": {"q_norm": 2, "o_proj": 3}}
 
 
 def _generator(name):
