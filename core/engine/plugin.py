@@ -4,6 +4,7 @@ from engine.model.checkpoint.stored import Reader, Stored
 from engine.model.quantization.encodings import Encoding, RowMajor
 from engine.model.quantization.rules import every_module, ignore_rules, require_setting
 from engine.model.reference.weights import dequantize
+from engine.spec.activation import Activation
 from engine.spec.attention import PagedAttentionKernel, PagedAttentionSpec, PagedAttentionWeights
 from engine.spec.batch import Batch, Span
 from engine.spec.cache import CacheSpec, KVLayout
@@ -27,6 +28,7 @@ from engine.spec.weights import Matrix, WeightFormat, WeightKind
 __all__ = [
     "API_VERSION",
     "NO_TOKEN",
+    "Activation",
     "Answer",
     "Batch",
     "Build",

@@ -2,12 +2,14 @@
 
 from engine.formats import FallbackTemplate, ReasoningFormat, TokenizerFormat, ToolFormat
 from engine.layers import Architecture
-from engine.plugin import hookimpl
+from engine.plugin import QuantizationMethod, hookimpl
 from engine_models import (
     deepseek,
     deepseek_template,
     formats,
+    gemma,
     glm,
+    gpt_oss,
     granite,
     kimi_tokenizer,
     llama,
@@ -47,7 +49,17 @@ def engine_models() -> list[Architecture]:
         Architecture("Glm4MoeForCausalLM", glm.build_glm4_moe),
         Architecture("Glm4MoeLiteForCausalLM", glm.build_glm4_moe_lite),
         Architecture("MiniMaxM2ForCausalLM", minimax.build_minimax_m2),
+        Architecture("GptOssForCausalLM", gpt_oss.build_gpt_oss),
+        Architecture("Gemma3ForCausalLM", gemma.build_gemma3),
+        Architecture("Gemma3ForConditionalGeneration", gemma.build_gemma3),
+        Architecture("Gemma4ForCausalLM", gemma.build_gemma4),
+        Architecture("Gemma4ForConditionalGeneration", gemma.build_gemma4),
     ]
+
+
+@hookimpl
+def engine_weight_formats() -> list[QuantizationMethod]:
+    return [gpt_oss.MXFP4]
 
 
 @hookimpl

@@ -27,6 +27,7 @@ def cached(llm, prompt):
 
 IN_CI = ["qwen3_moe", "qwen3_next_fp8", "deepseek_v3_fp8", "mistral4_fp8", "kimi_k25_int4"]
 IN_CI += ["qwen3_5_moe_fp8"]
+IN_CI += ["gpt_oss_mxfp4", "gemma4_moe"]
 
 
 @pytest.mark.parametrize("name", in_ci(MODELS, *IN_CI))
@@ -110,6 +111,10 @@ def test_dummy_weights(name, tmp_path):
         (published.GLM_4_7_FLASH, "29.9", 2),
         (published.MINIMAX_M2, "228.7", 1.01),
         (published.MINISTRAL_3_3B, "3.43", 2),
+        (published.GPT_OSS_20B, "20.9", 0.66),
+        (published.GEMMA_3_27B, "27.0", 2),
+        (published.GEMMA_4_26B, "25.2", 2.01),
+        (published.GEMMA_4_31B, "30.7", 2.01),
     ],
 )
 @pytest.mark.parametrize("name", in_ci(FAMILIES, "cdna3", "rdna2"))

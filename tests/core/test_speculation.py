@@ -41,7 +41,8 @@ def make(tmp_path_factory):
 
 IN_CI = [(name, "ngram") for name in (*DENSE, *PREDICTING[:2], "qwen3_moe", "mistral4", "kimi_k25", "ministral3")]
 IN_CI += [(name, "mtp") for name in PREDICTING[:2]]
-OTHERS = [("minimax_m2", "ngram"), *((name, method) for name in PREDICTING[2:] for method in ("ngram", "mtp"))]
+OTHERS = [(name, "ngram") for name in ("minimax_m2", "gpt_oss_mxfp4", "gemma3", "gemma4_moe")]
+OTHERS += [(name, method) for name in PREDICTING[2:] for method in ("ngram", "mtp")]
 
 
 @pytest.mark.parametrize(("name", "method"), in_ci(IN_CI + OTHERS, *IN_CI))

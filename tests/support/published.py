@@ -181,3 +181,31 @@ MINISTRAL_3_3B = {
         "tie_word_embeddings": True,
     },
 }
+GPT_OSS_20B = {
+    "architectures": ["GptOssForCausalLM"],
+    "vocab_size": 201088,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "num_local_experts": 32,
+    "max_position_embeddings": 131072,
+    "quantization_config": {"quant_method": "mxfp4"},
+}
+_GEMMA = {"hidden_size": 5376, "intermediate_size": 21504, "num_attention_heads": 32, "num_key_value_heads": 16}
+_GEMMA |= {"sliding_window": 1024, "dtype": "bfloat16"}
+GEMMA_3_27B = _GEMMA | {"architectures": ["Gemma3ForConditionalGeneration"], "num_hidden_layers": 62, "head_dim": 128}
+GEMMA_4_31B = _GEMMA | {
+    "architectures": ["Gemma4ForConditionalGeneration"],
+    "num_hidden_layers": 60,
+    "num_global_key_value_heads": 4,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 30.0,
+}
+GEMMA_4_26B = GEMMA_4_31B | {
+    **{"num_hidden_layers": 30, "hidden_size": 2816, "intermediate_size": 2112},
+    **{"num_attention_heads": 16, "num_key_value_heads": 8, "num_global_key_value_heads": 2},
+    **{"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704},
+}

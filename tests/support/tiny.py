@@ -87,6 +87,37 @@ def _qwen3_5(kind, architecture, **changes):
     }
 
 
+def _gemma(kind, architecture, tower, **text):
+    text = {key: value for key, value in _QWEN.items() if key != "rope_theta"} | _WINDOWS | text
+    text |= {"model_type": f"{kind}_text", "tie_word_embeddings": True}
+    return {"architectures": [architecture], "model_type": kind, "text_config": text, "vision_config": tower}
+
+
+_WINDOWS = {"num_hidden_layers": 3, "sliding_window": 24}
+_WINDOWS |= {"layer_types": ["sliding_attention", "sliding_attention", "full_attention"]}
+_GPT_OSS = _QWEN | _WINDOWS | {"architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss"}
+_GPT_OSS |= {"num_local_experts": 5, "num_experts_per_tok": 2}
+_GPT_OSS |= {
+    "rope_scaling": {"rope_type": "yarn", "factor": 80.0, "original_max_position_embeddings": 32, "truncate": False}
+}
+_GEMMA3 = _gemma(
+    "gemma3",
+    "Gemma3ForConditionalGeneration",
+    _TOWER | {"image_size": 28, "patch_size": 14},
+    hidden_size=96,
+    query_pre_attn_scalar=20,
+    rope_scaling={"rope_type": "linear", "factor": 8.0},
+)
+_GEMMA4 = _gemma(
+    "gemma4",
+    "Gemma4ForConditionalGeneration",
+    None,
+    **{"global_head_dim": 64, "num_global_key_value_heads": 1, "attention_k_eq_v": True},
+    **{"hidden_size_per_layer_input": 0, "final_logit_softcapping": 6.0},
+)
+_GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 48}
+
+
 def _uneven(scales, name):
     """Scales that differ, so that one from the wrong block or expert shows."""
     return scales * (0.5 + torch.rand(scales.shape, generator=_generator(name + "scale")))
@@ -141,6 +172,21 @@ def _unstacked_int4(name, weight):
 
 # Wrong prefill scores reach later tokens only through the keys of a second attention layer.
 _TWO_ATTENTIONS = {"layer_types": ["full_attention", "linear_attention", "full_attention"]}
+
+
+def _stacked_mxfp4(name, weight):
+    """gpt-oss's experts, which are [experts, inputs, outputs] only while they are not quantized."""
+    if not name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+        return None
+    groups = weight.mT.unflatten(2, (-1, 32))
+    exponents = _uneven(groups.abs().amax(3) / 4, name).log2().round()
+    table = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+    codes = ((groups / exponents.exp2()[..., None])[..., None] - table).abs().argmin(-1)
+    stored = {f"{name}_blocks": codes[..., 0::2] | codes[..., 1::2] << 4, f"{name}_scales": exponents + 127}
+    plain = (table[codes] * exponents.exp2()[..., None]).flatten(2).mT
+    return {key: each.to(torch.uint8).contiguous() for key, each in stored.items()}, plain.contiguous()
+
+
 _WIDE = {"hidden_size": 128, "intermediate_size": 256, "moe_intermediate_size": 128}
 # name: (config, quantizer, quantization_config)
 MODELS = {
@@ -174,6 +220,11 @@ MODELS = {
     "glm4_moe_lite": (_GLM_LITE, None, None),
     "minimax_m2": (_MINIMAX, None, None),
     "minimax_m2_fp8": (_MINIMAX | _WIDE, _block_fp8, published.BLOCK_FP8),
+    "gpt_oss": (_GPT_OSS, None, None),
+    "gpt_oss_mxfp4": (_GPT_OSS, _stacked_mxfp4, {"quant_method": "mxfp4"}),
+    "gemma3": (_GEMMA3, None, None),
+    "gemma4": (_GEMMA4, None, None),
+    "gemma4_moe": (merged(_GEMMA4, {"text_config": _GEMMA4_EXPERTS}), None, None),
     "mistral3": (_MISTRAL | {"text_config": _QWEN | {"model_type": "mistral", "sliding_window": 24}}, None, None),
     "ministral3": (_MINISTRAL, None, None),
     "ministral3_fp8": (_MINISTRAL, _tensor_fp8, published.TENSOR_FP8),
@@ -188,6 +239,10 @@ _DRAFTING |= dict.fromkeys(_ZERO_CENTRED, "mtp.fc.weight")
 # is sharp, and makes up much of the residual.
 _GAINS = {"deepseek_v3_fp8": {"q_b_proj": 2, "o_proj": 3}, "qwen3_next_fp8": {"q_norm": 3, "o_proj": 3}}
 _GAINS |= {"qwen3_5_moe_fp8": {"q_norm": 3, "o_proj": 3}, "minimax_m2_fp8": {"q_norm": 2, "o_proj": 3}}
+# A tied head needs a small embedding, unscaled scores need small keys, and a clamp needs values that reach it.
+_GAINS["gemma3"] = {"embed_tokens": 0.2}
+_GAINS["gemma4"] = _GAINS["gemma4_moe"] = {"embed_tokens": 0.2, "k_norm": 0.25}
+_GAINS["gpt_oss"] = _GAINS["gpt_oss_mxfp4"] = {"gate_up_proj": 6, "down_proj": 0.1}
 
 
 def _generator(name):
@@ -199,7 +254,9 @@ def _draw(name, shape, zero_centred):
     values = torch.randn(shape, generator=_generator(name))
     if name.endswith("correction_bias"):
         return 0.2 * values - 0.8  # negative, so that masking a group with 0 would show
-    if name.endswith("_proj.bias"):
+    if name.endswith("sinks"):
+        return (values + 2).bfloat16()
+    if name.endswith(("_proj.bias", "_proj_bias")):
         return (0.25 * values).bfloat16()
     if name.endswith(("A_log", "dt_bias")):
         values -= 1.5  # slow decay, so that a lost state would show
@@ -242,8 +299,8 @@ class Tiny:
             # transformers does not save Kimi under its published names.
             key = key.replace("language_model.model.blocks.", "language_model.model.layers.")
             key = key.replace("model.mm_projector.", "mm_projector.").replace("encoder.patch_embed.", "patch_embed.")
-            weight = _draw(salt + key, shape, kind in _ZERO_CENTRED)
-            weight *= _GAINS.get(name, {}).get(key.split(".")[-2], 1)
+            weight = _draw(salt + key, shape, kind in (*_ZERO_CENTRED, "gemma3"))
+            weight *= _GAINS.get(name, {}).get(key.removesuffix(".weight").split(".")[-1], 1)
             own, plain[key] = (quantize and quantize(key, weight.float())) or ({key: weight}, weight)
             stored |= own
         if kind in _DRAFTING:

@@ -23,6 +23,7 @@ from engine.model.layers.reduce import Reduce
 from engine.model.layers.rope import Rope
 from engine.model.layers.sublayer import Sublayer
 from engine.model.quantization.source import MatrixSource
+from engine.spec.activation import Activation
 from engine.spec.architecture import Architecture
 from engine.spec.batch import Batch
 from engine.spec.cache_group import CacheGroup
@@ -31,6 +32,7 @@ from engine.spec.moe import Routing
 from engine.spec.step_inputs import StepInput
 
 __all__ = [
+    "Activation",
     "Architecture",
     "Attention",
     "AttentionNames",

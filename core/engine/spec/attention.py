@@ -32,6 +32,10 @@ class PagedAttentionSpec(Spec, frozen=True, kw_only=True):
     """The most draft tokens that a row can have: `num_speculative_tokens`, or 0. See `Batch.drafts`."""
     window: int | None = None
     """A feature: the sliding window. A token attends to this many tokens, its own included."""
+    sinks: bool = False
+    """A feature: each query head has an attention sink, which is one more score in the softmax, without a value."""
+    value_norm: bool = False
+    """A feature: `head_norm` also applies to each value head, without a weight."""
 
     @property
     def width(self) -> int:
@@ -57,6 +61,8 @@ class PagedAttentionWeights:
     """[2, head_size], fp32: for queries, then for keys."""
     cache_scales: Tensor | None = None
     """[2], fp32, for an FP8 cache: it holds the keys, and the values, divided by these."""
+    sinks: Tensor | None = None
+    """[heads], fp32. `scale` does not apply to them."""
 
 
 class PagedAttentionKernel(Kernel[PagedAttentionSpec], ABC):

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from engine.spec.activation import SWIGLU, Activation
 from engine.spec.kernel import Kernel, Norm, Spec, dtype_name
 from engine.spec.weights import DENSE, Matrix, WeightFormat
 
@@ -30,6 +31,8 @@ class LinearSpec(Spec, frozen=True, kw_only=True):
     """Epilogue: the weight has out_features gate rows, then as many up rows; out = silu(gate) × up."""
     residual: bool = False
     """Epilogue: the result is added to what `out` holds."""
+    activation: Activation = SWIGLU
+    """A feature: with `gated`, what takes the place of silu(gate) × up."""
 
     @property
     def weight_rows(self) -> int:

@@ -8,6 +8,7 @@ import msgspec
 import torch
 from torch import Tensor
 
+from engine.spec.activation import SWIGLU, Activation
 from engine.spec.kernel import Kernel, Norm, Spec, dtype_name
 from engine.spec.weights import DENSE, Matrix, WeightFormat
 
@@ -25,6 +26,10 @@ class Routing(msgspec.Struct, frozen=True, kw_only=True):
     """Experts come from the best groups only. A group scores the sum of its two best experts."""
     renormalize: bool = True
     scale: float = 1.0
+    logit_bias: bool = False
+    """A feature: the router is a linear layer with a bias, which is added before the scoring."""
+    expert_scales: bool = False
+    """A feature: each chosen expert's weight is multiplied, last, by a scale of that expert's own."""
 
 
 class MoeSpec(Spec, frozen=True, kw_only=True):
@@ -47,6 +52,12 @@ class MoeSpec(Spec, frozen=True, kw_only=True):
     """The router has one more row, whose sigmoid is the shared expert's weight."""
     held: tuple[int, int] | None = None
     """With expert parallelism: the first and the number of this rank's experts. The others add nothing here."""
+    activation: Activation = SWIGLU
+    """A feature: what takes the place of silu(gate) × up."""
+    expert_bias: bool = False
+    """A feature: the experts' projections have biases."""
+    router_norm: bool = False
+    """A feature: the router's input is normalised with a weight of its own."""
 
     @property
     def own(self) -> range:
@@ -79,7 +90,15 @@ class MoeWeights:
     down: Matrix
     """[own experts, hidden_size, expert_size]"""
     router_bias: Tensor | None = None
-    """[experts], fp32."""
+    """[experts], fp32, like the next two."""
+    logit_bias: Tensor | None = None
+    expert_scales: Tensor | None = None
+    router_norm: Tensor | None = None
+    """[hidden_size], fp32."""
+    gate_up_bias: Tensor | None = None
+    """[own experts, 2 × expert_size], in `dtype`."""
+    down_bias: Tensor | None = None
+    """[own experts, hidden_size], in `dtype`."""
 
 
 class MoeKernel(Kernel[MoeSpec], ABC):

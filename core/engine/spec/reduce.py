@@ -31,6 +31,8 @@ class ReduceSpec(Spec, frozen=True, kw_only=True):
     post_norm: Norm | None = None
     norm: Norm | None = None
     """The next sublayer's input norm. None if that sublayer applies its own."""
+    residual_scale: bool = False
+    """A feature: the new residual is multiplied by a learnt number, before `norm`."""
 
     @property
     def wire_scale(self) -> float:
@@ -53,6 +55,8 @@ class ReduceWeights:
 
     post_norm: Tensor | None = None
     norm: Tensor | None = None
+    residual_scale: Tensor | None = None
+    """[1], fp32."""
 
 
 class TensorParallelGroup(Protocol):

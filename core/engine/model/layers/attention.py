@@ -30,6 +30,8 @@ class AttentionNames:
     o_proj: str = "o_proj"
     q_norm: str = "q_norm"
     k_norm: str = "k_norm"
+    sinks: str = "sinks"
+    """A tensor's name, not a module's."""
 
 
 class Attention(CachedLayer, Sublayer):
@@ -39,6 +41,7 @@ class Attention(CachedLayer, Sublayer):
     default. With a sliding `window`, a token attends to that many tokens, its own included. `head_norm` adds a
     QK norm of the same kind as `norm`. With `output_gate`, q_proj has a gate after each head's query.
     `adjust_qkv` changes this rank's projection in place, before the QK norm and RoPE. Graphs replay it.
+    `value_norm` extends `head_norm` to the values, without a weight. With `sinks`, each head has an attention sink.
     """
 
     spec: PagedAttentionSpec
@@ -63,9 +66,13 @@ class Attention(CachedLayer, Sublayer):
         output_gate: bool = False,
         names: AttentionNames = AttentionNames(),
         adjust_qkv: Callable[[Tensor, Batch], None] | None = None,
+        value_norm: bool = False,
+        sinks: bool = False,
     ) -> None:
         if heads % kv_heads:
             raise EngineError(f"config.json: {kv_heads} KV heads do not divide {heads} heads. Correct either.")
+        if value_norm and not head_norm:
+            raise ValueError("value_norm needs head_norm")
         if window is not None:
             if window < 1:
                 raise EngineError(f"config.json: the sliding window of {name} is {window}. Make it 1 or more.")
@@ -104,8 +111,12 @@ class Attention(CachedLayer, Sublayer):
             output_gate=output_gate,
             drafts=context.drafts,
             window=window,
+            sinks=sinks,
+            value_norm=value_norm,
         )
-        super().__init__(context, spec, [*(each.stored(head_size) for each in self._norms), *self._scales.stored])
+        self._sinks = [Stored(f"{name}.{names.sinks}", (heads,), own)] if sinks else []
+        norms = [each.stored(head_size) for each in self._norms]
+        super().__init__(context, spec, [*norms, *self._sinks, *self._scales.stored])
         output = Stored(
             f"{name}.{names.o_proj}.weight", (hidden_size, heads * head_size), columns=head_rows(own, head_size)
         )
@@ -120,7 +131,10 @@ class Attention(CachedLayer, Sublayer):
         norms = [norm.read(reader, self.spec.head_size) for norm in self._norms]
         self.kernel = kernel
         self._weights = PagedAttentionWeights(
-            cos_sin, torch.stack(norms) if norms else None, self._scales.read(reader, self.spec.cache)
+            cos_sin,
+            torch.stack(norms) if norms else None,
+            self._scales.read(reader, self.spec.cache),
+            reader.read(self._sinks, torch.float32) if self._sinks else None,
         )
 
     def release_norm(self) -> RmsNorm | None:

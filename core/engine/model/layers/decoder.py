@@ -139,6 +139,7 @@ class Decoder(Model):
         norm_offset: float = 0,
         embedding_scale: float = 1,
         logits_scale: float = 1,
+        logits_cap: float | None = None,
         skipped: tuple[str, ...] = (),
         predictor: PredictorNames | None = None,
     ) -> None:
@@ -182,6 +183,7 @@ class Decoder(Model):
             norm=norm(names.final_norm),
             tied=config.tie_word_embeddings,
             scale=logits_scale,
+            cap=logits_cap,
         )
         if predictor and context.wants_predictor:
             first, second = make_block(config.num_hidden_layers, predictor.block)

@@ -43,12 +43,23 @@ class Embedding(Layer):
 
 
 class Head(Linear):
-    """The final norm and the LM head: fp32 logits, multiplied by `scale`. A `tied` one shares the embedding's table."""
+    """The final norm and the LM head: fp32 logits, multiplied by `scale`.
+
+    A `tied` one shares the embedding's table. With `cap`, the logits then become cap × tanh(logits / cap).
+    """
 
     def __init__(
-        self, context: Context, name: str, embedding: Embedding, *, norm: RmsNorm, tied: bool, scale: float = 1
+        self,
+        context: Context,
+        name: str,
+        embedding: Embedding,
+        *,
+        norm: RmsNorm,
+        tied: bool,
+        scale: float = 1,
+        cap: float | None = None,
     ) -> None:
-        scaled_norm = dataclasses.replace(norm, scale=norm.scale * scale)
+        scaled_norm = dataclasses.replace(norm, scale=norm.scale * scale / (cap or 1))
         weight = Stored(f"{name}.weight", embedding.stored[0].shape, embedding.rows, optional=tied)
         super().__init__(context, [weight], norm=scaled_norm, output_dtype=torch.float32, usually_dense=True)
         self.tied_to = embedding if tied and self.spec.weight_format == DENSE else None
@@ -58,13 +69,14 @@ class Head(Linear):
         self._name = name
         self._embedding = embedding
         self._scale = scale
+        self._cap = cap
         self._shared: list[Matrix] | None = None
         """Hands the weight on to a head that `after` made."""
 
     def after(self, context: Context, norm: RmsNorm) -> "Head":
         """The same head after another norm. Only a dense weight is shared, because packing may overwrite others."""
         dense = self.spec.weight_format == DENSE
-        other = Head(context, self._name, self._embedding, norm=norm, tied=dense, scale=self._scale)
+        other = Head(context, self._name, self._embedding, norm=norm, tied=dense, scale=self._scale, cap=self._cap)
         if dense:
             self._shared = other._shared = []
             other._matrices = ()  # declaring it as tied would make it optional in the checkpoint
@@ -91,6 +103,10 @@ class Head(Linear):
     def logits(self, stream: Tensor, out: Tensor) -> Tensor:
         """Fills `out` with the logits of the hidden states `stream`: over the whole vocabulary, on every rank."""
         if len(self._widths) == 1:
-            return self(stream, out)
-        parts = self._parallel.all_gather(functional.pad(self(stream), (0, max(self._widths) - self.spec.out_features)))
+            return self._capped(self(stream, out))
+        own = self._capped(self(stream))
+        parts = self._parallel.all_gather(functional.pad(own, (0, max(self._widths) - self.spec.out_features)))
         return torch.cat([part[:, :width] for part, width in zip(parts, self._widths, strict=True)], dim=1, out=out)
+
+    def _capped(self, logits: Tensor) -> Tensor:
+        return logits.tanh_().mul_(self._cap) if self._cap else logits  # the norm's weight has divided them

@@ -11,6 +11,7 @@ from engine.model.checkpoint.stored import Reader, Stored
 from engine.model.layers.base import Context, Layer, RmsNorm
 from engine.model.layers.reduce import Reduce
 from engine.model.quantization.source import MatrixSource
+from engine.spec.activation import SWIGLU, Activation
 from engine.spec.linear import LinearKernel, LinearSpec, LinearWeights
 from engine.spec.weights import Matrix
 
@@ -19,7 +20,7 @@ class Linear(Layer):
     """A GEMM on this rank's shard of `weights`, which are concatenated along their rows and may be quantized.
 
     With `norm`, the input is normalised first. It is then the residual, unless `reads_residual` is false.
-    With `gated`, the first half of the rows are gates: out = silu(gate) × up.
+    With `gated`, the first half of the rows are gates: out = silu(gate) × up, or another `activation`.
     With `residual`, it is row-parallel, and is called through `add_to`. A `spare` rank adds nothing.
     A `usually_dense` weight is quantized only if the checkpoint's tensors show it, whatever config.json says.
     """
@@ -39,6 +40,7 @@ class Linear(Layer):
         output_dtype: torch.dtype | None = None,
         usually_dense: bool = False,
         spare: bool = False,
+        activation: Activation = SWIGLU,
     ) -> None:
         self._source = source = MatrixSource(
             context.quantization, weights, context.dtype, usually_dense=usually_dense, biased=bias
@@ -60,8 +62,11 @@ class Linear(Layer):
             norm=norm.spec if norm else None,
             gated=gated,
             residual=residual,
+            activation=activation,
         )
         super().__init__(context, spec, [*biases, *([norm.stored(in_features)] if norm else [])], [source])
+        # A weight that is given twice is held twice, but the model has it once.
+        self.parameters -= sum(w.count for w in weights) - sum(w.count for w in set(weights))
         if residual:
             self.reduce = Reduce(context, spec.out_features)
 

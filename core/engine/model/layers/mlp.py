@@ -9,6 +9,7 @@ from engine.model.layers.base import Context, RmsNorm
 from engine.model.layers.linear import Linear
 from engine.model.layers.parallel import Parallel
 from engine.model.layers.sublayer import Sublayer
+from engine.spec.activation import SWIGLU, Activation
 from engine.spec.batch import Batch
 
 
@@ -42,7 +43,7 @@ def mlp_weights(
 class GatedMlp(Sublayer):
     """residual += down_proj(silu(gate_proj(x)) × up_proj(x)), where x = norm(residual).
 
-    `inner_size` is config.json's intermediate_size.
+    `inner_size` is config.json's intermediate_size. `activation` takes the place of silu(gate) × up.
     """
 
     captures_prefill = True
@@ -57,9 +58,10 @@ class GatedMlp(Sublayer):
         inner_size: int,
         bias: bool = False,
         names: MlpNames = MlpNames(),
+        activation: Activation = SWIGLU,
     ) -> None:
         gate, up, down = mlp_weights(context.parallel, name, names, hidden_size, inner_size)
-        self._gate_up_proj = Linear(context, [gate, up], bias=bias, norm=norm, gated=True)
+        self._gate_up_proj = Linear(context, [gate, up], bias=bias, norm=norm, gated=True, activation=activation)
         self._down_proj = Linear(context, [down], bias=bias, residual=True)
         self.reduce = self._down_proj.reduce
 

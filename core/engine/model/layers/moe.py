@@ -14,6 +14,7 @@ from engine.model.layers.parallel import Parallel
 from engine.model.layers.reduce import Reduce
 from engine.model.layers.sublayer import Sublayer
 from engine.model.quantization.source import MatrixSource
+from engine.spec.activation import SWIGLU, Activation
 from engine.spec.batch import Batch
 from engine.spec.moe import MoeKernel, MoeSpec, MoeWeights, Routing
 from engine.utils.errors import EngineError
@@ -29,6 +30,8 @@ class MoeNames:
     experts: str = "experts"
     expert: MlpNames = field(default_factory=MlpNames)
     """The parts of each expert. Stacked experts use `gate_up_proj`, by default under that name, and `down_proj`."""
+    expert_scales: str = "gate.expert_scales"
+    """A tensor's name, for `Routing.expert_scales`."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ class Moe(Layer, Sublayer):
 
     `expert_size` is config.json's moe_intermediate_size. `stacked` experts are two tensors of
     [experts, rows, columns] in the checkpoint, and not a module each. The checkpoint's tensors overrule `stacked`.
+    With `expert_bias`, each stack has one of biases beside it, under its name plus `_bias`.
+    With `router_norm`, the router reads that norm of the residual, which must have `norm`'s epsilon.
     """
 
     spec: MoeSpec
@@ -64,7 +69,12 @@ class Moe(Layer, Sublayer):
         shared: SharedExpert | None = None,
         stacked: bool = False,
         names: MoeNames = MoeNames(),
+        activation: Activation = SWIGLU,
+        expert_bias: bool = False,
+        router_norm: RmsNorm | None = None,
     ) -> None:
+        if shared and (expert_bias or router_norm):
+            raise ValueError("a shared expert goes with neither expert_bias nor router_norm")
         _check(routing, experts)
         parallel = context.parallel
         expert_parallel = parallel.whole_experts and parallel.size > 1
@@ -81,6 +91,14 @@ class Moe(Layer, Sublayer):
         self._norm = norm
         self._router = [Stored(f"{name}.{names.router}.weight", (experts, hidden_size))]
         self._bias = [Stored(f"{name}.{names.router_bias}", (experts,))] if routing.bias else []
+        self._logit_bias = [Stored(f"{name}.{names.router}.bias", (experts,))] if routing.logit_bias else []
+        self._scales = [Stored(f"{name}.{names.expert_scales}", (experts,))] if routing.expert_scales else []
+        self._router_norm = router_norm
+        self._expert_biases = []
+        if expert_bias:
+            self._expert_biases = [Stored(f"{each.name}_bias", each.shape[:2], held, each.rows) for each in as_stack]
+        # Shards of an expert are summed over the ranks, so only one of them may add the down projection's bias.
+        self._adds_down_bias = slicing.rank == 0
         self._unfused: _UnfusedExpert | None = None
         if shared:
             own = mlp_weights(parallel, shared.name, shared.names, hidden_size, shared.size)
@@ -91,7 +109,7 @@ class Moe(Layer, Sublayer):
                 weights.append(own)
                 self._router += gate
             else:
-                self._unfused = _UnfusedExpert(context, own, gate, norm)
+                self._unfused = _UnfusedExpert(context, own, gate, norm, activation)
         gates_and_ups = [part for expert in weights for part in expert[:2]]
         downs = [expert[2] for expert in weights]
         self._gate_up = MatrixSource(context.quantization, gates_and_ups, context.dtype, experts=len(weights))
@@ -109,20 +127,36 @@ class Moe(Layer, Sublayer):
             shared=len(weights) > len(held),
             held=(held.start, len(held)) if expert_parallel else None,
             shared_gate=len(self._router) > 1,
+            activation=activation,
+            expert_bias=expert_bias,
+            router_norm=router_norm is not None,
         )
-        plain = [*self._router, *self._bias]
+        plain = [*self._router, *self._bias, *self._logit_bias, *self._scales, *self._expert_biases]
+        if router_norm:
+            plain.append(router_norm.stored(hidden_size))
         if not self._unfused:  # which would declare the norm itself
             plain.append(norm.stored(hidden_size))
         super().__init__(context, spec, plain, [self._gate_up, self._down])
         self.reduce = self._unfused.down_proj.reduce if self._unfused else Reduce(context, hidden_size)
 
     def load(self, reader: Reader, kernel: MoeKernel) -> None:
+        gate_up_bias = down_bias = None
+        if self._expert_biases:
+            gate, up, down = (reader.fetch(each, self.spec.dtype) for each in self._expert_biases)
+            gate_up_bias, down_bias = torch.cat([gate, up], dim=1), down * self._adds_down_bias
+        by_expert = (self._bias, self._logit_bias, self._scales)
+        bias, logit_bias, scales = (reader.read(each, torch.float32) if each else None for each in by_expert)
         weights = MoeWeights(
             self._norm.read(reader, self.spec.hidden_size),
             reader.read(self._router, self.spec.dtype),
             self._gate_up.read(reader),
             self._down.read(reader),
-            reader.read(self._bias, torch.float32) if self._bias else None,
+            bias,
+            logit_bias,
+            scales,
+            self._router_norm.read(reader, self.spec.hidden_size) if self._router_norm else None,
+            gate_up_bias,
+            down_bias,
         )
         self._kernel: Any = kernel
         self._packed = kernel.pack(weights)
@@ -142,9 +176,14 @@ class _UnfusedExpert:
     """A shared expert that runs as GEMMs of its own, because its size or format is not the routed experts'."""
 
     def __init__(
-        self, context: Context, weights: tuple[Stored, Stored, Stored], gate: list[Stored], norm: RmsNorm
+        self,
+        context: Context,
+        weights: tuple[Stored, Stored, Stored],
+        gate: list[Stored],
+        norm: RmsNorm,
+        activation: Activation,
     ) -> None:
-        self._gate_up_proj = Linear(context, weights[:2], norm=norm, gated=True)
+        self._gate_up_proj = Linear(context, weights[:2], norm=norm, gated=True, activation=activation)
         self._gate = Linear(context, gate, norm=norm, usually_dense=True) if gate else None
         self.down_proj = Linear(context, weights[2:], residual=True)
 

@@ -1,8 +1,9 @@
 """The step between two sublayers: all-reduce the update, add it to the residual, and apply the next norm."""
 
+import torch
 from torch import Tensor
 
-from engine.model.checkpoint.stored import Reader
+from engine.model.checkpoint.stored import Reader, Stored
 from engine.model.layers.base import Context, Layer, RmsNorm
 from engine.spec.reduce import ReduceKernel, ReduceSpec, ReduceWeights
 
@@ -19,11 +20,17 @@ class Reduce(Layer):
         self._hidden_size = hidden_size
         self._post_norm: RmsNorm | None = None
         self._norm: RmsNorm | None = None
+        self._scale: list[Stored] = []
         self._declare()
 
     def set_post_norm(self, norm: RmsNorm) -> None:
         """Normalises the update before it is added. Only called before planning."""
         self._post_norm = norm
+        self._declare()
+
+    def set_residual_scale(self, name: str) -> None:
+        """Multiplies the new residual by the checkpoint's tensor of this name. Only called before planning."""
+        self._scale = [Stored(name, (1,))]
         self._declare()
 
     def set_next_norm(self, norm: RmsNorm) -> None:
@@ -33,7 +40,7 @@ class Reduce(Layer):
 
     def _declare(self) -> None:
         context = self._context
-        self.folded = context.parallel.size == 1 and self._post_norm is None
+        self.folded = context.parallel.size == 1 and self._post_norm is None and not self._scale
         """Whether the sublayer adds its update straight to the residual, and this is never called."""
         if self.folded:
             return
@@ -44,8 +51,10 @@ class Reduce(Layer):
             residual_dtype=context.residual_dtype,
             post_norm=self._post_norm.spec if self._post_norm else None,
             norm=self._norm.spec if self._norm else None,
+            residual_scale=bool(self._scale),
         )
-        self._redeclare([norm.stored(self._hidden_size) for norm in (self._post_norm, self._norm) if norm])
+        norms = [norm.stored(self._hidden_size) for norm in (self._post_norm, self._norm) if norm]
+        self._redeclare([*norms, *self._scale])
 
     def load(self, reader: Reader, kernel: ReduceKernel) -> None:
         self._kernel = kernel
@@ -54,6 +63,7 @@ class Reduce(Layer):
         self._weights = ReduceWeights(
             self._post_norm.read(reader, self._hidden_size) if self._post_norm else None,
             self._norm.read(reader, self._hidden_size) if self._norm else None,
+            reader.read(self._scale, torch.float32) if self._scale else None,
         )
 
     def __call__(self, update: Tensor, residual: Tensor) -> Tensor:

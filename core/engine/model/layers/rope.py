@@ -11,7 +11,7 @@ from engine.model.layers.config import Config
 from engine.utils.errors import EngineError
 
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
-_KINDS = ("default", "linear", "llama3", "yarn")
+_KINDS = ("default", "linear", "llama3", "yarn", "proportional")
 
 
 class _Nested(msgspec.Struct):
@@ -53,11 +53,12 @@ class Rope:
                 f"config.json asks for rope scaling of type {settings.rope_type!r}. "
                 f"The supported types are {', '.join(_KINDS)}; --hf-overrides can set another."
             )
-        if settings.rope_type != "default" and settings.factor is None:
+        if settings.rope_type not in ("default", "proportional") and settings.factor is None:
             raise EngineError(f"config.json: {settings.rope_type} rope scaling needs a `factor`. Add one.")
         self._factor = settings.factor or 1.0
         self._original_length = settings.original_max_position_embeddings or settings.max_position_embeddings
         self._table: Tensor | None = None
+        whole |= settings.rope_type == "proportional"
         self.size = int(head_size * (1 if whole else settings.partial_rotary_factor)) // 2 * 2
         stretched = self._original_length * self._factor if settings.rope_type in ("linear", "yarn") else 0
         self.max_length = max(settings.max_position_embeddings, int(stretched))
@@ -74,6 +75,8 @@ class Rope:
         settings = self._settings
         pairs = torch.arange(self.size // 2, dtype=torch.float32)
         inv_freq: Tensor = 1 / settings.rope_theta ** (2 * pairs / self.size)
+        if settings.rope_type == "proportional":  # the slower pairs stand still
+            return inv_freq * (pairs < settings.partial_rotary_factor * self.size // 2) / self._factor
         # Each kind of scaling blends every frequency with itself divided by the factor.
         if settings.rope_type == "llama3":
             rotations = self._original_length * inv_freq / (2 * math.pi)

@@ -30,6 +30,7 @@ class PagedAttentionOp(PagedOp[PagedAttentionSpec]):
             random.rope(positions, spec.rotary_size),
             random.norm_weight(2, spec.head_size) if spec.head_norm else None,
             torch.tensor([0.6, 1.7], device=qkv.device) if spec.cache.quantized else None,
+            random(spec.heads, mean=3, spread=2) if spec.sinks else None,
         )
         return lambda cache, batch: kernel(qkv[: len(batch.positions)], weights, cache, batch)
 
@@ -47,6 +48,9 @@ class PagedAttentionOp(PagedOp[PagedAttentionSpec]):
             )
 
         yield case("head norm", 4, 2, 128, 16, dtype, head_norm=NORM)
+        yield case(
+            "sinks, value norm, drafts", 4, 2, 64, 16, dtype, head_norm=NORM, value_norm=True, sinks=True, drafts=1
+        )
         yield case("7 heads of 80, pages of 24", 7, 1, 80, 24, dtype, rotary_size=32)
         yield case("FP8 cache, output gate, pages of 272", 2, 1, 256, 272, fp8, rotary_size=64, output_gate=True)
         yield case("drafts", 5, 1, 128, 16, dtype, head_norm=NORM, drafts=3)

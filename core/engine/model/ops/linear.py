@@ -10,6 +10,7 @@ from torch import Tensor
 
 from engine.model.ops.common import FORMATS, NORM, count_copies, exact_in_fp8, random_matrix, residual_dtype
 from engine.model.reference.linear import Linear
+from engine.spec.activation import Activation
 from engine.spec.examples import FP8_ERROR, Random, require_close
 from engine.spec.kernel import Phase
 from engine.spec.linear import LinearKernel, LinearSpec, LinearWeights
@@ -69,6 +70,7 @@ class LinearOp(Op[LinearSpec]):
             )
 
         yield case("norm, bias and gate", 200, 75, norm=NORM, bias=True, gated=True)
+        yield case("GELU", 72, 40, gated=True, activation=Activation("gelu_tanh"))
         yield case("long rows and residual", 2040, 40, residual=True, output_dtype=residual)
         yield case("logits", 200, 75, norm=NORM, output_dtype=torch.float32)
         yield case("long rows of FP8", 2048, 128, weight_format=FORMATS["block FP8"], norm=NORM)

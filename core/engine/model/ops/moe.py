@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from engine.model.ops.common import FORMATS, NORM, count_copies, exact_in_fp8, random_matrix, residual_dtype, run_all
-from engine.model.reference.linear import rms_norm
-from engine.model.reference.moe import Moe, route
+from engine.model.reference.moe import Moe, route, router_logits
+from engine.spec.activation import Activation
 from engine.spec.examples import FP8_ERROR, Random, require_close
 from engine.spec.kernel import Phase
 from engine.spec.moe import MoeKernel, MoeSpec, MoeWeights, Routing
@@ -88,6 +87,13 @@ class MoeOp(Op[MoeSpec]):
             "grouped routing, a rank's share", hidden_size=72, expert_size=24, experts=9, routing=grouped, held=(4, 3)
         )
         yield case("a gated shared one", hidden_size=72, expert_size=24, shared=True, shared_gate=True)
+        yield case(
+            "biases, a clamped gate, a router with its own norm",
+            routing=Routing(top_k=2, logit_bias=True, expert_scales=True),
+            activation=Activation(alpha=1.702, limit=1.0, up_offset=1.0),
+            expert_bias=True,
+            router_norm=True,
+        )
         for name in ("block FP8", "int4", "MXFP4 for narrow inputs"):
             yield case(name, gate_up_format=FORMATS[name], down_format=FORMATS[name])
 
@@ -100,6 +106,11 @@ def moe_weights(spec: MoeSpec, random: Random) -> MoeWeights:
         random_matrix(random, spec.gate_up_format, held, 2 * inner, hidden, dtype=spec.dtype),
         random_matrix(random, spec.down_format, held, hidden, inner, dtype=spec.dtype),
         random(spec.experts, mean=-0.8, spread=0.1) if spec.routing.bias else None,
+        random(spec.experts) if spec.routing.logit_bias else None,
+        random.norm_weight(spec.experts) if spec.routing.expert_scales else None,
+        random.norm_weight(hidden) if spec.router_norm else None,
+        random(held, 2 * inner, dtype=spec.dtype, spread=0.5) if spec.expert_bias else None,
+        random(held, hidden, dtype=spec.dtype, spread=0.5) if spec.expert_bias else None,
     )
 
 
@@ -114,7 +125,7 @@ def _inputs(kernel: MoeKernel, weights: MoeWeights, tokens: int, random: Random)
     x = (x + random(spec.hidden_size, spread=0.035)).to(spec.residual_dtype)
     if kernel.rounds_inputs:
         x = exact_in_fp8(x, weights.norm)
-    logits = functional.linear(rms_norm(x, spec.norm, weights.norm), weights.router[: spec.experts].float())
+    logits = router_logits(x, spec, weights)[:, : spec.experts]
 
     def experts(logits: Tensor) -> Tensor:
         return route(logits, spec.routing, weights.router_bias)[1].sort().values

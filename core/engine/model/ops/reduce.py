@@ -63,6 +63,7 @@ class ReduceOp(Op[ReduceSpec]):
         spec = partial(ReduceSpec, hidden_size=200, dtype=dtype, residual_dtype=residual_dtype(dtype))
         yield Case("reduce, residual only", spec(ranks=2))
         yield Case("reduce, both norms", spec(ranks=8, post_norm=NORM, norm=NORM))
+        yield Case("reduce, a scaled residual", spec(ranks=1, post_norm=NORM, norm=NORM, residual_scale=True))
         yield Case("reduce, one rank", spec(ranks=1, post_norm=NORM))
 
 
@@ -76,5 +77,6 @@ def _arguments(spec: ReduceSpec, tokens: int, random: Random) -> tuple[Tensor, T
     weights = ReduceWeights(
         random.norm_weight(spec.hidden_size) if spec.post_norm else None,
         random.norm_weight(spec.hidden_size) if spec.norm else None,
+        random(1, mean=0.5, spread=0.1) if spec.residual_scale else None,
     )
     return update, residual, weights, _OtherRanks(spec.ranks, sent)

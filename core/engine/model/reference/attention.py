@@ -53,17 +53,29 @@ def write_and_read(
         start += 1 + batch.drafts if batch.drafts else tokens
 
 
+def _visible(count: int, length: int, window: int | None, device: torch.device) -> Tensor | None:
+    """[count, length]: which keys each of the last `count` tokens sees. None if one token sees them all."""
+    if count == 1:
+        return None
+    visible = torch.ones(count, length, dtype=torch.bool, device=device).tril(length - count)
+    return visible.triu(length - count - window + 1) if window else visible
+
+
 def attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None = None) -> Tensor:
     """Causal attention on [tokens, heads, size]. The queries belong to the last of the keys' tokens."""
-    count, length = len(queries), len(keys)
-    visible = None
-    if count > 1:
-        visible = torch.ones(count, length, dtype=torch.bool, device=keys.device).tril(length - count)
-        if window:
-            visible = visible.triu(length - count - window + 1)
+    visible = _visible(len(queries), len(keys), window, keys.device)
     q, k, v = (part.transpose(0, 1)[None].float() for part in (queries, keys, values))
     result = functional.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
     return result[0].transpose(0, 1)
+
+
+def _share_of_keys(queries: Tensor, keys: Tensor, sinks: Tensor, scale: float, window: int | None) -> Tensor:
+    """[tokens, heads, 1]: how much of each softmax the sinks leave to the keys."""
+    keys = keys.float().repeat_interleave(queries.shape[1] // keys.shape[1], dim=1)
+    scores = torch.einsum("qhd,khd->hqk", queries.float(), keys) * scale
+    if (visible := _visible(len(queries), len(keys), window, keys.device)) is not None:
+        scores = scores.masked_fill(~visible, -torch.inf)
+    return torch.sigmoid(scores.logsumexp(-1).T - sinks)[..., None]
 
 
 class Attention(PagedAttentionKernel):
@@ -71,7 +83,6 @@ class Attention(PagedAttentionKernel):
 
     name = "attention"
     priority = 0
-    features = ("window",)
     capturable = False
     verifies = True
 
@@ -91,9 +102,14 @@ class Attention(PagedAttentionKernel):
 
         out = queries.new_zeros(queries.shape)
         entries = heads[:, spec.heads : spec.heads + 2 * spec.kv_heads]
+        if spec.value_norm and spec.head_norm:
+            entries[:, spec.kv_heads :] = rms_norm(entries[:, spec.kv_heads :], spec.head_norm, None)
         for run, history in write_and_read(self.layout, cache, batch, entries, weights.cache_scales, spec.window):
             keys, values = history.chunk(2, dim=1)
-            out[run] = attend(queries[run], keys, values, spec.scale, spec.window)
+            result = attend(queries[run], keys, values, spec.scale, spec.window)
+            if weights.sinks is not None:
+                result = result * _share_of_keys(queries[run], keys, weights.sinks, spec.scale, spec.window)
+            out[run] = result
         if spec.output_gate:
             out *= heads[:, -spec.heads :].float().sigmoid()
         return out.flatten(1)

@@ -1,9 +1,11 @@
 """The GEMM, and the norm and activation around them."""
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 from engine.model.reference.weights import dequantize
+from engine.spec.activation import Activation
 from engine.spec.kernel import Norm
 from engine.spec.linear import LinearKernel, LinearWeights
 
@@ -13,9 +15,17 @@ def rms_norm(x: Tensor, norm: Norm, weight: Tensor | None) -> Tensor:
     return functional.rms_norm(x.float(), x.shape[-1:], weight, norm.epsilon)
 
 
-def gate(result: Tensor) -> Tensor:
+def gate(result: Tensor, activation: Activation) -> Tensor:
     gates, ups = result.chunk(2, dim=-1)
-    return functional.silu(gates) * ups
+    if limit := activation.limit:
+        gates, ups = gates.clamp(max=limit), ups.clamp(-limit, limit)
+    if activation.function == "gelu_tanh":
+        gates = functional.gelu(gates, approximate="tanh")
+    elif activation.alpha == 1:
+        gates = functional.silu(gates)
+    else:
+        gates = gates * torch.sigmoid(activation.alpha * gates)
+    return gates * (ups + activation.up_offset if activation.up_offset else ups)
 
 
 class Linear(LinearKernel):
@@ -33,7 +43,7 @@ class Linear(LinearKernel):
             x, weight, bias = x.float(), weight.float(), None if bias is None else bias.float()
         result = functional.linear(x, weight, bias)
         if spec.gated:
-            result = gate(result)
+            result = gate(result, spec.activation)
         if spec.residual:
             out.add_(result)
         else:

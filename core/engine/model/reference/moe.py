@@ -8,7 +8,16 @@ from torch.nn import functional
 
 from engine.model.reference.linear import gate, rms_norm
 from engine.model.reference.weights import dequantize
-from engine.spec.moe import MoeKernel, MoeWeights, Routing
+from engine.spec.moe import MoeKernel, MoeSpec, MoeWeights, Routing
+
+
+def router_logits(x: Tensor, spec: MoeSpec, weights: MoeWeights) -> Tensor:
+    """[tokens, experts + shared_gate], in fp32."""
+    normed = rms_norm(x, spec.norm, weights.router_norm if spec.router_norm else weights.norm).to(spec.dtype)
+    logits = functional.linear(normed.float(), weights.router.float())
+    if weights.logit_bias is not None:
+        logits[:, : spec.experts] += weights.logit_bias
+    return logits
 
 
 def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -34,19 +43,23 @@ class Moe(MoeKernel):
 
     def __call__(self, x: Tensor, packed: MoeWeights, out: Tensor) -> None:
         spec = self.spec
+        logits = router_logits(x, spec, packed)
         x = rms_norm(x, spec.norm, packed.norm).to(spec.dtype)
-        logits = functional.linear(x.float(), packed.router.float())
         weights, experts = route(logits[:, : spec.experts], spec.routing, packed.router_bias)
+        if packed.expert_scales is not None:
+            weights = weights * packed.expert_scales[experts]
         if spec.shared:
             own = logits[:, -1:].sigmoid() if spec.shared_gate else torch.ones_like(logits[:, :1])
             weights, experts = torch.cat([weights, own], dim=1), functional.pad(experts, (0, 1), value=spec.experts)
         total = torch.zeros_like(out, dtype=torch.float32)
         for expert in sorted(set(experts.flatten().tolist()).intersection(spec.own)):
             tokens, choice = torch.where(experts == expert)
-            gate_up = dequantize(
-                packed.gate_up.map(itemgetter(expert - spec.own.start)), spec.gate_up_format, spec.dtype
-            )
-            down = dequantize(packed.down.map(itemgetter(expert - spec.own.start)), spec.down_format, out.dtype)
-            result = functional.linear(gate(functional.linear(x[tokens], gate_up)).to(out.dtype), down)
+            own_one = itemgetter(expert - spec.own.start)
+            gate_up = dequantize(packed.gate_up.map(own_one), spec.gate_up_format, spec.dtype)
+            down = dequantize(packed.down.map(own_one), spec.down_format, out.dtype)
+            gate_up_bias = None if packed.gate_up_bias is None else own_one(packed.gate_up_bias)
+            down_bias = None if packed.down_bias is None else own_one(packed.down_bias).to(out.dtype)
+            inner = gate(functional.linear(x[tokens], gate_up, gate_up_bias), spec.activation)
+            result = functional.linear(inner.to(out.dtype), down, down_bias)
             total.index_add_(0, tokens, result * weights[tokens, choice, None])
         out.add_(total)

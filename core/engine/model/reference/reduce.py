@@ -18,6 +18,8 @@ class Reduce(ReduceKernel):
             residual.add_(rms_norm(total.float() / spec.wire_scale, spec.post_norm, weights.post_norm))
         else:
             residual.add_(total, alpha=1 / spec.wire_scale)
+        if weights.residual_scale is not None:
+            residual.mul_(weights.residual_scale)
         update.zero_()
         if spec.norm:
             return rms_norm(residual, spec.norm, weights.norm).to(spec.dtype)

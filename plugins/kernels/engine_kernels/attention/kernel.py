@@ -40,6 +40,7 @@ class Shape:
     qk_scale: float
     """For scores in base 2."""
     epsilon: float
+    value_norm: bool
     fnuz: bool
     functions: Resolved
 
@@ -62,7 +63,7 @@ class _Metadata(NamedTuple):
 
 class PagedAttention(Tiled, PagedAttentionKernel):
     name = "attention"
-    features = ("window",)
+    features = ("window", "sinks", "value_norm")
     variants = (1, 2)
     verifies = True
     captures_prefill = True
@@ -82,6 +83,7 @@ class PagedAttention(Tiled, PagedAttentionKernel):
             window=spec.window or 0,
             qk_scale=spec.scale * math.log2(math.e),
             epsilon=spec.head_norm.epsilon if spec.head_norm else 0.0,
+            value_norm=spec.value_norm,
             fnuz=spec.cache.dtype == torch.float8_e4m3fnuz,
             functions=chip.resolve(),
         )
@@ -145,9 +147,9 @@ class PagedAttention(Tiled, PagedAttentionKernel):
         # Prefill goes first: in a captured step it leaves queries in the decode rows of `out`.
         if query_blocks is not None:
             self._rope_and_cache(inputs, batch, out)
-            self._prefill(cache, weights.cache_scales, batch, query_blocks, out)
+            self._prefill(cache, weights, batch, query_blocks, out)
         if kv_splits is not None:
-            self._decode(inputs, batch, kv_splits, out)
+            self._decode((*inputs, weights.sinks), batch, kv_splits, out)
         if spec.output_gate:
             grid = (out.shape[0], ceil_div(out.shape[1], _ELEMENTWISE_BLOCK))
             launch(triton_kernels.gate_output, grid, qkv, out, SHAPE=self._shape, BLOCK=_ELEMENTWISE_BLOCK)
@@ -176,12 +178,15 @@ class PagedAttention(Tiled, PagedAttentionKernel):
             num_warps=2,
         )
 
-    def _prefill(self, cache: Tensor, scales: Tensor | None, batch: Batch, query_blocks: Tensor, out: Tensor) -> None:
+    def _prefill(
+        self, cache: Tensor, weights: PagedAttentionWeights, batch: Batch, query_blocks: Tensor, out: Tensor
+    ) -> None:
         tile = self._prefill_tile
         launch(
             triton_kernels.prefill,
             (query_blocks.shape[0] * self.spec.kv_heads,),
-            *(out, cache, scales, batch.block_table, query_blocks, batch.block_table.shape[1]),
+            *(out, cache, weights.cache_scales, weights.sinks),
+            *(batch.block_table, query_blocks, batch.block_table.shape[1]),
             SHAPE=self._shape,
             BLOCK_M=tile.queries,
             BLOCK_N=tile.keys,

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from engine_kernels.attention.triton_metadata import load_kv_split, load_num_blocks, load_num_splits, load_query_block
 from engine_kernels.attention.triton_rope import norm_and_rope
-from engine_kernels.attention.triton_softmax import NO_SCORE, dot, initial_state, online_softmax, store_split
+from engine_kernels.attention.triton_softmax import NO_SCORE, add_sinks, dot, initial_state, online_softmax, store_split
 from engine_kernels.triton_casts import from_cache, load_inside, to_cache
 
 
@@ -64,6 +64,10 @@ def _store_kv(
     )
     keys = to_cache(keys, cache_scales, SHAPE)
     values = tl.load(source + SHAPE.num_kv_heads * SHAPE.head_size + columns, inside, 0)
+    if SHAPE.value_norm:
+        wide = values.to(tl.float32)
+        rstd = tl.rsqrt(tl.sum(wide * wide, 1, keep_dims=True) / SHAPE.head_size + SHAPE.epsilon)
+        values = (wide * rstd).to(values.dtype)
     values = to_cache(values, None if cache_scales is None else cache_scales + 1, SHAPE)
     entries = cache + _key_offset(slot // SHAPE.page_size, slot % SHAPE.page_size, kv_heads, SHAPE) + columns
     tl.store(entries, keys, inside & writes)
@@ -141,6 +145,7 @@ def decode(
     cache_scales: tl.tensor,
     positions: tl.tensor,
     slot_mapping: tl.tensor,
+    sinks: tl.tensor,
     block_table: tl.tensor,
     items: tl.tensor,
     partial_out: tl.tensor,
@@ -193,7 +198,7 @@ def decode(
         in_group = tile * BLOCK_M + tl.arange(0, BLOCK_M)
         heads = kv_head * GROUP + in_group
         real = in_group < GROUP
-        state = (m_i, l_i, acc * value_scale)
+        state = add_sinks((m_i, l_i, acc * value_scale), sinks, heads, real & (split == 0))
         store_split(
             partial_out, partial_lse, out, item, row, num_splits, heads, real, state, SHAPE.num_heads, SHAPE.head_size
         )
@@ -208,6 +213,7 @@ def verify(
     cache_scales: tl.tensor,
     positions: tl.tensor,
     slot_mapping: tl.tensor,
+    sinks: tl.tensor,
     block_table: tl.tensor,
     items: tl.tensor,
     partial_out: tl.tensor,
@@ -270,8 +276,8 @@ def verify(
             BLOCK_N,
             TRANSPOSED,
         )
+        state = add_sinks((m_i, l_i, acc * value_scale), sinks, heads, real & (split == 0))
         heads += in_row * SHAPE.num_heads
-        state = (m_i, l_i, acc * value_scale)
         store_split(partial_out, partial_lse, out, item, row, num_splits, heads, real, state, HEADS, SHAPE.head_size)
 
 
@@ -337,6 +343,7 @@ def prefill(
     out: tl.tensor,
     cache: tl.tensor,
     cache_scales: tl.tensor,
+    sinks: tl.tensor,
     block_table: tl.tensor,
     items: tl.tensor,
     table_width: tl.tensor,
@@ -383,7 +390,9 @@ def prefill(
             low = 0
         block_ids = _load_block_ids(table_row, low, end, SHAPE, BLOCK_N)
         state = _attend(state, queries, None, None, source, block_ids, low, high, qk_scale, SHAPE, BLOCK_N, False)
-        _, l_i, acc = _attend_masked(state, queries, query_positions, source, high, end, qk_scale, SHAPE, BLOCK_N)
+        state = _attend_masked(state, queries, query_positions, source, high, end, qk_scale, SHAPE, BLOCK_N)
+        own_heads = kv_head * GROUP + (block * BLOCK_M + tl.arange(0, BLOCK_M)) % GROUP
+        _, l_i, acc = add_sinks(state, sinks, own_heads, own_heads >= 0)
         tl.store(pointers, acc * (value_scale / l_i)[:, None], inside)
 
 

@@ -4,12 +4,15 @@ Scores are in base 2. For each query, `m_i` is the highest score so far, `l_i` t
 the sum of the values under those weights. `lse` is m_i + log2(l_i).
 """
 
+import math
+
 import triton
 import triton.language as tl
 
 from engine_kernels.attention.triton_metadata import load_kv_split, load_num_splits
 
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a query that has seen no key yet gives no NaN
+_LOG2_E = tl.constexpr(math.log2(math.e))
 MAX_SPLITS = tl.constexpr(128)
 
 
@@ -49,6 +52,20 @@ def online_softmax(
     alpha = tl.exp2(m_i - m_new)
     acc = dot(p.to(values.dtype), values, acc * alpha[:, None], TRANSPOSED)
     return m_new, l_i * alpha + tl.sum(p, 1), acc
+
+
+@triton.jit
+def add_sinks(
+    state: tl.tuple, sinks: tl.tensor, heads: tl.tensor, wanted: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Takes in the sinks of these `heads`, if there are any: one more score for each `wanted` query, with no value."""
+    m_i, l_i, acc = state
+    if sinks is not None:
+        scores = tl.load(sinks + heads, wanted, -float("inf")) * _LOG2_E
+        m_new = tl.maximum(m_i, scores)
+        alpha = tl.exp2(m_i - m_new)
+        m_i, l_i, acc = m_new, l_i * alpha + tl.exp2(scores - m_new), acc * alpha[:, None]
+    return m_i, l_i, acc
 
 
 @triton.jit

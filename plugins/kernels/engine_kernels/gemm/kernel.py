@@ -30,7 +30,7 @@ class Weights(NamedTuple):
 
 class Linear(Tiled, LinearKernel):
     name = "linear"
-    features = ("weight_format.new_kind",)
+    features = ("weight_format.new_kind", "activation")
     captures_prefill = True
 
     def __init__(self, spec: LinearSpec, chip: Chip) -> None:
@@ -39,7 +39,12 @@ class Linear(Tiled, LinearKernel):
         self._operand = operand = Operand(spec.weight_format, spec.in_features, spec.dtype, chip)
         self.rounds_inputs = operand.packing.fp8_inputs
         self._epsilon = spec.norm.epsilon if spec.norm else 0.0
-        self._constants = {"N": spec.out_features, "GATED": spec.gated, "RESIDUAL": spec.residual}
+        self._constants = {
+            "N": spec.out_features,
+            "GATED": spec.gated,
+            "ACTIVATION": spec.activation,
+            "RESIDUAL": spec.residual,
+        }
         self._matvec = operand.matvec_tile(spec.weight_rows, gated=spec.gated)
         self._few_tokens = operand.few_tokens_tile(spec.weight_rows, gated=spec.gated)
         self._scratch_bytes = 0

@@ -1,7 +1,11 @@
 """Row-wise kernels around a GEMM: RMSNorm and FP8 quantization before it, and the epilogue after it."""
 
+import math
+
 import triton
 import triton.language as tl
+
+_GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))
 
 
 @triton.jit
@@ -55,8 +59,19 @@ def prepare_input(
 
 
 @triton.jit
-def silu_and_mul(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
-    return gate / (1 + tl.exp(-gate)) * up
+def act_and_mul(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """A spec's `Activation`. Both its functions are gate × sigmoid(something), since 1 + tanh(x) = 2 sigmoid(2x)."""
+    if ACTIVATION.limit > 0:
+        gate = tl.minimum(gate, ACTIVATION.limit, tl.PropagateNan.ALL)
+        up = tl.clamp(up, -ACTIVATION.limit, ACTIVATION.limit, tl.PropagateNan.ALL)
+    if ACTIVATION.up_offset != 0:
+        up += ACTIVATION.up_offset
+    argument = gate
+    if ACTIVATION.function == "gelu_tanh":
+        argument = gate * _GELU_SLOPE * (1 + 0.044715 * gate * gate)
+    elif ACTIVATION.alpha != 1:
+        argument = gate * ACTIVATION.alpha
+    return gate / (1 + tl.exp(-argument)) * up
 
 
 @triton.jit
@@ -84,6 +99,7 @@ def epilogue(
     N: tl.constexpr,
     SPLIT_K: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     RESIDUAL: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -100,5 +116,5 @@ def epilogue(
         up = sum_partials(partials + N + columns, mask, WIDTH, SPLIT_K)
         if bias is not None:
             up += tl.load(bias + N + columns, mask, 0).to(tl.float32)
-        values = silu_and_mul(values, up)
+        values = act_and_mul(values, up, ACTIVATION)
     store_output(out + token * N + columns, values, mask, RESIDUAL)

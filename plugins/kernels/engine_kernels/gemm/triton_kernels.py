@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from engine_kernels.gemm.triton_dot import gemm_tile
-from engine_kernels.gemm.triton_elementwise import silu_and_mul, store_output
+from engine_kernels.gemm.triton_elementwise import act_and_mul, store_output
 from engine_kernels.gemm.triton_order import remap_xcd
 from engine_kernels.gemm.triton_weights import load_scale_tile, load_weights, weight_rows
 
@@ -25,6 +25,7 @@ def matvec(
     PACKING: tl.constexpr,
     N: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     RESIDUAL: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -49,7 +50,7 @@ def matvec(
         result += tl.load(bias + rows).to(tl.float32)[None, :]
     if GATED:
         gate, up = tl.split(tl.reshape(result, (TOKENS, OUTPUTS, 2)))
-        final = silu_and_mul(gate, up)
+        final = act_and_mul(gate, up, ACTIVATION)
     else:
         final = result
     tl.store(out_ptrs, final + residual if RESIDUAL else final, mask)
@@ -68,6 +69,7 @@ def matmul(
     PACKING: tl.constexpr,
     N: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     RESIDUAL: tl.constexpr,
     SPLIT_K: tl.constexpr,
     SLICES: tl.constexpr,
@@ -131,7 +133,8 @@ def matmul(
         if GATED:
             tl.store(partials + N, up, mask)
     else:
-        store_output(out + tokens[:, None] * N + outputs, silu_and_mul(result, up) if GATED else result, mask, RESIDUAL)
+        pointers = out + tokens[:, None] * N + outputs
+        store_output(pointers, act_and_mul(result, up, ACTIVATION) if GATED else result, mask, RESIDUAL)
 
 
 @triton.jit

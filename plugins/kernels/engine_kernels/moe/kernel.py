@@ -9,7 +9,7 @@ from torch import Tensor
 from engine.plugin import LinearSpec, LinearWeights, Matrix, MoeKernel, MoeSpec, MoeWeights, Norm
 from engine_kernels.chip import Chip
 from engine_kernels.gemm import kernel as linear
-from engine_kernels.gemm.operand import Operand, Packed
+from engine_kernels.gemm.operand import Operand
 from engine_kernels.launcher import launch
 from engine_kernels.moe import triton_gemv, triton_kernels, triton_routing
 from engine_kernels.tiles import MatmulTile, MatvecTile, ceil_div, next_power_of_two
@@ -79,9 +79,11 @@ class Weights(NamedTuple):
     swizzled_norm: Tensor | None
     router: linear.Weights
     router_with_norm: linear.Weights
-    bias: Tensor | None
-    gate_up: Packed
-    down: Packed
+    by_expert: tuple[Tensor | None, ...]
+    """Routing's bias, logit bias and expert scales."""
+    gate_up: tuple[Tensor | None, ...]
+    down: tuple[Tensor | None, ...]
+    """Both are a `Packed` and a bias."""
 
 
 class _Routed(NamedTuple):
@@ -95,7 +97,10 @@ class _Routed(NamedTuple):
 
 class Moe(Tiled, MoeKernel):
     name = "moe"
-    features = ("gate_up_format.new_kind", "down_format.new_kind")
+    features = (
+        *("gate_up_format.new_kind", "down_format.new_kind", "activation", "expert_bias"),
+        *("router_norm", "routing.logit_bias", "routing.expert_scales"),
+    )
     captures_prefill = True
     skips_padding = True
 
@@ -171,15 +176,17 @@ class Moe(Tiled, MoeKernel):
         return used
 
     def pack(self, weights: MoeWeights) -> Weights:
-        router = LinearWeights(Matrix(weights.router), norm=weights.norm)
+        router = LinearWeights(
+            Matrix(weights.router), norm=weights.router_norm if self.spec.router_norm else weights.norm
+        )
         return Weights(
             norm=weights.norm,
             swizzled_norm=self._gate_up.swizzle(weights.norm, self._matvecs[0] if self._matvecs else None),
             router=self._router_gemm.pack(router),
             router_with_norm=self._router_gemv.pack(router),
-            bias=weights.router_bias,
-            gate_up=self._gate_up.pack(weights.gate_up),
-            down=self._down.pack(weights.down),
+            by_expert=(weights.router_bias, weights.logit_bias, weights.expert_scales),
+            gate_up=(*self._gate_up.pack(weights.gate_up), weights.gate_up_bias),
+            down=(*self._down.pack(weights.down), weights.down_bias),
         )
 
     def __call__(self, x: Tensor, packed: Weights, out: Tensor, positions: Tensor | None = None) -> None:
@@ -194,13 +201,14 @@ class Moe(Tiled, MoeKernel):
         spec = self.spec
         slots = self._router.slots
         logits = self._router_gemv.partials(x, packed.router_with_norm)
-        topk_ids, topk_weights = self._route(logits, packed.bias, positions, None, None)
+        topk_ids, topk_weights = self._route(logits, packed.by_expert, positions, None, None)
         inner = x.new_empty(slots, spec.expert_size, dtype=spec.dtype)
         launch(
             triton_gemv.matvec_gate_up,
             (ceil_div(2 * spec.expert_size, up.rows), slots),
             *(x, packed.swizzled_norm, *packed.gate_up, topk_ids, inner),
             EPSILON=spec.norm.epsilon,
+            ACTIVATION=spec.activation,
             PACKING=self._gate_up.packing,
             N=spec.expert_size,
             SWIZZLED=self._gate_up.swizzles(up),
@@ -228,8 +236,11 @@ class Moe(Tiled, MoeKernel):
         counts = x.new_empty(next_power_of_two(self._router.num_local), dtype=torch.int32)
         inputs = self._gate_up.prepare(x, packed.norm, spec.norm.epsilon, normed=normed, counters=counts)
         queues = counts.new_empty(self._router.num_local, tokens)
-        logits = self._router_gemm.partials(normed, packed.router)
-        routed = _Routed(*self._route(logits, packed.bias, positions, counts, queues), counts, queues)
+        if spec.router_norm:
+            logits = self._router_gemv.partials(x, packed.router_with_norm)
+        else:
+            logits = self._router_gemm.partials(normed, packed.router)
+        routed = _Routed(*self._route(logits, packed.by_expert, positions, counts, queues), counts, queues)
         up, down = next((pair for pair in self._tiles if tokens <= self._most_tokens(pair[0])), self._tiles[-1])
         inner = normed.new_empty(tokens * self._router.slots, spec.expert_size)
         results = x.new_empty(tokens * self._router.slots, spec.hidden_size)
@@ -243,7 +254,7 @@ class Moe(Tiled, MoeKernel):
     def _route(
         self,
         logits: Tensor,
-        bias: Tensor | None,
+        by_expert: tuple[Tensor | None, ...],
         positions: Tensor | None,
         counts: Tensor | None,
         queues: Tensor | None,
@@ -253,7 +264,7 @@ class Moe(Tiled, MoeKernel):
         topk_weights = logits.new_empty(tokens, self._router.slots)
         # A stand-in for absent positions, because None would compile a second kernel.
         padding = (topk_ids, 0) if positions is None else (positions, 1)
-        arguments = (logits, bias, *padding, topk_ids, topk_weights, counts, queues, tokens)
+        arguments = (logits, *by_expert, *padding, topk_ids, topk_weights, counts, queues, tokens)
         launch(triton_routing.route, (tokens,), *arguments, ROUTER=self._router, SPLIT_K=split_k, num_warps=1)
         return topk_ids, topk_weights
 
@@ -281,6 +292,7 @@ class Moe(Tiled, MoeKernel):
             *(*operands, routed.counts, routed.queues, None if gated else routed.topk_weights),
             *(out, tokens),
             PACKING=self._sliced if slices > 1 else operand.packing,
+            ACTIVATION=self.spec.activation,
             N=width,
             SLOTS=self._router.slots,
             SLICES=slices,
@@ -299,7 +311,9 @@ class Moe(Tiled, MoeKernel):
         itemsize = 1 if self._down.packing.fp8_inputs else spec.dtype.itemsize
         return tile.tokens * spec.expert_size * itemsize <= self._chip.tiles.resident_bytes
 
-    def _grouped_down(self, tile: MatmulTile, x: Tensor, matrix: Packed, routed: _Routed, out: Tensor) -> None:
+    def _grouped_down(
+        self, tile: MatmulTile, x: Tensor, matrix: tuple[Tensor | None, ...], routed: _Routed, out: Tensor
+    ) -> None:
         most_tiles = self._most_tiles(routed, tile)
         rows = min(tile.rows, _DOWN_MOST_ROWS)
         stages = min(tile.stages, _DOWN_MOST_STAGES)

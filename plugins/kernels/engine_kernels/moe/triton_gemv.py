@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from engine_kernels.gemm.triton_elementwise import silu_and_mul
+from engine_kernels.gemm.triton_elementwise import act_and_mul
 from engine_kernels.gemm.triton_weights import weight_rows
 
 
@@ -14,9 +14,11 @@ def matvec_gate_up(
     values: tl.tensor,
     scales: tl.tensor,
     g_idx: tl.tensor,
+    bias: tl.tensor,
     topk_ids: tl.tensor,
     out: tl.tensor,
     EPSILON: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     PACKING: tl.constexpr,
     N: tl.constexpr,
     ROWS: tl.constexpr,
@@ -34,9 +36,11 @@ def matvec_gate_up(
     result = PACKING.functions.gemv(
         x, tl.arange(0, 1), norm_weight, values, scales, own_g_idx, rows, EPSILON, PACKING, COLUMNS, STAGES, SWIZZLED
     )
+    if bias is not None:
+        result += tl.load(bias + rows).to(tl.float32)[None, :]
     gate, up = tl.split(tl.reshape(result, (ROWS // 2, 2)))
     outputs = tl.program_id(0) * (ROWS // 2) + tl.arange(0, ROWS // 2)
-    tl.store(out + slot * N + outputs, silu_and_mul(gate, up), outputs < N)
+    tl.store(out + slot * N + outputs, act_and_mul(gate, up, ACTIVATION), outputs < N)
 
 
 @triton.jit
@@ -45,6 +49,7 @@ def matvec_down(
     values: tl.tensor,
     scales: tl.tensor,
     g_idx: tl.tensor,
+    bias: tl.tensor,
     topk_ids: tl.tensor,
     topk_weights: tl.tensor,
     out: tl.tensor,
@@ -72,7 +77,11 @@ def matvec_down(
         expert = tl.load(topk_ids + slot)
         rows = expert * N + weight_rows(tl.program_id(0), N, False, ROWS)
         own_g_idx = None if g_idx is None else g_idx + expert * PACKING.K
-        total += tl.load(topk_weights + slot) * PACKING.functions.gemv(
+        weight = tl.load(topk_weights + slot)
+        result = PACKING.functions.gemv(
             x, slot + tl.arange(0, 1), None, values, scales, own_g_idx, rows, 0.0, PACKING, COLUMNS, STAGES, SWIZZLED
         )
+        if bias is not None:
+            result += tl.load(bias + rows).to(tl.float32)[None, :]
+        total += weight * result
     tl.store(out_ptrs, total, outputs < N)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from engine_kernels.gemm.triton_dot import accumulate, finish_acc, gemm_tile, load_activations, zero_acc
-from engine_kernels.gemm.triton_elementwise import quantize_rows, silu_and_mul
+from engine_kernels.gemm.triton_elementwise import act_and_mul, quantize_rows
 from engine_kernels.gemm.triton_order import remap_xcd
 from engine_kernels.gemm.triton_weights import weight_rows
 
@@ -45,6 +45,7 @@ def _expert_tile(
     values: tl.tensor,
     scales: tl.tensor,
     g_idx: tl.tensor,
+    bias: tl.tensor,
     queue: tl.tensor,
     remaining: tl.tensor,
     topk_weights: tl.tensor,
@@ -52,6 +53,7 @@ def _expert_tile(
     expert: tl.tensor,
     pid_n: tl.tensor,
     PACKING: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     N: tl.constexpr,
     SLOTS: tl.constexpr,
     SLICES: tl.constexpr,
@@ -93,9 +95,12 @@ def _expert_tile(
     if SLICES > 1:
         places = tl.arange(0, OWN_M)
         pairs = tl.load(queue + tl.minimum(places, remaining - 1))
+    if bias is not None:
+        own_bias = bias + expert * (N * (1 + GATED))
+        result += tl.load(own_bias + weight_rows(pid_n, N, GATED, OWN_N)).to(tl.float32)[None, :]
     if GATED:
         gate, up = tl.split(tl.reshape(result, (OWN_M, OWN_N // 2, 2)))
-        final = silu_and_mul(gate, up)
+        final = act_and_mul(gate, up, ACTIVATION)
     else:
         final = result * tl.load(topk_weights + pairs)[:, None]
     outputs = pid_n * final.shape[1] + tl.arange(0, final.shape[1])[None, :]
@@ -109,12 +114,14 @@ def grouped(
     values: tl.tensor,
     scales: tl.tensor,
     g_idx: tl.tensor,
+    bias: tl.tensor,
     counts: tl.tensor,
     queues: tl.tensor,
     topk_weights: tl.tensor,
     out: tl.tensor,
     num_tokens: tl.tensor,
     PACKING: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     N: tl.constexpr,
     SLOTS: tl.constexpr,
     SLICES: tl.constexpr,
@@ -137,11 +144,11 @@ def grouped(
     expert, start, remaining, pid_n = _find_tile(counts, NUM_PID_N, EXPERT_BLOCK, BLOCK_M // SLICES, NUM_XCDS)
     if remaining > 0:
         queue = queues + expert * num_tokens + start
-        arguments = (x, x_scales, values, scales, g_idx, queue, remaining, topk_weights, out, expert, pid_n)
+        arguments = (x, x_scales, values, scales, g_idx, bias, queue, remaining, topk_weights, out, expert, pid_n)
         if SHORT_M > 0 and remaining <= SHORT_M:
-            _expert_tile(*arguments, PACKING, N, SLOTS, SLICES, SHORT_M, BLOCK_N, BLOCK_K, STAGES, HALVES)
+            _expert_tile(*arguments, PACKING, ACTIVATION, N, SLOTS, SLICES, SHORT_M, BLOCK_N, BLOCK_K, STAGES, HALVES)
         else:
-            _expert_tile(*arguments, PACKING, N, SLOTS, SLICES, BLOCK_M, BLOCK_N, BLOCK_K, STAGES, HALVES)
+            _expert_tile(*arguments, PACKING, ACTIVATION, N, SLOTS, SLICES, BLOCK_M, BLOCK_N, BLOCK_K, STAGES, HALVES)
 
 
 @triton.jit(do_not_specialize=["num_tokens", "steps"])
@@ -150,6 +157,7 @@ def grouped_down(
     values: tl.tensor,
     scales: tl.tensor,
     g_idx: tl.tensor,
+    bias: tl.tensor,
     counts: tl.tensor,
     queues: tl.tensor,
     topk_weights: tl.tensor,
@@ -193,7 +201,10 @@ def grouped_down(
                 acc = accumulate(
                     acc, *tiles[step], values, scales, own_g_idx, rows, first_row, k, PACKING, N, False, True
                 )
-            result = finish_acc(acc, scales, rows, BLOCK_M, PACKING) * pair_weights
+            result = finish_acc(acc, scales, rows, BLOCK_M, PACKING)
+            if bias is not None:
+                result += tl.load(bias + rows).to(tl.float32)[None, :]
+            result *= pair_weights
             outputs = block * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
             tl.store(out + pairs[:, None] * N + outputs, result, valid[:, None])
 

@@ -28,7 +28,13 @@ def _keep_best_groups(ranking: tl.tensor, TOP_GROUPS: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def _select_experts(
-    logits: tl.tensor, bias: tl.tensor, is_padding: tl.tensor, ROUTER: tl.constexpr, SPLIT_K: tl.constexpr
+    logits: tl.tensor,
+    bias: tl.tensor,
+    logit_bias: tl.tensor,
+    expert_scales: tl.tensor,
+    is_padding: tl.tensor,
+    ROUTER: tl.constexpr,
+    SPLIT_K: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """One token's expert ids and routing weights, both [slot_block], from logits [SPLIT_K, ROUTER.width].
 
@@ -39,6 +45,8 @@ def _select_experts(
     exists = (groups < ROUTER.groups) & (members < ROUTER.members)
     experts = groups * ROUTER.members + members
     scores = tl.where(exists, sum_partials(logits + experts, exists, ROUTER.width, SPLIT_K), -_INFINITY)
+    if logit_bias is not None:
+        scores += tl.load(logit_bias + experts, exists, 0)
     if ROUTER.softmax:
         scores = tl.exp(scores - tl.max(scores))
         scores /= tl.sum(scores)
@@ -67,6 +75,8 @@ def _select_experts(
         keys = tl.where(experts == expert, _TAKEN, keys)
     if ROUTER.renormalize:
         weights /= tl.sum(weights) + 1e-20
+    if expert_scales is not None:
+        weights *= tl.load(expert_scales + ids, slots < ROUTER.top_k, 0)
     shared_weight = 1.0
     if ROUTER.shared_gate:
         shared_weight = tl.sigmoid(sum_partials(logits + ROUTER.width - 1, True, ROUTER.width, SPLIT_K))
@@ -79,6 +89,8 @@ def _select_experts(
 def route(
     logits: tl.tensor,
     bias: tl.tensor,
+    logit_bias: tl.tensor,
+    expert_scales: tl.tensor,
     positions: tl.tensor,
     has_positions: tl.tensor,
     topk_ids: tl.tensor,
@@ -96,7 +108,8 @@ def route(
     """
     token = tl.program_id(0)
     is_padding = tl.load(positions + token, has_positions != 0, 0) < 0
-    ids, weights = _select_experts(logits + token * (SPLIT_K * ROUTER.width), bias, is_padding, ROUTER, SPLIT_K)
+    logits += token * (SPLIT_K * ROUTER.width)
+    ids, weights = _select_experts(logits, bias, logit_bias, expert_scales, is_padding, ROUTER, SPLIT_K)
     slots = tl.arange(0, ROUTER.slot_block)
     pairs = token * ROUTER.slots + slots
     tl.store(topk_ids + pairs, ids, slots < ROUTER.slots)

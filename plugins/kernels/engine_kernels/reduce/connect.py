@@ -134,6 +134,7 @@ class Connection:
         weights = ReduceWeights(
             random.norm_weight(spec.hidden_size) if spec.post_norm else None,
             random.norm_weight(spec.hidden_size) if spec.norm else None,
+            random.norm_weight(1) if spec.residual_scale else None,
         )
         residual = random(tokens, spec.hidden_size, dtype=spec.residual_dtype)
         return updates[self.group.rank].to(spec.residual_dtype, copy=True), residual, weights

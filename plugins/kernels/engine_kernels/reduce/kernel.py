@@ -21,6 +21,7 @@ class Reduce(ReduceKernel):
     """Until `connect` has succeeded, it uses only the group's backend."""
 
     name = "reduce"
+    features = ("residual_scale",)
     captures_prefill = True
     connection_type = Connection
 
@@ -62,7 +63,8 @@ class Reduce(ReduceKernel):
             launch(
                 triton_kernels.add_rms_norm,
                 (len(residual), ceil_div(spec.hidden_size, block)),
-                *(self.all_reduce(update, group), update, residual, weights.post_norm, weights.norm, out),
+                *(self.all_reduce(update, group), update, residual),
+                *(weights.post_norm, weights.norm, weights.residual_scale, out),
                 SHAPE=self._shape,
                 BLOCK=block,
                 num_warps=8 if block > _LONG_ROW else 4,

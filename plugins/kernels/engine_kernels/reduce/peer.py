@@ -95,7 +95,8 @@ class PeerAllReduce:
         launch(
             triton_peer.all_reduce_add_rms_norm,
             (self.inbox.programs,),
-            *(update, residual, weights.post_norm, weights.norm, out, self._addresses, self._slots),
+            *(update, residual, weights.post_norm, weights.norm, weights.residual_scale, out),
+            *(self._addresses, self._slots),
             *(tokens, self._rank, int(two_shot), self.polls),
             SHAPE=self._shape,
             INBOX=self.inbox,

@@ -82,6 +82,7 @@ def all_reduce_add_rms_norm(
     residual: tl.tensor,
     post_norm_weight: tl.tensor,
     norm_weight: tl.tensor,
+    residual_scale: tl.tensor,
     out: tl.tensor,
     addresses: tl.tensor,
     slots: tl.tensor,
@@ -141,7 +142,7 @@ def all_reduce_add_rms_norm(
             total = _sum_rows(parts, dtype)
         late = tl.where(late == 0, missing, late)
         row_sum = tl.where(late == 0, total.to(tl.float32), float("nan"))
-        finish_row(row_sum, token, columns, update, residual, post_norm_weight, norm_weight, out, SHAPE)
+        finish_row(row_sum, token, columns, update, residual, post_norm_weight, norm_weight, residual_scale, out, SHAPE)
 
     tl.debug_barrier()  # every wave has read `slots`
     tl.store(slots + program, tl.where(late == 0, (turn + 1) & 1, -1))
