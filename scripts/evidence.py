@@ -89,9 +89,11 @@ def main() -> None:
     status = 0
     with tempfile.TemporaryDirectory() as folder:
         if not arguments.verify and not arguments.reports:
-            arguments.reports = [Path(folder, "report.xml")]
-            flags = ["-m", "matrix", "-o", "junit_family=xunit1", f"--junitxml={arguments.reports[0]}"]
-            status = subprocess.run([sys.executable, "-m", "pytest", *flags], cwd=ROOT, check=False).returncode
+            # Some of the kit's runs are among the default tests.
+            for index, selection in enumerate((["-m", "matrix"], ["tests/kernels/test_kit.py"])):
+                arguments.reports.append(Path(folder, f"{index}.xml"))
+                flags = [*selection, "-o", "junit_family=xunit1", f"--junitxml={arguments.reports[-1]}"]
+                status |= subprocess.run([sys.executable, "-m", "pytest", *flags], cwd=ROOT, check=False).returncode
         for report in arguments.reports:
             (add_card if report.suffix == ".json" else add_outcomes)(record, report)
     page = re.sub(r"(?m)^\| Model \|.*\n(\|.*\n)*", lambda _: table(record), PAGE.read_text())
