@@ -104,7 +104,7 @@ class _PackedIntegers(Encoding):
 
     def _values(self, codes: Tensor) -> Tensor:
         if self.form.kind == "int8":
-            return (codes ^ INT8_OFFSET).view(torch.int8)
+            return (codes ^ INT8_OFFSET).to(torch.int8)
         return codes[:, 0::2] | codes[:, 1::2] << 4
 
     def _scales(self, reader: Reader, part: Stored, dtype: torch.dtype) -> Tensor:
@@ -133,7 +133,9 @@ class PackQuantized(_PackedIntegers):
     def read(self, reader: Reader, weight: Stored, parts: dict[str, Stored], dtype: torch.dtype) -> Matrix:
         rows, columns = weight.ranges
         per_byte = self.per_word // 4
-        values = reader.fetch(parts["values"]).view(torch.uint8)
+        # Not a view as bytes, which PyTorch 2.11 cannot take of many experts at once.
+        words = reader.fetch(parts["values"])
+        values = torch.stack([(words >> shift).to(torch.uint8) for shift in (0, 8, 16, 24)], dim=-1).flatten(-2)
         values = values[:, columns.start % self.per_word // per_byte :][:, : len(columns) // per_byte]
         return Matrix(
             self._values(values) if per_byte == 1 else values,

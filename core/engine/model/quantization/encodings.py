@@ -134,7 +134,10 @@ class RowMajor(Encoding):
             return grid.repeat_interleave(self.form.block_rows, dim=0)[rows.start % self.form.block_rows :][: len(rows)]
 
         scales = reader.fetch(parts["scales"])
-        scales = scales.view(torch.uint8) if kind.scales_dtype == torch.uint8 else scales.float()
+        if kind.scales_dtype != torch.uint8:
+            scales = scales.float()
+        elif scales.dtype != torch.uint8:
+            scales = scales.view(torch.uint8)
         zero_points = by_row(reader.fetch(parts["zeros"])) if self.form.zero_points else None
         extras = {}
         for name, width in kind.extras.items():
