@@ -46,6 +46,8 @@ OVER = {
 
 @functools.cache
 def measured(name):
+    if triton.__version__.startswith("3.6."):
+        pytest.skip("the limits hold from Triton 3.7 on")
     done = run(SCRIPT, name, "--json")
     assert done.returncode == 0, done.stderr
     (card,) = json.loads(done.stdout)

@@ -46,7 +46,7 @@ plugin = TritonPlugin(
     ),
     Tiles(
         matvec=MatvecTile(rows=4, columns=1024, warps=4),
-        packed_matvec=MatvecTile(rows=8, columns=1024, warps=1),
+        packed_matvec=MatvecTile(rows=8, columns=1024, warps=2),  # with one warp, long int4 rows spill
         matmul=(
             MatmulTile(tokens=16, rows=64, depth=64, warps=4, programs_per_unit=4),
             MatmulTile(tokens=32, rows=64, depth=64, warps=4, programs_per_unit=4),
