@@ -76,6 +76,7 @@ def test_only_the_family_asked_for_works_outside_the_checkout(checkout, tmp_path
     shutil.rmtree(checkout)
     engine = environment / "bin/engine"
     listed = json.loads(run(engine, "plugins", "--json", cwd=tmp_path))
-    assert {row["name"]: row["skipped"] for row in listed} == {"reference": None, "models": None, family: None}
+    bundled = ("reference", "models", "drafters", "quantization")
+    assert {row["name"]: row["skipped"] for row in listed} == dict.fromkeys((*bundled, family))
     with serve(tiny, "--device", "cpu", "--skip-tokenizer-init", engine=[engine]) as server:
         assert len(server.greedy([[1, 2]], 3)[0][1]) == 3
