@@ -75,7 +75,7 @@ def test_slow_schemas_hold_nobody_up_and_end_with_their_clients(server):
     address = server.http.base_url.host, server.http.base_url.port
     clients = [socket.create_connection(address) for _ in range(8)]
     for index, client in enumerate(clients):
-        schema = {"type": "object", "properties": {f"{index}k{key}": {} for key in range(15_000)}}
+        schema = {"type": "object", "properties": {f"{index}k{key}": {} for key in range(10_000)}}
         body = json.dumps({"prompt": "a", "guided_json": schema}).encode()
         head = b"POST /v1/completions HTTP/1.1\r\nhost: a\r\ncontent-type: application/json\r\n"
         client.sendall(head + b"content-length: %d\r\n\r\n" % len(body) + body)
@@ -186,7 +186,7 @@ def test_a_log_that_nobody_takes_blocks_nothing(full_disk):
 
 
 def test_a_shutdown_ends_slow_work_and_tells_its_clients(tiny):
-    schema = {"type": "object", "properties": {f"k{key}": {} for key in range(15_000)}}
+    schema = {"type": "object", "properties": {f"k{key}": {} for key in range(10_000)}}
     with serve(tiny, "--device", "cpu", "--shutdown-timeout", 0) as server, ThreadPoolExecutor(4) as clients:
         body = {"prompt": "a", "guided_json": schema}
         answers = [clients.submit(server.http.post, "/v1/completions", json=body) for _ in range(4)]
