@@ -12,7 +12,7 @@ from torch import Tensor
 from engine.utils.errors import EngineError
 
 _BASE_KINDS = ("dense", "fp8", "int4", "mxfp4")
-_E8M0_BIAS = 127
+E8M0_BIAS = 127
 
 
 class WeightFormat(msgspec.Struct, frozen=True):
@@ -155,7 +155,7 @@ class WeightKind(ABC):
 
 def _draw_scales(scales: Tensor, size: float | Tensor, generator: torch.Generator) -> None:
     drawn = torch.empty_like(scales, dtype=torch.float32).uniform_(0.5, 1.5, generator=generator) * size
-    scales.copy_(drawn if scales.is_floating_point() else drawn.log2().round() + _E8M0_BIAS)
+    scales.copy_(drawn if scales.is_floating_point() else drawn.log2().round() + E8M0_BIAS)
 
 
 def _nibbles(values: Tensor) -> Tensor:
@@ -205,7 +205,7 @@ class _Mxfp4(_BaseKind):
         halves = torch.arange(8, device=matrix.values.device) / 2
         sizes = halves.maximum(2 * halves - 2).maximum(4 * halves - 8)  # e2m1: 0, 0.5, 1, 1.5, 2, 3, 4, 6
         table = torch.cat([sizes, -sizes])
-        return table[_nibbles(matrix.values).int()] * (matrix.expand(matrix.scales, form) - _E8M0_BIAS).exp2()
+        return table[_nibbles(matrix.values).int()] * (matrix.expand(matrix.scales, form) - E8M0_BIAS).exp2()
 
 
 # A spec is plain data that names its kind, so each process keeps a table of them. Loading the plugins fills it.

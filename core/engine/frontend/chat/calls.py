@@ -64,13 +64,19 @@ def _write_arguments(form: ToolFormat, arguments: str) -> str:
 
 
 @functools.cache
-def head_patterns(heads: tuple[str, ...], key: str) -> list[re.Pattern[str]]:
+def _head_patterns(heads: tuple[str, ...], key: str) -> list[re.Pattern[str]]:
     """Each matches a spelling of the head, with any whitespace, and captures the name."""
     if not heads:
         return [re.compile(rf'\s*\{{\s*"name"\s*:\s*"({NAME})"\s*,\s*"(?:arguments|{re.escape(key)})"\s*:\s*\{{')]
     holes = {"{name}": f"({NAME})", "{index}": r"\w+"}
     words = (re.split(r"({name}|{index})|\s+", head) for head in heads)
     return [re.compile(r"\s*".join(["", *(holes.get(w) or re.escape(w) for w in head if w), ""])) for head in words]
+
+
+def name_in_head(form: ToolFormat, text: str) -> str | None:
+    """The tool's name, if `text` is exactly one of the format's heads."""
+    matches = (pattern.fullmatch(text) for pattern in _head_patterns(form.heads, ""))
+    return next((match[1] for match in matches if match), None)
 
 
 class CallReader:
@@ -152,7 +158,7 @@ class CallReader:
 
     def _match_head(self) -> bool:
         text = self.text
-        matches = (pattern.fullmatch(text) for pattern in head_patterns(self._form.heads, self._form.arguments_key))
+        matches = (pattern.fullmatch(text) for pattern in _head_patterns(self._form.heads, self._form.arguments_key))
         return any(match and self._announce(match[1]) for match in matches)
 
     def _announce(self, name: str) -> bool:

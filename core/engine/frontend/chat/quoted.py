@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Container
 
-from engine.frontend.chat.calls import LONGEST_HEAD, head_patterns
+from engine.frontend.chat.calls import LONGEST_HEAD, name_in_head
 from engine.frontend.chat.values import ValueType
 from engine.spec.formats import Piece, ToolFormat
 
@@ -50,8 +50,7 @@ class QuotedReader:
         self.text += head
         rest = text[len(head) :]
         if rest.startswith("{"):
-            matches = (pattern.fullmatch(self.text) for pattern in head_patterns(self._form.heads, ""))
-            name = next((match[1] for match in matches if match), None)
+            name = name_in_head(self._form, self.text)
             if name and (self._names is None or name in self._names):
                 self.named = True
                 self._emit(("call", name))

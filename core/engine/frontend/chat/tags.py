@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from engine.frontend.chat.calls import LONGEST_HEAD, head_patterns
+from engine.frontend.chat.calls import LONGEST_HEAD, name_in_head
 from engine.frontend.chat.values import ValueType
 from engine.spec.formats import Piece, ToolFormat
 
@@ -112,8 +112,7 @@ class TagReader:
         self.done = True
 
     def _announce(self, *, has_arguments: bool) -> None:
-        matches = (pattern.fullmatch(self.text) for pattern in head_patterns(self._form.heads, ""))
-        name = next((match[1] for match in matches if match), None)
+        name = name_in_head(self._form, self.text)
         # A word between two markers is more often prose than a call.
         only_a_word = not has_arguments and name == self.text.strip()
         if name and (name in self._functions or not (self._known_only or only_a_word)):

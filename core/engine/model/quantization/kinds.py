@@ -5,10 +5,9 @@ from typing import ClassVar, cast
 import torch
 from torch import Tensor
 
-from engine.spec.weights import Matrix, WeightFormat, WeightKind, weight_kind
+from engine.spec.weights import E8M0_BIAS, Matrix, WeightFormat, WeightKind, weight_kind
 
 INT8_OFFSET = 128
-_E8M0_BIAS = 127
 
 
 class Int8(WeightKind):
@@ -36,12 +35,12 @@ class Mxfp8(WeightKind):
     scales_dtype = torch.uint8
 
     def dequantize(self, matrix: Matrix, form: WeightFormat) -> Tensor:
-        return matrix.values.float() * (matrix.expand(matrix.scales, form) - _E8M0_BIAS).exp2()
+        return matrix.values.float() * (matrix.expand(matrix.scales, form) - E8M0_BIAS).exp2()
 
     def randomize(self, matrix: Matrix, form: WeightFormat, std: float, generator: torch.Generator) -> None:
         scales = torch.empty_like(cast(Tensor, matrix.scales), dtype=torch.float32)
         weight_kind("fp8").randomize(Matrix(matrix.values, scales), form, std, generator)
-        cast(Tensor, matrix.scales).copy_(scales.log2().round() + _E8M0_BIAS)
+        cast(Tensor, matrix.scales).copy_(scales.log2().round() + E8M0_BIAS)
 
 
 class Nvfp4(WeightKind):
@@ -53,7 +52,7 @@ class Nvfp4(WeightKind):
     extras: ClassVar[dict[str, int]] = {"global_scale": 1}
 
     def dequantize(self, matrix: Matrix, form: WeightFormat) -> Tensor:
-        ones = torch.full_like(matrix.values[:, :1], _E8M0_BIAS)
+        ones = torch.full_like(matrix.values[:, :1], E8M0_BIAS)
         codes = weight_kind("mxfp4").dequantize(Matrix(matrix.values, ones), WeightFormat("mxfp4"))
         return codes * (matrix.expand(matrix.scales, form) * matrix.extras["global_scale"])
 
