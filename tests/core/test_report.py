@@ -30,7 +30,7 @@ def assert_measured(report):
     assert {row["name"].split()[0] for row in timed} == {"linear", "moe", "GQA", "MLA", "delta", "sampling"}
     for row in timed:
         floors = row["megabytes"] / peaks["copy_gb_per_second"], row["gigaflops"] / peaks["gemm_tflops"]  # in ms
-        assert row["share"] == pytest.approx(1000 * max(floors) / row["microseconds"], rel=0.2, abs=0.002), row
+        assert row["share"] == pytest.approx(1000 * max(floors) / row["microseconds"], rel=0.003), row
     assert {row["collective"] for row in report["collectives"]["rows"]} == {"all_reduce", "all_gather"}
     assert report["benchmark"]["rows"][0]["results"]["first-token"]["tokens_per_second"] > 0
 

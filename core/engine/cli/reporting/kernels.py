@@ -76,7 +76,7 @@ def measure(placement: Placement, sizes: Sizes, wanted: str = "") -> Iterator[Ro
     plain = torch.float32 if device.type == "cpu" else torch.float16
     dtype = plugin.family.dtypes[0] if plugin and plugin.family else plain
     bandwidth, flops = _copy_bandwidth(device, sizes), _gemm_flops(device, dtype, sizes)
-    yield {"name": "peaks", "copy_gb_per_second": round(bandwidth / 1e9, 1), "gemm_tflops": round(flops / 1e12, 3)}
+    yield {"name": "peaks", "copy_gb_per_second": _rounded(bandwidth / 1e9), "gemm_tflops": _rounded(flops / 1e12)}
     for work in works(sizes, dtype):
         if wanted not in work.name or work.nbytes > placement.target.memory_bytes / 4:
             continue
@@ -90,12 +90,17 @@ def measure(placement: Placement, sizes: Sizes, wanted: str = "") -> Iterator[Ro
         yield {
             "name": work.name,
             "kernel": label,
-            "microseconds": round(seconds * 1e6, 1),
-            "megabytes": round(work.nbytes / 1e6, 3),
-            "gigaflops": round(work.flops / 1e9, 3),
+            "microseconds": _rounded(seconds * 1e6),
+            "megabytes": _rounded(work.nbytes / 1e6),
+            "gigaflops": _rounded(work.flops / 1e9),
             "bound": bound,
-            "share": round(floors[bound] / seconds, 4),
+            "share": _rounded(floors[bound] / seconds),
         }
+
+
+def _rounded(value: float) -> float:
+    """To four significant digits. A fixed number of decimals would leave a small call with one."""
+    return float(f"{value:.4g}")
 
 
 def works(sizes: Sizes, dtype: torch.dtype) -> list[Work]:
