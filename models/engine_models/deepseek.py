@@ -1,4 +1,4 @@
-"""DeepSeek-V3 and R1, and the models with their architecture: Kimi K2 and Mistral Small 4. Text only."""
+"""DeepSeek-V3 and R1, and the models with their architecture: Kimi K2 and Mistral Small 4."""
 
 import math
 from functools import partial
@@ -8,6 +8,7 @@ import msgspec
 
 from engine import EngineError
 from engine.layers import (
+    Architecture,
     Config,
     Context,
     Count,
@@ -156,15 +157,16 @@ def _build(config: Config, context: Context, *, mistral: bool, prefix: str = "",
     )
 
 
-def build_deepseek_v3(config: Config, context: Context) -> Model:
-    return _build(config, context, mistral=False)
-
-
-def build_kimi_k25(config: Config, context: Context) -> Model:
-    vision = ("*vision_tower.*", "*mm_projector.*")
-    return _build(config, context, mistral=False, prefix="language_model.", vision=vision)
+def build_deepseek_v3(config: Config, context: Context, *, prefix: str = "", vision: tuple[str, ...] = ()) -> Model:
+    return _build(config, context, mistral=False, prefix=prefix, vision=vision)
 
 
 def build_mistral4(config: Config, context: Context, *, prefix: str = "", vision: tuple[str, ...] = ()) -> Model:
     """Mistral Small 4. Its softmax scale has no mscale², as in Mistral's params.json and unlike in transformers."""
     return _build(config, context, mistral=True, prefix=prefix, vision=vision)
+
+
+ARCHITECTURES = [
+    Architecture("DeepseekV3ForCausalLM", build_deepseek_v3),
+    Architecture("Mistral4ForCausalLM", build_mistral4),
+]

@@ -28,3 +28,4 @@ _SOURCE = r"""
 {%- endfor %}"""
 
 DEEPSEEK_V3 = FallbackTemplate(tool_format="deepseek_v3", source=_SOURCE)
+FALLBACK_TEMPLATES = [DEEPSEEK_V3]

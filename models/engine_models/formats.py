@@ -138,3 +138,4 @@ REASONING = [
         off={"reasoning_effort": "none"},
     ),
 ]
+FORMATS = [*REASONING, *TOOLS]

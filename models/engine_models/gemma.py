@@ -10,6 +10,7 @@ from torch import Tensor
 from engine import EngineError
 from engine.layers import (
     Activation,
+    Architecture,
     AttentionNames,
     Batch,
     Config,
@@ -230,3 +231,11 @@ def build_gemma4(config: Config, context: Context) -> Model:
         return sublayer
 
     return gemma.decoder(context, attention, feed_forward, norm_offset=0)
+
+
+ARCHITECTURES = [
+    Architecture("Gemma3ForCausalLM", build_gemma3),
+    Architecture("Gemma3ForConditionalGeneration", build_gemma3),
+    Architecture("Gemma4ForCausalLM", build_gemma4),
+    Architecture("Gemma4ForConditionalGeneration", build_gemma4),
+]

@@ -5,7 +5,7 @@ GLM-4.7-Flash has DeepSeek-V3's latent attention too.
 
 from functools import partial
 
-from engine.layers import Config, Context, Decoder, Model, RmsNorm, Rope, Sublayer
+from engine.layers import Architecture, Config, Context, Decoder, Model, RmsNorm, Rope, Sublayer
 from engine_models.deepseek import DeepseekMoeConfig, build_deepseek_v3
 
 _DEFAULTS = {"rms_norm_eps": 1e-5, "n_shared_experts": 1, "first_k_dense_replace": 1}
@@ -38,3 +38,9 @@ def build_glm4_moe(config: Config, context: Context) -> Model:
 
 def build_glm4_moe_lite(config: Config, context: Context) -> Model:
     return build_deepseek_v3(config.with_defaults(**_DEFAULTS, routed_scaling_factor=1.8), context)
+
+
+ARCHITECTURES = [
+    Architecture("Glm4MoeForCausalLM", build_glm4_moe),
+    Architecture("Glm4MoeLiteForCausalLM", build_glm4_moe_lite),
+]

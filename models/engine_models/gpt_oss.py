@@ -9,6 +9,7 @@ from torch import Tensor
 
 from engine.layers import (
     Activation,
+    Architecture,
     Config,
     Context,
     Decoder,
@@ -136,3 +137,7 @@ def build_gpt_oss(config: Config, context: Context) -> Model:
         )
 
     return Decoder(context, gpt, attention, experts, max_length=rope.max_length)
+
+
+ARCHITECTURES = [Architecture("GptOssForCausalLM", build_gpt_oss)]
+WEIGHT_FORMATS = [MXFP4]

@@ -5,7 +5,20 @@ from typing import Annotated, Literal
 import msgspec
 
 from engine import EngineError
-from engine.layers import Config, Context, Count, Decoder, DecoderConfig, MlpNames, Model, RmsNorm, Rope, Size, Sublayer
+from engine.layers import (
+    Architecture,
+    Config,
+    Context,
+    Count,
+    Decoder,
+    DecoderConfig,
+    MlpNames,
+    Model,
+    RmsNorm,
+    Rope,
+    Size,
+    Sublayer,
+)
 
 _Multiplier = Annotated[float, msgspec.Meta(gt=0)]
 _MLP = MlpNames(gate_up_proj="input_linear", down_proj="output_linear")
@@ -51,3 +64,6 @@ def build_granite(config: Config, context: Context) -> Model:
         embedding_scale=granite.embedding_multiplier / multiplier,
         logits_scale=1 / granite.logits_scaling,
     )
+
+
+ARCHITECTURES = [Architecture("GraniteMoeHybridForCausalLM", build_granite)]

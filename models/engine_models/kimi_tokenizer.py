@@ -86,3 +86,4 @@ def _content(token: str | dict[str, Any]) -> str:
 
 
 KIMI = TokenizerFormat(name="kimi", file="tiktoken.model", matches=_is_kimi, build=_build)
+TOKENIZERS = [KIMI]

@@ -1,7 +1,7 @@
 """Llama 2 and 3, and the many models that share their architecture."""
 
 from engine import EngineError
-from engine.layers import Config, Context, Count, Decoder, DecoderConfig, Model, RmsNorm, Rope, Sublayer
+from engine.layers import Architecture, Config, Context, Count, Decoder, DecoderConfig, Model, RmsNorm, Rope, Sublayer
 
 
 class LlamaConfig(DecoderConfig, kw_only=True):
@@ -27,3 +27,6 @@ def build_llama(config: Config, context: Context) -> Model:
         return llama.mlp(context, f"{block}.mlp", norm)
 
     return Decoder(context, llama, attention, mlp, max_length=rope.max_length)
+
+
+ARCHITECTURES = [Architecture("LlamaForCausalLM", build_llama)]

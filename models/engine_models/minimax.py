@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from engine.layers import (
+    Architecture,
     Batch,
     Config,
     Context,
@@ -105,3 +106,6 @@ def build_minimax_m2(config: Config, context: Context) -> Model:
 
     mtp = tuple(f"model.layers.{minimax.num_hidden_layers + index}.*" for index in range(minimax.num_mtp_modules))
     return Decoder(context, minimax, attention, experts, max_length=rope.max_length, skipped=mtp)
+
+
+ARCHITECTURES = [Architecture("MiniMaxM2ForCausalLM", build_minimax_m2)]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from engine import EngineError
 from engine.layers import (
+    Architecture,
     Batch,
     Config,
     Context,
@@ -99,3 +100,11 @@ def build_mistral3(config: Config, context: Context) -> Model:
         )
     vision = ("*vision_tower.*", "*multi_modal_projector.*")
     return builders[text](config, context, prefix="language_model.", vision=vision)
+
+
+ARCHITECTURES = [
+    Architecture("MistralForCausalLM", build_mistral),
+    Architecture("MinistralForCausalLM", build_mistral),
+    Architecture("Mistral3ForConditionalGeneration", build_mistral3),
+    Architecture("Ministral3ForCausalLM", build_ministral3),
+]

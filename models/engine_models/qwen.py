@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from engine.layers import Config, Context, Count, Decoder, DecoderConfig, Model, RmsNorm, Rope, Sublayer
+from engine.layers import Architecture, Config, Context, Count, Decoder, DecoderConfig, Model, RmsNorm, Rope, Sublayer
 
 
 class QwenConfig(DecoderConfig, kw_only=True):
@@ -42,3 +42,9 @@ def build_qwen2(config: Config, context: Context) -> Model:
 
 def build_qwen3(config: Config, context: Context) -> Model:
     return _build(config.with_defaults(head_dim=128), context, head_norm=True)
+
+
+ARCHITECTURES = [
+    Architecture("Qwen2ForCausalLM", build_qwen2),
+    Architecture("Qwen3ForCausalLM", build_qwen3),
+]

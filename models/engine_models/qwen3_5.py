@@ -5,7 +5,7 @@ For text, the three positions of M-RoPE are equal, which makes it plain RoPE.
 
 from typing import Literal
 
-from engine.layers import Config, Context, DecoderNames, GatedDeltaNetNames, Model, Rope
+from engine.layers import Architecture, Config, Context, DecoderNames, GatedDeltaNetNames, Model, Rope
 from engine_models.qwen_moe import QwenNextConfig, build_hybrid
 
 _TEXT = "model.language_model"
@@ -36,3 +36,11 @@ def build_qwen3_5_moe(config: Config, context: Context) -> Model:
     # Every block has experts, and their weights are always renormalised.
     fixed = {"intermediate_size": 1, "mlp_only_layers": [], "decoder_sparse_step": 1, "norm_topk_prob": True}
     return _build(Config(config.values | fixed), context)
+
+
+ARCHITECTURES = [
+    Architecture("Qwen3_5ForConditionalGeneration", build_qwen3_5),
+    Architecture("Qwen3_5ForCausalLM", build_qwen3_5),
+    Architecture("Qwen3_5MoeForConditionalGeneration", build_qwen3_5_moe),
+    Architecture("Qwen3_5MoeForCausalLM", build_qwen3_5_moe),
+]

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Literal
 
 from engine.layers import (
+    Architecture,
     Config,
     Context,
     Count,
@@ -131,3 +132,9 @@ def build_qwen3_next(config: Config, context: Context) -> Model:
     config = _with_defaults(config, partial_rotary_factor=0.25, head_dim=256, norm_topk_prob=True)
     qwen = config.read(QwenNextConfig)
     return build_hybrid(qwen, Rope(config, qwen.head_size), context, DecoderNames(), GatedDeltaNetNames())
+
+
+ARCHITECTURES = [
+    Architecture("Qwen3MoeForCausalLM", build_qwen3_moe),
+    Architecture("Qwen3NextForCausalLM", build_qwen3_next),
+]

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from engine.layers import Config, Context, Decoder, DecoderConfig, Model, RmsNorm, Rope, Size, Sublayer
+from engine.layers import Architecture, Config, Context, Decoder, DecoderConfig, Model, RmsNorm, Rope, Size, Sublayer
 
 
 class SmolLM3Config(DecoderConfig, kw_only=True):
@@ -39,3 +39,6 @@ def build_smollm3(config: Config, context: Context) -> Model:
         return smollm.mlp(context, f"{block}.mlp", norm)
 
     return Decoder(context, smollm, attention, mlp, max_length=rope.max_length)
+
+
+ARCHITECTURES = [Architecture("SmolLM3ForCausalLM", build_smollm3)]

@@ -39,7 +39,7 @@ def read(command):
             --mm-encoder-tp-mode data --max-model-len 262144 --gpu-memory-utilization 0.6 --port 8003 --host 0.0.0.0
             --tool-call-parser kimi_k2 --enable-auto-tool-choice --reasoning-parser kimi_k2 --kv-cache-dtype fp8""",
             {"served_model_name": ["kimi"], "port": 8003, "kv_cache_dtype": "fp8", "reasoning_parser": "kimi_k2"},
-            {"--trust-remote-code", "--mm-encoder-tp-mode"},
+            {"--trust-remote-code"},
         ),
         (
             """serve Qwen/Qwen3-8B --gpu-memory-utilization 0.9 --max-model-len 32768 --port 8000 --max-num-seqs 16
@@ -167,7 +167,8 @@ def test_a_config_file_equals_its_flags_and_loses_to_them(tmp_path, encoding, ne
     (path := tmp_path / "serve.yaml").write_text(CONFIG, encoding, newline=newline)
     assert read(f"serve --config {path} -tp 4") == read(
         """serve org/name --max-model-len 32768 -tp 4 --port 9000 --api-key 0123 --revision 1e10
-        --no-enable-prefix-caching --served-model-name a 7 --hf-overrides.rope_theta 1000000"""
+        --no-enable-prefix-caching --served-model-name a 7 --hf-overrides.rope_theta 1000000
+        --limit-mm-per-prompt.image 0"""
     )
     assert read(f"serve other --config {path}")[0].model == "other"
 

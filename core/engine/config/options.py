@@ -79,6 +79,16 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     ] = {}
     spec_method: Annotated[str | None, _help("Short for its method.")] = None
     spec_tokens: Annotated[Count | None, _help("Short for its num_speculative_tokens.")] = None
+    language_model_only: Annotated[bool, _help("Load no vision tower, and serve only text.")] = False
+    limit_mm_per_prompt: Annotated[
+        dict[str, Any], _help('Most pictures in a request, as JSON such as {"image": 4}. 0 loads no vision tower.')
+    ] = {}
+    mm_processor_kwargs: Annotated[
+        dict[str, Any], _help('JSON of settings for the image processor, such as {"max_pixels": 1048576}.')
+    ] = {}
+    mm_encoder_tp_mode: Annotated[
+        Literal["weights", "data"], _help("Ranks share the vision tower's weights, or each encodes whole pictures.")
+    ] = "weights"
     tensor_parallel_size: Annotated[Count, _help("GPUs that share each layer.")] = 1
     pipeline_parallel_size: Annotated[Count, _help("Groups of GPUs that each take a run of the layers.")] = 1
     data_parallel_size: Annotated[Count, _help("Copies of the model behind the one port.")] = 1

@@ -22,6 +22,7 @@ from engine.model.layers.parallel import Parallel
 from engine.model.layers.reduce import Reduce
 from engine.model.layers.rope import Rope
 from engine.model.layers.sublayer import Sublayer
+from engine.model.layers.tower import Tower
 from engine.model.quantization.source import MatrixSource
 from engine.spec.activation import Activation
 from engine.spec.architecture import Architecture
@@ -30,6 +31,7 @@ from engine.spec.cache_group import CacheGroup
 from engine.spec.mla import QueryGrowth
 from engine.spec.moe import Routing
 from engine.spec.step_inputs import StepInput
+from engine.spec.vision import ImageProcessor, ProcessedImage, Vision
 
 __all__ = [
     "Activation",
@@ -50,6 +52,7 @@ __all__ = [
     "GatedDeltaNetNames",
     "GatedMlp",
     "Head",
+    "ImageProcessor",
     "LatentAttention",
     "LatentAttentionNames",
     "Layer",
@@ -62,6 +65,7 @@ __all__ = [
     "Parallel",
     "Predictor",
     "PredictorNames",
+    "ProcessedImage",
     "QueryGrowth",
     "Reader",
     "Reduce",
@@ -74,5 +78,7 @@ __all__ = [
     "StepInput",
     "Stored",
     "Sublayer",
+    "Tower",
+    "Vision",
     "head_rows",
 ]

@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from engine.scheduler.image import PromptImage
 from engine.scheduler.step import Logprobs, Sampling
 
 FinishReason = Literal["stop", "length", "error"]
@@ -27,6 +28,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     """Whether the leader masks its logits even without a grammar."""
     reasoning_ends: frozenset[int] = frozenset()
     """The tokens that end reasoning. If there are any, the grammar applies only after the first of them."""
+    images: list[PromptImage] = []
+    """In the order of the prompt."""
 
 
 class FirstToken(msgspec.Struct, frozen=True, array_like=True):

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from engine.spec.vision import Vision
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -15,3 +17,5 @@ class Architecture:
     """Takes a `Config` and a `Context`, and returns a `Model`. All three are in `engine.layers`."""
     example: Mapping[str, Any] | None = field(default=None, compare=False)
     """A small config.json. The conformance kit builds it, and tries the plugin's kernels on its operations."""
+    vision: Vision | None = None
+    """Its image processor and vision tower, if it has them."""

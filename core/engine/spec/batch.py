@@ -114,6 +114,8 @@ class Batch(metaclass=_TakesAliases):
     """Each paged cache group's tables, if the model has more than one such group."""
     inputs: Mapping[str, Tensor] = field(default_factory=dict)
     """The step inputs that the model's layers declared, by name."""
+    token_ids: Tensor | None = None
+    """[tokens], for a layer that looks tokens up. The engine sets it on every pipeline stage, but not for a drafter."""
     _memo: dict[object, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     slots = _alias("slots")
@@ -152,6 +154,7 @@ class Batch(metaclass=_TakesAliases):
                 cu_seqlens_q=self.cu_seqlens_q[: first + 1],
                 spans=self.spans[:first],
                 inputs={},
+                token_ids=None,
             )
             # Copies, because a slice would lose the alignment.
             prefill = replace(
@@ -163,6 +166,7 @@ class Batch(metaclass=_TakesAliases):
                 num_decodes=0,
                 spans=self.spans[first:],
                 inputs={},
+                token_ids=None,
             )
             self._memo["split"] = decode, prefill
         parts: tuple[Batch, Batch] = self._memo["split"]

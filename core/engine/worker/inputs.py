@@ -68,6 +68,7 @@ class Inputs:
             num_decodes=self.num_decodes,
             spans=tuple(map(Span._make, self.spans)),
             drafts=self.drafts,
+            token_ids=self.token_ids,
             accepted=buffers["accepted"] if self.drafts else None,
             counts=buffers["counts"] if self.bucket and self.bucket.phase == "prefill" else None,
         )

@@ -127,6 +127,10 @@ class Ready(msgspec.Struct, tag=True):
     stats: Stats
     loaded: Loaded | None = None
     """None for dummy weights."""
+    why_no_images: str | None = "this model has no vision tower"
+    """None if it takes images."""
+    max_image_features: int = 0
+    """The most that one picture may have."""
 
 
 class Failed(msgspec.Struct, tag=True):

@@ -251,10 +251,10 @@ class ModelRunner:
 
     def _embed(self, inputs: Inputs) -> Tensor:
         """The hidden states that this stage starts from."""
-        if not self.plan.parallel.first_stage:
-            return self._received[: inputs.num_tokens].clone()
         if not inputs.drafts:  # a verify step has them already, with its draft tokens
             inputs.look_up_tokens()
+        if not self.plan.parallel.first_stage:
+            return self._received[: inputs.num_tokens].clone()
         return self.plan.model.embedding(inputs.token_ids)
 
     def _prompt_logprobs(self, step: Step, hidden_states: Tensor) -> list[logprobs.Report]:

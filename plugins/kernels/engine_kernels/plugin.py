@@ -1,10 +1,12 @@
 """The hooks of a family that runs the shared kernels."""
 
+import importlib.util
 from typing import Any
 
 import torch
 
 from engine.plugin import (
+    Answer,
     CacheSpec,
     DeltaRuleSpec,
     Family,
@@ -101,17 +103,28 @@ class TritonPlugin:
 
         return Reduce(spec) if isinstance(spec, ReduceSpec) else None
 
+    @hookimpl(specname="engine_kernel")
+    def engine_kernel_for_models(self, target: Target, spec: Spec, layout: KVLayout | None) -> Answer[Kernel[Any]]:
+        """Kernels for `engine_ops`. Those for its module `x` come from `offer` in `engine_kernels.x.kernel`."""
+        package, _, inner = type(spec).__module__.partition(".")
+        own = f"engine_kernels.{inner.partition('.')[0]}"
+        if package != "engine_ops" or not importlib.util.find_spec(own):
+            return None
+        answer: Answer[Kernel[Any]] = importlib.import_module(f"{own}.kernel").offer(spec, layout, self._chip(target))
+        return answer
+
     @hookimpl
     def engine_fallback_kernel(self, target: Target, spec: Spec, layout: KVLayout | None) -> Kernel[Any] | None:
         """The shared kernel with portable tiles, without what a subclass puts in its place."""
         portable = TritonPlugin(self.family, portable_tiles(self.tiles))
-        kernel: Kernel[Any] | Refusal | None
+        kernel: Answer[Kernel[Any]]
         if isinstance(spec, LinearSpec):
             kernel = portable.engine_quantization(target, spec)
         elif isinstance(spec, MoeSpec):
             kernel = portable.engine_moe(target, spec)
         else:
             kernel = portable.engine_attention(target, spec, layout)
+            kernel = kernel or portable.engine_kernel_for_models(target, spec, layout)
         if not isinstance(kernel, Kernel):
             return None
         kernel.name = f"portable {kernel.name}"
