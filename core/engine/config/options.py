@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta
 
+from engine.config.media import check_media_options, image_limit
 from engine.config.speculative import Speculation, note_unused, read_speculation
 from engine.config.vllm_flags import UNSUPPORTED, flag, note, without_unsupported
 from engine.utils.errors import EngineError
@@ -81,7 +82,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     spec_tokens: Annotated[Count | None, _help("Short for its num_speculative_tokens.")] = None
     language_model_only: Annotated[bool, _help("Load no vision tower, and serve only text.")] = False
     limit_mm_per_prompt: Annotated[
-        dict[str, Any], _help('Most pictures in a request, as JSON such as {"image": 4}. 0 loads no vision tower.')
+        dict[str, Any],
+        _help('Most pictures in a request, as JSON such as {"image": 4}. 0 loads no vision tower. Default: 999.'),
     ] = {}
     mm_processor_kwargs: Annotated[
         dict[str, Any], _help('JSON of settings for the image processor, such as {"max_pixels": 1048576}.')
@@ -89,6 +91,19 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     mm_encoder_tp_mode: Annotated[
         Literal["weights", "data"], _help("Ranks share the vision tower's weights, or each encodes whole pictures.")
     ] = "weights"
+    mm_processor_cache_gb: Annotated[
+        Annotated[float, Meta(ge=0, le=2**20)], _help("GiB of host memory for pictures that were already resized.")
+    ] = 1
+    media_io_kwargs: Annotated[
+        dict[str, Any],
+        _help('What shows through a transparent picture, as {"image": {"rgba_background_color": [0, 0, 0]}}.'),
+    ] = {}
+    allowed_media_domains: Annotated[
+        list[str], _help("Hosts from which a request's pictures may be fetched. Default: none.")
+    ] = []
+    allowed_local_media_path: Annotated[
+        str | None, _help("A folder whose pictures a request may name with a file: URL. Default: none.")
+    ] = None
     tensor_parallel_size: Annotated[Count, _help("GPUs that share each layer.")] = 1
     pipeline_parallel_size: Annotated[Count, _help("Groups of GPUs that each take a run of the layers.")] = 1
     data_parallel_size: Annotated[Count, _help("Copies of the model behind the one port.")] = 1
@@ -126,6 +141,11 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     ] = False
     tool_call_parser: Annotated[str | None, _help("The format of tool calls. Default: the model's.")] = None
     reasoning_parser: Annotated[str | None, _help("The format of reasoning. Default: the model's.")] = None
+
+    @property
+    def max_images(self) -> int:
+        """The most pictures in a request. With 0, no vision tower is loaded."""
+        return 0 if self.language_model_only else image_limit(self.limit_mm_per_prompt)
 
     @property
     def speculation(self) -> Speculation | None:
@@ -248,6 +268,7 @@ def parse_options(values: dict[str, Any]) -> Options:
         raise EngineError("tokenizer names a tokenizer, and skip_tokenizer_init asks for none. Give one.")
     if options.speculation:
         note_unused(options.speculative_config)
+    check_media_options(options.limit_mm_per_prompt, options.media_io_kwargs)
     return options
 
 
