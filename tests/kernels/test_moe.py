@@ -91,6 +91,13 @@ def test_a_few_tokens_cut_rows_into_slices(form):
     compare(kernel, 4)
 
 
+@pytest.mark.parametrize(("hashed", "features"), [(False, {}), (True, {"shared": True}), (True, {"held": (1, 2)})])
+def test_softplus_scores_and_hash_routing(hashed, features):
+    routing = Routing(top_k=3, scoring="sqrtsoftplus", bias=not hashed, hashed=hashed, scale=1.5)
+    for tokens in (1, 5):  # with so few experts, the table names some twice
+        compare(make("cdna3", experts=4, routing=routing, **features), tokens)
+
+
 def test_a_router_with_split_k():
     kernel = make("cdna3", hidden=1024, inner=16, experts=3, routing=Routing(top_k=2), shared=True, shared_gate=True)
     assert "split_k=2" in kernel.describe()

@@ -18,7 +18,7 @@ class Routing(msgspec.Struct, frozen=True, kw_only=True):
 
     last_base_field: ClassVar[str] = "scale"
     top_k: int
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
     bias: bool = False
     """A bias is added to the scores for choosing experts, but not for weighting them."""
     groups: int = 1
@@ -30,6 +30,14 @@ class Routing(msgspec.Struct, frozen=True, kw_only=True):
     """A feature: the router is a linear layer with a bias, which is added before the scoring."""
     expert_scales: bool = False
     """A feature: each chosen expert's weight is multiplied, last, by a scale of that expert's own."""
+    hashed: bool = False
+    """A feature: hash routing. A table gives each token id its experts, and the scores only weight them."""
+    new_scoring: str = ""
+    """A feature, which is set for you: `scoring`, unless that is softmax or sigmoid."""
+
+    def __post_init__(self) -> None:
+        known_to_all = self.scoring in ("softmax", "sigmoid")
+        msgspec.structs.force_setattr(self, "new_scoring", "" if known_to_all else self.scoring)
 
 
 class MoeSpec(Spec, frozen=True, kw_only=True):
@@ -74,7 +82,8 @@ class MoeSpec(Spec, frozen=True, kw_only=True):
     def describe(self) -> str:
         stored = dtype_name(self.dtype) if self.down_format == DENSE else self.down_format.describe()
         shared = " and one shared" if self.shared else f", {len(self.own)} of them here" if self.held else ""
-        return f"{self.routing.top_k} of {self.experts} experts{shared}, {self.expert_size} wide, {stored}"
+        hashed = " hashed" if self.routing.hashed else ""
+        return f"{self.routing.top_k} of {self.experts}{hashed} experts{shared}, {self.expert_size} wide, {stored}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,10 +108,15 @@ class MoeWeights:
     """[own experts, 2 × expert_size], in `dtype`."""
     down_bias: Tensor | None = None
     """[own experts, hidden_size], in `dtype`."""
+    token_experts: Tensor | None = None
+    """[vocabulary, top_k] in int32, for `Routing.hashed`. A row may name an expert twice."""
 
 
 class MoeKernel(Kernel[MoeSpec], ABC):
-    """The router and the experts of one layer."""
+    """The router and the experts of one layer.
+
+    For `Routing.hashed`, `__call__` also gets the keyword `token_ids`: [tokens] in int32.
+    """
 
     skips_padding: bool = False
     """Whether `__call__` takes the keyword `positions`: None, or [tokens] in int32, negative for padding tokens.

@@ -1,6 +1,7 @@
 """A linear layer, whose weight may be several of the checkpoint's, concatenated."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import groupby
 
 import msgspec
@@ -110,11 +111,26 @@ class Linear(Layer):
 
 
 class Projection:
-    """Several weights on the normalised residual: one GEMM, or one for each run that is quantized alike."""
+    """Several weights on one normalised input: one GEMM, or one for each run that is quantized alike.
 
-    def __init__(self, context: Context, weights: Sequence[Stored], norm: RmsNorm, *, bias: bool = False) -> None:
-        runs = groupby(weights, context.quantization.encoding)
-        self._linears = [Linear(context, list(run), bias=bias, norm=norm) for _, run in runs]
+    The keywords are `Linear`'s.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        weights: Sequence[Stored],
+        norm: RmsNorm,
+        *,
+        bias: bool = False,
+        reads_residual: bool = True,
+        usually_dense: bool = False,
+    ) -> None:
+        runs = groupby(weights, partial(context.quantization.encoding, usually_dense=usually_dense))
+        self._linears = [
+            Linear(context, list(run), bias=bias, norm=norm, reads_residual=reads_residual, usually_dense=usually_dense)
+            for _, run in runs
+        ]
 
     def release_norm(self) -> RmsNorm | None:
         norms = [linear.release_norm() for linear in self._linears]

@@ -32,6 +32,8 @@ class MoeNames:
     """The parts of each expert. Stacked experts use `gate_up_proj`, by default under that name, and `down_proj`."""
     expert_scales: str = "gate.expert_scales"
     """A tensor's name, for `Routing.expert_scales`."""
+    token_experts: str = "gate.tid2eid"
+    """A tensor's name, for `Routing.hashed`."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Moe(Layer, Sublayer):
     [experts, rows, columns] in the checkpoint, and not a module each. The checkpoint's tensors overrule `stacked`.
     With `expert_bias`, each stack has one of biases beside it, under its name plus `_bias`.
     With `router_norm`, the router reads that norm of the residual, which must have `norm`'s epsilon.
+    Hash routing needs the `vocab_size`, and a batch with the `token_ids` of all the tokens that it is given.
     """
 
     spec: MoeSpec
@@ -72,7 +75,10 @@ class Moe(Layer, Sublayer):
         activation: Activation = SWIGLU,
         expert_bias: bool = False,
         router_norm: RmsNorm | None = None,
+        vocab_size: int = 0,
     ) -> None:
+        if routing.hashed and not vocab_size:
+            raise ValueError("hash routing needs the vocab_size")
         if shared and (expert_bias or router_norm):
             raise ValueError("a shared expert goes with neither expert_bias nor router_norm")
         _check(routing, experts)
@@ -94,6 +100,8 @@ class Moe(Layer, Sublayer):
         self._logit_bias = [Stored(f"{name}.{names.router}.bias", (experts,))] if routing.logit_bias else []
         self._scales = [Stored(f"{name}.{names.expert_scales}", (experts,))] if routing.expert_scales else []
         self._router_norm = router_norm
+        self._table = Stored(f"{name}.{names.token_experts}", (vocab_size, routing.top_k), kinds=("I64", "I32"))
+        self.reads_tokens = routing.hashed
         self._expert_biases = []
         if expert_bias:
             self._expert_biases = [Stored(f"{each.name}_bias", each.shape[:2], held, each.rows) for each in as_stack]
@@ -132,6 +140,8 @@ class Moe(Layer, Sublayer):
             router_norm=router_norm is not None,
         )
         plain = [*self._router, *self._bias, *self._logit_bias, *self._scales, *self._expert_biases]
+        if routing.hashed:
+            plain.append(self._table)
         if router_norm:
             plain.append(router_norm.stored(hidden_size))
         if not self._unfused:  # which would declare the norm itself
@@ -157,17 +167,37 @@ class Moe(Layer, Sublayer):
             self._router_norm.read(reader, self.spec.hidden_size) if self._router_norm else None,
             gate_up_bias,
             down_bias,
+            self._read_table(reader) if self.spec.routing.hashed else None,
         )
         self._kernel: Any = kernel
         self._packed = kernel.pack(weights)
 
+    def _read_table(self, reader: Reader) -> Tensor:
+        experts = self.spec.experts
+        if reader.invents:
+            return (
+                torch.arange(self._table.count, dtype=torch.int32, device=reader.device).view(self._table.shape)
+                % experts
+            )
+        table = reader.fetch(self._table)
+        if table.min() < 0 or table.max() >= experts:
+            raise EngineError(
+                f"{self._table.name} names an expert that is not one of config.json's {experts}. "
+                "Check that config.json belongs to these weights."
+            )
+        return table.int()
+
     def add_update(self, hidden_states: Tensor, batch: Batch | None, out: Tensor) -> None:
         # Before the routed experts, which overwrite `hidden_states` when it is `out`.
         shared = self._unfused.activations(hidden_states) if self._unfused else None
+        by_token: dict[str, Tensor | None] = {}
         if self._kernel.skips_padding:
-            self._kernel(hidden_states, self._packed, out, positions=batch.positions if batch else None)
-        else:
-            self._kernel(hidden_states, self._packed, out)
+            by_token["positions"] = batch.positions if batch else None
+        if self.reads_tokens:
+            if batch is None or batch.token_ids is None:
+                raise ValueError("hash routing needs a batch with token_ids")
+            by_token["token_ids"] = batch.token_ids
+        self._kernel(hidden_states, self._packed, out, **by_token)
         if self._unfused and shared is not None:
             self._unfused.down_proj.accumulate(shared, out)
 

@@ -16,6 +16,7 @@ from engine.spec.moe import MoeKernel, MoeSpec, MoeWeights, Routing
 from engine.spec.op import Case, Op
 
 _ROUTER_JITTER = 0.02  # several times what rounding can do to a router's logit
+_VOCABULARY = 4096  # for hash routing
 
 
 class MoeOp(Op[MoeSpec]):
@@ -31,9 +32,10 @@ class MoeOp(Op[MoeSpec]):
         weights = moe_weights(kernel.spec, random)
         x = _inputs(kernel, weights, tokens, random)
         packed = kernel.pack(weights)
+        ids = _token_ids(kernel.spec, tokens, random)
 
         def call() -> Tensor:
-            kernel(x, packed, x)
+            kernel(x, packed, x, **ids)
             return x
 
         return call
@@ -44,20 +46,21 @@ class MoeOp(Op[MoeSpec]):
         weights = moe_weights(spec, random)
         x = _inputs(kernel, weights, tokens, random)
         expected = x.clone()
-        Moe(spec)(expected, weights, expected)
+        ids = _token_ids(spec, tokens, random)
+        Moe(spec)(expected, weights, expected, **ids)
         packed = kernel.pack(weights)
         allowed = max(FP8_ERROR * kernel.rounds_inputs, kernel.tolerance)
 
         def whole() -> None:
             got = x.clone()
-            kernel(got, packed, got)
+            kernel(got, packed, got, **ids)
             require_close("result", got, expected, spec.dtype, allowed)
 
         def padded() -> None:
             positions = torch.arange(tokens, dtype=torch.int32, device=device)
             positions[1::3] = -1
             got = x.clone()
-            kernel(got, packed, got, positions=positions)
+            kernel(got, packed, got, positions=positions, **ids)
             wanted = torch.where(positions[:, None] < 0, x, expected)
             require_close("result with padding", got, wanted, spec.dtype, allowed)
 
@@ -70,7 +73,9 @@ class MoeOp(Op[MoeSpec]):
         packed = kernel.pack(weights)
         make = partial(random, tokens, spec.hidden_size, dtype=spec.residual_dtype)
         out = make()
-        return [partial(kernel, make(), packed, out) for _ in range(count_copies(read))]  # each picks other experts
+        # Each call picks other experts.
+        copies = range(count_copies(read))
+        return [partial(kernel, make(), packed, out, **_token_ids(spec, tokens, random)) for _ in copies]
 
     def share_read(self, spec: MoeSpec) -> float:
         return (spec.routing.top_k + spec.shared) / (spec.experts + spec.shared)
@@ -94,6 +99,8 @@ class MoeOp(Op[MoeSpec]):
             expert_bias=True,
             router_norm=True,
         )
+        hashed = Routing(top_k=2, scoring="sqrtsoftplus", hashed=True)
+        yield case("hash routing", hidden_size=72, expert_size=24, routing=hashed)
         for name in ("block FP8", "int4", "MXFP4 for narrow inputs"):
             yield case(name, gate_up_format=FORMATS[name], down_format=FORMATS[name])
 
@@ -111,7 +118,17 @@ def moe_weights(spec: MoeSpec, random: Random) -> MoeWeights:
         random.norm_weight(hidden) if spec.router_norm else None,
         random(held, 2 * inner, dtype=spec.dtype, spread=0.5) if spec.expert_bias else None,
         random(held, hidden, dtype=spec.dtype, spread=0.5) if spec.expert_bias else None,
+        _integers(random, spec.experts, _VOCABULARY, spec.routing.top_k) if spec.routing.hashed else None,
     )
+
+
+def _integers(random: Random, end: int, *shape: int) -> Tensor:
+    return torch.randint(end, shape, dtype=torch.int32, device=random.device, generator=random.generator)
+
+
+def _token_ids(spec: MoeSpec, tokens: int, random: Random) -> dict[str, Tensor]:
+    """The keyword that hash routing adds to a call."""
+    return {"token_ids": _integers(random, _VOCABULARY, tokens)} if spec.routing.hashed else {}
 
 
 def _inputs(kernel: MoeKernel, weights: MoeWeights, tokens: int, random: Random) -> Tensor:

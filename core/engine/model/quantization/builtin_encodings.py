@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.model.checkpoint.stored import Reader, Stored
+from engine.model.checkpoint.stored import FLOATS, Reader, Stored
 from engine.model.quantization.encodings import Encoding, RowMajor, covering, sibling
 from engine.model.quantization.kinds import INT8_OFFSET
 from engine.spec.weights import Matrix, WeightFormat
@@ -23,7 +23,8 @@ class ByteCodes(Encoding):
 
     def tensors(self, weight: Stored, held: Collection[str]) -> dict[str, Stored]:
         *experts, rows, _ = weight.shape
-        name = sibling(weight, "weight_scale")
+        names = [sibling(weight, suffix) for suffix in ("weight_scale", "scale", "weight_scale_inv")]
+        name = next((each for each in names if each in held), names[-1])
         grids: list[tuple[int, ...]] = [(rows, 1), (rows,), (1, 1), (1,), ()]
         if self.form.group:
             blocks, groups = -(-rows // self.form.block_rows), self.count_groups(weight)
@@ -31,7 +32,7 @@ class ByteCodes(Encoding):
         shapes = tuple((*experts, *grid) for grid in grids)
         return {
             "values": dataclasses.replace(weight, kinds=("I8",) if self.form.kind == "int8" else ("F8_E4M3",)),
-            "scales": Stored(name if name in held else f"{name}_inv", shapes[0], other_shapes=shapes),
+            "scales": Stored(name, shapes[0], kinds=(*FLOATS, "F8_E8M0"), other_shapes=shapes),
         }
 
     def read(self, reader: Reader, weight: Stored, parts: dict[str, Stored], dtype: torch.dtype) -> Matrix:

@@ -76,6 +76,10 @@ class Quantization:
             ) from None
         self._rules = self._checked(rules)
 
+    def prepend(self, rules: Rules) -> None:
+        """Puts rules before the method's, for what only an architecture knows. Call it before making any layer."""
+        self._rules = self._checked(rules) + self._rules
+
     def _checked(self, rules: Any) -> Rules:
         try:
             pairs = [(matches, encoding) for matches, encoding in rules]

@@ -20,16 +20,23 @@ def router_logits(x: Tensor, spec: MoeSpec, weights: MoeWeights) -> Tensor:
     return logits
 
 
-def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Each token's weights and experts, both [tokens, top_k]."""
-    scores = logits.softmax(-1) if routing.scoring == "softmax" else logits.sigmoid()
+def _best_experts(scores: Tensor, routing: Routing, bias: Tensor | None) -> Tensor:
     ranking = scores if bias is None else scores + bias
     if routing.groups > 1:
         grouped = ranking.unflatten(1, (routing.groups, -1))
         best = grouped.topk(2).values.sum(-1).topk(routing.top_groups).indices
         kept = torch.zeros_like(grouped[..., 0], dtype=torch.bool).scatter_(1, best, True)
         ranking = grouped.masked_fill(~kept[..., None], -torch.inf).flatten(1)
-    experts = ranking.topk(routing.top_k).indices
+    return ranking.topk(routing.top_k).indices
+
+
+def route(logits: Tensor, routing: Routing, bias: Tensor | None, given: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Each token's weights and experts, both [tokens, top_k]. With hash routing, the experts are `given`."""
+    if routing.scoring == "sqrtsoftplus":
+        scores = functional.softplus(logits).sqrt()
+    else:
+        scores = logits.softmax(-1) if routing.scoring == "softmax" else logits.sigmoid()
+    experts = _best_experts(scores, routing, bias) if given is None else given.long()
     weights = scores.gather(1, experts)
     if routing.renormalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
@@ -41,11 +48,12 @@ class Moe(MoeKernel):
     priority = 0
     capturable = False
 
-    def __call__(self, x: Tensor, packed: MoeWeights, out: Tensor) -> None:
+    def __call__(self, x: Tensor, packed: MoeWeights, out: Tensor, token_ids: Tensor | None = None) -> None:
         spec = self.spec
         logits = router_logits(x, spec, packed)
         x = rms_norm(x, spec.norm, packed.norm).to(spec.dtype)
-        weights, experts = route(logits[:, : spec.experts], spec.routing, packed.router_bias)
+        given = None if packed.token_experts is None else packed.token_experts[token_ids]
+        weights, experts = route(logits[:, : spec.experts], spec.routing, packed.router_bias, given)
         if packed.expert_scales is not None:
             weights = weights * packed.expert_scales[experts]
         if spec.shared:

@@ -43,7 +43,7 @@ class Router:
     slot_block: int
     width: int
     """Logits for each token."""
-    softmax: bool
+    scoring: str
     renormalize: bool
     scale: float
     shared_gate: bool
@@ -65,7 +65,7 @@ class Router:
             slots=slots,
             slot_block=next_power_of_two(slots),
             width=spec.experts + spec.shared_gate,
-            softmax=routing.scoring == "softmax",
+            scoring=routing.scoring,
             renormalize=routing.renormalize,
             scale=routing.scale,
             shared_gate=spec.shared_gate,
@@ -80,10 +80,15 @@ class Weights(NamedTuple):
     router: linear.Weights
     router_with_norm: linear.Weights
     by_expert: tuple[Tensor | None, ...]
-    """Routing's bias, logit bias and expert scales."""
+    """Routing's bias, logit bias and expert scales, and the table for hash routing."""
     gate_up: tuple[Tensor | None, ...]
     down: tuple[Tensor | None, ...]
     """Both are a `Packed` and a bias."""
+
+
+class _ByToken(NamedTuple):
+    positions: Tensor | None
+    token_ids: Tensor | None
 
 
 class _Routed(NamedTuple):
@@ -99,7 +104,7 @@ class Moe(Tiled, MoeKernel):
     name = "moe"
     features = (
         *("gate_up_format.new_kind", "down_format.new_kind", "activation", "expert_bias"),
-        *("router_norm", "routing.logit_bias", "routing.expert_scales"),
+        *("router_norm", "routing.logit_bias", "routing.expert_scales", "routing.hashed", "routing.new_scoring"),
     )
     captures_prefill = True
     skips_padding = True
@@ -184,24 +189,27 @@ class Moe(Tiled, MoeKernel):
             swizzled_norm=self._gate_up.swizzle(weights.norm, self._matvecs[0] if self._matvecs else None),
             router=self._router_gemm.pack(router),
             router_with_norm=self._router_gemv.pack(router),
-            by_expert=(weights.router_bias, weights.logit_bias, weights.expert_scales),
+            by_expert=(weights.router_bias, weights.logit_bias, weights.expert_scales, weights.token_experts),
             gate_up=(*self._gate_up.pack(weights.gate_up), weights.gate_up_bias),
             down=(*self._down.pack(weights.down), weights.down_bias),
         )
 
-    def __call__(self, x: Tensor, packed: Weights, out: Tensor, positions: Tensor | None = None) -> None:
+    def __call__(
+        self, x: Tensor, packed: Weights, out: Tensor, positions: Tensor | None = None, token_ids: Tensor | None = None
+    ) -> None:
+        by_token = _ByToken(positions, token_ids)
         if self._matvecs and x.shape[0] == 1:
-            self._one_token(x, packed, out, positions, *self._matvecs)
+            self._one_token(x, packed, out, by_token, *self._matvecs)
         else:
-            self._many_tokens(x, packed, out, positions)
+            self._many_tokens(x, packed, out, by_token)
 
     def _one_token(
-        self, x: Tensor, packed: Weights, out: Tensor, positions: Tensor | None, up: MatvecTile, down: MatvecTile
+        self, x: Tensor, packed: Weights, out: Tensor, by_token: _ByToken, up: MatvecTile, down: MatvecTile
     ) -> None:
         spec = self.spec
         slots = self._router.slots
         logits = self._router_gemv.partials(x, packed.router_with_norm)
-        topk_ids, topk_weights = self._route(logits, packed.by_expert, positions, None, None)
+        topk_ids, topk_weights = self._route(logits, packed.by_expert, by_token, None, None)
         inner = x.new_empty(slots, spec.expert_size, dtype=spec.dtype)
         launch(
             triton_gemv.matvec_gate_up,
@@ -229,7 +237,7 @@ class Moe(Tiled, MoeKernel):
         if not sums:
             self._sum(results, topk_ids, out)
 
-    def _many_tokens(self, x: Tensor, packed: Weights, out: Tensor, positions: Tensor | None) -> None:
+    def _many_tokens(self, x: Tensor, packed: Weights, out: Tensor, by_token: _ByToken) -> None:
         spec = self.spec
         tokens = x.shape[0]
         normed = torch.empty_like(x, dtype=spec.dtype)
@@ -240,7 +248,7 @@ class Moe(Tiled, MoeKernel):
             logits = self._router_gemv.partials(x, packed.router_with_norm)
         else:
             logits = self._router_gemm.partials(normed, packed.router)
-        routed = _Routed(*self._route(logits, packed.by_expert, positions, counts, queues), counts, queues)
+        routed = _Routed(*self._route(logits, packed.by_expert, by_token, counts, queues), counts, queues)
         up, down = next((pair for pair in self._tiles if tokens <= self._most_tokens(pair[0])), self._tiles[-1])
         inner = normed.new_empty(tokens * self._router.slots, spec.expert_size)
         results = x.new_empty(tokens * self._router.slots, spec.hidden_size)
@@ -255,7 +263,7 @@ class Moe(Tiled, MoeKernel):
         self,
         logits: Tensor,
         by_expert: tuple[Tensor | None, ...],
-        positions: Tensor | None,
+        by_token: _ByToken,
         counts: Tensor | None,
         queues: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
@@ -263,8 +271,8 @@ class Moe(Tiled, MoeKernel):
         topk_ids = logits.new_empty(tokens, self._router.slots, dtype=torch.int32)
         topk_weights = logits.new_empty(tokens, self._router.slots)
         # A stand-in for absent positions, because None would compile a second kernel.
-        padding = (topk_ids, 0) if positions is None else (positions, 1)
-        arguments = (logits, *by_expert, *padding, topk_ids, topk_weights, counts, queues, tokens)
+        padding = (topk_ids, 0) if by_token.positions is None else (by_token.positions, 1)
+        arguments = (logits, *by_expert, by_token.token_ids, *padding, topk_ids, topk_weights, counts, queues, tokens)
         launch(triton_routing.route, (tokens,), *arguments, ROUTER=self._router, SPLIT_K=split_k, num_warps=1)
         return topk_ids, topk_weights
 

@@ -27,31 +27,10 @@ def _keep_best_groups(ranking: tl.tensor, TOP_GROUPS: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def _select_experts(
-    logits: tl.tensor,
-    bias: tl.tensor,
-    logit_bias: tl.tensor,
-    expert_scales: tl.tensor,
-    is_padding: tl.tensor,
-    ROUTER: tl.constexpr,
-    SPLIT_K: tl.constexpr,
+def _top_k(
+    scores: tl.tensor, bias: tl.tensor, experts: tl.tensor, exists: tl.tensor, ROUTER: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """One token's expert ids and routing weights, both [slot_block], from logits [SPLIT_K, ROUTER.width].
-
-    The ids count from this rank's first expert. They are -1 for another rank's experts, and for a padding token.
-    """
-    groups = tl.arange(0, ROUTER.group_block)[:, None]
-    members = tl.arange(0, ROUTER.member_block)[None, :]
-    exists = (groups < ROUTER.groups) & (members < ROUTER.members)
-    experts = groups * ROUTER.members + members
-    scores = tl.where(exists, sum_partials(logits + experts, exists, ROUTER.width, SPLIT_K), -_INFINITY)
-    if logit_bias is not None:
-        scores += tl.load(logit_bias + experts, exists, 0)
-    if ROUTER.softmax:
-        scores = tl.exp(scores - tl.max(scores))
-        scores /= tl.sum(scores)
-    else:
-        scores = tl.sigmoid(scores)
+    """The best experts and their scores, both [slot_block], from scores [groups, members]. The shared one follows."""
     ranking = scores if bias is None else scores + tl.load(bias + experts, exists, 0)
     # A token that is NaN must still name experts that exist.
     ranking = tl.where(exists, tl.where(ranking == ranking, ranking, -1e30), -_INFINITY)
@@ -73,6 +52,62 @@ def _select_experts(
         ids = tl.where(slots == slot, expert, ids)
         weights = tl.where(slots == slot, score.to(tl.float32, bitcast=True), weights)
         keys = tl.where(experts == expert, _TAKEN, keys)
+    return ids, weights
+
+
+@triton.jit
+def _softplus(x: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(x))
+    # 1 + small would lose the digits that a square root then magnifies.
+    return tl.maximum(x, 0) + tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
+
+
+@triton.jit
+def _merge_repeats(ids: tl.tensor, weights: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Gives an expert that a token names twice to the first of those slots. A queue has one place for each token."""
+    slots = tl.arange(0, ids.shape[0])
+    same = ids[:, None] == ids[None, :]
+    is_first = tl.min(tl.where(same, slots[None, :], _NO_EXPERT), 1) == slots
+    return tl.where(is_first, ids, -1), tl.sum(tl.where(same, weights[None, :], 0), 1)
+
+
+@triton.jit
+def _select_experts(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    logit_bias: tl.tensor,
+    expert_scales: tl.tensor,
+    given: tl.tensor,
+    is_padding: tl.tensor,
+    ROUTER: tl.constexpr,
+    SPLIT_K: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """One token's expert ids and routing weights, both [slot_block], from logits [SPLIT_K, ROUTER.width].
+
+    The ids count from this rank's first expert. They are -1 for another rank's experts, and for a padding token.
+    With hash routing, `given` points to the token's experts.
+    """
+    groups = tl.arange(0, ROUTER.group_block)[:, None]
+    members = tl.arange(0, ROUTER.member_block)[None, :]
+    exists = (groups < ROUTER.groups) & (members < ROUTER.members)
+    experts = groups * ROUTER.members + members
+    scores = tl.where(exists, sum_partials(logits + experts, exists, ROUTER.width, SPLIT_K), -_INFINITY)
+    if logit_bias is not None:
+        scores += tl.load(logit_bias + experts, exists, 0)
+    if ROUTER.scoring == "softmax":
+        scores = tl.exp(scores - tl.max(scores))
+        scores /= tl.sum(scores)
+    elif ROUTER.scoring == "sqrtsoftplus":
+        scores = tl.sqrt(_softplus(scores))
+    else:
+        scores = tl.sigmoid(scores)
+    slots = tl.arange(0, ROUTER.slot_block)
+    if given is None:
+        ids, weights = _top_k(scores, bias, experts, exists, ROUTER)
+    else:
+        ids = tl.load(given + slots, slots < ROUTER.top_k, ROUTER.groups * ROUTER.members)
+        chosen = exists[None, :, :] & (experts[None, :, :] == ids[:, None, None])
+        weights = tl.sum(tl.sum(tl.where(chosen, scores[None, :, :], 0), 2), 1)
     if ROUTER.renormalize:
         weights /= tl.sum(weights) + 1e-20
     if expert_scales is not None:
@@ -91,6 +126,8 @@ def route(
     bias: tl.tensor,
     logit_bias: tl.tensor,
     expert_scales: tl.tensor,
+    token_experts: tl.tensor,
+    token_ids: tl.tensor,
     positions: tl.tensor,
     has_positions: tl.tensor,
     topk_ids: tl.tensor,
@@ -109,7 +146,10 @@ def route(
     token = tl.program_id(0)
     is_padding = tl.load(positions + token, has_positions != 0, 0) < 0
     logits += token * (SPLIT_K * ROUTER.width)
-    ids, weights = _select_experts(logits, bias, logit_bias, expert_scales, is_padding, ROUTER, SPLIT_K)
+    given = None if token_ids is None else token_experts + tl.maximum(tl.load(token_ids + token), 0) * ROUTER.top_k
+    ids, weights = _select_experts(logits, bias, logit_bias, expert_scales, given, is_padding, ROUTER, SPLIT_K)
+    if token_ids is not None and counts is not None:
+        ids, weights = _merge_repeats(ids, weights)
     slots = tl.arange(0, ROUTER.slot_block)
     pairs = token * ROUTER.slots + slots
     tl.store(topk_ids + pairs, ids, slots < ROUTER.slots)
