@@ -98,6 +98,14 @@ def test_softplus_scores_and_hash_routing(hashed, features):
         compare(make("cdna3", experts=4, routing=routing, **features), tokens)
 
 
+@pytest.mark.parametrize("form", [None, "block fp8"])
+def test_an_input_that_needs_no_norm(form):
+    formats = {"gate_up_format": FORMATS[form]} if form else {}
+    kernel = make("cdna3", hidden=128, experts=3, routing=Routing(top_k=2), skip_norm=True, **formats)
+    for tokens in (1, 4):
+        compare(kernel, tokens)
+
+
 def test_a_router_with_split_k():
     kernel = make("cdna3", hidden=1024, inner=16, experts=3, routing=Routing(top_k=2), shared=True, shared_gate=True)
     assert "split_k=2" in kernel.describe()

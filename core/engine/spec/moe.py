@@ -66,6 +66,8 @@ class MoeSpec(Spec, frozen=True, kw_only=True):
     """A feature: the experts' projections have biases."""
     router_norm: bool = False
     """A feature: the router's input is normalised with a weight of its own."""
+    skip_norm: bool = False
+    """A feature: x is read as it is, and has `dtype`. Neither `norm` nor its weight is used."""
 
     @property
     def own(self) -> range:

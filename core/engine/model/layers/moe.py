@@ -16,6 +16,7 @@ from engine.model.layers.sublayer import Sublayer
 from engine.model.quantization.source import MatrixSource
 from engine.spec.activation import SWIGLU, Activation
 from engine.spec.batch import Batch
+from engine.spec.kernel import Norm
 from engine.spec.moe import MoeKernel, MoeSpec, MoeWeights, Routing
 from engine.utils.errors import EngineError
 
@@ -53,6 +54,7 @@ class Moe(Layer, Sublayer):
     [experts, rows, columns] in the checkpoint, and not a module each. The checkpoint's tensors overrule `stacked`.
     With `expert_bias`, each stack has one of biases beside it, under its name plus `_bias`.
     With `router_norm`, the router reads that norm of the residual, which must have `norm`'s epsilon.
+    Without a `norm`, the input is read as it is, and must have the model's dtype.
     Hash routing needs the `vocab_size`, and a batch with the `token_ids` of all the tokens that it is given.
     """
 
@@ -64,7 +66,7 @@ class Moe(Layer, Sublayer):
         context: Context,
         name: str,
         *,
-        norm: RmsNorm,
+        norm: RmsNorm | None,
         hidden_size: int,
         expert_size: int,
         experts: int,
@@ -77,6 +79,8 @@ class Moe(Layer, Sublayer):
         router_norm: RmsNorm | None = None,
         vocab_size: int = 0,
     ) -> None:
+        if router_norm and not norm:
+            raise ValueError("router_norm needs a norm")
         if routing.hashed and not vocab_size:
             raise ValueError("hash routing needs the vocab_size")
         if shared and (expert_bias or router_norm):
@@ -127,7 +131,7 @@ class Moe(Layer, Sublayer):
             expert_size=self._down.shape[2],
             experts=experts,
             routing=routing,
-            norm=norm.spec,
+            norm=norm.spec if norm else Norm(0.0),
             dtype=context.dtype,
             residual_dtype=context.residual_dtype,
             gate_up_format=self._gate_up.form,
@@ -138,13 +142,14 @@ class Moe(Layer, Sublayer):
             activation=activation,
             expert_bias=expert_bias,
             router_norm=router_norm is not None,
+            skip_norm=norm is None,
         )
         plain = [*self._router, *self._bias, *self._logit_bias, *self._scales, *self._expert_biases]
         if routing.hashed:
             plain.append(self._table)
         if router_norm:
             plain.append(router_norm.stored(hidden_size))
-        if not self._unfused:  # which would declare the norm itself
+        if norm and not self._unfused:  # which would declare the norm itself
             plain.append(norm.stored(hidden_size))
         super().__init__(context, spec, plain, [self._gate_up, self._down])
         self.reduce = self._unfused.down_proj.reduce if self._unfused else Reduce(context, hidden_size)
@@ -156,15 +161,16 @@ class Moe(Layer, Sublayer):
             gate_up_bias, down_bias = torch.cat([gate, up], dim=1), down * self._adds_down_bias
         by_expert = (self._bias, self._logit_bias, self._scales)
         bias, logit_bias, scales = (reader.read(each, torch.float32) if each else None for each in by_expert)
+        size = self.spec.hidden_size
         weights = MoeWeights(
-            self._norm.read(reader, self.spec.hidden_size),
+            self._norm.read(reader, size) if self._norm else torch.ones(size, device=reader.device),
             reader.read(self._router, self.spec.dtype),
             self._gate_up.read(reader),
             self._down.read(reader),
             bias,
             logit_bias,
             scales,
-            self._router_norm.read(reader, self.spec.hidden_size) if self._router_norm else None,
+            self._router_norm.read(reader, size) if self._router_norm else None,
             gate_up_bias,
             down_bias,
             self._read_table(reader) if self.spec.routing.hashed else None,
@@ -210,7 +216,7 @@ class _UnfusedExpert:
         context: Context,
         weights: tuple[Stored, Stored, Stored],
         gate: list[Stored],
-        norm: RmsNorm,
+        norm: RmsNorm | None,
         activation: Activation,
     ) -> None:
         self._gate_up_proj = Linear(context, weights[:2], norm=norm, gated=True, activation=activation)

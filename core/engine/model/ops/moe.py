@@ -16,6 +16,7 @@ from engine.spec.moe import MoeKernel, MoeSpec, MoeWeights, Routing
 from engine.spec.op import Case, Op
 
 _ROUTER_JITTER = 0.02  # several times what rounding can do to a router's logit
+_SMALL = 0.05  # the size of a residual that does not hide the experts' part
 _VOCABULARY = 4096  # for hash routing
 
 
@@ -34,34 +35,27 @@ class MoeOp(Op[MoeSpec]):
         packed = kernel.pack(weights)
         ids = _token_ids(kernel.spec, tokens, random)
 
-        def call() -> Tensor:
-            kernel(x, packed, x, **ids)
-            return x
-
-        return call
+        return partial(_run, kernel, x, packed, **ids)
 
     def compare(self, kernel: Any, tokens: int, phases: Sequence[Phase], device: torch.device) -> None:
         spec = kernel.spec
         random = Random(device)
         weights = moe_weights(spec, random)
         x = _inputs(kernel, weights, tokens, random)
-        expected = x.clone()
         ids = _token_ids(spec, tokens, random)
-        Moe(spec)(expected, weights, expected, **ids)
+        expected = _run(Moe(spec), x.clone(), weights, **ids)
         packed = kernel.pack(weights)
         allowed = max(FP8_ERROR * kernel.rounds_inputs, kernel.tolerance)
 
         def whole() -> None:
-            got = x.clone()
-            kernel(got, packed, got, **ids)
+            got = _run(kernel, x.clone(), packed, **ids)
             require_close("result", got, expected, spec.dtype, allowed)
 
         def padded() -> None:
             positions = torch.arange(tokens, dtype=torch.int32, device=device)
             positions[1::3] = -1
-            got = x.clone()
-            kernel(got, packed, got, positions=positions, **ids)
-            wanted = torch.where(positions[:, None] < 0, x, expected)
+            got = _run(kernel, x.clone(), packed, positions=positions, **ids)
+            wanted = torch.where(positions[:, None] < 0, _residual(spec, x), expected)
             require_close("result with padding", got, wanted, spec.dtype, allowed)
 
         run_all([whole, padded] if kernel.skips_padding else [whole])
@@ -71,8 +65,8 @@ class MoeOp(Op[MoeSpec]):
         weights = moe_weights(spec, random)
         read = weights.gate_up.values.nbytes * min(tokens * spec.routing.top_k, spec.experts) // spec.experts
         packed = kernel.pack(weights)
-        make = partial(random, tokens, spec.hidden_size, dtype=spec.residual_dtype)
-        out = make()
+        make = partial(random, tokens, spec.hidden_size, dtype=spec.dtype if spec.skip_norm else spec.residual_dtype)
+        out = _residual(spec, make())
         # Each call picks other experts.
         copies = range(count_copies(read))
         return [partial(kernel, make(), packed, out, **_token_ids(spec, tokens, random)) for _ in copies]
@@ -103,6 +97,17 @@ class MoeOp(Op[MoeSpec]):
         yield case("hash routing", hidden_size=72, expert_size=24, routing=hashed)
         for name in ("block FP8", "int4", "MXFP4 for narrow inputs"):
             yield case(name, gate_up_format=FORMATS[name], down_format=FORMATS[name])
+
+
+def _residual(spec: MoeSpec, x: Tensor) -> Tensor:
+    """What the experts' result is added to: x itself, unless that is no residual."""
+    return (x * _SMALL).to(spec.residual_dtype) if spec.skip_norm else x
+
+
+def _run(kernel: MoeKernel, x: Tensor, packed: Any, **by_token: Tensor) -> Tensor:
+    out = _residual(kernel.spec, x)
+    kernel(x, packed, out, **by_token)
+    return out
 
 
 def moe_weights(spec: MoeSpec, random: Random) -> MoeWeights:
@@ -140,8 +145,10 @@ def _inputs(kernel: MoeKernel, weights: MoeWeights, tokens: int, random: Random)
     spec = kernel.spec
     x = random(4 * tokens + 32, spec.hidden_size, spread=0.035)
     x = (x + random(spec.hidden_size, spread=0.035)).to(spec.residual_dtype)
+    if spec.skip_norm:
+        x = (x / _SMALL).to(spec.dtype)
     if kernel.rounds_inputs:
-        x = exact_in_fp8(x, weights.norm)
+        x = exact_in_fp8(x, None if spec.skip_norm else weights.norm)
     logits = router_logits(x, spec, weights)[:, : spec.experts]
 
     def experts(logits: Tensor) -> Tensor:

@@ -11,9 +11,13 @@ from engine.model.reference.weights import dequantize
 from engine.spec.moe import MoeKernel, MoeSpec, MoeWeights, Routing
 
 
+def _normed(x: Tensor, spec: MoeSpec, weight: Tensor | None) -> Tensor:
+    return x if spec.skip_norm else rms_norm(x, spec.norm, weight).to(spec.dtype)
+
+
 def router_logits(x: Tensor, spec: MoeSpec, weights: MoeWeights) -> Tensor:
     """[tokens, experts + shared_gate], in fp32."""
-    normed = rms_norm(x, spec.norm, weights.router_norm if spec.router_norm else weights.norm).to(spec.dtype)
+    normed = _normed(x, spec, weights.router_norm if spec.router_norm else weights.norm)
     logits = functional.linear(normed.float(), weights.router.float())
     if weights.logit_bias is not None:
         logits[:, : spec.experts] += weights.logit_bias
@@ -51,7 +55,7 @@ class Moe(MoeKernel):
     def __call__(self, x: Tensor, packed: MoeWeights, out: Tensor, token_ids: Tensor | None = None) -> None:
         spec = self.spec
         logits = router_logits(x, spec, packed)
-        x = rms_norm(x, spec.norm, packed.norm).to(spec.dtype)
+        x = _normed(x, spec, packed.norm)
         given = None if packed.token_experts is None else packed.token_experts[token_ids]
         weights, experts = route(logits[:, : spec.experts], spec.routing, packed.router_bias, given)
         if packed.expert_scales is not None:

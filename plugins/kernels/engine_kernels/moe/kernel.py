@@ -75,7 +75,7 @@ class Router:
 
 
 class Weights(NamedTuple):
-    norm: Tensor
+    norm: Tensor | None
     swizzled_norm: Tensor | None
     router: linear.Weights
     router_with_norm: linear.Weights
@@ -104,7 +104,14 @@ class Moe(Tiled, MoeKernel):
     name = "moe"
     features = (
         *("gate_up_format.new_kind", "down_format.new_kind", "activation", "expert_bias"),
-        *("router_norm", "routing.logit_bias", "routing.expert_scales", "routing.hashed", "routing.new_scoring"),
+        *(
+            "router_norm",
+            "skip_norm",
+            "routing.logit_bias",
+            "routing.expert_scales",
+            "routing.hashed",
+            "routing.new_scoring",
+        ),
     )
     captures_prefill = True
     skips_padding = True
@@ -114,7 +121,7 @@ class Moe(Tiled, MoeKernel):
         self._chip = chip
         self._router = Router.of(spec)
         # For one token the router's GEMV does the norm. More tokens are normalised once, for it and the experts.
-        self._router_gemv = self._router_linear(spec.norm)
+        self._router_gemv = self._router_linear(None if spec.skip_norm else spec.norm)
         self._router_gemm = self._router_linear(None)
         self._gate_up = Operand(spec.gate_up_format, spec.hidden_size, spec.dtype, chip)
         self._down = Operand(spec.down_format, spec.expert_size, spec.dtype, chip)
@@ -181,12 +188,11 @@ class Moe(Tiled, MoeKernel):
         return used
 
     def pack(self, weights: MoeWeights) -> Weights:
-        router = LinearWeights(
-            Matrix(weights.router), norm=weights.router_norm if self.spec.router_norm else weights.norm
-        )
+        norm = None if self.spec.skip_norm else weights.norm
+        router = LinearWeights(Matrix(weights.router), norm=weights.router_norm if self.spec.router_norm else norm)
         return Weights(
-            norm=weights.norm,
-            swizzled_norm=self._gate_up.swizzle(weights.norm, self._matvecs[0] if self._matvecs else None),
+            norm=norm,
+            swizzled_norm=self._gate_up.swizzle(norm, self._matvecs[0] if self._matvecs else None),
             router=self._router_gemm.pack(router),
             router_with_norm=self._router_gemv.pack(router),
             by_expert=(weights.router_bias, weights.logit_bias, weights.expert_scales, weights.token_experts),
@@ -240,9 +246,15 @@ class Moe(Tiled, MoeKernel):
     def _many_tokens(self, x: Tensor, packed: Weights, out: Tensor, by_token: _ByToken) -> None:
         spec = self.spec
         tokens = x.shape[0]
-        normed = torch.empty_like(x, dtype=spec.dtype)
         counts = x.new_empty(next_power_of_two(self._router.num_local), dtype=torch.int32)
-        inputs = self._gate_up.prepare(x, packed.norm, spec.norm.epsilon, normed=normed, counters=counts)
+        if spec.skip_norm:
+            normed = x
+            inputs = self._gate_up.prepare(x, counters=counts)
+            if not self._gate_up.packing.fp8_inputs:  # nothing was launched
+                counts.zero_()
+        else:
+            normed = torch.empty_like(x, dtype=spec.dtype)
+            inputs = self._gate_up.prepare(x, packed.norm, spec.norm.epsilon, normed=normed, counters=counts)
         queues = counts.new_empty(self._router.num_local, tokens)
         if spec.router_norm:
             logits = self._router_gemv.partials(x, packed.router_with_norm)
@@ -251,7 +263,7 @@ class Moe(Tiled, MoeKernel):
         routed = _Routed(*self._route(logits, packed.by_expert, by_token, counts, queues), counts, queues)
         up, down = next((pair for pair in self._tiles if tokens <= self._most_tokens(pair[0])), self._tiles[-1])
         inner = normed.new_empty(tokens * self._router.slots, spec.expert_size)
-        results = x.new_empty(tokens * self._router.slots, spec.hidden_size)
+        results = out.new_empty(tokens * self._router.slots, spec.hidden_size)
         self._grouped(self._gate_up, up, (*inputs, *packed.gate_up), routed, inner, gated=True)
         if self._keeps_inputs(down):
             self._grouped_down(down, inner, packed.down, routed, results)
