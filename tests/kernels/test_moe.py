@@ -101,7 +101,7 @@ def test_softplus_scores_and_hash_routing(hashed, features):
 @pytest.mark.parametrize("form", [None, "block fp8"])
 def test_an_input_that_needs_no_norm(form):
     formats = {"gate_up_format": FORMATS[form]} if form else {}
-    kernel = make("cdna3", hidden=128, experts=3, routing=Routing(top_k=2), skip_norm=True, **formats)
+    kernel = make("cdna3", hidden=128, inner=128, experts=3, routing=Routing(top_k=2), skip_norm=True, **formats)
     for tokens in (1, 4):
         compare(kernel, tokens)
 

@@ -104,14 +104,8 @@ class Moe(Tiled, MoeKernel):
     name = "moe"
     features = (
         *("gate_up_format.new_kind", "down_format.new_kind", "activation", "expert_bias"),
-        *(
-            "router_norm",
-            "skip_norm",
-            "routing.logit_bias",
-            "routing.expert_scales",
-            "routing.hashed",
-            "routing.new_scoring",
-        ),
+        *("router_norm", "skip_norm", "routing.logit_bias", "routing.expert_scales"),
+        *("routing.hashed", "routing.new_scoring"),
     )
     captures_prefill = True
     skips_padding = True
