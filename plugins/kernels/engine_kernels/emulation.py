@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
+from engine_kernels import type_cache
 from engine_kernels.bounds import Bounds
 
 _NARROW = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e4b8": torch.float8_e4m3fnuz}
@@ -127,6 +128,7 @@ class _Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
 @functools.cache
 def install() -> None:
     """Patches Triton's interpreter, once."""
+    type_cache.install()
     builder = interpreter.interpreter_builder
     builder.__class__ = _Builder
     tl.float8e4b8.to_ir = lambda _: tl.float8e4b8
