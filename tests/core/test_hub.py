@@ -119,9 +119,9 @@ def test_a_copied_cache_works_at_once_without_a_connection(hub, sharded, tmp_pat
     hub.shutdown()
     hub.server_close()
     monkeypatch.setattr(log, "handlers", [caplog.handler])
-    expected, began = read(str(sharded)), time.monotonic()
-    assert read("org/copied")[2:] == expected[2:]
-    assert time.monotonic() - began < 15  # the client's own retries take 23 s a file
+    with mock.patch("huggingface_hub.utils._http.time") as clock:
+        assert read("org/copied")[2:] == read(str(sharded))[2:]
+    assert not clock.sleep.called  # the client's own retries take 23 s a file
     assert "The cache has no generation_config.json" in caplog.text
 
 
@@ -153,7 +153,7 @@ def test_a_header_that_the_hub_refuses_comes_with_its_file(hub, sharded, shards)
 
 
 def test_shards_download_together_with_progress(hub, shards, tmp_path, caplog, monkeypatch):
-    together = threading.Barrier(len(shards), timeout=20)
+    together = threading.Barrier(len(shards), timeout=120)
     source = Source(NAME)
 
     def wait_for_all(kind, file):

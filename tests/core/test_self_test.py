@@ -3,8 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-import time
-from collections import Counter
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -91,15 +90,18 @@ def uses_third(plan):
 def test_identical_cards_divide_the_trials_and_share_the_verdicts(plan_on, monkeypatch):
     def judge(trial, _):
         tried.append(trial)
-        time.sleep(0.2)
+        if len({each.device for each in tried}) > 1:
+            shared.set()
+        assert shared.wait(120)  # or the first card might get through all of them before the next one starts
         return Verdict("wrong" if trial.tokens == 7 else None)
 
     tried, plans = [], [plan_on(index) for index in range(3)]
+    shared = threading.Event()
     judge_with(monkeypatch, judge)
     with ThreadPoolExecutor(3) as ranks:
         list(ranks.map(trials.self_test, plans))
     assert sorted(trial.tokens for trial in tried) == list(range(1, 13))
-    assert len(Counter(trial.device for trial in tried)) > 1
+    assert shared.is_set()
     assert not any(map(uses_third, plans))
 
 

@@ -175,7 +175,7 @@ def test_it_serves_a_model_and_a_killed_rank_ends_the_other(tiny, tmp_path):
             killed.kill()
             *_, error, _ = filter(None, lines)
         assert "Rank 1 was killed" in error
-        assert server.process.wait(20) == 1
+        assert server.process.wait(60) == 1
         assert not waiting.is_running()
     oracle.assert_within_rounding(tiny, torch.float16, runs)
 

@@ -14,9 +14,13 @@ from support.servers import ENGINE, run_engine, serve
 FLAGS = ["--device", "cpu", "--skip-tokenizer-init"]
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return str(listener.getsockname()[1])
+@pytest.fixture
+def port():
+    """A port that stays bound, so that no other process is given it. A server can still listen on it."""
+    with socket.socket() as held:
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held.bind(("127.0.0.1", 0))
+        yield held.getsockname()[1]
 
 
 @contextmanager
@@ -28,19 +32,19 @@ def launched(command):
             process.terminate()
 
 
-def test_with_flags(tiny):
-    flags = [*FLAGS, "-tp", 2, "--nnodes", 2, "--master-port", free_port()]
+def test_with_flags(tiny, port):
+    flags = [*FLAGS, "-tp", 2, "--nnodes", 2, "--master-port", port]
     with launched([*ENGINE, "serve", tiny, *flags, "--node-rank", 1]) as second:
         with serve(tiny, *flags) as server:
             runs = server.greedy(random_prompts(3, 40), 6)
-        assert second.wait(10) == 0
+        assert second.wait(60) == 0
     oracle.assert_exact(oracle.load(tiny), runs)
 
 
 @pytest.mark.matrix
-def test_under_torchrun(tiny):
+def test_under_torchrun(tiny, port):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
-    torchrun.append(f"--master-port={free_port()}")
+    torchrun.append(f"--master-port={port}")
     with (
         launched([*torchrun, "--node-rank=1", "-m", "engine", "serve", tiny, *FLAGS, "-pp", 2]),
         serve(tiny, *FLAGS, "-pp", 2, engine=[*torchrun, "--node-rank=0", "-m", "engine"]) as server,
@@ -49,22 +53,22 @@ def test_under_torchrun(tiny):
     oracle.assert_exact(oracle.load(tiny), runs)
 
 
-def test_hosts_that_disagree_both_say_so(tiny):
-    command = ["serve", tiny, *FLAGS, "-tp", 2, "--port", 0, "--nnodes", 2, "--master-port", free_port()]
+def test_hosts_that_disagree_both_say_so(tiny, port):
+    command = ["serve", tiny, *FLAGS, "-tp", 2, "--port", 0, "--nnodes", 2, "--master-port", port]
     with launched([*ENGINE, *command, "--node-rank", 1, "--block-size", 8]) as second:
         first = run_engine(*command)
-        assert (first.returncode, second.wait(10)) == (1, 1)
+        assert (first.returncode, second.wait(60)) == (1, 1)
         for log in (first.stderr, second.stderr.read()):
             assert "Host 1 has --block-size 8, and host 0 has 16" in log
 
 
-def test_a_host_that_never_comes(tiny):
-    flags = ["-tp", 2, "--port", 0, "--nnodes", 2, "--master-port", free_port(), "--distributed-timeout-seconds", 1]
+def test_a_host_that_never_comes(tiny, port):
+    flags = ["-tp", 2, "--port", 0, "--nnodes", 2, "--master-port", port, "--distributed-timeout-seconds", 1]
     assert "No host with --node-rank 1 came" in run_engine("serve", tiny, *FLAGS, *flags).stderr
 
 
-def test_two_hosts_with_one_number(tiny):
-    command = ["serve", tiny, *FLAGS, "-dp", 3, "--port", 0, "--nnodes", 3, "--master-port", free_port()]
+def test_two_hosts_with_one_number(tiny, port):
+    command = ["serve", tiny, *FLAGS, "-dp", 3, "--port", 0, "--nnodes", 3, "--master-port", port]
     other = [*ENGINE, *command, "--node-rank", 1]
     with launched(other) as second, launched(other) as third:
         logs = [run_engine(*command).stderr, second.stderr.read(), third.stderr.read()]

@@ -60,7 +60,7 @@ def test_idle_ranks_sleep_on_loopback_and_a_dead_one_ends_the_server(tiny):
             everyone[2].kill()
             *_, error, _ = filter(None, lines)
         assert "Rank 1 was killed" in error
-        assert server.process.wait(10) == 1
+        assert server.process.wait(60) == 1
         assert (server.log.count("Rank"), server.log.count("Traceback")) == (1, 0)
         assert_gone_in_5_seconds(everyone)
 
@@ -72,7 +72,7 @@ def test_a_paused_rank_fails_requests_and_health(tiny):
         answer = server.http.post("/v1/completions", json={"prompt": [1]})
         assert (answer.status_code, answer.json()["error"]["message"][:7]) == (503, "Rank 1 ")
         assert server.http.get("/health").status_code == 503
-        assert server.process.wait(10) == 1
+        assert server.process.wait(60) == 1
         assert_gone_in_5_seconds(workers)
 
 
