@@ -3,6 +3,7 @@
 import shutil
 import threading
 import time
+from collections import Counter
 from unittest import mock
 
 import pytest
@@ -119,9 +120,10 @@ def test_a_copied_cache_works_at_once_without_a_connection(hub, sharded, tmp_pat
     hub.shutdown()
     hub.server_close()
     monkeypatch.setattr(log, "handlers", [caplog.handler])
-    with mock.patch("huggingface_hub.utils._http.time") as clock:
+    waited = Counter()
+    with mock.patch.object(time, "sleep", lambda seconds: waited.update({threading.current_thread(): seconds})):
         assert read("org/copied")[2:] == read(str(sharded))[2:]
-    assert not clock.sleep.called  # the client's own retries take 23 s a file
+    assert waited[threading.current_thread()] == 1  # the client's own retries take 23 s a file
     assert "The cache has no generation_config.json" in caplog.text
 
 
