@@ -61,6 +61,11 @@ def test_growing_queries_and_plain_rope():
     compare(make("cdna4", query_growth=QueryGrowth(0.5, 8), interleaved=False, offset=0), MIXED, DEVICE)
 
 
+@pytest.mark.parametrize("name", ["cdna3", "hopper"])
+def test_without_rope(name):
+    compare(make(name, rotary=0), [(40, 1), (2, 5)], DEVICE)
+
+
 def with_chunks_of(keys, name):
     whole = make(name)
     return type(whole)(whole.spec, whole.layout, whole._chip, chunk_bytes=keys * (2 * (24 + 40) + 8) * 2)

@@ -159,7 +159,7 @@ class LatentAttention(Tiled, LatentAttentionKernel):
         num_queries = query_len * spec.heads
         index = next((i for i, tile in enumerate(choices) if num_queries <= tile.queries), len(choices) - 1)
         tile = shrunk(choices[index], self._shape.latent_block * spec.dtype.itemsize // 1024)
-        if tile.sliced and (spec.latent_size % 4 or spec.rotary_size % 4 or not spec.rotary_size):  # it loads words
+        if tile.sliced and (spec.latent_size % 4 or spec.rotary_size % 4):  # it loads words
             tile = replace(tile, sliced=False)
         elif tile.sliced:
             tile = replace(tile, flipped=False, depth=LatentTile.depth)  # so that `tune` does not time them
@@ -241,10 +241,22 @@ class LatentAttention(Tiled, LatentAttentionKernel):
     def __call__(
         self, queries: Tensor, projected: Tensor, packed: LatentAttentionWeights, cache: Tensor, batch: Batch
     ) -> Tensor:
+        return self.attend(queries, projected, packed, cache, batch, *batch.prepared(self))
+
+    def attend(
+        self,
+        queries: Tensor,
+        projected: Tensor,
+        packed: LatentAttentionWeights,
+        cache: Tensor,
+        batch: Batch,
+        absorbed: _Absorbed | None,
+        expanded: _Expanded | None,
+    ) -> Tensor:
+        """The call, with metadata like that from `prepare`."""
         spec = self.spec
-        absorbed, expanded = batch.prepared(self)
         num_tokens = queries.shape[0]
-        q_pe = queries.new_empty(num_tokens, spec.heads, spec.rotary_size)
+        q_pe = queries.new_empty(num_tokens, spec.heads, max(spec.rotary_size, 1))  # an empty tensor has no address
         q_latent = queries.new_empty(absorbed.num_tokens if absorbed else 1, spec.heads, spec.latent_size)
         out = queries.new_empty(num_tokens, spec.heads * spec.value_size)
         gemm_programs, gemm_arguments = self._plan_head_gemm(absorbed, batch, spec.latent_size)
@@ -329,7 +341,7 @@ class LatentAttention(Tiled, LatentAttentionKernel):
         max_keys = key_slots.shape[0]
         chunk_size = min(max_keys, self._chunk_size)
         kv = out.new_empty(chunk_size, self._kv_width)
-        k_pe = out.new_empty(chunk_size, spec.rotary_size)
+        k_pe = out.new_empty(chunk_size, max(spec.rotary_size, 1))
         partial_out = torch.empty_like(out, dtype=torch.float32)
         partial_lse = partial_out.new_empty(out.shape[0], spec.heads)
         gemm = self._expand_constants

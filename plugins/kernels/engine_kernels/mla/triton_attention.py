@@ -72,7 +72,8 @@ def decode_latent(
         split, row, req_index, position, start, end = load_kv_split(items, item)
         heads = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
         index = row * HEADS + tl.minimum(heads, HEADS - 1)[:, None]
-        rope_queries = _load_rows(q_pe + index * SHAPE.rope_dim, SHAPE.rope_dim, SHAPE.rope_block)
+        if SHAPE.rope_dim > 0:
+            rope_queries = _load_rows(q_pe + index * SHAPE.rope_dim, SHAPE.rope_dim, SHAPE.rope_block)
         if BLOCK_K >= RANK:
             queries = _load_rows(q_latent + index * RANK, RANK, SHAPE.latent_block)
         kv_scale = 1.0 if cache_scale is None else tl.load(cache_scale)
@@ -97,8 +98,11 @@ def decode_latent(
             for first in range(start, end, BLOCK_N):
                 keys = first + tl.arange(0, BLOCK_N)
                 entries = _find_entries(cache, table_row, tl.minimum(keys, end - 1), SHAPE)[:, None]
-                k_pe = from_cache(_load_rows(entries + RANK, SHAPE.rope_dim, SHAPE.rope_block), dtype, SHAPE)
-                scores = dot(rope_queries, k_pe.T, None, TRANSPOSED)
+                if SHAPE.rope_dim > 0:
+                    k_pe = from_cache(_load_rows(entries + RANK, SHAPE.rope_dim, SHAPE.rope_block), dtype, SHAPE)
+                    scores = dot(rope_queries, k_pe.T, None, TRANSPOSED)
+                else:
+                    scores = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
                 if BLOCK_K < RANK:
                     for done in range(0, RANK, BLOCK_K):
                         columns = done + tl.arange(0, BLOCK_K)[None, :]

@@ -35,12 +35,14 @@ def _store_entry(
     # All the loads come before the sum, since none is moved across its barrier.
     latent = load_inside(source + columns, columns < RANK, SHAPE.latent_block == RANK).to(tl.float32)
     weight = load_inside(norm_weight + columns, columns < RANK, SHAPE.latent_block == RANK)
-    k_pe = to_cache(_apply_rope(source + RANK, slot >= 0, cos_sin, SHAPE), cache_scale, SHAPE)
+    if SHAPE.rope_dim > 0:
+        k_pe = to_cache(_apply_rope(source + RANK, slot >= 0, cos_sin, SHAPE), cache_scale, SHAPE)
     latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + SHAPE.epsilon) * weight
     entry = cache + slot.to(tl.int64) * (RANK + SHAPE.rope_dim)
     stored = to_cache(latent.to(source.dtype.element_ty), cache_scale, SHAPE)
     tl.store(entry + columns, stored, (slot >= 0) & (columns < RANK))
-    tl.store(entry + RANK + rope_columns, k_pe, (slot >= 0) & (rope_columns < SHAPE.rope_dim))
+    if SHAPE.rope_dim > 0:
+        tl.store(entry + RANK + rope_columns, k_pe, (slot >= 0) & (rope_columns < SHAPE.rope_dim))
 
 
 @triton.jit
@@ -139,10 +141,11 @@ def prepare_latent(
             heads = (tile - 1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
             real = heads < SHAPE.num_heads
             index = token * SHAPE.num_heads + heads
-            starts = queries + index * (SHAPE.nope_dim + SHAPE.rope_dim) + SHAPE.nope_dim
-            rope_columns = tl.arange(0, SHAPE.rope_block)[None, :]
-            rotated = _apply_rope(starts, real, cos_sin, SHAPE)
-            tl.store(q_pe + index * SHAPE.rope_dim + rope_columns, rotated, real & (rope_columns < SHAPE.rope_dim))
+            if SHAPE.rope_dim > 0:
+                starts = queries + index * (SHAPE.nope_dim + SHAPE.rope_dim) + SHAPE.nope_dim
+                rope_columns = tl.arange(0, SHAPE.rope_block)[None, :]
+                rotated = _apply_rope(starts, real, cos_sin, SHAPE)
+                tl.store(q_pe + index * SHAPE.rope_dim + rope_columns, rotated, real & (rope_columns < SHAPE.rope_dim))
             if position < 0:
                 columns = tl.arange(0, SHAPE.v_block)[None, :]
                 tl.store(out + index * SHAPE.v_dim + columns, 0.0, real & (columns < SHAPE.v_dim))

@@ -8,6 +8,7 @@ columns, in a batched dot, and the waves add up their partial scores. That leave
 import triton
 import triton.language as tl
 
+from engine_kernels.attention.triton_kernels import _clamped_positions
 from engine_kernels.attention.triton_softmax import NO_SCORE
 from engine_kernels.triton_casts import cut_to_bf16, from_cache, load_inside, split_bytes
 
@@ -34,18 +35,15 @@ def _load_slices(
 
 
 @triton.jit
-def _keys(first: tl.tensor, end: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
-    """A tile's positions. Past the end, the last key stands in, so loading ahead needs no mask."""
-    return tl.minimum(first + tl.arange(0, BLOCK_N), tl.maximum(end - 1, 0)).to(tl.uint32)
-
-
-@triton.jit
 def _load_tile(
     cache: tl.tensor, block_ids: tl.tensor, keys: tl.tensor, SHAPE: tl.constexpr, SLICES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     slots = block_ids.to(tl.int64) * SHAPE.page_size + (keys % SHAPE.page_size).to(tl.int64)
     entries = cache + slots * (SHAPE.kv_lora_rank + SHAPE.rope_dim)
-    k_pe = _load_slices(entries + SHAPE.kv_lora_rank, SHAPE.rope_dim, SHAPE.rope_block, SLICES, False)
+    if SHAPE.rope_dim > 0:
+        k_pe = _load_slices(entries + SHAPE.kv_lora_rank, SHAPE.rope_dim, SHAPE.rope_block, SLICES, False)
+    else:
+        k_pe = slots  # unused, but the loop carries a tensor
     return _load_slices(entries, SHAPE.kv_lora_rank, SHAPE.latent_block, SLICES, False), k_pe
 
 
@@ -87,21 +85,30 @@ def attend_sliced(
     BLOCK_M: tl.constexpr = query_starts.shape[0]
     cache, table_row = source
     queries = _load_slices(query_starts, SHAPE.kv_lora_rank, SHAPE.latent_block, SLICES, True)
-    rope_queries = _load_slices(rope_starts, SHAPE.rope_dim, SHAPE.rope_block, SLICES, True)
+    if SHAPE.rope_dim > 0:
+        rope_queries = _load_slices(rope_starts, SHAPE.rope_dim, SHAPE.rope_block, SLICES, True)
     scales = (tl.zeros((BLOCK_M,), tl.float32) + qk_scale)[None, :, None]
     m_i = tl.full((SLICES, BLOCK_M, 1), NO_SCORE, tl.float32)
     l_i = tl.zeros((SLICES, BLOCK_M, BLOCK_N), tl.float32)  # summed across lanes only once, at the end
     acc = tl.zeros(queries.shape, tl.float32)
-    block_ids = tl.load(table_row + _keys(start, end, BLOCK_N) // SHAPE.page_size, start < end, 0)  # padding has none
-    next_latents, next_k_pe = _load_tile(cache, block_ids, _keys(start, end, BLOCK_N), SHAPE, SLICES)
-    block_ids = tl.load(table_row + _keys(start + BLOCK_N, end, BLOCK_N) // SHAPE.page_size)
+    block_ids = tl.load(
+        table_row + _clamped_positions(start, end, BLOCK_N) // SHAPE.page_size, start < end, 0
+    )  # padding has none
+    next_latents, next_k_pe = _load_tile(cache, block_ids, _clamped_positions(start, end, BLOCK_N), SHAPE, SLICES)
+    block_ids = tl.load(table_row + _clamped_positions(start + BLOCK_N, end, BLOCK_N) // SHAPE.page_size)
     for first in range(start, end, BLOCK_N):
         latents = _widen(next_latents, queries.dtype, SHAPE)
-        k_pe = _widen(next_k_pe, queries.dtype, SHAPE)
-        later_ids = tl.load(table_row + _keys(first + 2 * BLOCK_N, end, BLOCK_N) // SHAPE.page_size)
-        next_latents, next_k_pe = _load_tile(cache, block_ids, _keys(first + BLOCK_N, end, BLOCK_N), SHAPE, SLICES)
+        if SHAPE.rope_dim > 0:
+            k_pe = _widen(next_k_pe, queries.dtype, SHAPE)
+        later_ids = tl.load(table_row + _clamped_positions(first + 2 * BLOCK_N, end, BLOCK_N) // SHAPE.page_size)
+        next_latents, next_k_pe = _load_tile(
+            cache, block_ids, _clamped_positions(first + BLOCK_N, end, BLOCK_N), SHAPE, SLICES
+        )
         block_ids = later_ids
-        parts = tl.dot(rope_queries, tl.permute(k_pe, (0, 2, 1)), input_precision="ieee")
+        if SHAPE.rope_dim > 0:
+            parts = tl.dot(rope_queries, tl.permute(k_pe, (0, 2, 1)), input_precision="ieee")
+        else:
+            parts = tl.zeros((SLICES, BLOCK_M, BLOCK_N), tl.float32)
         parts = tl.dot(queries, tl.permute(latents, (0, 2, 1)), parts, input_precision="ieee")
         scores = tl.broadcast_to(tl.sum(parts, 0, keep_dims=True), parts.shape)
         scores = tl.where(first + tl.arange(0, BLOCK_N)[None, None, :] < ends, scores, -float("inf"))
