@@ -9,6 +9,7 @@ import gc
 import random
 import statistics
 import time
+from typing import Any
 
 import msgspec
 import torch
@@ -51,10 +52,12 @@ def _missing(policy: SpeculationPolicy, vocab_size: int) -> SpeculationPolicy:
 def _milliseconds(rank: startup.Rank, policy: SpeculationPolicy | None, context: int) -> tuple[float, float]:
     """For a step, and the share of steps that verified."""
     plan = rank.runner.plan
-    sizes = {"block_size": plan.page_size, "max_num_seqs": plan.max_num_seqs, "token_budget": plan.token_budget}
+    sizes: dict[str, Any] = {"max_num_seqs": plan.max_num_seqs, "token_budget": plan.token_budget}
     runs = []
     for _ in range(_REPEATS):
-        scheduler = Scheduler(rank.scheduler.blocks, **sizes, prefix_caching=False, speculation=policy)
+        scheduler = Scheduler(
+            rank.scheduler.blocks, block_size=plan.page_size, **sizes, prefix_caching=False, speculation=policy
+        )
         prompt = random.choices(range(plan.vocab_size), k=context)
         scheduler.add(Request(id=0, prompt=prompt, max_tokens=_TOKENS))
         ends = [time.perf_counter() for _ in OverlapLoop(scheduler, rank.runner).run_until_idle()]

@@ -1,6 +1,7 @@
 """Everything that a kernel plugin may import. The hooks are documented in docs/plugins.md."""
 
 from engine.model.checkpoint.stored import Reader, Stored
+from engine.model.ops.paged import PagedOp
 from engine.model.quantization.encodings import Encoding, RowMajor
 from engine.model.quantization.rules import every_module, ignore_rules, require_setting
 from engine.model.reference.weights import dequantize
@@ -13,6 +14,7 @@ from engine.spec.drafter import Drafter, DrafterSetup, DraftMethod, DraftPass, O
 from engine.spec.examples import MismatchError, Random, require_close
 from engine.spec.gdn import DeltaRuleKernel, DeltaRuleSpec, DeltaRuleWeights
 from engine.spec.hooks import API_VERSION, Answer, hookimpl
+from engine.spec.image_span import ImageSpan
 from engine.spec.kernel import Kernel, Norm, Phase, Refusal, Spec, Tunable
 from engine.spec.linear import LinearKernel, LinearSpec, LinearWeights
 from engine.spec.mla import LatentAttentionKernel, LatentAttentionSpec, LatentAttentionWeights, QueryGrowth
@@ -44,6 +46,7 @@ __all__ = [
     "DrafterSetup",
     "Encoding",
     "Family",
+    "ImageSpan",
     "KVLayout",
     "Kernel",
     "LatentAttentionKernel",
@@ -63,6 +66,7 @@ __all__ = [
     "PagedAttentionKernel",
     "PagedAttentionSpec",
     "PagedAttentionWeights",
+    "PagedOp",
     "Phase",
     "Proposer",
     "QuantizationMethod",

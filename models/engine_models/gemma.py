@@ -1,4 +1,7 @@
-"""Gemma 3 and 4, text only: windowed and full layers, a norm before and after each sublayer, and GELU gates."""
+"""Gemma 3 and 4: windowed and full layers, a norm before and after each sublayer, and GELU gates.
+
+The tokens of a picture attend to each other both ways: on all layers in Gemma 3, and on the windowed ones in Gemma 4.
+"""
 
 import dataclasses
 from typing import Annotated, Any, Literal
@@ -70,11 +73,13 @@ class GemmaConfig(DecoderConfig, kw_only=True):
         base = {"max_position_embeddings": self.max_position_embeddings}
         return Rope(Config(base | {"rope_parameters": settings}), head_size)
 
-    def decoder(self, context: Context, attention: Any, feed_forward: Any, *, norm_offset: float) -> Model:
+    def decoder(
+        self, context: Context, attention: Any, feed_forward: Any, *, norm_offset: float, two_way: bool
+    ) -> Model:
         if self.use_bidirectional_attention is True:
             raise EngineError("This checkpoint attends both ways, as an embedding model does. Use a causal one.")
         self.check_per_layer("layer_types")
-        return Decoder(
+        decoder = Decoder(
             context,
             self,
             attention,
@@ -86,6 +91,8 @@ class GemmaConfig(DecoderConfig, kw_only=True):
             logits_cap=self.final_logit_softcapping,
             skipped=_TOWERS,
         )
+        decoder.splits_images = not two_way
+        return decoder
 
 
 class Gemma3Config(GemmaConfig, kw_only=True):
@@ -105,12 +112,13 @@ def build_gemma3(config: Config, context: Context) -> Model:
 
     def attention(index: int, block: str, norm: RmsNorm) -> Sublayer:
         options = {"rope": ropes[gemma.layer_type(index)], "window": gemma.window(index), "head_norm": True}
-        return gemma.attention(context, f"{block}.self_attn", norm, scale=gemma.query_pre_attn_scalar**-0.5, **options)
+        scale = gemma.query_pre_attn_scalar**-0.5
+        return gemma.attention(context, f"{block}.self_attn", norm, scale=scale, two_way=context.images, **options)
 
     def mlp(index: int, block: str, norm: RmsNorm) -> Sublayer:
         return gemma.mlp(context, f"{block}.mlp", norm, bias=False, activation=_GELU)
 
-    return gemma.decoder(context, attention, mlp, norm_offset=1)
+    return gemma.decoder(context, attention, mlp, norm_offset=1, two_way=context.images)
 
 
 class _Heads(msgspec.Struct, forbid_unknown_fields=True):
@@ -203,6 +211,7 @@ def build_gemma4(config: Config, context: Context) -> Model:
         **gemma.rope_parameters,
     }
     ropes: dict[tuple[str, int], Rope] = {}
+    two_way = context.images and gemma.use_bidirectional_attention == "vision"
 
     def attention(index: int, block: str, norm: RmsNorm) -> Sublayer:
         kind = gemma.layer_type(index)
@@ -218,6 +227,7 @@ def build_gemma4(config: Config, context: Context) -> Model:
             scale=1.0,
             head_norm=True,
             value_norm=True,
+            two_way=two_way and kind == SLIDING,
             names=AttentionNames(v_proj="k_proj" if gemma.attention_k_eq_v and kind == FULL else "v_proj"),
         )
 
@@ -230,7 +240,7 @@ def build_gemma4(config: Config, context: Context) -> Model:
         sublayer.reduce.set_residual_scale(f"{block}.layer_scalar")
         return sublayer
 
-    return gemma.decoder(context, attention, feed_forward, norm_offset=0)
+    return gemma.decoder(context, attention, feed_forward, norm_offset=0, two_way=two_way)
 
 
 ARCHITECTURES = [

@@ -1,7 +1,21 @@
 """Llama 2 and 3, and the many models that share their architecture."""
 
 from engine import EngineError
-from engine.layers import Architecture, Config, Context, Count, Decoder, DecoderConfig, Model, RmsNorm, Rope, Sublayer
+from engine.layers import (
+    Architecture,
+    Config,
+    Context,
+    Count,
+    Decoder,
+    DecoderConfig,
+    DecoderNames,
+    Model,
+    RmsNorm,
+    Rope,
+    Sublayer,
+)
+
+_NAMES = DecoderNames()
 
 
 class LlamaConfig(DecoderConfig, kw_only=True):
@@ -10,7 +24,9 @@ class LlamaConfig(DecoderConfig, kw_only=True):
     use_sliding_window: bool = True
 
 
-def build_llama(config: Config, context: Context) -> Model:
+def build_llama(
+    config: Config, context: Context, *, names: DecoderNames = _NAMES, vision: tuple[str, ...] = ()
+) -> Model:
     llama = config.read(LlamaConfig)
     rope = Rope(config, llama.head_size)
     if llama.use_sliding_window and 0 < llama.sliding_window < rope.max_length:
@@ -26,7 +42,7 @@ def build_llama(config: Config, context: Context) -> Model:
     def mlp(index: int, block: str, norm: RmsNorm) -> Sublayer:
         return llama.mlp(context, f"{block}.mlp", norm)
 
-    return Decoder(context, llama, attention, mlp, max_length=rope.max_length)
+    return Decoder(context, llama, attention, mlp, max_length=rope.max_length, names=names, skipped=vision)
 
 
 ARCHITECTURES = [Architecture("LlamaForCausalLM", build_llama)]

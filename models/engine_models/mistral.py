@@ -91,7 +91,7 @@ def build_ministral3(config: Config, context: Context, *, prefix: str = "", visi
 
 
 def build_mistral3(config: Config, context: Context) -> Model:
-    """The wrapper that adds a vision tower to several of Mistral's text models. Text only."""
+    """The wrapper that adds a vision tower to several of Mistral's text models."""
     builders = {"mistral": build_mistral, "ministral3": build_ministral3, "mistral4": build_mistral4}
     text = str(config.values.get("model_type"))
     if text not in builders:

@@ -1,11 +1,9 @@
-"""Qwen3.5 and later, dense and MoE: Qwen3-Next with a Gated DeltaNet's inputs in four weights. Text only.
-
-For text, the three positions of M-RoPE are equal, which makes it plain RoPE.
-"""
+"""Qwen3.5 and later, dense and MoE: Qwen3-Next with a Gated DeltaNet's inputs in four weights, and M-RoPE."""
 
 from typing import Literal
 
-from engine.layers import Architecture, Config, Context, DecoderNames, GatedDeltaNetNames, Model, Rope
+from engine.layers import Architecture, Config, Context, DecoderNames, GatedDeltaNetNames, Model
+from engine_models.mrope import multimodal_rope
 from engine_models.qwen_moe import QwenNextConfig, build_hybrid
 
 _TEXT = "model.language_model"
@@ -23,7 +21,7 @@ class Qwen35Config(QwenNextConfig, kw_only=True):
 def _build(config: Config, context: Context) -> Model:
     config = config.with_defaults(partial_rotary_factor=0.25, head_dim=256)
     qwen = config.read(Qwen35Config)
-    rope = Rope(config, qwen.head_size)
+    rope = multimodal_rope(config, context, qwen.head_size, (11, 11, 10))
     return build_hybrid(qwen, rope, context, _FRAME, _DELTA_NET, skipped=("model.visual.*", "visual.*"))
 
 

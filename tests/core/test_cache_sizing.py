@@ -22,6 +22,7 @@ def sized(*ranks, **options):
         token_budget=256,
         snapshots=3,
         drafts=0,
+        unsplit_tokens=0,
         parallel=SimpleNamespace(stages=len(ranks)),
         placement=SimpleNamespace(device=SimpleNamespace(type="cuda")),
     )

@@ -6,8 +6,9 @@ import torch
 from engine.model.ops.attention import PagedAttentionOp
 from engine.plugin import CacheSpec, Norm, PagedAttentionSpec, PagedAttentionWeights
 from engine_kernels.attention import split_kv
+from support.matrix import in_ci
 from support.offsets import far_page_equals_first
-from support.plugins import DEVICE, HALVES, KERNEL_FAMILIES, family, target_for
+from support.plugins import DEVICE, FAMILIES, HALVES, KERNEL_FAMILIES, family, target_for
 
 compare = PagedAttentionOp().compare_rows
 MIXED = [(0, 1), (14, 1), (15, 1), (16, 1), (0, 17), (45, 2), (70, 21)]
@@ -27,6 +28,7 @@ def make(
     gate=False,
     drafts=0,
     window=None,
+    **features,
 ):
     cache = CacheSpec(vectors=2 * kv_heads, size=size, page_size=page, dtype=fp8 or dtype)
     spec = PagedAttentionSpec(
@@ -41,6 +43,7 @@ def make(
         output_gate=gate,
         drafts=drafts,
         window=window,
+        **features,
     )
     plugin, target = family(name), target_for(name)
     return plugin.engine_attention(target, spec, plugin.engine_kv_layout(target, cache))
@@ -150,3 +153,17 @@ def test_drafts(name, features):
     whole = 1 + features["drafts"]
     rows = [(40000 if DEVICE.type == "cuda" else 200, whole), (15, whole), (0, 2), (64, 1)]
     compare(make(name, **features), rows, DEVICE, verifying=True)
+
+
+@pytest.mark.parametrize("name", in_ci(FAMILIES, "cdna3"))
+def test_mrope_in_every_phase(name):
+    kernel = make(name, heads=2, kv_heads=1, rotary=24, drafts=2, mrope_section=(5, 4, 3))
+    compare(kernel, [(15, 1), (0, 17), (45, 9)], DEVICE, captured=True)
+    compare(kernel, [(40, 3), (15, 2)], DEVICE, verifying=True)
+
+
+@pytest.mark.parametrize("window", [None, 9, 60])
+@pytest.mark.parametrize("name", in_ci(FAMILIES, "cdna3"))
+def test_two_way_attention(name, window):
+    kernel = make(name, heads=3, kv_heads=1, window=window, two_way=True)
+    compare(kernel, [(30, 1), (0, 75), (120, 30)], DEVICE, captured=True)

@@ -12,7 +12,8 @@ from engine.model.layers.config import Config
 from engine.model.layers.decoder import Count, Decoder, DecoderConfig, DecoderNames, PredictorNames, Size
 from engine.model.layers.embedding import Embedding, Head
 from engine.model.layers.gdn import GatedDeltaNet, GatedDeltaNetNames
-from engine.model.layers.linear import Linear, head_rows
+from engine.model.layers.image_inputs import ImagePositions
+from engine.model.layers.linear import Linear, Projection, head_rows
 from engine.model.layers.mla import LatentAttention, LatentAttentionNames
 from engine.model.layers.mlp import GatedMlp, MlpNames
 from engine.model.layers.model import Model
@@ -28,6 +29,7 @@ from engine.spec.activation import Activation
 from engine.spec.architecture import Architecture
 from engine.spec.batch import Batch
 from engine.spec.cache_group import CacheGroup
+from engine.spec.image_span import ImageSpan
 from engine.spec.mla import QueryGrowth
 from engine.spec.moe import Routing
 from engine.spec.step_inputs import StepInput
@@ -52,7 +54,9 @@ __all__ = [
     "GatedDeltaNetNames",
     "GatedMlp",
     "Head",
+    "ImagePositions",
     "ImageProcessor",
+    "ImageSpan",
     "LatentAttention",
     "LatentAttentionNames",
     "Layer",
@@ -66,6 +70,7 @@ __all__ = [
     "Predictor",
     "PredictorNames",
     "ProcessedImage",
+    "Projection",
     "QueryGrowth",
     "Reader",
     "Reduce",

@@ -1,7 +1,8 @@
 """Everything that is decided before a weight is read. Making a plan does not touch the device."""
 
 import traceback
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from engine.planner.drafter import PlannedDrafter, choose_drafter
 from engine.planner.operation import Operation
 from engine.planner.ranking import rank
 from engine.planner.tuning import table
+from engine.planner.vision import NO_TOWER, PlannedVision, ProcessorSettings, only_text, plan_vision, wants_vision
 from engine.platform.placement import Placement
 from engine.platform.registry import REFERENCE, Plugin, Registry
 from engine.spec.architecture import Architecture
@@ -43,8 +45,9 @@ class Plan:
     dtype: torch.dtype
     model: Model
     layers: list[Layer]
+    """Those that steps run: the model's and the drafter's."""
     operations: dict[Spec, Operation]
-    weight_bytes: int
+    """With the vision tower's."""
     max_length: int
     page_size: int
     max_num_seqs: int
@@ -58,6 +61,33 @@ class Plan:
     speculation: PlannedDrafter | None = None
     graph_fault: str | None = None
     """What start-up has found wrong with graphs on this machine."""
+    vision: PlannedVision | None = None
+    why_no_images: str | None = NO_TOWER
+    """None if it has `vision`."""
+
+    @property
+    def tower_layers(self) -> list[Layer]:
+        return self.vision.layers if self.vision else []
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(layer.nbytes for layer in (*self.layers, *self.tower_layers))
+
+    @property
+    def step_specs(self) -> list[Spec]:
+        """The specs of the operations that steps run, each once."""
+        return list(dict.fromkeys([*(layer.spec for layer in self.layers if layer.spec), self.sampling]))
+
+    @property
+    def unsplit_tokens(self) -> int:
+        """The most tokens that must be in one step together: those of a picture that attends both ways, or 0."""
+        return self.vision.max_features if self.vision and not self.model.splits_images else 0
+
+    def serve_only_text(self, reason: str) -> None:
+        """Gives up the vision tower."""
+        self.vision = None
+        self.why_no_images = reason
+        self.operations = {spec: self.operations[spec] for spec in self.step_specs}
 
     @property
     def drafts(self) -> int:
@@ -131,11 +161,13 @@ class Plan:
 
     @property
     def _model_operations(self) -> list[Operation]:
-        return [operation for spec, operation in self.operations.items() if spec != self.sampling]
+        return [self.operations[spec] for spec in self.step_specs if spec != self.sampling]
 
 
 def launched_variants(plan: Plan, spec: Spec) -> list[int]:
-    """The variants of an operation's kernel that a step can reach."""
+    """The variants of an operation's kernel that a step, or a picture, can reach."""
+    if any(layer.spec == spec for layer in plan.tower_layers):
+        return list(plan.kernel(spec).variants)
     most = plan.max_logits if spec == plan.model.head.spec else plan.token_budget
     return [count for count in plan.kernel(spec).variants if count <= most]
 
@@ -153,6 +185,8 @@ class BuiltModel(NamedTuple):
     model: Model
     context: Context
     speculation: PlannedDrafter | None
+    vision: PlannedVision | None
+    why_no_images: str | None
 
 
 def build_model(
@@ -163,8 +197,9 @@ def build_model(
     cache_dtype: torch.dtype,
     tensors: Collection[str] = (),
     parallel: Parallel | None = None,
+    processor_settings: ProcessorSettings | None = None,
 ) -> BuiltModel:
-    """Builds the model and its drafter. Without `parallel`, that is the whole model."""
+    """Builds the model, its drafter and its vision tower. Without `parallel`, that is the whole model."""
     architecture = registry.architecture(config.architectures)
     drafter = choose_drafter(options, registry)
     method = with_named_method(options.quantization, config.values.get("quantization_config"))
@@ -172,29 +207,55 @@ def build_model(
     context = Context(dtype, cache_dtype, options.block_size, quantization, parallel or Parallel())
     if drafter:
         drafter.configure(context)
+    vision = why_no_images = None
+    try:
+        with _blaming(architecture, registry):
+            vision = plan_vision(options, architecture, config, context, processor_settings or {})
+            _require_ops(vision.layers, registry)
+    except EngineError as error:
+        vision = None
+        why_no_images = str(error).removesuffix(".")
+    context.images = vision is not None
     model = _build(architecture, config, context, registry)
+    if vision and not (context.parallel.first_stage or model.reads_image_features):
+        vision.leave_to_other_stages()
     speculation = drafter.build(model, context, architecture.name, tensors) if drafter else None
     _drop_other_stages_ends(context, model)
-    return BuiltModel(model, context, speculation)
+    return BuiltModel(model, context, speculation, vision, why_no_images)
 
 
-def _build(architecture: Architecture, config: Config, context: Context, registry: Registry) -> Model:
-    """Runs a plugin's `build`, and puts any mistake down to that plugin."""
-    culprit = f"Plugin {registry.owner_of(architecture)} could not build {architecture.name}"
+def _culprit(architecture: Architecture, registry: Registry) -> str:
+    return f"Plugin {registry.owner_of(architecture)} could not build {architecture.name}"
+
+
+@contextmanager
+def _blaming(architecture: Architecture, registry: Registry) -> Iterator[None]:
+    """Puts any mistake in an architecture's code down to its plugin."""
     try:
-        model = architecture.build(config, context)
+        yield
     except EngineError:
         raise
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
-        raise EngineError(f"{culprit}: {type(error).__name__}: {error} ({place.filename}:{place.lineno})") from error
+        what = f"{type(error).__name__}: {error} ({place.filename}:{place.lineno})"
+        raise EngineError(f"{_culprit(architecture, registry)}: {what}") from error
+
+
+def _require_ops(layers: list[Layer], registry: Registry) -> None:
+    for spec in {layer.spec for layer in layers if layer.spec}:
+        registry.op_for(spec)
+
+
+def _build(architecture: Architecture, config: Config, context: Context, registry: Registry) -> Model:
+    culprit = _culprit(architecture, registry)
+    with _blaming(architecture, registry):
+        model = architecture.build(config, context)
     if not isinstance(model, Model) or not all(hasattr(model, name) for name in ("embedding", "head", "max_length")):
         raise EngineError(f"{culprit}: it returned {model!r}, not a Model with an embedding, a head and a max_length.")
-    for spec in {layer.spec for layer in context.layers if layer.spec}:
-        try:
-            registry.op_for(spec)
-        except EngineError as error:
-            raise EngineError(f"{culprit}. {error}") from None
+    try:
+        _require_ops(context.layers, registry)
+    except EngineError as error:
+        raise EngineError(f"{culprit}. {error}") from None
     return model
 
 
@@ -205,6 +266,7 @@ def make_plan(
     placement: Placement,
     tensors: Collection[str] = (),
     parallel: Parallel | None = None,
+    processor_settings: ProcessorSettings | None = None,
 ) -> Plan:
     """Plans one rank. `tensors` names what the checkpoint holds, if known, which settles what is quantized."""
     notes = [*placement.notes, *(f"Skipped plugin {name}: {why}." for name, why in registry.skipped.items())]
@@ -212,14 +274,18 @@ def make_plan(
     family = placement.family.family if placement.family else None
     dtype = _choose_dtype(options, config, placement, notes)
     cache_dtype = dtype if options.kv_cache_dtype == "auto" else family.fp8 if family else torch.float8_e4m3fn
-    model, context, speculation = build_model(options, config, registry, dtype, cache_dtype, tensors, parallel)
+    built = build_model(options, config, registry, dtype, cache_dtype, tensors, parallel, processor_settings)
+    model, context, speculation, vision, why_no_images = built
+    if why_no_images and wants_vision(options, architecture):
+        notes.append(only_text(why_no_images))
     if options.max_model_len and options.max_model_len > model.max_length:
         raise EngineError(
             f"--max-model-len {options.max_model_len} is more than the {model.max_length} positions that "
             "config.json allows. Lower it, or turn on the model's rope scaling with --hf-overrides."
         )
 
-    specs = dict.fromkeys([*(layer.spec for layer in context.layers if layer.spec), model.sampling])
+    layers = [*context.layers, *(vision.layers if vision else ())]
+    specs = dict.fromkeys([*(layer.spec for layer in layers if layer.spec), model.sampling])
     plugins = _kernel_plugins(options, registry, placement, notes)
     tuned = table.Tuned.load(placement.target, registry)
     if tuned.problem:
@@ -229,6 +295,9 @@ def make_plan(
     on_cpu = placement.device.type == "cpu"
     widest = max(layer.spec.token_bytes for layer in context.layers if layer.spec and layer is not model.head)
     wanted_budget = options.max_num_batched_tokens or (2048 if on_cpu else 8192)
+    if vision and not model.splits_images and wanted_budget < vision.max_features:
+        wanted_budget = vision.max_features
+        notes.append(f"Raised --max-num-batched-tokens to {wanted_budget}: a picture's tokens must share a step.")
     budget = _capped("--max-num-batched-tokens", wanted_budget, widest, notes)
     if budget <= context.drafts:
         raise EngineError(
@@ -237,7 +306,7 @@ def make_plan(
     logits_bytes = 4 * model.embedding.vocab_size
     max_num_seqs = _capped("--max-num-seqs", min(options.max_num_seqs, budget), logits_bytes, notes)
 
-    weight_bytes = sum(layer.nbytes for layer in context.layers)
+    weight_bytes = sum(layer.nbytes for layer in context.layers)  # the tower may yet be given up
     snapshots = 0
     if each_state := state_bytes(context.layers, operations):
         spare = options.gpu_memory_utilization * placement.target.memory_bytes / placement.sharers - weight_bytes
@@ -257,7 +326,6 @@ def make_plan(
         model=model,
         layers=context.layers,
         operations=operations,
-        weight_bytes=weight_bytes,
         max_length=options.max_model_len or model.max_length,
         page_size=options.block_size,
         max_num_seqs=max_num_seqs,
@@ -266,6 +334,8 @@ def make_plan(
         enforce_eager=options.enforce_eager,
         notes=notes,
         speculation=speculation,
+        vision=vision,
+        why_no_images=why_no_images,
     )
 
 

@@ -22,6 +22,9 @@ def describe(plan: Plan) -> str:
     ]
     if speculation := plan.speculation:
         lines.append(f"  drafts: up to {plan.drafts} by {speculation.method}, for up to {plan.verified_rows} requests")
+    if plan.vision:
+        weights = size(sum(layer.nbytes for layer in plan.tower_layers))
+        lines.append(f"  images: up to {plan.vision.max_features} tokens each, by a tower of {weights}")
     if (parallel := plan.parallel).size * parallel.stages > 1:
         lines.append(
             f"  this is the first of {parallel.size} tensor × {parallel.stages} pipeline ranks, over {plan.backend}"

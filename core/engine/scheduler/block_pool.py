@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from collections import OrderedDict
 
+from engine.scheduler.image import images_between
 from engine.scheduler.sequence import Sequence
 
 
@@ -13,24 +14,30 @@ def salt_key(salt: str) -> bytes:
 
 
 class BlockHasher:
-    """Names each full block by all the tokens up to its end. A collision would leak text, so the hash is strong."""
+    """Names each full block by all tokens and pictures up to its end. A collision would leak, so the hash is strong."""
 
     def __init__(self, block_size: int, lookahead: int) -> None:
         self.block_size = block_size
         self.lookahead = lookahead
         """The number of tokens after a block on which a drafter's cache entries in it depend."""
 
-    def tokens_of(self, sequence: Sequence, index: int) -> list[int]:
-        """The tokens that a block adds to the hash of the one before it."""
-        return sequence.tokens[index * self.block_size : (index + 1) * self.block_size + self.lookahead]
+    def content_of(self, sequence: Sequence, index: int) -> bytes:
+        """What a block adds to the hash of the one before it: its tokens, and the pictures that begin in it."""
+        start = index * self.block_size
+        end = start + self.block_size
+        content = array("i", sequence.tokens[start : end + self.lookahead]).tobytes()
+        if sequence.request.images:
+            for each in images_between(sequence.request.images, start, end):
+                if each.start >= start:
+                    content += each.start.to_bytes(8) + each.image.key
+        return content
 
     def hash_of(self, sequence: Sequence, index: int) -> bytes:
         """Hashes lazily, so that a prompt that misses the cache is hashed while the device computes it."""
         hashes = sequence.block_hashes
         while len(hashes) <= index:
             previous = hashes[-1] if hashes else sequence.request.salt
-            tokens = array("i", self.tokens_of(sequence, len(hashes)))
-            hashes.append(hashlib.blake2b(previous + tokens.tobytes(), digest_size=16).digest())
+            hashes.append(hashlib.blake2b(previous + self.content_of(sequence, len(hashes)), digest_size=16).digest())
         return hashes[index]
 
 

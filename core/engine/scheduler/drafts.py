@@ -19,7 +19,7 @@ class _Candidate(NamedTuple):
 def add_drafts(step: Step, running: Mapping[int, Sequence], policy: SpeculationPolicy, cache: KVCache) -> None:
     """Adds drafts to a scheduled step, if it only decodes and the policy expects them to pay."""
     rows = len(step.rows)
-    if rows > len(policy.costs) or step.admissions or step.prompt_logprobs:
+    if rows > len(policy.costs) or step.admissions or step.prompt_logprobs or step.image_tokens:
         return
     if not all(row.samples and row.length == 1 for row in step.rows):
         return

@@ -1,5 +1,8 @@
 """A picture on its way from the frontend to the vision tower. Plain data."""
 
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+
 import msgspec
 
 
@@ -31,3 +34,9 @@ class PromptImage(msgspec.Struct, frozen=True, array_like=True):
     @property
     def num_features(self) -> int:
         return sum(length for _, length in self.runs)
+
+
+def images_between(images: Sequence[PromptImage], start: int, end: int) -> Sequence[PromptImage]:
+    """Those of a prompt's pictures that overlap the positions from `start` up to `end`."""
+    first = bisect_right(images, start, key=lambda each: each.stop)
+    return images[first : bisect_left(images, end, key=lambda each: each.start)]

@@ -107,9 +107,11 @@ class KVCache:
         return num_tokens <= sequence.capacity
 
     def row_end(self, sequence: Sequence, end: int) -> int:
-        end = min(end, sequence.capacity)
+        most = end = min(end, sequence.capacity)
         for manager in self.managers:
             end = manager.row_end(sequence, end)
+        if sequence.whole_images:  # rather do without a snapshot inside a picture
+            end = max(end, min(sequence.least_row_end(sequence.num_computed_tokens), most))
         return end
 
     def draft_end(self, position: int, end: int) -> int:

@@ -15,15 +15,17 @@ import msgspec
 
 from engine.scheduler.block_pool import BlockHasher
 from engine.scheduler.drafts import add_drafts
+from engine.scheduler.encoder_cache import EncoderCache
 from engine.scheduler.kv_cache import KVCache, PrefixHit
 from engine.scheduler.request import FinishReason, FirstToken, Request, Update
 from engine.scheduler.sequence import Sequence, Status
 from engine.scheduler.shared_prefix import PrefixWaiters
 from engine.scheduler.speculation import SpeculationPolicy
 from engine.scheduler.stats import Stats
-from engine.scheduler.step import Admission, Logprobs, PromptLogprobs, Row, Sampled, Step
+from engine.scheduler.step import Admission, Logprobs, NewBlocks, PromptLogprobs, Row, Sampled, Step
 from engine.scheduler.waiting import WaitingQueue
 from engine.spec.cache_group import STATE, CacheGroup
+from engine.spec.image_span import ImageSpan
 
 
 @dataclass(slots=True)
@@ -35,8 +37,8 @@ class _Budget:
     """The one prompt that needs several steps and is in this one. It is scheduled last, with whatever is left."""
     reserved: int = 0
     """The tokens that are set aside for `long_prefill`, so that it gets at least half of the budget."""
-    out_of_blocks: bool = False
-    """Whether a prefill chunk was cut short for lack of blocks. If so, no new request may take those that come free."""
+    starved: bool = False
+    """Whether a prefill lacks blocks, or room for a picture. If so, no new request may take what comes free."""
 
 
 class Scheduler:
@@ -52,6 +54,7 @@ class Scheduler:
         prefix_caching: bool,
         stages: int = 1,
         speculation: SpeculationPolicy | None = None,
+        encoder_cache: EncoderCache | None = None,
     ) -> None:
         """`blocks` is the size of each cache group. The state group's slots after `max_num_seqs` hold snapshots."""
         self.blocks = blocks
@@ -60,6 +63,9 @@ class Scheduler:
         self._token_budget = token_budget
         self._prefix_caching = prefix_caching
         self._stages = stages
+        self._encoder_cache = encoder_cache
+        self._unsent_blocks: list[NewBlocks] = []
+        """Those that were allocated for a step which came to have no row."""
         self._lookahead = speculation.lookahead if speculation else 0
         hasher = BlockHasher(block_size, self._lookahead)
         self.cache = KVCache(blocks, hasher, max_num_seqs=max_num_seqs, prefix_caching=prefix_caching)
@@ -87,6 +93,8 @@ class Scheduler:
     def add(self, request: Request) -> None:
         max_length = len(request.prompt) + request.max_tokens
         sequence = Sequence(request, request.prompt, max_length, request.priority, next(self._arrivals))
+        if request.images and self._encoder_cache:
+            sequence.whole_images = not self._encoder_cache.splits_images
         if request.prompt_logprobs is not None:
             sequence.num_unscored_tokens = len(request.prompt) - 1
         self._unfinished[request.id] = sequence
@@ -128,14 +136,18 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """The next step, or None if nothing can run until a step retires, or a request arrives or resumes."""
-        step = Step()
+        step = Step(new_blocks=self._unsent_blocks)
         budget = _Budget(self._token_budget)
+        if self._encoder_cache:
+            self._encoder_cache.begin_step()
         self._schedule_running(step, budget)
         self._schedule_waiting(step, budget)
         if budget.long_prefill:
             self._add_row(budget.long_prefill, budget.reserved + budget.tokens, step)
         if not step.rows:
             return None
+        self._unsent_blocks = []
+        self._totals.encoded_images += len(step.encodes)
         self.cache.step_scheduled(step, self.running)
         step.rows.sort(key=lambda row: row.length > 1)
         if self.policy:
@@ -167,17 +179,29 @@ class Scheduler:
             # A prefill with a chunk in flight can do without: that chunk's blocks come free when it retires.
             must_grow = remaining == 1 or not sequence.steps_in_flight
             needed = sequence.num_computed_tokens + sequence.num_pending_drafts + 1
+            if sequence.whole_images:
+                needed = max(needed, sequence.least_row_end(sequence.num_computed_tokens))
             if needed > sequence.capacity and must_grow and not self._allocate_or_preempt(sequence, needed, step):
                 budget.tokens = 0  # a new request would take the blocks that this one waits for
                 return
             if remaining > 1:
                 self._allocate_chunk(sequence, step, budget)
-            if is_long:
+            if remaining > 1 and self._encoder_cache and self._encoder_cache.could_stall(sequence):
+                self._add_image_row(sequence, step, budget)
+            elif is_long:
                 budget.long_prefill = sequence
                 budget.reserved = budget.tokens - budget.tokens // 2
                 budget.tokens -= budget.reserved
             else:
                 budget.tokens -= self._add_row(sequence, budget.tokens, step)
+
+    def _add_image_row(self, sequence: Sequence, step: Step, budget: _Budget) -> None:
+        """Schedules a chunk that begins with a picture ahead of new requests, and leaves the others a token each."""
+        start = sequence.num_computed_tokens
+        wanted = max(budget.tokens - (len(self.running) - 1), sequence.least_row_end(start) - start)
+        added = self._add_row(sequence, min(wanted, budget.tokens), step)
+        budget.tokens -= added
+        budget.starved |= not added
 
     def _must_yield_to_waiting(self) -> bool:
         """Whether the last running sequence holds the `req_index` that a more urgent request waits for."""
@@ -199,8 +223,11 @@ class Scheduler:
                 self._waiting.pop()
                 sequence.status = Status.WAITING_FOR_PREFIX
                 continue
-            is_long = sequence.length - hit.length * self._block_size > self._token_budget
-            if budget.out_of_blocks or (is_long and budget.long_prefill):
+            start = hit.length * self._block_size
+            is_long = sequence.length - start > self._token_budget
+            if budget.starved or (is_long and budget.long_prefill):
+                return
+            if self._encoder_cache and self._encoder_cache.row_end(sequence, start, start + budget.tokens) == start:
                 return
             if not self.cache.can_admit(sequence, hit):
                 self._refused = sequence, self._admission_chances()
@@ -233,7 +260,8 @@ class Scheduler:
         prompt, output = [], []
         if request.sampling.penalized:
             prompt, output = request.prompt, sequence.tokens[len(request.prompt) :]
-        step.admissions.append(Admission(sequence.req_index, request.sampling, prompt, output))
+        images = [ImageSpan(each.start, each.stop, each.image.grid) for each in request.images]
+        step.admissions.append(Admission(sequence.req_index, request.sampling, prompt, output, images=images))
         self.cache.admit(sequence, hit, step)
         if sequence.num_cached_tokens is None:
             sequence.tokens = list(sequence.tokens)  # until now, the `n` choices of a request shared one list
@@ -264,7 +292,7 @@ class Scheduler:
         """Allocates as much of a prefill chunk as fits, and leaves each other sequence a block for its next token."""
         end = min(sequence.length, sequence.num_computed_tokens + budget.tokens)
         if not self.cache.allocate(sequence, end, step, headroom=len(self.running) - 1):
-            budget.out_of_blocks = True
+            budget.starved = True
 
     def _add_row(self, sequence: Sequence, max_tokens: int, step: Step) -> int:
         """Schedules as many of a sequence's tokens as it has blocks for, up to `max_tokens`. Returns their number."""
@@ -276,6 +304,11 @@ class Scheduler:
             end = self.cache.row_end(sequence, min(length, start + max_tokens))
             if end == start:
                 return 0
+        if sequence.request.images and self._encoder_cache and start < len(sequence.request.prompt):
+            end = self._encoder_cache.row_end(sequence, start, end)
+            if end == start:
+                return 0
+            self._encoder_cache.add_row(sequence, start, end, step)
         samples = end == length
         tokens = None if sequence.num_output_placeholders else sequence.tokens[start:end]
         step.rows.append(Row(req_index, start, tokens, samples))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from engine.scheduler.image import images_between
 from engine.scheduler.request import Request
 from engine.scheduler.speculation import DraftHistory
 from engine.scheduler.step import Logprobs
@@ -37,6 +38,8 @@ class Sequence:
     status: Status = Status.WAITING
     req_index: int = -1
     """Its row in the block tables and in the model runner's other per-request buffers, while it runs."""
+    whole_images: bool = False
+    """Whether it has pictures that no chunk may split, because their tokens attend to each other both ways."""
 
     # Steps in flight.
     steps_in_flight: int = 0
@@ -74,3 +77,9 @@ class Sequence:
     @property
     def length(self) -> int:
         return len(self.tokens) + self.num_output_placeholders
+
+    def least_row_end(self, start: int) -> int:
+        """Where the shortest row from position `start` ends: after one token, or after a picture that is not split."""
+        if self.whole_images and (found := images_between(self.request.images, start, start + 1)):
+            return found[0].stop
+        return start + 1

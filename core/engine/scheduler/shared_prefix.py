@@ -58,7 +58,7 @@ class PrefixWaiters:
         """The hit that `producer` will offer. It may return 0 for any that is shorter than `shortest`."""
 
         def differs(index: int) -> bool:
-            return self._hasher.tokens_of(producer, index) != self._hasher.tokens_of(sequence, index)
+            return self._hasher.content_of(producer, index) != self._hasher.content_of(sequence, index)
 
         # The last block first, because most prompts that differ still share a system prompt.
         if producer.request.salt != sequence.request.salt or differs(shortest - 1):

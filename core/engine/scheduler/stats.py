@@ -25,6 +25,8 @@ class Stats(msgspec.Struct, array_like=True, gc=False):
     """The number of times that a request had draft tokens verified."""
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    encoded_images: int = 0
+    """The pictures that went through the vision tower. One that a cache had is not counted."""
 
     @property
     def cache_usage(self) -> float:

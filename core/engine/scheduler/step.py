@@ -1,8 +1,12 @@
 """What the scheduler tells the model runner, and what comes back. Plain data, so it can be sent to other ranks."""
 
+from itertools import accumulate
 from typing import NamedTuple
 
 import msgspec
+
+from engine.scheduler.image import Image
+from engine.spec.image_span import ImageSpan
 
 
 class Sampling(msgspec.Struct, frozen=True, kw_only=True):
@@ -37,6 +41,7 @@ class Admission(msgspec.Struct, frozen=True):
     """The tokens generated so far. This and `prompt` are for the penalties, and are empty without them."""
     snapshot: int | None = None
     """On a prefix hit, the slot whose recurrent state is copied to the request's own before the step."""
+    images: list[ImageSpan] = []
 
 
 class Row(NamedTuple):
@@ -94,6 +99,22 @@ class Draft(NamedTuple):
     """
 
 
+class Encode(NamedTuple):
+    """Asks for a picture to go through the vision tower before the step, and its features into the encoder cache."""
+
+    image: Image
+    slots: list[int]
+    """One for each feature."""
+
+
+class ImageTokens(NamedTuple):
+    """A run of a row's tokens, from `position` on, whose embeddings are in these slots of the encoder cache."""
+
+    req_index: int
+    position: int
+    slots: list[int]
+
+
 class Step(msgspec.Struct, tag=True):
     """One forward pass, as the scheduler planned it. The dicts are keyed by `req_index`."""
 
@@ -113,6 +134,13 @@ class Step(msgspec.Struct, tag=True):
     """The draft tokens that a request accepted in its last, retired step. Recurrent states have yet to see them."""
     next_tokens: dict[int, int] = {}
     """The prompt token that follows a row which does not sample. Only for a drafter that looks ahead."""
+    encodes: list[Encode] = []
+    image_tokens: list[ImageTokens] = []
+
+    def token_offsets(self) -> dict[int, int]:
+        """For each row of a step without drafts: a token's index in the step, less its position."""
+        starts = accumulate((row.length for row in self.rows), initial=0)
+        return {row.req_index: start - row.position for row, start in zip(self.rows, starts, strict=False)}
 
 
 class Masks(msgspec.Struct, frozen=True, tag=True):

@@ -36,6 +36,13 @@ class PagedAttentionSpec(Spec, frozen=True, kw_only=True):
     """A feature: each query head has an attention sink, which is one more score in the softmax, without a value."""
     value_norm: bool = False
     """A feature: `head_norm` also applies to each value head, without a weight."""
+    mrope_section: tuple[int, int, int] | None = None
+    """A feature: M-RoPE. `batch.inputs["rope_positions"]`, [tokens, 3], has each token's time, row and column, which
+    index the RoPE table in place of `batch.positions`. Pair i takes axis i % 3 while i < 3 × mrope_section[i % 3],
+    and otherwise the time."""
+    two_way: bool = False
+    """A feature: a token attends up to the position `batch.inputs["last_visible"]`, [tokens], and not only up to its
+    own. That position is in the token's row, and never falls along it. A window still counts back from the token."""
 
     @property
     def width(self) -> int:

@@ -116,6 +116,8 @@ class Batch(metaclass=_TakesAliases):
     """The step inputs that the model's layers declared, by name."""
     token_ids: Tensor | None = None
     """[tokens], for a layer that looks tokens up. The engine sets it on every pipeline stage, but not for a drafter."""
+    image_features: Tensor | None = None
+    """[tokens, `Tower.depth`, hidden_size], with zeros for text. It may be None if the step has no image token."""
     _memo: dict[object, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     slots = _alias("slots")
@@ -145,7 +147,7 @@ class Batch(metaclass=_TakesAliases):
     def split(self) -> tuple["Batch", "Batch"]:
         """A prefill batch as two: its decode rows, and the others."""
         if "split" not in self._memo:
-            first = self.num_decodes
+            first = self.num_decodes  # of tokens, and of rows
             decode = replace(
                 self,
                 positions=self.positions[:first],
@@ -153,8 +155,9 @@ class Batch(metaclass=_TakesAliases):
                 req_indices=self.req_indices[:first],
                 cu_seqlens_q=self.cu_seqlens_q[: first + 1],
                 spans=self.spans[:first],
-                inputs={},
+                inputs={name: values[:first] for name, values in self.inputs.items()},
                 token_ids=None,
+                image_features=None,
             )
             # Copies, because a slice would lose the alignment.
             prefill = replace(
@@ -165,8 +168,9 @@ class Batch(metaclass=_TakesAliases):
                 cu_seqlens_q=self.cu_seqlens_q[first:] - first,
                 num_decodes=0,
                 spans=self.spans[first:],
-                inputs={},
+                inputs={name: values[first:].clone() for name, values in self.inputs.items()},
                 token_ids=None,
+                image_features=None,
             )
             self._memo["split"] = decode, prefill
         parts: tuple[Batch, Batch] = self._memo["split"]

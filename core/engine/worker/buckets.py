@@ -68,7 +68,8 @@ class Buckets:
             rows = _round_up(self.verify_rows, len(step.rows))
             return self._verify(rows) if rows else None
         sampled = sum(row.samples for row in step.rows)
-        only_decodes = step.rows[-1].length == 1 and sampled == len(step.rows) and not step.prompt_logprobs
+        reads_prompts = step.rows[-1].length > 1 or step.prompt_logprobs or step.image_tokens
+        only_decodes = sampled == len(step.rows) and not reads_prompts
         if only_decodes and (rows := _round_up(self.decode_rows, sampled)):
             return Bucket("decode", rows, rows, rows)
         if tokens := _round_up(self.prefill_tokens, sum(row.length for row in step.rows)):
@@ -91,15 +92,20 @@ class Buckets:
         return Bucket("prefill", tokens, min(tokens, self.logits_rows[-1]), logits)
 
 
+def step_bytes(plan: Plan, tokens: int) -> int:
+    """An estimate of the activations at the peak of a step."""
+    widest = max(layer.spec.token_bytes for layer in plan.layers if layer.spec and layer is not plan.model.head)
+    return tokens * _LIVE_ACTIVATIONS * widest
+
+
 def graph_bytes(plan: Plan) -> int:
     """An estimate of the memory that graphs take: one pool of activations for all, and the driver's part of each."""
     if plan.why_eager:
         return 0
     buckets = Buckets.for_plan(plan, prefill=not plan.why_eager_prefill).to_capture()
-    widest = max(layer.spec.token_bytes for layer in plan.layers if layer.spec and layer is not plan.model.head)
     # The pool has its own copy of a kernel's workspace, beside that of eager steps.
-    workspace = max(plan.kernel(spec).workspace_bytes for spec in plan.operations)
-    pool = buckets[0].tokens * _LIVE_ACTIVATIONS * widest + workspace
+    workspace = max(plan.kernel(spec).workspace_bytes for spec in plan.step_specs)
+    pool = step_bytes(plan, buckets[0].tokens) + workspace
     return pool + len(buckets) * len(plan.layers) * _GRAPH_BYTES_PER_LAYER
 
 

@@ -23,7 +23,7 @@ from engine.worker.buckets import Bucket
 from engine.worker.staging import ALIGNMENT, NUMPY_DTYPES, Buffers, Indices, Positions, Staging
 
 # Bounds on the engine's own buffers, the sampler's included, in 32-bit words.
-_WORDS_PER_TOKEN = 3
+_WORDS_PER_TOKEN = 4
 _WORDS_PER_ROW = 24
 _NUM_BUFFERS = 32
 
@@ -60,7 +60,7 @@ class Inputs:
     def look_up_tokens(self) -> None:
         torch.index_select(self.builder.token_table, 0, self.buffers["token_indices"], out=self.token_ids)
 
-    def make_batch(self) -> Batch:
+    def make_batch(self, image_features: Tensor | None = None) -> Batch:
         buffers = self.buffers
         return self._batch(
             "",
@@ -69,6 +69,7 @@ class Inputs:
             spans=tuple(map(Span._make, self.spans)),
             drafts=self.drafts,
             token_ids=self.token_ids,
+            image_features=image_features,
             accepted=buffers["accepted"] if self.drafts else None,
             counts=buffers["counts"] if self.bucket and self.bucket.phase == "prefill" else None,
         )
@@ -107,6 +108,7 @@ class InputBuilder:
     """
 
     def __init__(self, plan: Plan, device: torch.device) -> None:
+        self._plan = plan
         self._drafts = plan.drafts
         self._spare = plan.max_num_seqs
         self._max_logits = plan.max_logits
@@ -140,6 +142,9 @@ class InputBuilder:
     def build(self, step: Step, bucket: Bucket | None) -> Inputs:
         """Sends the step's buffers, after any that are in `staging` already, padded to the bucket."""
         changed_blocks = self.block_tables.add(step.new_blocks)
+        for admission in step.admissions:
+            for each in self.declared:
+                each.admit(admission.req_index, admission.images)
         if step.drafts:
             rows = zip(step.rows, step.drafts, strict=True)
             spans = [(row.req_index, row.position, 1 + draft.size) for row, draft in rows]
@@ -196,6 +201,9 @@ class InputBuilder:
         rows = Positions(_padded(req_indices, num_rows, 0), _padded(firsts, num_rows, -1), by_outcome)
         put("req_indices", rows.req_indices)
         self._stage_batch("", tokens, rows)
+        # A prefill graph is the same with and without pictures.
+        if step.image_tokens or (self._plan.vision and bucket and bucket.phase == "prefill"):
+            put("image_slots", _image_slots(step, num_tokens))
 
         if self._drafts_on_device:
             following = np.roll(token_indices, -1)
@@ -311,6 +319,16 @@ def _padded(values: Indices | list[int], length: int, filler: int) -> Indices:
 
 def _by_outcome(req_indices: Indices, positions: Indices) -> Positions:
     return Positions(req_indices, positions[0], positions if len(positions) > 1 else None)
+
+
+def _image_slots(step: Step, num_tokens: int) -> Indices:
+    """Each token's slot in the encoder cache, or 0 for text."""
+    slots = np.zeros(num_tokens, np.int64)
+    offsets = step.token_offsets() if step.image_tokens else {}
+    for req_index, position, own in step.image_tokens:
+        first = offsets[req_index] + position
+        slots[first : first + len(own)] = own
+    return slots
 
 
 def _declared_inputs(plan: Plan) -> list[StepInput]:

@@ -15,6 +15,7 @@ from engine.planner.drafter import blaming
 from engine.planner.plan import Plan, build_model
 from engine.platform.registry import Registry
 from engine.utils.console import log, progress, size
+from engine.utils.errors import EngineError
 from engine.worker.channel import WorkerChannel
 from engine.worker.messages import Loaded
 
@@ -41,6 +42,18 @@ def check_checkpoint(options: Options, config: Config, registry: Registry, plan:
         # Such checkpoints often hold copies of the model's tensors, or other ranks' experts, so none counts as unknown.
         with blaming(plan.speculation.label):
             check_tensors(headers, (part for layer in plan.speculation.layers for part in layer.stored), ("*",))
+
+
+def tower_problem(options: Options, plan: Plan, source: Source) -> str | None:
+    """Why the vision tower's tensors cannot be loaded, by the files' headers. None if they can."""
+    if options.load_format == "dummy" or not plan.tower_layers:
+        return None
+    headers = source.headers(options.download_dir)
+    try:
+        check_tensors(headers, (part for layer in plan.tower_layers for part in layer.stored), ("*",))
+    except EngineError as error:
+        return f"the vision tower's tensors do not match config.json. {str(error).splitlines()[1].strip()}"
+    return None
 
 
 def load_checkpoint(
@@ -73,7 +86,7 @@ def load_weights(plan: Plan, reader: Reader, drafter_reader: Reader | None = Non
     """`drafter_reader` is for the layers of a drafter that has a checkpoint of its own."""
     drafter_layers = plan.speculation.layers if plan.speculation else []
     with progress("Loading weights", plan.weight_bytes) as advance:
-        for layer in plan.layers:
+        for layer in (*plan.layers, *plan.tower_layers):
             source = drafter_reader if drafter_reader and layer in drafter_layers else reader
             layer.load(source, plan.kernel(layer.spec) if layer.spec else None)
             advance(layer.nbytes)

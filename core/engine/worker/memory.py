@@ -13,13 +13,18 @@ from engine.scheduler.managers.paged import window_blocks
 from engine.spec.cache_group import FULL, STATE, CacheGroup
 from engine.utils.console import log, size
 from engine.utils.errors import EngineError
-from engine.worker.buckets import graph_bytes
+from engine.worker import image_encoder
+from engine.worker.buckets import graph_bytes, step_bytes
 
 _CPU_CACHE_BYTES = 2 * 2**30
 _RESERVE_BYTES = 512 * 2**20  # for the libraries' own buffers and fragmentation
 HOST_SHARE = 0.1  # of the memory that an APU shares with the host, which stays free for other programs
 _ENOUGH_BLOCKS = 2**20  # a tiny model would otherwise fill a card with blocks that only burden the host
 _PREFIX_SHARE = 0.1  # of the memory beyond what running requests' windows can use, for the windows of cached prefixes
+TOWER_TOO_LARGE = (
+    "the vision tower leaves too little memory for the KV cache. To fit it, allow smaller pictures with "
+    "--mm-processor-kwargs, lower --max-model-len, or raise --gpu-memory-utilization"
+)
 
 Blocks = dict[CacheGroup, int]
 
@@ -31,6 +36,8 @@ class RankMemory(NamedTuple):
     """The bytes that are left for paged caches."""
     block_bytes: Mapping[CacheGroup, int]
     """Its `Plan.block_bytes`."""
+    vision_bytes: int = 0
+    """The further room that it would have without a vision tower."""
 
     def bytes_of(self, blocks: Blocks) -> int:
         """What its share of these paged caches takes."""
@@ -44,6 +51,38 @@ class CacheSize(NamedTuple):
     """By cache group, in sorted order. At least one group is paged. The state group counts slots."""
     max_length: int
     """The longest request that fits."""
+
+
+def vision_bytes(plan: Plan) -> int:
+    """What seeing images costs a rank: the tower's weights, its peak for the largest picture and the encoder cache."""
+    return sum(layer.nbytes for layer in plan.tower_layers) + image_encoder.cache_bytes(plan) + _tower_peak(plan)
+
+
+def _tower_peak(plan: Plan) -> int:
+    return plan.vision.peak_bytes if plan.vision else 0
+
+
+def tower_fits_weights(plan: Plan, options: Options) -> bool:
+    """Whether there is room to load the vision tower too, and to warm up. It runs before loading."""
+    room = _gpu_room(plan, options) if plan.placement.device.type == "cuda" else plan.placement.target.memory_bytes
+    return plan.weight_bytes + image_encoder.cache_bytes(plan) + step_bytes(plan, plan.token_budget) <= room
+
+
+def tower_fits_cache(ranks: Sequence[RankMemory], plan: Plan, options: Options) -> bool:
+    """Whether the KV cache beside a vision tower holds --max-model-len, or else half of the context without it."""
+
+    def context(memories: Sequence[RankMemory]) -> int:
+        try:
+            return longest_request(divide(memories, plan, options), plan)
+        except EngineError:
+            return 0
+
+    without = context(without_tower(ranks))
+    return context(ranks) >= (without if options.max_model_len else without / 2)
+
+
+def without_tower(ranks: Sequence[RankMemory]) -> list[RankMemory]:
+    return [RankMemory(rank.room + rank.vision_bytes, rank.block_bytes) for rank in ranks]
 
 
 def check_room(plan: Plan, options: Options) -> None:
@@ -77,8 +116,9 @@ def allowed_bytes(total: int, options: Options) -> int:
 
 
 def set_aside(plan: Plan) -> int:
-    """The bytes that are kept free for kernel workspaces, graphs and a reserve."""
-    return max(plan.kernel(spec).workspace_bytes for spec in plan.operations) + graph_bytes(plan) + _RESERVE_BYTES
+    """The bytes that are kept free for kernel workspaces, graphs, the largest picture and a reserve."""
+    workspace = max(plan.kernel(spec).workspace_bytes for spec in plan.operations)
+    return workspace + graph_bytes(plan) + _tower_peak(plan) + _RESERVE_BYTES
 
 
 def _gpu_room(plan: Plan, options: Options) -> int:
@@ -97,18 +137,21 @@ def free_on_apu(free: int, total: int, meminfo: str) -> int:
     return min(free, host["MemAvailable:"] - int(HOST_SHARE * host["MemTotal:"]))
 
 
-def size_cache(plan: Plan, options: Options, all_gather: Callable[[Any], list[Any]]) -> CacheSize:
-    """Sizes the cache. Call it on every rank after the warm-up, while PyTorch still holds a step's peak memory."""
+def measure_ranks(plan: Plan, options: Options, all_gather: Callable[[Any], list[Any]]) -> list[RankMemory]:
+    """Call it on every rank after the warm-up, while PyTorch still holds a step's peak memory."""
     if plan.placement.device.type == "cuda":
         room = _gpu_room(plan, options)
     else:
-        room = plan.placement.target.memory_bytes - plan.weight_bytes
-    own = RankMemory(room, plan.block_bytes)
-    gathered = all_gather((room, [(group.kind, group.window, each) for group, each in own.block_bytes.items()]))
-    ranks = [
-        RankMemory(each_room, {CacheGroup(kind, window): each for kind, window, each in groups})
-        for each_room, groups in gathered
+        room = plan.placement.target.memory_bytes - sum(layer.nbytes for layer in plan.layers) - vision_bytes(plan)
+    own_groups = [(group.kind, group.window, each) for group, each in plan.block_bytes.items()]
+    return [
+        RankMemory(each_room, {CacheGroup(kind, window): each for kind, window, each in groups}, vision)
+        for each_room, groups, vision in all_gather((room, own_groups, vision_bytes(plan)))
     ]
+
+
+def size_cache(plan: Plan, options: Options, ranks: Sequence[RankMemory]) -> CacheSize:
+    own = RankMemory(0, plan.block_bytes)
     blocks = divide(ranks, plan, options)
     cache = CacheSize(blocks, fit_max_length(blocks, plan, options))
     windows = "".join(
@@ -169,7 +212,7 @@ def fit_max_length(blocks: Blocks, plan: Plan, options: Options) -> int:
 
 def _window_blocks(group: CacheGroup, plan: Plan) -> int:
     lookahead = 1 if plan.drafts else 0  # a drafter may read one token further back
-    return window_blocks(group.window + lookahead, plan.page_size)
+    return window_blocks(group.window + lookahead + plan.unsplit_tokens, plan.page_size)
 
 
 class _Sizer:
@@ -230,6 +273,7 @@ class _Sizer:
         steps = max(plan.parallel.stages, 2) + 1
         # A request needs its window, its tokens in flight, and the block that prefill chunks leave free for it.
         each = _window_blocks(group, plan) + self._blocks_for(2 * (1 + plan.drafts)) + 1
+        each -= plan.unsplit_tokens // plan.page_size  # a picture is among the steps' tokens
         usable = plan.max_num_seqs * each + steps * self._blocks_for(plan.token_budget)
         if count <= usable:
             return count

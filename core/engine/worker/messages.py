@@ -31,7 +31,7 @@ class Submit(msgspec.Struct, tag=True):
     """New requests. What the choices of one API request share is sent, and held, only once."""
 
     requests: list[Request]
-    """An empty prompt stands for the one before it."""
+    """An empty prompt stands for the one before it, with its pictures."""
     repeats: frozenset[int] = frozenset()
     """The ids of those whose stop tokens, grammar, bias and banned tokens are those of the request before."""
     rules: list[tuple[TokenRules, list[int]]] = []
@@ -44,7 +44,8 @@ class Submit(msgspec.Struct, tag=True):
             if all(map(operator.is_, _shared(before), _shared(request))):
                 repeats.add(request.id)
                 request = _with_shared(request, frozenset(), None, None, [])
-            packed.append(replace(request, prompt=[]) if request.prompt is before.prompt else request)
+            is_twin = request.prompt is before.prompt and request.images == before.images
+            packed.append(replace(request, prompt=[], images=[]) if is_twin else request)
         groups: dict[int, tuple[TokenRules, list[int]]] = {}
         for request in requests:
             if rules and (own := rules.get(request.id)):
@@ -55,7 +56,7 @@ class Submit(msgspec.Struct, tag=True):
         def restore(before: Request, request: Request) -> Request:
             if request.id in self.repeats:
                 request = _with_shared(request, *_shared(before))
-            return request if request.prompt else replace(request, prompt=before.prompt)
+            return request if request.prompt else replace(request, prompt=before.prompt, images=before.images)
 
         return accumulate(self.requests, restore)
 

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -12,10 +11,12 @@ from torch import Tensor
 
 from engine.planner.plan import Plan
 from engine.scheduler.step import Masks, Sampled, Step
+from engine.spec.batch import Batch
 from engine.spec.cache_group import STATE, CacheGroup
 from engine.worker import logprobs
 from engine.worker.buckets import MAX_PREFILL_TOKENS, Bucket, Buckets
 from engine.worker.drafting.device import DeviceDrafting
+from engine.worker.image_encoder import ImageEncoder
 from engine.worker.inputs import InputBuilder, Inputs
 from engine.worker.pipeline import receive_from_previous_stage, send_to_next_stage
 from engine.worker.replays import GraphKey, Replays, graph_key
@@ -95,19 +96,25 @@ class ModelRunner:
         self.drafting = None
         if plan.speculation and plan.speculation.drafter.on_device:
             self.drafting = DeviceDrafting(plan.speculation, self.builder, self.sampler, self.replays, self.logits)
+        self.encoder = None
+        if plan.vision and plan.vision.tower:
+            self.encoder = ImageEncoder(plan, plan.vision, plan.vision.tower, device)
         # Whether the next stage or the drafter needs every token's hidden state.
         self._keeps_hidden_states = bool(self.drafting) or not plan.parallel.last_stage
         # Graphs need their input from the stage before, and their output, at fixed addresses.
-        self._received = self._hidden_buffer(0 if plan.parallel.first_stage else plan.token_budget)
-        self._hidden_states = self._hidden_buffer(max(plan.max_logits, min(plan.token_budget, MAX_PREFILL_TOKENS)))
+        self._received = self._hidden_buffer(0 if plan.parallel.first_stage else plan.token_budget, for_head=False)
+        most_tokens = max(plan.max_logits, min(plan.token_budget, MAX_PREFILL_TOKENS))
+        self._hidden_states = self._hidden_buffer(most_tokens, for_head=plan.parallel.last_stage)
         self._unfinished: deque[torch.cuda.Event] = deque(maxlen=2)
         self._stateful: list[Any] = [layer for layer in plan.layers if layer.cache_group == STATE]
         for layer in self._stateful:
             layer.allocate_cache(plan.max_num_seqs + plan.snapshots, device)
 
-    def _hidden_buffer(self, tokens: int) -> Tensor:
-        embedding = self.plan.model.embedding
-        return torch.ones(tokens, embedding.hidden_size, dtype=embedding.dtype, device=self.device)
+    def _hidden_buffer(self, tokens: int, *, for_head: bool) -> Tensor:
+        model = self.plan.model
+        width = model.embedding.hidden_size * (1 if for_head else model.streams)
+        dtype = model.head.spec.input_dtype if for_head else model.embedding.dtype
+        return torch.ones(tokens, width, dtype=dtype, device=self.device)
 
     def allocate(self, blocks: Mapping[CacheGroup, int]) -> None:
         """Allocates the paged caches. `blocks` is in the order in which the scheduler numbers the groups."""
@@ -126,6 +133,8 @@ class ModelRunner:
             self.sampler.admit(admission)
             if admission.snapshot is not None:
                 self._copy_state(admission.snapshot, admission.req_index)
+        if step.encodes and self.encoder:
+            self.encoder.encode(step.encodes)
         bucket = self.buckets.for_step(step)
         sampling = self.sampler.prepare(step, bucket)
         inputs = self.builder.build(step, bucket)
@@ -215,8 +224,7 @@ class ModelRunner:
         return hidden_states, prompt_logprobs
 
     def _model_part(self, inputs: Inputs, bucket: Bucket) -> None:
-        hidden_states = self._embed(inputs)
-        self.plan.model(hidden_states, inputs.make_batch())
+        hidden_states = self.plan.model.run(*self._embed(inputs))
         if self._keeps_hidden_states or bucket.phase == "prefill":
             self._hidden_states[: bucket.tokens].copy_(hidden_states)
         if self.plan.parallel.last_stage and bucket.phase != "prefill":
@@ -235,33 +243,39 @@ class ModelRunner:
         self, step: Step, inputs: Inputs, num_logits: int, whole: bool
     ) -> tuple[Tensor, list[logprobs.Report]]:
         model = self.plan.model
-        hidden_states = self._embed(inputs)
+        hidden_states, batch = self._embed(inputs)
         prompt_logprobs = []
         if whole or step.prompt_logprobs or step.drafts or self._keeps_hidden_states:
-            model(hidden_states, inputs.make_batch())
+            hidden_states = model.run(hidden_states, batch)
             if not self.plan.parallel.last_stage:
                 return hidden_states, []
             prompt_logprobs = self._prompt_logprobs(step, hidden_states)
             sampled = hidden_states if step.drafts else hidden_states.index_select(0, inputs.buffers["logits_indices"])
         else:
-            sampled = model.run_for_tokens(hidden_states, inputs.make_batch(), inputs.buffers["logits_indices"])
+            sampled = model.run_for_tokens(hidden_states, batch, inputs.buffers["logits_indices"])
         if num_logits:
             model.head.logits(sampled, self.logits[:num_logits])
         return hidden_states, prompt_logprobs
 
-    def _embed(self, inputs: Inputs) -> Tensor:
-        """The hidden states that this stage starts from."""
+    def _embed(self, inputs: Inputs) -> tuple[Tensor, Batch]:
+        """The hidden states that this stage starts from, and their batch."""
         if not inputs.drafts:  # a verify step has them already, with its draft tokens
             inputs.look_up_tokens()
+        features = None
+        if self.encoder and "image_slots" in inputs.buffers:
+            features = self.encoder.features(inputs.buffers["image_slots"])
+        batch = inputs.make_batch(features)
         if not self.plan.parallel.first_stage:
-            return self._received[: inputs.num_tokens].clone()
-        return self.plan.model.embedding(inputs.token_ids)
+            return self._received[: inputs.num_tokens].clone(), batch
+        hidden_states = self.plan.model.embedding(inputs.token_ids)
+        if features is not None:
+            hidden_states = torch.where(inputs.buffers["image_slots"][:, None] > 0, features[:, 0], hidden_states)
+        return hidden_states, batch
 
     def _prompt_logprobs(self, step: Step, hidden_states: Tensor) -> list[logprobs.Report]:
         if not step.prompt_logprobs:
             return []
-        starts = accumulate((row.length for row in step.rows), initial=0)
-        offsets = {row.req_index: start - row.position for row, start in zip(step.rows, starts, strict=False)}
+        offsets = step.token_offsets()
         reports = []
         for wanted in step.prompt_logprobs:
             own = hidden_states.narrow(0, offsets[wanted.req_index] + wanted.position, len(wanted.targets))

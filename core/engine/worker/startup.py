@@ -1,5 +1,6 @@
 """Starts a rank: plan, join the process group, self-test, download, load, warm up, size the cache, capture graphs."""
 
+import gc
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,9 +15,11 @@ from engine.planner import report
 from engine.planner.plan import Plan, make_plan, parallel_for
 from engine.planner.selftest.agreement import agree_on_kernels
 from engine.planner.selftest.trials import self_test
+from engine.planner.vision import only_text, processor_settings_if_wanted
 from engine.platform.machine import detect
 from engine.platform.placement import Demand, bind_to_numa_node, limit_threads, place, ready_toolchain
 from engine.platform.registry import Registry
+from engine.scheduler.encoder_cache import EncoderCache
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.speculation import SpeculationPolicy, estimate_costs
 from engine.spec.cache_group import CacheGroup
@@ -27,7 +30,7 @@ from engine.worker.buckets import Buckets
 from engine.worker.channel import WorkerChannel
 from engine.worker.distributed.process_group import ProcessGroup, init_process_group
 from engine.worker.drafting.host import HostDrafting
-from engine.worker.loading import check_checkpoint, fetches, load_checkpoint
+from engine.worker.loading import check_checkpoint, fetches, load_checkpoint, tower_problem
 from engine.worker.messages import Ready
 from engine.worker.model_runner import ModelRunner
 
@@ -59,6 +62,7 @@ def start(options: Options, rank_info: RankInfo | None = None, channel: WorkerCh
     source = Source(options.model, options.revision)
     plan = _plan(options, source, rank_info)
     _agree_on_limits(plan, channel)
+    _agree_on_vision(plan, channel)
     process_group = init_process_group(plan, rank_info, channel)
     announced = report.describe(plan)
     self_test(plan)
@@ -76,7 +80,13 @@ def start(options: Options, rank_info: RankInfo | None = None, channel: WorkerCh
         torch.cuda.empty_cache()
         with channel.time_limit("the warm-up", _SECONDS_TO_WARM_UP):
             warmup.warm_up(runner, abilities.variants)
-    blocks, max_length = memory.size_cache(plan, options, channel.all_gather_object)
+    ranks = memory.measure_ranks(plan, options, channel.all_gather_object)
+    if plan.vision and not memory.tower_fits_cache(ranks, plan, options):
+        _serve_only_text(plan, memory.TOWER_TOO_LARGE)
+        runner.encoder = None
+        gc.collect()
+        ranks = memory.without_tower(ranks)
+    blocks, max_length = memory.size_cache(plan, options, ranks)
     torch.cuda.empty_cache()
     runner.allocate(blocks)
     if abilities.graphs:
@@ -89,8 +99,11 @@ def start(options: Options, rank_info: RankInfo | None = None, channel: WorkerCh
         prefix_caching=options.enable_prefix_caching,
         stages=plan.parallel.stages,
         speculation=_speculation_policy(runner, blocks, channel),
+        encoder_cache=_encoder_cache(plan),
     )
-    return Rank(scheduler, runner, process_group, Ready(max_length, plan.vocab_size, scheduler.stats, loaded))
+    features = plan.vision.max_features if plan.vision else 0
+    ready = Ready(max_length, plan.vocab_size, scheduler.stats, loaded, plan.why_no_images, features)
+    return Rank(scheduler, runner, process_group, ready)
 
 
 def _plan(options: Options, source: Source, rank_info: RankInfo) -> Plan:
@@ -103,7 +116,8 @@ def _plan(options: Options, source: Source, rank_info: RankInfo) -> Plan:
     parallel = parallel_for(options, rank_info.rank)
     dummy = options.load_format == "dummy"
     tensors = frozenset() if dummy else source.tensor_names(options.download_dir)
-    plan = make_plan(options, config, registry, placement, tensors, parallel)
+    settings = processor_settings_if_wanted(options, registry.architecture(config.architectures), source)
+    plan = make_plan(options, config, registry, placement, tensors, parallel, settings)
     log.info("%s", report.describe(plan))
     if rank_info.local_rank == 0:
         for note in plan.notes:
@@ -111,10 +125,32 @@ def _plan(options: Options, source: Source, rank_info: RankInfo) -> Plan:
     if placement.device.type == "cuda":
         torch.cuda.set_device(placement.device)
     limit_threads(placement)
+    if plan.vision and not memory.tower_fits_weights(plan, options):
+        _serve_only_text(plan, memory.TOWER_TOO_LARGE)
     memory.check_room(plan, options)
     if fetches(options, rank_info):
         check_checkpoint(options, config, registry, plan, source)
+        if problem := tower_problem(options, plan, source):
+            _serve_only_text(plan, problem)
     return plan
+
+
+def _serve_only_text(plan: Plan, reason: str) -> None:
+    plan.serve_only_text(reason)
+    log.warning("%s", only_text(reason))
+
+
+def _agree_on_vision(plan: Plan, channel: WorkerChannel) -> None:
+    reason = next(filter(None, channel.all_gather_object(plan.why_no_images)), None)
+    if reason and plan.vision:
+        _serve_only_text(plan, reason)
+
+
+def _encoder_cache(plan: Plan) -> EncoderCache | None:
+    if not plan.vision:
+        return None
+    slots = plan.vision.cache_slots(plan.token_budget)
+    return EncoderCache(slots, plan.token_budget, splits_images=plan.model.splits_images)
 
 
 def _agree_on_abilities(plan: Plan, channel: WorkerChannel) -> _Abilities:

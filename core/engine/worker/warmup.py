@@ -6,7 +6,7 @@ They also reach a step's peak memory. On meta tensors, they show what a plan wou
 from collections.abc import Iterable, Iterator
 
 from engine.planner.plan import Plan
-from engine.scheduler.step import Admission, Draft, NewBlocks, Row, Sampling, Step
+from engine.scheduler.step import Admission, Draft, ImageTokens, NewBlocks, Row, Sampling, Step
 from engine.worker.buckets import Buckets
 from engine.worker.model_runner import ModelRunner
 
@@ -15,13 +15,15 @@ _COSTLIEST = Sampling(temperature=1, top_k=2, top_p=0.9, presence_penalty=1, log
 
 def variants(plan: Plan) -> list[int]:
     """The numbers of tokens at which any kernel starts to launch another compiled form."""
-    return sorted({count for spec in plan.operations for count in plan.kernel(spec).variants})
+    return sorted({count for spec in plan.step_specs for count in plan.kernel(spec).variants})
 
 
 def warm_up(runner: ModelRunner, counts: Iterable[int]) -> None:
     plan, groups = runner.plan, runner.builder.block_tables.groups
     counts = sorted(counts)
     runner.allocate(dict.fromkeys(groups, 1))
+    if runner.encoder:
+        runner.encoder.warm_up()
     for step in _steps(plan, counts, len(groups)):
         launched = runner.sample(runner.forward(step, whole=True))  # as for prompt logprobs
         if runner.device.type != "meta":
@@ -42,7 +44,10 @@ def _steps(plan: Plan, counts: list[int], num_groups: int) -> Iterator[Step]:
         if 1 < count <= plan.token_budget:
             yield _step(plan, _lengths(plan, count, rows=1), num_groups)
     yield _step(plan, [1] * plan.max_num_seqs, num_groups)
-    yield _step(plan, _lengths(plan, plan.token_budget, plan.max_num_seqs), num_groups)
+    largest = _step(plan, _lengths(plan, plan.token_budget, plan.max_num_seqs), num_groups)
+    if plan.vision:
+        largest.image_tokens = [ImageTokens(0, 0, [0])]  # a step with any image token gathers features for all
+    yield largest
     if plan.drafts:
         # A drafter's pass has one token a row, and the model's has all of them.
         reaching = {rows for count in counts for rows in (count, -(-count // (1 + plan.drafts)))}

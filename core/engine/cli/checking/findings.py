@@ -8,13 +8,16 @@ from engine.cli.checking.setup import Setup
 from engine.config.options import Options, ServerOptions
 from engine.config.parallel import ranks_per_replica
 from engine.model.checkpoint.source import Source
+from engine.model.layers.config import Config
 from engine.planner.operation import Operation
 from engine.planner.plan import Plan
+from engine.planner.vision import processor_settings_if_wanted
 from engine.platform.placement import ready_toolchain
 from engine.platform.registry import Registry
 from engine.spec.kernel import Spec
 from engine.spec.target import Build
 from engine.utils.errors import EngineError
+from engine.worker.loading import tower_problem
 from engine.worker.memory import fit_max_length
 
 
@@ -56,14 +59,20 @@ def check(options: Options, settings: ServerOptions, card: str) -> Findings:
         raise EngineError("--gpu names the card to check for. Leave out --device cpu.")
     source, registry = Source(options.model, options.revision, headers_only=True), Registry.load()
     config, tensors = source.read_config(options.hf_overrides), preflight.tensor_names(options, source)
-    setup, unchecked = Setup(options, card, config, tensors or []), []
+    processor = processor_settings_if_wanted(options, registry.architecture(Config(config).architectures), source)
+    setup, unchecked = Setup(options, card, config, tensors or [], processor_settings=processor), []
     if not preflight.check_frontend(options, settings, source, has_weights=tensors is not None):
         unchecked.append("tokenizer")
     first = setup.plan(registry)
     if tensors is None or not preflight.check_weights(setup, registry, first, source):
         unchecked.append("weights")
+    elif problem := tower_problem(options, first, source):
+        setup = setup.without_images(problem)
     if (family := first.placement.family) and family.toolchain and family.toolchain.interpreted:
         raise EngineError("TRITON_INTERPRET is set, so nothing would be compiled. Unset it.")
+    if first.vision:
+        setup = fit.with_tower_if_it_fits(setup, registry)
+        first = setup.plan(registry)
     others = [setup.plan(registry, rank) for rank in range(1, ranks_per_replica(options))]
     findings = Findings(options, [first, *others], unchecked)
     try:

@@ -15,7 +15,7 @@ from engine.spec.cache_group import STATE
 from engine.spec.kernel import Spec
 from engine.utils.console import size
 from engine.utils.errors import EngineError
-from engine.worker import memory
+from engine.worker import image_encoder, memory
 
 _LIVE_LOGITS = 8  # copies of the logits, with penalties and logprobs
 _HIGHEST_UTILIZATION = 0.95
@@ -41,7 +41,7 @@ class Room(NamedTuple):
     weights: int
     states: int
     working: int
-    """Activations, logits, workspace, graphs and a reserve."""
+    """Activations, logits, workspace, graphs, a reserve, and for images the encoder cache and the tower's peak."""
     spare: int
     """What is left for the KV cache. It may be negative."""
 
@@ -67,6 +67,7 @@ def estimate_room(plan: Plan, options: Options) -> Room:
     # At a step's peak, the widest activation is live beside the input and the output of a dense layer.
     working = plan.token_budget * (widest + 2 * widest_dense)
     working += _LIVE_LOGITS * plan.max_logits * plan.vocab_size * torch.float32.itemsize + memory.set_aside(plan)
+    working += image_encoder.cache_bytes(plan)
     states = (plan.max_num_seqs + plan.snapshots) * plan.block_bytes.get(STATE, 0)
     return Room(plan.weight_bytes, states, working, _allowed(plan, options) - plan.weight_bytes - states - working)
 
@@ -97,6 +98,25 @@ def _divide(plans: Sequence[Plan], options: Options) -> memory.Blocks:
             )
         ranks.append(rank)
     return memory.divide(ranks, plans[0], options)
+
+
+def with_tower_if_it_fits(setup: Setup, registry: Registry) -> Setup:
+    """Gives up the vision tower where start-up would."""
+    plans = _fullest_ranks(setup, registry)
+    ranks = [
+        memory.RankMemory(estimate_room(plan, setup.options).spare, plan.block_bytes, memory.vision_bytes(plan))
+        for plan in plans
+    ]
+    has_room = all(rank.room > 0 for rank in ranks)
+    if not plans[0].vision or (has_room and memory.tower_fits_cache(ranks, plans[0], setup.options)):
+        return setup
+    return setup.without_images(memory.TOWER_TOO_LARGE)
+
+
+def _fullest_ranks(setup: Setup, registry: Registry) -> list[Plan]:
+    """The plans of the first rank of each of the two end stages."""
+    last_stage = ranks_per_replica(setup.options) - setup.options.tensor_parallel_size
+    return [setup.plan(registry, rank) for rank in sorted({0, last_stage})]
 
 
 def speed_ceiling(plans: Sequence[Plan]) -> float | None:
@@ -155,12 +175,11 @@ def _differs(options: Options, changes: dict[str, Any]) -> bool:
 
 
 def _max_length(setup: Setup, registry: Registry) -> int:
-    """The longest request that would fit, or 0. It plans only the fullest ranks: the first of the two end stages."""
+    """The longest request that would fit, or 0."""
     options = setup.options
     try:
         resolve_hosts(options)
-        ranks = {0, ranks_per_replica(options) - options.tensor_parallel_size}
-        plans = [setup.plan(registry, rank) for rank in ranks]
+        plans = _fullest_ranks(setup, registry)
         return memory.longest_request(_divide(plans, options), plans[0])
     except EngineError:
         return 0

@@ -14,6 +14,8 @@ from engine.spec.kernel import dtype_name
 from engine.spec.target import Build
 from engine.utils.console import size
 from engine.utils.errors import EngineError
+from engine.worker import image_encoder
+from engine.worker.memory import vision_bytes
 
 
 def _why(operation: Operation) -> str:
@@ -71,6 +73,8 @@ def as_json(findings: Findings) -> dict[str, Any]:
         "notes": _notes(findings),
         "fallbacks": [f"{each.describe()}: {_why(each)}" for each in findings.operations if _falls_back(each)],
         "weight_bytes_per_gpu": plan.weight_bytes,
+        "why_no_images": plan.why_no_images,
+        "vision_bytes_per_gpu": max(map(vision_bytes, findings.plans)),
         "kv_tokens": findings.kv_tokens,
         "max_model_len": findings.context,
         "ceiling_tokens_per_second": (ceiling := fit.speed_ceiling(findings.plans)) and round(ceiling, 1),
@@ -106,6 +110,12 @@ def as_text(findings: Findings) -> str:
     lines += ["", f"Memory of a GPU, out of {size(card.memory_bytes)}", f"  weights           {size(room.weights)}"]
     lines += [f"  recurrent states  {size(room.states)}"] * bool(room.states)
     lines.append(f"  working memory    {size(room.working)} (an estimate)")
+    if plan.vision and plan.vision.tower:
+        weights = size(sum(layer.nbytes for layer in plan.tower_layers))
+        lines.append(
+            f"    of these, for images: {weights} of weights, {size(image_encoder.cache_bytes(plan))} of encoder "
+            f"cache, and {size(plan.vision.peak_bytes)} for a picture of {plan.vision.max_features:,} tokens"
+        )
     if findings.kv_tokens:
         lines.append(f"  KV cache          {size(findings.kv_bytes)}: {findings.kv_tokens:,} tokens")
     lines.append("")

@@ -8,6 +8,7 @@ import torch
 from engine.config.options import Options
 from engine.model.layers.config import Config
 from engine.planner.plan import Plan, make_plan, parallel_for
+from engine.planner.vision import ProcessorSettings
 from engine.platform.placement import Placement, find_card
 from engine.platform.registry import Registry
 
@@ -29,11 +30,13 @@ class Setup(msgspec.Struct, frozen=True):
     tensors: list[str] = []
     """The checkpoint's, if it is at hand."""
     demotions: list[Demotion] = []
+    processor_settings: ProcessorSettings = {}
 
     def plan(self, registry: Registry, rank: int = 0) -> Plan:
         family, card = find_card(registry, self.card, self.options.plugin)
         placement, parallel = Placement(card, torch.device("meta"), family), parallel_for(self.options, rank)
-        plan = make_plan(self.options, Config(self.config), registry, placement, frozenset(self.tensors), parallel)
+        config, tensors = Config(self.config), frozenset(self.tensors)
+        plan = make_plan(self.options, config, registry, placement, tensors, parallel, self.processor_settings)
         self.demote(plan, registry)
         return plan
 
@@ -42,6 +45,9 @@ class Setup(msgspec.Struct, frozen=True):
             spec = registry.decode_spec(demotion.spec)
             if spec in plan.operations and any(each.label == demotion.label for each in plan.operations[spec].in_use):
                 plan.operations[spec].demote(demotion.label, None, demotion.reason)
+
+    def without_images(self, reason: str) -> "Setup":
+        return msgspec.structs.replace(self, processor_settings=reason)
 
     def with_options(self, **changes: Any) -> "Setup":
         return msgspec.structs.replace(self, options=msgspec.structs.replace(self.options, **changes))

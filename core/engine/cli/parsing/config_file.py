@@ -70,7 +70,7 @@ def _value(field: Field, node: yaml.Node) -> Any:
         return [value] if field.form is LIST else value
     if field.form is LIST and all(isinstance(item, yaml.ScalarNode) for item in node.value):
         return [item.value for item in node.value]
-    if field.form is JSON or (field.name in UNSUPPORTED and field.form is TEXT):
+    if field.form.placeholder == JSON.placeholder or (field.name in UNSUPPORTED and field.form is TEXT):
         return _Loader("").construct_document(node)
     raise ValueError(f"it takes {field.form.expected}")
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from msgspec import NODEFAULT, inspect
 
+from engine.config.media import read_limits
 from engine.config.options import SYNONYMS, Options, ServerOptions
 from engine.config.vllm_flags import SHORT_FLAGS, UNSUPPORTED, flag
 
@@ -100,6 +101,8 @@ def _fields(options: type) -> list[Field]:
         kind, text = field.type.type, field.type.extra_json_schema["description"]
         kind = kind.types[0] if isinstance(kind, inspect.UnionType) else kind
         form = _one_of(kind.values) if isinstance(kind, inspect.LiteralType) else _FORMS[type(kind)]  # type: ignore[arg-type]
+        if field.name == "limit_mm_per_prompt":
+            form = form._replace(read=read_limits)
         fields.append(Field(field.name, form, text, None if field.default is NODEFAULT else field.default))
     return fields
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from engine.model.checkpoint.stored import Reader, Stored
 from engine.model.layers.base import Context, RmsNorm
 from engine.model.layers.cached import CachedLayer, CacheScales
+from engine.model.layers.image_inputs import LastVisible
 from engine.model.layers.linear import Linear, Projection, head_rows
 from engine.model.layers.rope import Rope
 from engine.model.layers.sublayer import Sublayer
@@ -42,6 +43,7 @@ class Attention(CachedLayer, Sublayer):
     QK norm of the same kind as `norm`. With `output_gate`, q_proj has a gate after each head's query.
     `adjust_qkv` changes this rank's projection in place, before the QK norm and RoPE. Graphs replay it.
     `value_norm` extends `head_norm` to the values, without a weight. With `sinks`, each head has an attention sink.
+    With `two_way`, the tokens of a picture all see each other. The model must then turn off `splits_images`.
     """
 
     spec: PagedAttentionSpec
@@ -68,6 +70,7 @@ class Attention(CachedLayer, Sublayer):
         adjust_qkv: Callable[[Tensor, Batch], None] | None = None,
         value_norm: bool = False,
         sinks: bool = False,
+        two_way: bool = False,
     ) -> None:
         if heads % kv_heads:
             raise EngineError(f"config.json: {kv_heads} KV heads do not divide {heads} heads. Correct either.")
@@ -113,7 +116,13 @@ class Attention(CachedLayer, Sublayer):
             window=window,
             sinks=sinks,
             value_norm=value_norm,
+            mrope_section=rope.mrope_section if rope else None,
+            two_way=two_way,
         )
+        if rope:
+            self.step_inputs = [*self.step_inputs, *rope.step_inputs]
+        if two_way:
+            self.step_inputs = [*self.step_inputs, LastVisible()]
         self._sinks = [Stored(f"{name}.{names.sinks}", (heads,), own)] if sinks else []
         norms = [each.stored(head_size) for each in self._norms]
         super().__init__(context, spec, [*norms, *self._sinks, *self._scales.stored])

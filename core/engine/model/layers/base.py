@@ -31,6 +31,8 @@ class Context:
     """The most draft tokens that a step verifies for a request."""
     wants_predictor: bool = False
     """Whether to build `Model.predictor`, if the architecture has one."""
+    images: bool = False
+    """Whether prompts may hold pictures. Otherwise a model can leave out what only they need, such as M-RoPE."""
 
     @property
     def residual_dtype(self) -> torch.dtype:
@@ -71,6 +73,8 @@ class Layer(ABC):
     """The policy of its cache, if it has one."""
     step_inputs: Sequence[StepInput] = ()
     """Buffers that the host fills in every step. It reads them from `Batch.inputs`."""
+    host_bytes: int = 0
+    """The size of the weights that it keeps in the host's memory. `nbytes` counts only those on the device."""
 
     def __init__(
         self, context: Context, spec: Spec | None, plain: Sequence[Stored], matrices: Sequence[MatrixSource] = ()

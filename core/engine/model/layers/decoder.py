@@ -124,6 +124,7 @@ class Decoder(Model):
     `attention` and `feed_forward` make a block's sublayers from its index, its name in the checkpoint and the norm
     before each. The predictor's block has the index after the last. `prefix` goes before all of `names`,
     unless the checkpoint has the text model in another usual place. `norm_offset` is added to every norm's weight.
+    `stage_starts` are the blocks at which a pipeline stage may begin, if not all.
     """
 
     def __init__(
@@ -142,6 +143,7 @@ class Decoder(Model):
         logits_cap: float | None = None,
         skipped: tuple[str, ...] = (),
         predictor: PredictorNames | None = None,
+        stage_starts: Sequence[int] | None = None,
     ) -> None:
         def norm(name: str) -> RmsNorm:
             return RmsNorm(name, config.rms_norm_eps, norm_offset)
@@ -170,7 +172,7 @@ class Decoder(Model):
         )
         self._sublayers: list[tuple[str, Sublayer]] = []
         """Each with its name in profiles."""
-        for index in context.parallel.blocks(config.num_hidden_layers):
+        for index in context.parallel.blocks(config.num_hidden_layers, stage_starts):
             first, second = make_block(index, f"{names.blocks}.{index}")
             self._sublayers += [(f"layers.{index}.attention", first), (f"layers.{index}.feed_forward", second)]
         for (_, earlier), (_, later) in pairwise(self._sublayers):

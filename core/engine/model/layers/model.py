@@ -26,6 +26,12 @@ class Model(ABC):
     """Whether a graph can replay it in a step with prompt tokens: its own code reads no count of a `Batch`."""
     predictor: Predictor | None = None
     """Its multi-token-prediction layer, if it has one and the context wants it."""
+    streams: int = 1
+    """How many residual streams a token has. They all cross to the next pipeline stage, side by side in one row."""
+    splits_images: bool = True
+    """Whether a prefill chunk may end inside a picture. Not if a picture's tokens attend to each other both ways."""
+    reads_image_features: bool = False
+    """Whether this stage's blocks read `Batch.image_features`. It then has the vision tower, like the first."""
 
     @property
     def sampling(self) -> SamplingSpec:
@@ -33,13 +39,21 @@ class Model(ABC):
         return SamplingSpec(vocab_size=self.embedding.vocab_size)
 
     @abstractmethod
-    def __call__(self, residual: Tensor, batch: Batch, /) -> None:
-        """Runs its blocks on the residual, [tokens, hidden_size], in place."""
+    def __call__(self, residual: Tensor, batch: Batch, /) -> Tensor | None:
+        """Runs its blocks on the residual, [tokens, hidden_size], in place.
+
+        A model with several `streams` returns its result instead: the streams, or on the last stage the head's input.
+        It gets the embeddings on the first stage, and the streams on the others.
+        """
+
+    def run(self, residual: Tensor, batch: Batch) -> Tensor:
+        """Runs its blocks, and returns what goes to the next stage or to the head."""
+        result = self(residual, batch)
+        return residual if result is None or self.streams == 1 else result
 
     def run_for_tokens(self, stream: Tensor, batch: Batch, wanted: Tensor) -> Tensor:
         """Runs its blocks on the residual `stream`, and returns the rows at the indices `wanted`, which may be none.
 
         The caches must get every token. Whatever comes after the last cache can be left out for the other rows.
         """
-        self(stream, batch)
-        return stream.index_select(0, wanted)
+        return self.run(stream, batch).index_select(0, wanted)

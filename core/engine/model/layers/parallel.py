@@ -1,6 +1,7 @@
 """Tensor, expert and pipeline parallelism: which part of a model one rank holds."""
 
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -68,11 +69,23 @@ class Parallel:
     def last_stage(self) -> bool:
         return self.stage == self.stages - 1
 
-    def blocks(self, count: int) -> range:
-        """The indices of this pipeline stage's decoder blocks, out of `count`."""
-        if count < self.stages:
-            raise EngineError(f"{count} layers cannot fill {self.stages} stages. Use --pipeline-parallel-size {count}.")
-        return _share(count, self.stage, self.stages)
+    def blocks(self, count: int, starts: Sequence[int] | None = None) -> range:
+        """The indices of this pipeline stage's decoder blocks, out of `count`.
+
+        With `starts`, which begin with 0, each stage begins at the one of those that is nearest to an even share.
+        """
+        starts = range(count) if starts is None else starts
+        if len(starts) < self.stages:
+            raise EngineError(
+                f"{count} layers cannot fill {self.stages} stages. Use --pipeline-parallel-size {len(starts)}."
+            )
+        edges = [0]
+        for stage in range(1, self.stages):
+            even = _share(count, stage, self.stages).start
+            later_stages = self.stages - 1 - stage
+            free = [start for start in starts[: len(starts) - later_stages] if start > edges[-1]]
+            edges.append(min(free, key=lambda start: abs(start - even)))
+        return range(edges[self.stage], [*edges, count][self.stage + 1])
 
     def shares(self, count: int) -> list[range]:
         """Every rank's share of `count` experts or rows."""

@@ -1,6 +1,7 @@
 """Rotary position embedding: its settings, and the table of cosines and sines."""
 
 import math
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from engine.model.layers.config import Config
+from engine.spec.step_inputs import StepInput
 from engine.utils.errors import EngineError
 
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
@@ -38,6 +40,11 @@ class _Settings(msgspec.Struct, kw_only=True):
 
 class Rope:
     """RoPE as config.json describes it. Make one for a model, so that its layers share the table."""
+
+    mrope_section: tuple[int, int, int] | None = None
+    """For M-RoPE: see `PagedAttentionSpec`. Whoever sets it also lists the input "rope_positions" below."""
+    step_inputs: Sequence[StepInput] = ()
+    """What the layers that use it must declare."""
 
     def __init__(self, config: Config, head_size: int, *, whole: bool = False) -> None:
         """`whole` applies it to all of `head_size`, whatever partial_rotary_factor says."""

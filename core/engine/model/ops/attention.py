@@ -1,6 +1,7 @@
 """The operation of grouped-query attention."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,9 +11,27 @@ from engine.model.ops.common import NORM
 from engine.model.ops.paged import Call, PagedOp
 from engine.model.reference.attention import Attention
 from engine.spec.attention import PagedAttentionKernel, PagedAttentionSpec, PagedAttentionWeights
+from engine.spec.batch import Batch
 from engine.spec.cache import CacheSpec, KVLayout
 from engine.spec.examples import Random
 from engine.spec.op import Case
+
+_PICTURE = 23  # tokens
+
+
+def _with_pictures(batch: Batch) -> Batch:
+    """The batch with made-up inputs for M-RoPE and two-way attention. Every other run of positions is a picture."""
+    positions = batch.positions.clamp(min=0)
+    last_visible = positions
+    if not batch.drafts:
+        tokens = torch.arange(len(positions), device=positions.device)
+        ends = batch.cu_seqlens_q[1:]
+        row_ends = ends[torch.bucketize(tokens, ends, right=True).clamp(max=len(ends) - 1)]
+        in_picture = positions // _PICTURE % 2
+        ahead = torch.minimum(_PICTURE - 1 - positions % _PICTURE, row_ends - 1 - tokens)
+        last_visible = (positions + in_picture * ahead).int()
+    rope_positions = torch.stack([positions // 2, positions // 5, positions % 7], dim=1)
+    return replace(batch, inputs={"rope_positions": rope_positions, "last_visible": last_visible})
 
 
 class PagedAttentionOp(PagedOp[PagedAttentionSpec]):
@@ -32,7 +51,13 @@ class PagedAttentionOp(PagedOp[PagedAttentionSpec]):
             torch.tensor([0.6, 1.7], device=qkv.device) if spec.cache.quantized else None,
             random(spec.heads, mean=3, spread=2) if spec.sinks else None,
         )
-        return lambda cache, batch: kernel(qkv[: len(batch.positions)], weights, cache, batch)
+
+        def call(cache: Tensor, batch: Batch) -> Tensor:
+            if spec.mrope_section or spec.two_way:
+                batch = _with_pictures(batch)
+            return kernel(qkv[: len(batch.positions)], weights, cache, batch)
+
+        return call
 
     def meta_result(self, spec: PagedAttentionSpec, *arguments: Tensor) -> Tensor:
         return arguments[0].new_empty(len(arguments[0]), spec.heads * spec.head_size)
@@ -55,3 +80,4 @@ class PagedAttentionOp(PagedOp[PagedAttentionSpec]):
         yield case("FP8 cache, output gate, pages of 272", 2, 1, 256, 272, fp8, rotary_size=64, output_gate=True)
         yield case("drafts", 5, 1, 128, 16, dtype, head_norm=NORM, drafts=3)
         yield case("window of 40, no RoPE, drafts", 4, 2, 64, 16, dtype, rotary_size=0, window=40, drafts=2)
+        yield case("M-RoPE, two-way", 2, 1, 64, 16, dtype, mrope_section=(12, 10, 10), two_way=True)

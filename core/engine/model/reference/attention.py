@@ -31,7 +31,13 @@ class TokenMajor(KVLayout):
 
 
 def write_and_read(
-    layout: KVLayout, cache: Tensor, batch: Batch, entries: Tensor, scales: Tensor | None, window: int | None = None
+    layout: KVLayout,
+    cache: Tensor,
+    batch: Batch,
+    entries: Tensor,
+    scales: Tensor | None,
+    window: int | None = None,
+    last_visible: Tensor | None = None,
 ) -> Iterator[tuple[slice, Tensor]]:
     """Writes the batch's entries. Yields runs of its tokens, each with the entries that the run attends to."""
     if scales is not None:
@@ -46,36 +52,56 @@ def write_and_read(
         slots = slots_of(batch.block_table[req_index], position + tokens, layout.spec.page_size)[oldest:]
         layout.write(cache, slots[position - oldest :], entries[start : start + tokens])
         history = layout.read(cache, slots) if scales is None else layout.read(cache, slots).float() * scales
-        for done in range(0, tokens, _QUERIES_AT_ONCE):
+        end = 0
+        while (done := end) < tokens:
             end = min(done + _QUERIES_AT_ONCE, tokens)
+            while last_visible is not None and tokens > 1 and last_visible[start + end - 1] >= position + end:
+                end += 1  # a run's keys end with its last token, so it must not end inside a picture
             first = max(position + done + 1 - window, 0) if window else 0
             yield slice(start + done, start + end), history[first - oldest : position + end - oldest]
         start += 1 + batch.drafts if batch.drafts else tokens
 
 
-def _visible(count: int, length: int, window: int | None, device: torch.device) -> Tensor | None:
+def _visible(count: int, length: int, window: int | None, ahead: Tensor | int, device: torch.device) -> Tensor | None:
     """[count, length]: which keys each of the last `count` tokens sees. None if one token sees them all."""
     if count == 1:
         return None
-    visible = torch.ones(count, length, dtype=torch.bool, device=device).tril(length - count)
+    keys = torch.arange(length, device=device)
+    visible = keys <= (keys[-count:] + ahead)[:, None]
     return visible.triu(length - count - window + 1) if window else visible
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None = None) -> Tensor:
-    """Causal attention on [tokens, heads, size]. The queries belong to the last of the keys' tokens."""
-    visible = _visible(len(queries), len(keys), window, keys.device)
+def attend(
+    queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None = None, ahead: Tensor | int = 0
+) -> Tensor:
+    """Attention on [tokens, heads, size]. The queries belong to the last of the keys' tokens.
+
+    It is causal, except that each query also sees `ahead` tokens after its own.
+    """
+    visible = _visible(len(queries), len(keys), window, ahead, keys.device)
     q, k, v = (part.transpose(0, 1)[None].float() for part in (queries, keys, values))
     result = functional.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
     return result[0].transpose(0, 1)
 
 
-def _share_of_keys(queries: Tensor, keys: Tensor, sinks: Tensor, scale: float, window: int | None) -> Tensor:
+def _share_of_keys(
+    queries: Tensor, keys: Tensor, sinks: Tensor, scale: float, window: int | None, ahead: Tensor | int
+) -> Tensor:
     """[tokens, heads, 1]: how much of each softmax the sinks leave to the keys."""
     keys = keys.float().repeat_interleave(queries.shape[1] // keys.shape[1], dim=1)
     scores = torch.einsum("qhd,khd->hqk", queries.float(), keys) * scale
-    if (visible := _visible(len(queries), len(keys), window, keys.device)) is not None:
+    if (visible := _visible(len(queries), len(keys), window, ahead, keys.device)) is not None:
         scores = scores.masked_fill(~visible, -torch.inf)
     return torch.sigmoid(scores.logsumexp(-1).T - sinks)[..., None]
+
+
+def cos_sin_of(table: Tensor, batch: Batch, mrope_section: tuple[int, int, int] | None) -> Tensor:
+    """Each token's row of a RoPE table. With M-RoPE, a row is put together from those of three positions."""
+    if not mrope_section:
+        return table[batch.positions]
+    pairs = range(table.shape[1] // 2)
+    axes = [pair % 3 if pair < 3 * mrope_section[pair % 3] else 0 for pair in pairs]
+    return table.gather(0, batch.inputs["rope_positions"][:, axes * 2].long())
 
 
 class Attention(PagedAttentionKernel):
@@ -95,7 +121,7 @@ class Attention(PagedAttentionKernel):
             exact = rms_norm(exact, spec.head_norm, None)
             exact[:, : spec.heads] *= weights.head_norm[0]
             exact[:, spec.heads :] *= weights.head_norm[1]
-        cos, sin = weights.rope[batch.positions][:, None].tensor_split(2, dim=-1)
+        cos, sin = cos_sin_of(weights.rope, batch, spec.mrope_section)[:, None].tensor_split(2, dim=-1)
         low, high = exact[..., : spec.rotary_size].tensor_split(2, dim=-1)
         rest = exact[..., spec.rotary_size :]
         rotated.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1))
@@ -104,11 +130,13 @@ class Attention(PagedAttentionKernel):
         entries = heads[:, spec.heads : spec.heads + 2 * spec.kv_heads]
         if spec.value_norm and spec.head_norm:
             entries[:, spec.kv_heads :] = rms_norm(entries[:, spec.kv_heads :], spec.head_norm, None)
-        for run, history in write_and_read(self.layout, cache, batch, entries, weights.cache_scales, spec.window):
+        last = batch.inputs["last_visible"] if spec.two_way else None
+        for run, history in write_and_read(self.layout, cache, batch, entries, weights.cache_scales, spec.window, last):
+            ahead = 0 if last is None else last[run] - batch.positions[run]
             keys, values = history.chunk(2, dim=1)
-            result = attend(queries[run], keys, values, spec.scale, spec.window)
+            result = attend(queries[run], keys, values, spec.scale, spec.window, ahead)
             if weights.sinks is not None:
-                result = result * _share_of_keys(queries[run], keys, weights.sinks, spec.scale, spec.window)
+                result = result * _share_of_keys(queries[run], keys, weights.sinks, spec.scale, spec.window, ahead)
             out[run] = result
         if spec.output_gate:
             out *= heads[:, -spec.heads :].float().sigmoid()

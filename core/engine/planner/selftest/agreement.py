@@ -48,7 +48,7 @@ def _by_place(plan: Plan) -> dict[str, Operation]:
     """Each layer's operation, under a name that it has on every rank. Its spec may differ with the rank's share."""
     counts: Counter[str] = Counter()
     operations = {}
-    for spec in (*(layer.spec for layer in plan.layers), plan.sampling):
+    for spec in (*(layer.spec for layer in (*plan.layers, *plan.tower_layers)), plan.sampling):
         if spec:
             kind = type(spec).__name__
             counts[kind] += 1

@@ -7,6 +7,7 @@ from engine.model.layers.config import Config
 from engine.planner.plan import make_plan, parallel_for
 from engine.planner.selftest.pool import Pool, count_children
 from engine.planner.tuning import search, table
+from engine.planner.vision import processor_settings_if_wanted
 from engine.platform.machine import detect
 from engine.platform.placement import place, ready_toolchain
 from engine.platform.registry import Registry
@@ -19,9 +20,11 @@ def tune_model(options: Options, rounds: int, only: str) -> None:
     if placement.device.type != "cuda":
         raise EngineError("Tuning times kernels on a GPU, and none is in use. `engine check` needs no card.")
     ready_toolchain(placement)
-    config = Config(Source(options.model, options.revision).read_config(options.hf_overrides))
+    source = Source(options.model, options.revision)
+    config = Config(source.read_config(options.hf_overrides))
+    settings = processor_settings_if_wanted(options, registry.architecture(config.architectures), source)
     plans = [
-        make_plan(options, config, registry, placement, parallel=parallel_for(options, rank))
+        make_plan(options, config, registry, placement, (), parallel_for(options, rank), settings)
         for rank in range(ranks_per_replica(options))
     ]
     wanted = {spec: plan for plan in plans for spec, each in plan.operations.items() if only in each.describe()}

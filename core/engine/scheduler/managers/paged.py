@@ -122,7 +122,8 @@ class WindowManager(PagedManager):
 
     def _blocks_to_start(self, sequence: Sequence, hit: int) -> int:
         whole_prompt = -(-sequence.length // self._block_size)
-        return min(whole_prompt, self._first_needed(hit) + self._blocks_behind + 1)
+        first_row = -(-sequence.least_row_end(hit * self._block_size) // self._block_size)
+        return min(whole_prompt, max(self._first_needed(hit) + self._blocks_behind + 1, first_row))
 
     def commit(self, sequence: Sequence, num_blocks: int) -> None:
         super().commit(sequence, num_blocks)

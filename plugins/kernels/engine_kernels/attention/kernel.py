@@ -31,6 +31,7 @@ class Shape:
     head_block: int
     """`head_size`, padded for a dot."""
     rotary_size: int
+    mrope_section: tuple[int, int, int] | None
     qkv_width: int
     page_size: int
     value_offset: int
@@ -63,7 +64,7 @@ class _Metadata(NamedTuple):
 
 class PagedAttention(Tiled, PagedAttentionKernel):
     name = "attention"
-    features = ("window", "sinks", "value_norm")
+    features = ("window", "sinks", "value_norm", "mrope_section", "two_way")
     variants = (1, 2)
     verifies = True
     captures_prefill = True
@@ -77,6 +78,7 @@ class PagedAttention(Tiled, PagedAttentionKernel):
             head_size=spec.head_size,
             head_block=dot_size(spec.head_size),
             rotary_size=spec.rotary_size,
+            mrope_section=spec.mrope_section,
             qkv_width=spec.width,
             page_size=spec.cache.page_size,
             value_offset=spec.kv_heads * spec.cache.page_size * spec.head_size,
@@ -143,7 +145,11 @@ class PagedAttention(Tiled, PagedAttentionKernel):
         kv_splits, query_blocks = batch.prepared(self)
         out = qkv.new_empty(qkv.shape[0], spec.heads * spec.head_size)
         rope = weights.rope if spec.rotary_size else None
-        inputs = (qkv, rope, weights.head_norm, cache, weights.cache_scales, batch.positions, batch.slot_mapping)
+        rope_positions = batch.inputs["rope_positions"] if spec.mrope_section else None
+        inputs = (
+            *(qkv, rope, rope_positions, weights.head_norm),
+            *(cache, weights.cache_scales, batch.positions, batch.slot_mapping),
+        )
         # Prefill goes first: in a captured step it leaves queries in the decode rows of `out`.
         if query_blocks is not None:
             self._rope_and_cache(inputs, batch, out)
@@ -182,10 +188,11 @@ class PagedAttention(Tiled, PagedAttentionKernel):
         self, cache: Tensor, weights: PagedAttentionWeights, batch: Batch, query_blocks: Tensor, out: Tensor
     ) -> None:
         tile = self._prefill_tile
+        last_visible = batch.inputs["last_visible"] if self.spec.two_way else None
         launch(
             triton_kernels.prefill,
             (query_blocks.shape[0] * self.spec.kv_heads,),
-            *(out, cache, weights.cache_scales, weights.sinks),
+            *(out, cache, weights.cache_scales, weights.sinks, last_visible),
             *(batch.block_table, query_blocks, batch.block_table.shape[1]),
             SHAPE=self._shape,
             BLOCK_M=tile.queries,

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from engine_kernels.attention.triton_metadata import load_kv_split, load_num_blocks, load_num_splits, load_query_block
-from engine_kernels.attention.triton_rope import norm_and_rope
+from engine_kernels.attention.triton_rope import norm_and_rope, table_rows
 from engine_kernels.attention.triton_softmax import NO_SCORE, add_sinks, dot, initial_state, online_softmax, store_split
 from engine_kernels.triton_casts import from_cache, load_inside, to_cache
 
@@ -24,6 +24,11 @@ def _load_heads(
         heads, real, norm_weight, cos_sin, SHAPE.epsilon, SHAPE.head_size, SHAPE.rotary_size, SHAPE.head_block, False
     )
     return result.to(heads.dtype.element_ty)
+
+
+@triton.jit
+def _rope_rows(positions: tl.tensor, rope_positions: tl.tensor, tokens: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    return table_rows(positions, rope_positions, tokens, SHAPE.mrope_section, SHAPE.rotary_size, SHAPE.head_block)
 
 
 @triton.jit
@@ -140,6 +145,7 @@ def _repeat_rows(rows: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 def decode(
     qkv: tl.tensor,
     rope: tl.tensor,
+    rope_positions: tl.tensor,
     norm_weight: tl.tensor,
     cache: tl.tensor,
     cache_scales: tl.tensor,
@@ -177,10 +183,11 @@ def decode(
         token = qkv + row * SHAPE.qkv_width
         members = tile * BLOCK_M + tl.arange(0, BLOCK_GROUP)[:, None]
         group = token + (kv_head * GROUP + members) * SHAPE.head_size
-        queries = _load_heads(group, members < GROUP, norm_weight, rope, position, SHAPE)
+        rope_rows = _rope_rows(position, rope_positions, row, SHAPE)
+        queries = _load_heads(group, members < GROUP, norm_weight, rope, rope_rows, SHAPE)
         writes = (split == 0) & (tile == 0) & (slot >= 0)
         stored_key, stored_value = _store_kv(
-            token, kv_head, split >= 0, norm_weight, rope, position, cache, cache_scales, slot, writes, SHAPE
+            token, kv_head, split >= 0, norm_weight, rope, rope_rows, cache, cache_scales, slot, writes, SHAPE
         )
         key = from_cache(stored_key, tl.float32, SHAPE)
         value = from_cache(stored_value, tl.float32, SHAPE)
@@ -208,6 +215,7 @@ def decode(
 def verify(
     qkv: tl.tensor,
     rope: tl.tensor,
+    rope_positions: tl.tensor,
     norm_weight: tl.tensor,
     cache: tl.tensor,
     cache_scales: tl.tensor,
@@ -247,15 +255,17 @@ def verify(
         heads = kv_head * GROUP + pairs % GROUP
         query_positions = tl.maximum(tl.load(positions + tokens), position)[:, None]  # padding acts as the first token
         pointers = qkv + tokens * SHAPE.qkv_width + heads * SHAPE.head_size
-        queries = _load_heads(pointers[:, None], real[:, None], norm_weight, rope, query_positions, SHAPE)
+        rope_rows = _rope_rows(query_positions, rope_positions, tokens[:, None], SHAPE)
+        queries = _load_heads(pointers[:, None], real[:, None], norm_weight, rope, rope_rows, SHAPE)
         if split == num_splits - 1:
             new = row * QUERY_LEN + tl.arange(0, BLOCK_TOKENS)[:, None]
             inside = new < (row + 1) * QUERY_LEN
             new_positions = tl.load(positions + new, inside, -1)
             slots = tl.load(slot_mapping + new, inside, -1)
             new_qkv = qkv + new * SHAPE.qkv_width
+            new_rows = _rope_rows(new_positions, rope_positions, tl.where(inside, new, 0), SHAPE)
             _store_kv(
-                new_qkv, kv_head, slots >= 0, norm_weight, rope, new_positions, cache, cache_scales, slots, True, SHAPE
+                new_qkv, kv_head, slots >= 0, norm_weight, rope, new_rows, cache, cache_scales, slots, True, SHAPE
             )
             end = tl.max(new_positions) + 1
         tl.debug_barrier()
@@ -285,6 +295,7 @@ def verify(
 def rope_and_cache(
     qkv: tl.tensor,
     rope: tl.tensor,
+    rope_positions: tl.tensor,
     norm_weight: tl.tensor,
     cache: tl.tensor,
     cache_scales: tl.tensor,
@@ -306,23 +317,24 @@ def rope_and_cache(
     position = tl.load(positions + token)
     heads = tile * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     columns = tl.arange(0, SHAPE.head_block)[None, :]
+    rope_rows = _rope_rows(position, rope_positions, token, SHAPE)
     if tile < QUERY_TILES:
         real = heads < SHAPE.num_heads
-        queries = _load_heads(source + heads * SHAPE.head_size, real, norm_weight, rope, position, SHAPE)
+        queries = _load_heads(source + heads * SHAPE.head_size, real, norm_weight, rope, rope_rows, SHAPE)
         offsets = (token * SHAPE.num_heads + heads) * SHAPE.head_size + columns
         tl.store(out + offsets, tl.where(position >= 0, queries, 0), real & (columns < SHAPE.head_size))
     else:
         heads -= QUERY_TILES * BLOCK_HEADS
         real = heads < SHAPE.num_kv_heads
         slot = tl.load(slot_mapping + token)
-        _store_kv(source, heads, real, norm_weight, rope, position, cache, cache_scales, slot, slot >= 0, SHAPE)
+        _store_kv(source, heads, real, norm_weight, rope, rope_rows, cache, cache_scales, slot, slot >= 0, SHAPE)
 
 
 @triton.jit
 def _attend_masked(
     state: tl.tuple,
     queries: tl.tensor,
-    query_positions: tl.tensor,
+    bounds: tl.tuple,
     source: tl.tuple,
     start: tl.tensor,
     end: tl.tensor,
@@ -330,10 +342,11 @@ def _attend_masked(
     SHAPE: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """`_attend` for prefill, under the causal mask and the window's."""
+    """`_attend` for prefill, with masks. `bounds` holds each query's position, and the last key that it sees."""
+    query_positions, last_keys = bounds
     block_ids = _load_block_ids(source[1], start, end, SHAPE, BLOCK_N)
     first = query_positions + 1 - SHAPE.window if SHAPE.window > 0 else None
-    last = tl.minimum(query_positions, end - 1) if SHAPE.window > 0 else query_positions
+    last = tl.minimum(last_keys, end - 1) if SHAPE.window > 0 else last_keys
     m_i, l_i, acc = _attend(state, queries, first, last, source, block_ids, start, end, qk_scale, SHAPE, BLOCK_N, False)
     return m_i, l_i, acc
 
@@ -344,6 +357,7 @@ def prefill(
     cache: tl.tensor,
     cache_scales: tl.tensor,
     sinks: tl.tensor,
+    last_visible: tl.tensor,
     block_table: tl.tensor,
     items: tl.tensor,
     table_width: tl.tensor,
@@ -381,16 +395,24 @@ def prefill(
         high = (first_position + 1) // BLOCK_N * BLOCK_N
         if SHAPE.window > 0:
             query_positions = tl.minimum(query_positions, end - 1)
+        last_keys = query_positions
+        keys_end = end
+        if last_visible is not None:
+            own = last_visible + first_token
+            last_keys = tl.load(own + tl.minimum(pairs // GROUP, query_len - 1))
+            keys_end = tl.load(own + (end - 1 - context_len)) + 1
+        bounds = (query_positions, last_keys)
+        if SHAPE.window > 0:
             start = tl.maximum(first_position + 1 - SHAPE.window, 0)
             low = start + tl.cdiv(tl.maximum(end - SHAPE.window, 0) - start, BLOCK_N) * BLOCK_N
-            low = tl.minimum(low, end)
+            low = tl.minimum(low, keys_end)
             high = low + tl.maximum(first_position + 1 - low, 0) // BLOCK_N * BLOCK_N
-            state = _attend_masked(state, queries, query_positions, source, start, low, qk_scale, SHAPE, BLOCK_N)
+            state = _attend_masked(state, queries, bounds, source, start, low, qk_scale, SHAPE, BLOCK_N)
         else:
             low = 0
-        block_ids = _load_block_ids(table_row, low, end, SHAPE, BLOCK_N)
+        block_ids = _load_block_ids(table_row, low, keys_end, SHAPE, BLOCK_N)
         state = _attend(state, queries, None, None, source, block_ids, low, high, qk_scale, SHAPE, BLOCK_N, False)
-        state = _attend_masked(state, queries, query_positions, source, high, end, qk_scale, SHAPE, BLOCK_N)
+        state = _attend_masked(state, queries, bounds, source, high, keys_end, qk_scale, SHAPE, BLOCK_N)
         own_heads = kv_head * GROUP + (block * BLOCK_M + tl.arange(0, BLOCK_M)) % GROUP
         _, l_i, acc = add_sinks(state, sinks, own_heads, own_heads >= 0)
         tl.store(pointers, acc * (value_scale / l_i)[:, None], inside)

@@ -46,3 +46,25 @@ def norm_and_rope(
     if norm_weight is not None:
         result *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + EPSILON)
     return result
+
+
+@triton.jit
+def table_rows(
+    positions: tl.tensor,
+    rope_positions: tl.tensor,
+    tokens: tl.tensor,
+    SECTION: tl.constexpr,
+    ROTARY: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """The rows of the RoPE table for these tokens: their `positions`, or with M-RoPE one for each of BLOCK columns.
+
+    `rope_positions` is [tokens, 3], or None. Its entries for `tokens` must exist.
+    """
+    if rope_positions is None:
+        return positions
+    else:
+        pairs = tl.arange(0, BLOCK)[None, :] % (ROTARY // 2)
+        axes = pairs % 3
+        axes = tl.where(pairs < 3 * tl.where(axes == 1, SECTION[1], SECTION[2]), axes, 0)
+        return tl.load(rope_positions + tokens * 3 + axes)
