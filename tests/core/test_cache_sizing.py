@@ -10,6 +10,7 @@ from engine.utils.errors import EngineError
 from engine.worker.memory import RankMemory, divide, fit_max_length, free_on_apu
 
 WINDOW = CacheGroup("window", 64)  # 5 blocks of 16
+STRIDED = CacheGroup("full", stride=128)  # a block for 8 of the others
 USABLE = 4 * (5 + 2) + 3 * 16  # by 4 requests, and 3 steps of 256 tokens
 
 
@@ -42,6 +43,8 @@ def sized(*ranks, **options):
         (5000, {FULL: 1, WINDOW: 3}, {FULL: 5000 - 3 * USABLE, WINDOW: USABLE}, 16_000),
         (1030, {FULL: 1, WINDOW: 3}, {FULL: 1000, WINDOW: 10}, 16_000),
         (500, {FULL: 1, WINDOW: 3}, {FULL: 500 - 3 * (5 + 16), WINDOW: 5 + 16}, 437 * 16),
+        (5000, {FULL: 1, STRIDED: 2}, {FULL: 4000, STRIDED: 500}, 16_000),
+        (500, {FULL: 1, STRIDED: 2}, {FULL: 400, STRIDED: 50}, 6400),
         (5000, {FULL: 1, STATE: 99}, {FULL: 5000, STATE: 4 + 3}, 16_000),
     ],
 )

@@ -8,7 +8,7 @@ from engine.scheduler.block_pool import salt_key
 from engine.scheduler.managers.paged import window_blocks
 from engine.scheduler.request import Request
 from engine.scheduler.step import Sampled
-from engine.spec.cache_group import FULL
+from engine.spec.cache_group import FULL, CacheGroup
 from support.simulated import Simulation, expected_output, window
 
 STOP = 0
@@ -20,6 +20,9 @@ def random_groups(kinds, block_size, generator):
     for kind in kinds.split():
         if kind == "full":
             blocks[FULL] = -(-generator.choice([64, 90, 400]) // block_size)
+        elif kind == "strided":
+            group = CacheGroup("full", stride=block_size * generator.choice([2, 3]) + generator.choice([0, 1]))
+            blocks[group] = group.blocks_for(-(-64 // block_size), block_size) + generator.choice([0, 1, 20])
         else:
             tokens = generator.choice([1, 2, 4, 7, 16, 17, 30])
             blocks[window(tokens)] = window_blocks(tokens + 1, block_size) + generator.choice([0, 1, 6, 100])
@@ -81,6 +84,12 @@ def test_any_traffic_gives_each_request_what_it_gets_alone(seed, kinds, snapshot
         if output and request.prompt_logprobs is not None:
             prefixes = [request.prompt[:end] for end in range(2, len(request.prompt) + 1)]
             assert sim.prompt_logprobs[request.id] == prefixes
+
+
+@pytest.mark.parametrize("seed", seeds(8, 60))
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_any_traffic_with_a_strided_group(seed, drafts, monkeypatch):
+    test_any_traffic_gives_each_request_what_it_gets_alone(seed, "strided window", 0, drafts, monkeypatch)
 
 
 @pytest.mark.parametrize("blocks", [64, {window(6): 64}, {FULL: 64, window(6): 12}])

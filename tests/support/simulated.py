@@ -176,6 +176,8 @@ class Simulation:
                     if blocks is read:
                         first = max(start - self.lookahead * verifying - group.window + 1, 0) if group.window else 0
                     for position in range(first, len(text)):
+                        if group.stride and (position + 1) % group.stride:
+                            continue
                         column, offset = divmod(position, self.block_size)
                         block = index, self.tables[index, req_index, column]
                         blocks.add(block)

@@ -7,6 +7,7 @@ from engine.scheduler.block_pool import BlockHasher
 from engine.scheduler.managers.base import CacheManager
 from engine.scheduler.managers.paged import FullManager, PagedManager, WindowManager
 from engine.scheduler.managers.state import StateManager
+from engine.scheduler.managers.strided import StridedManager
 from engine.scheduler.sequence import Sequence
 from engine.scheduler.step import Step
 from engine.spec.cache_group import STATE, CacheGroup
@@ -45,6 +46,8 @@ class KVCache:
                 self._paged.append(
                     WindowManager(size, hasher, index, window, prefix_caching=prefix_caching, selective=selective)
                 )
+            elif group.stride:
+                self._paged.append(StridedManager(size, hasher, index, group.stride, prefix_caching=prefix_caching))
             else:
                 self._paged.append(FullManager(size, hasher, index, prefix_caching=prefix_caching))
         self.managers: list[CacheManager] = [*self._paged]

@@ -14,12 +14,23 @@ class CacheGroup(msgspec.Struct, frozen=True, order=True):
 
     kind: Literal["full", "window", "state"]
     window: int = 0
+    stride: int = 0
+    """For a `full` group with one entry for every so many tokens, which must be more than the block size.
+
+    An entry belongs to its last token. Only that token's column of the block table has a block, of one entry.
+    """
 
     @property
     def paged(self) -> bool:
         return self.kind != "state"
 
+    def blocks_for(self, columns: int, block_size: int) -> int:
+        """The size of a pool that can fill so many columns of a block table."""
+        return -(-columns * block_size // self.stride) if self.stride else columns
+
     def describe(self) -> str:
+        if self.stride:
+            return f"one entry in {self.stride}"
         return f"window of {self.window}" if self.window else self.kind
 
 

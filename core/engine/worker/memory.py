@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from msgspec.structs import astuple
 
 from engine.config.options import Options
 from engine.planner.plan import Plan
@@ -143,9 +144,9 @@ def measure_ranks(plan: Plan, options: Options, all_gather: Callable[[Any], list
         room = _gpu_room(plan, options)
     else:
         room = plan.placement.target.memory_bytes - sum(layer.nbytes for layer in plan.layers) - vision_bytes(plan)
-    own_groups = [(group.kind, group.window, each) for group, each in plan.block_bytes.items()]
+    own_groups = [(astuple(group), each) for group, each in plan.block_bytes.items()]
     return [
-        RankMemory(each_room, {CacheGroup(kind, window): each for kind, window, each in groups}, vision)
+        RankMemory(each_room, {CacheGroup(*fields): each for fields, each in groups}, vision)
         for each_room, groups, vision in all_gather((room, own_groups, vision_bytes(plan)))
     ]
 
@@ -183,7 +184,9 @@ def divide(ranks: Sequence[RankMemory], plan: Plan, options: Options) -> Blocks:
 
 def count_tokens(blocks: Blocks, plan: Plan) -> int:
     """The cache's size in tokens, which is that of its largest paged group."""
-    return plan.page_size * max(count for group, count in blocks.items() if group.paged)
+    # A strided group is rounded up to whole entries, so it counts only where there is no full one.
+    paged = [group for group in blocks if group.paged and not (group.stride and FULL in blocks)]
+    return max(blocks[group] * (group.stride or plan.page_size) for group in paged)
 
 
 def longest_request(blocks: Blocks, plan: Plan) -> int:
@@ -192,7 +195,7 @@ def longest_request(blocks: Blocks, plan: Plan) -> int:
     for group, count in blocks.items():
         holds_a_window = group.window and count >= _window_blocks(group, plan)
         if group.paged and not holds_a_window:
-            tokens = min(tokens, count * plan.page_size)
+            tokens = min(tokens, count * (group.stride or plan.page_size))
     return tokens
 
 
@@ -259,15 +262,16 @@ class _Sizer:
 
     def _one_request(self, length: int, chunk: int) -> Blocks:
         """For a request of `length` blocks, which window groups prefill in chunks of `chunk` blocks."""
+        windows = {group: _window_blocks(group, self._plan) + chunk for group in self._groups if group.window}
         return {
-            group: min(length, _window_blocks(group, self._plan) + chunk) if group.window else length
+            group: min(length, windows[group]) if group.window else group.blocks_for(length, self._plan.page_size)
             for group in self._groups
         }
 
     def _share(self, group: CacheGroup, count: int) -> int:
         """What a group gets when a full group gets `count` blocks."""
         if not group.window:
-            return count
+            return group.blocks_for(count, self._plan.page_size)
         plan = self._plan
         # The scheduler has a step in flight for each stage, and at least two. It allocates for one more.
         steps = max(plan.parallel.stages, 2) + 1

@@ -73,11 +73,12 @@ class TrialSteps:
 
     def fill_caches(self, device: torch.device) -> None:
         """Writes random entries to the blocks that `long` uses."""
-        page_size, source = self._plan.page_size, Random(device)
-        slots = torch.arange(self._num_filled * page_size, device=device)
+        source = Random(device)
         for layer in self._plan.layers:
             if isinstance(layer, CachedLayer):
-                layout = layer.kernel.layout
+                layout = layer.cache_layout(layer.kernel)
+                page_size = layout.spec.page_size
+                slots = torch.arange(self._num_filled * page_size, device=device)
                 for part in (slots + self._first_filled[layer.cache_group] * page_size).split(_FILLED_AT_ONCE):
                     entries = source(len(part), layout.spec.vectors, layout.spec.size).to(layout.spec.dtype)
                     layout.write(layer.cache, part, entries)

@@ -9,7 +9,7 @@ from torch import Tensor
 from engine.model.checkpoint.stored import Reader, Stored
 from engine.model.layers.base import Layer
 from engine.spec.batch import Batch
-from engine.spec.cache import CacheSpec
+from engine.spec.cache import CacheSpec, KVLayout
 from engine.spec.cache_group import FULL, STATE, CacheGroup
 
 
@@ -20,11 +20,16 @@ class CachedLayer(Layer):
     kernel: Any
     cache: Tensor
 
+    def cache_layout(self, kernel: Any) -> KVLayout:
+        """Override it where several layers hold the caches of one operation. Its blocks may have fewer slots."""
+        layout: KVLayout = kernel.layout
+        return layout
+
     def cache_bytes(self, kernel: Any) -> int:
-        return int(kernel.layout.page_bytes)
+        return self.cache_layout(kernel).page_bytes
 
     def allocate_cache(self, blocks: int, device: torch.device) -> None:
-        self.cache = self.kernel.layout.allocate(blocks, device)
+        self.cache = self.cache_layout(self.kernel).allocate(blocks, device)
 
 
 class StatefulLayer(Layer):
