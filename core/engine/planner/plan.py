@@ -115,6 +115,11 @@ class Plan:
                 sizes[layer.cache_group] = sizes.get(layer.cache_group, 0) + layer.cache_bytes(self.kernel(layer.spec))
         return dict(sorted(sizes.items()))
 
+    @property
+    def host_bytes(self) -> int:
+        """The weights that this rank keeps in the host's memory. They are not in `weight_bytes`."""
+        return sum(layer.host_bytes for layer in self.layers)
+
     def kernel(self, spec: Spec) -> Kernel[Any]:
         """What the layers with this spec call."""
         return self.operations[spec].kernel

@@ -20,6 +20,8 @@ def describe(plan: Plan) -> str:
         f"{plan.max_num_seqs} requests and {plan.token_budget} tokens a step",
         f"  graphs: {_graphs(plan)}",
     ]
+    if plan.host_bytes:
+        lines.append(f"  {size(plan.host_bytes)} more of weights stay in the host's memory")
     if speculation := plan.speculation:
         lines.append(f"  drafts: up to {plan.drafts} by {speculation.method}, for up to {plan.verified_rows} requests")
     if plan.vision:

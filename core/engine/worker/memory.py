@@ -9,7 +9,8 @@ import torch
 from msgspec.structs import astuple
 
 from engine.config.options import Options
-from engine.planner.plan import Plan
+from engine.config.parallel import RankInfo
+from engine.planner.plan import Plan, parallel_for
 from engine.scheduler.managers.paged import window_blocks
 from engine.spec.cache_group import FULL, STATE, CacheGroup
 from engine.utils.console import log, size
@@ -26,6 +27,7 @@ TOWER_TOO_LARGE = (
     "the vision tower leaves too little memory for the KV cache. To fit it, allow smaller pictures with "
     "--mm-processor-kwargs, lower --max-model-len, or raise --gpu-memory-utilization"
 )
+_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 Blocks = dict[CacheGroup, int]
 
@@ -101,6 +103,35 @@ def check_room(plan: Plan, options: Options) -> None:
         )
 
 
+def check_host_room(plan: Plan, options: Options, rank_info: RankInfo) -> None:
+    """Raises if the weights that stay in the host's memory cannot fit there, with those of its other ranks."""
+    if not plan.host_bytes:
+        return
+    first = rank_info.rank - rank_info.local_rank
+    stages = [parallel_for(options, rank).stage for rank in range(first, first + rank_info.local_ranks)]
+    holders = stages.count(plan.parallel.stage)
+    total, available = _host_memory()
+    # Other replicas may have loaded theirs already, so only this one's must be available.
+    for ranks, room in ((holders, total), (min(holders, plan.parallel.size), available)):
+        if ranks * plan.host_bytes > room:
+            raise EngineError(
+                f"{size(ranks * plan.host_bytes)} of this model's weights stay in the host's memory, which has room "
+                f"for {size(room)}. Free or add memory, run fewer replicas on this host, or use an FP8 checkpoint."
+            )
+
+
+def _host_memory() -> tuple[int, int]:
+    """The host's total and available bytes, within a container's limit."""
+    host = _read_meminfo(Path("/proc/meminfo").read_text())
+    limit = _CGROUP_LIMIT.read_text().strip() if _CGROUP_LIMIT.exists() else ""
+    total = min(host["MemTotal:"], int(limit)) if limit.isdigit() else host["MemTotal:"]
+    return total, min(host["MemAvailable:"], total)
+
+
+def _read_meminfo(meminfo: str) -> dict[str, int]:
+    return {line.split()[0]: 1024 * int(line.split()[1]) for line in meminfo.splitlines()}
+
+
 def _ranks_needed(plan: Plan, options: Options) -> int:
     room = 0.9 * options.gpu_memory_utilization * plan.placement.target.memory_bytes
     ranks = plan.parallel.size
@@ -132,7 +163,7 @@ def _gpu_room(plan: Plan, options: Options) -> int:
 
 def free_on_apu(free: int, total: int, meminfo: str) -> int:
     """The bytes that an integrated GPU can take without starving the host, whose use its driver does not count."""
-    host = {line.split()[0]: 1024 * int(line.split()[1]) for line in meminfo.splitlines()}
+    host = _read_meminfo(meminfo)
     if total > host["MemTotal:"]:
         return free  # the firmware has set this memory apart for the GPU
     return min(free, host["MemAvailable:"] - int(HOST_SHARE * host["MemTotal:"]))

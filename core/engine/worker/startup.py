@@ -128,6 +128,7 @@ def _plan(options: Options, source: Source, rank_info: RankInfo) -> Plan:
     if plan.vision and not memory.tower_fits_weights(plan, options):
         _serve_only_text(plan, memory.TOWER_TOO_LARGE)
     memory.check_room(plan, options)
+    memory.check_host_room(plan, options, rank_info)
     if fetches(options, rank_info):
         check_checkpoint(options, config, registry, plan, source)
         if problem := tower_problem(options, plan, source):

@@ -46,6 +46,11 @@ class Findings:
         return max(self.plans, key=lambda plan: plan.weight_bytes)
 
     @property
+    def host_bytes(self) -> int:
+        """The weights that one replica keeps in host memory."""
+        return sum(plan.host_bytes for plan in self.plans)
+
+    @property
     def fits(self) -> bool:
         return self.context > 0
 

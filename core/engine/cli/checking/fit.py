@@ -75,6 +75,7 @@ def estimate_room(plan: Plan, options: Options) -> Room:
 def _allowed(plan: Plan, options: Options) -> int:
     card = plan.placement.target
     most = (1 - memory.HOST_SHARE * card.shares_host_memory) * card.memory_bytes
+    most -= plan.host_bytes * card.shares_host_memory
     return min(memory.allowed_bytes(card.memory_bytes, options), int(most))
 
 

@@ -75,6 +75,7 @@ def as_json(findings: Findings) -> dict[str, Any]:
         "weight_bytes_per_gpu": plan.weight_bytes,
         "why_no_images": plan.why_no_images,
         "vision_bytes_per_gpu": max(map(vision_bytes, findings.plans)),
+        "host_bytes_per_replica": findings.host_bytes,
         "kv_tokens": findings.kv_tokens,
         "max_model_len": findings.context,
         "ceiling_tokens_per_second": (ceiling := fit.speed_ceiling(findings.plans)) and round(ceiling, 1),
@@ -118,6 +119,8 @@ def as_text(findings: Findings) -> str:
         )
     if findings.kv_tokens:
         lines.append(f"  KV cache          {size(findings.kv_bytes)}: {findings.kv_tokens:,} tokens")
+    if findings.host_bytes:
+        lines.append(f"Host memory: each replica also pins {size(findings.host_bytes)} of weights there")
     lines.append("")
     if not findings.fits:
         return "\n".join([*lines, f"DOES NOT FIT. {findings.problem}", *_advice(findings)])
