@@ -4,13 +4,15 @@ import pytest
 import torch
 
 from engine.model.ops.batches import make_batch
-from engine.model.ops.gdn import compare_delta_drafts, compare_delta_rule
+from engine.model.ops.gdn import compare_delta_drafts, compare_delta_rule, delta_weights
 from engine.model.reference.gdn import DeltaRule
 from engine.plugin import DeltaRuleSpec, DeltaRuleWeights, Norm, Random, Span, require_close
+from engine.spec.gdn import ChannelDecay
+from support.matrix import in_ci
 from support.plugins import DEVICE, HALVES, KERNEL_FAMILIES, family, target_for
 
 
-def make(name, dtype=torch.float16, *, key_heads=1, value_heads=2, key=32, value=16, taps=4, drafts=0):
+def make(name, dtype=torch.float16, *, key_heads=1, value_heads=2, key=32, value=16, taps=4, drafts=0, **features):
     spec = DeltaRuleSpec(
         key_heads=key_heads,
         value_heads=value_heads,
@@ -20,6 +22,7 @@ def make(name, dtype=torch.float16, *, key_heads=1, value_heads=2, key=32, value
         norm=Norm(1e-6),
         dtype=dtype,
         drafts=drafts,
+        **features,
     )
     return family(name).engine_attention(target_for(name), spec, None)
 
@@ -79,3 +82,34 @@ def test_offsets_past_32_bits():
 )
 def test_drafts_roll_back(shape):
     compare_delta_drafts(make("hopper", **shape), DEVICE)
+
+
+def make_kda(name, dtype=torch.float16, floor=-5.0, **shape):
+    return make(name, dtype, output_gate="sigmoid", channel_decay=ChannelDecay(40, floor), **shape)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "floor"),
+    in_ci(
+        [("cdna3", torch.float32, -5.0), ("rdna3", torch.float16, None), ("hopper", torch.bfloat16, -5.0)],
+        ("cdna3", torch.float32, -5.0),
+    ),
+)
+def test_a_decay_per_channel(name, dtype, floor):
+    kernel = make_kda(name, dtype, floor, key=72, value=24)
+    compare_delta_rule(kernel, [(67, 1), (1, 2), (1, 1)], DEVICE, captured=True)
+
+
+def test_a_decay_per_channel_rolls_drafts_back():
+    compare_delta_drafts(make_kda("hopper", value_heads=1, drafts=2), DEVICE)
+
+
+@pytest.mark.parametrize(("floor", "bias"), [(-5.0, 20), (None, 30)])
+def test_channels_that_forget_at_once_beside_ones_that_never_do(floor, bias):
+    """Over a chunk, the inverse of such a decay is far beyond fp32."""
+    kernel, random = make_kda("cdna3", floor=floor, value_heads=1), Random(DEVICE)
+    weights = delta_weights(kernel.spec, random)
+    weights.bias[::2], weights.bias[1::2] = bias, -20
+    x, batch = random(80, kernel.spec.width, dtype=torch.float16), make_batch([Span(0, 0, 80)], 16, DEVICE)
+    got, expected = (each(x, weights, each.allocate(1, DEVICE), batch) for each in (kernel, DeltaRule(kernel.spec)))
+    require_close("result", got[None], expected[None], torch.float16)

@@ -2,13 +2,26 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
+import msgspec
 import torch
 from torch import Tensor
 
 from engine.spec.batch import Batch
 from engine.spec.kernel import Kernel, Norm, Spec
+
+
+class ChannelDecay(msgspec.Struct, frozen=True):
+    """Kimi Delta Attention (KDA): each row of S has a decay of its own, and z and a are projections of low rank.
+
+    A token's input is then [q, k, v, z, a, b], where z and a have `rank` numbers each. `gate_up` and `decay_up`
+    project them to every head's value channels and key channels.
+    """
+
+    rank: int
+    floor: float | None = None
+    """If set, the log of a decay is floor × sigmoid(exp(log_rate) × (a + bias))."""
 
 
 class DeltaRuleSpec(Spec, frozen=True, kw_only=True):
@@ -35,6 +48,10 @@ class DeltaRuleSpec(Spec, frozen=True, kw_only=True):
     dtype: torch.dtype
     drafts: int = 0
     """The most draft tokens that a row can have: `num_speculative_tokens`, or 0. See `Batch.drafts`."""
+    output_gate: Literal["silu", "sigmoid"] = "silu"
+    """A feature: the function of z."""
+    channel_decay: ChannelDecay | None = None
+    """A feature."""
 
     @property
     def channels(self) -> int:
@@ -44,6 +61,8 @@ class DeltaRuleSpec(Spec, frozen=True, kw_only=True):
     @property
     def width(self) -> int:
         """The output size of the projection that feeds it."""
+        if self.channel_decay:
+            return self.channels + 2 * self.channel_decay.rank + self.value_heads
         return self.channels + self.value_heads * (self.value_size + 2)
 
     @property
@@ -51,21 +70,26 @@ class DeltaRuleSpec(Spec, frozen=True, kw_only=True):
         return self.width * 4
 
     def describe(self) -> str:
-        return f"{self.key_heads}/{self.value_heads} heads with states of {self.key_size} × {self.value_size}"
+        decay = ", a decay per channel" if self.channel_decay else ""
+        return f"{self.key_heads}/{self.value_heads} heads with states of {self.key_size} × {self.value_size}{decay}"
 
 
 @dataclass(frozen=True, slots=True)
 class DeltaRuleWeights:
-    """One layer's constants, all in fp32."""
+    """One layer's constants, in fp32 but for the last two."""
 
     convolution: Tensor
     """[taps, channels], the oldest tap first."""
     log_rate: Tensor
     """[value_heads]: the checkpoint's A_log."""
     bias: Tensor
-    """[value_heads]: the checkpoint's dt_bias."""
+    """[value_heads]: the checkpoint's dt_bias. With `channel_decay`, [value_heads × key_size]."""
     norm: Tensor
     """[value_size]"""
+    gate_up: Tensor | None = None
+    """With `channel_decay`: [value_heads × value_size, rank], in `dtype`."""
+    decay_up: Tensor | None = None
+    """With `channel_decay`: [value_heads × key_size, rank], in `dtype`."""
 
 
 class DeltaRuleKernel(Kernel[DeltaRuleSpec], ABC):

@@ -1,8 +1,9 @@
-"""Gated DeltaNet: linear attention with a recurrent state."""
+"""Gated DeltaNet and Kimi Delta Attention: linear attention with a recurrent state."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import cast
+from typing import Literal, cast
 
 import torch
 from torch import Tensor
@@ -12,8 +13,10 @@ from engine.model.layers.base import Context, RmsNorm
 from engine.model.layers.cached import StatefulLayer
 from engine.model.layers.linear import Linear, Projection, head_rows
 from engine.model.layers.sublayer import Sublayer
+from engine.model.quantization.source import MatrixSource
+from engine.model.reference.weights import dequantize
 from engine.spec.batch import Batch
-from engine.spec.gdn import DeltaRuleKernel, DeltaRuleSpec, DeltaRuleWeights
+from engine.spec.gdn import ChannelDecay, DeltaRuleKernel, DeltaRuleSpec, DeltaRuleWeights
 from engine.utils.errors import EngineError
 
 
@@ -32,11 +35,42 @@ class GatedDeltaNetNames:
     """Set if qkv, z, b and a are four weights, and qkv has all queries, then all keys, then all values."""
 
 
-class GatedDeltaNet(StatefulLayer, Sublayer):
-    """residual += out_proj(delta_rule(in_proj(norm(residual)))). `taps` is the convolution's kernel size."""
+class _DeltaLayer(StatefulLayer, Sublayer):
+    """residual += out_proj(delta_rule(in_proj(norm(residual))))."""
 
     spec: DeltaRuleSpec
     captures_prefill = True
+    _input: Projection
+    _convolution: list[Stored]
+    _decay: list[Stored]
+    _norm: RmsNorm
+    _output: Linear
+    _up: Sequence[MatrixSource] = ()
+    """The weights' `gate_up` and `decay_up`, if it has them."""
+
+    def load(self, reader: Reader, kernel: DeltaRuleKernel) -> None:
+        convolution = reader.read(self._convolution, torch.float32)[:, 0].T.contiguous()
+        log_rate, bias = (reader.fetch(part, torch.float32) for part in self._decay)
+        self.kernel = kernel
+        norm = self._norm.read(reader, self.spec.value_size)
+        up = [dequantize(each.read(reader), each.form, self.spec.dtype) for each in self._up]
+        self._weights = DeltaRuleWeights(convolution, log_rate, bias, norm, *up)
+
+    def settle(self, batch: Batch) -> None:
+        """Advances the states by their accepted draft tokens. `batch` is a verify batch that is all padding."""
+        unread = batch.positions.new_empty(len(batch.positions), self.spec.width, dtype=self.spec.dtype)
+        self.kernel(unread, self._weights, self.states, batch)
+
+    def release_norm(self) -> RmsNorm | None:
+        return self._input.release_norm()
+
+    def add_update(self, hidden_states: Tensor, batch: Batch | None, out: Tensor) -> None:
+        batch = cast(Batch, batch).for_group(self.cache_group)
+        self._output.accumulate(self.kernel(self._input(hidden_states), self._weights, self.states, batch), out)
+
+
+class GatedDeltaNet(_DeltaLayer):
+    """residual += out_proj(delta_rule(in_proj(norm(residual)))). `taps` is the convolution's kernel size."""
 
     def __init__(
         self,
@@ -51,6 +85,7 @@ class GatedDeltaNet(StatefulLayer, Sublayer):
         value_size: int,
         taps: int,
         names: GatedDeltaNetNames = GatedDeltaNetNames(),
+        output_gate: Literal["silu", "sigmoid"] = "silu",
     ) -> None:
         if value_heads % key_heads:
             raise EngineError(f"config.json: {key_heads} linear key heads do not divide {value_heads}. Correct either.")
@@ -95,6 +130,7 @@ class GatedDeltaNet(StatefulLayer, Sublayer):
             norm=self._norm.spec,
             dtype=context.dtype,
             drafts=context.drafts,
+            output_gate=output_gate,
         )
         super().__init__(context, spec, [*self._convolution, *self._decay, self._norm.stored(value_size)])
         output = Stored(
@@ -105,20 +141,49 @@ class GatedDeltaNet(StatefulLayer, Sublayer):
         self._output = Linear(context, [output], residual=True, spare=spare)
         self.reduce = self._output.reduce
 
-    def load(self, reader: Reader, kernel: DeltaRuleKernel) -> None:
-        convolution = reader.read(self._convolution, torch.float32)[:, 0].T.contiguous()
-        log_rate, bias = (reader.fetch(part, torch.float32) for part in self._decay)
-        self.kernel = kernel
-        self._weights = DeltaRuleWeights(convolution, log_rate, bias, self._norm.read(reader, self.spec.value_size))
 
-    def settle(self, batch: Batch) -> None:
-        """Advances the states by their accepted draft tokens. `batch` is a verify batch that is all padding."""
-        unread = batch.positions.new_empty(len(batch.positions), self.spec.width, dtype=self.spec.dtype)
-        self.kernel(unread, self._weights, self.states, batch)
+class KimiDeltaAttention(_DeltaLayer):
+    """KDA: a Gated DeltaNet with a decay for each key channel, and a sigmoid as its output gate.
 
-    def release_norm(self) -> RmsNorm | None:
-        return self._input.release_norm()
+    Both come through projections of rank `head_size`. `decay_floor` is `ChannelDecay.floor`.
+    """
 
-    def add_update(self, hidden_states: Tensor, batch: Batch | None, out: Tensor) -> None:
-        batch = cast(Batch, batch).for_group(self.cache_group)
-        self._output.accumulate(self.kernel(self._input(hidden_states), self._weights, self.states, batch), out)
+    def __init__(
+        self,
+        context: Context,
+        name: str,
+        *,
+        norm: RmsNorm,
+        hidden_size: int,
+        heads: int,
+        head_size: int,
+        taps: int,
+        decay_floor: float | None = None,
+    ) -> None:
+        own, _, spare = context.parallel.share_heads(heads, heads)
+        size, rows = heads * head_size, head_rows(own, head_size)
+        inputs = [Stored(f"{name}.{part}_proj.weight", (size, hidden_size), rows) for part in "qkv"]
+        inputs += [Stored(f"{name}.{part}_a_proj.weight", (head_size, hidden_size)) for part in "gf"]
+        inputs.append(Stored(f"{name}.b_proj.weight", (heads, hidden_size), own))
+        self._input = Projection(context, inputs, norm)
+        up = [Stored(f"{name}.{part}_b_proj.weight", (size, head_size), rows) for part in "gf"]
+        self._up = [MatrixSource(context.quantization, [weight], context.dtype) for weight in up]
+        self._convolution = [Stored(f"{name}.{part}_conv1d.weight", (size, 1, taps), rows) for part in "qkv"]
+        self._decay = [Stored(f"{name}.A_log", (heads,), own), Stored(f"{name}.dt_bias", (size,), rows)]
+        self._norm = RmsNorm(f"{name}.o_norm", norm.epsilon)
+        spec = DeltaRuleSpec(
+            key_heads=len(own),
+            value_heads=len(own),
+            key_size=head_size,
+            value_size=head_size,
+            taps=taps,
+            norm=self._norm.spec,
+            dtype=context.dtype,
+            drafts=context.drafts,
+            output_gate="sigmoid",
+            channel_decay=ChannelDecay(head_size, decay_floor),
+        )
+        super().__init__(context, spec, [*self._convolution, *self._decay, self._norm.stored(head_size)], self._up)
+        output = Stored(f"{name}.o_proj.weight", (hidden_size, size), columns=rows)
+        self._output = Linear(context, [output], residual=True, spare=spare)
+        self.reduce = self._output.reduce

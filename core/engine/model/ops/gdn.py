@@ -12,7 +12,7 @@ from engine.model.ops.common import NORM, run_all
 from engine.model.reference.gdn import DeltaRule
 from engine.spec.batch import Span
 from engine.spec.examples import MismatchError, Random, require_close
-from engine.spec.gdn import DeltaRuleKernel, DeltaRuleSpec, DeltaRuleWeights
+from engine.spec.gdn import ChannelDecay, DeltaRuleKernel, DeltaRuleSpec, DeltaRuleWeights
 from engine.spec.kernel import Phase
 from engine.spec.op import Case, Op
 
@@ -51,9 +51,21 @@ class DeltaRuleOp(Op[DeltaRuleSpec]):
         spec = DeltaRuleSpec(key_heads=1, value_heads=2, key_size=128, value_size=128, taps=4, norm=NORM, dtype=dtype)
         yield Case("delta rule", spec)
         yield Case("delta rule, drafts", msgspec.structs.replace(spec, key_size=48, value_size=40, drafts=2))
+        kda = msgspec.structs.replace(spec, value_heads=1, output_gate="sigmoid", channel_decay=ChannelDecay(24, -5.0))
+        yield Case("delta rule, a decay per channel", kda)
 
 
 def delta_weights(spec: DeltaRuleSpec, random: Random) -> DeltaRuleWeights:
+    if spec.channel_decay:
+        rank, keys = spec.channel_decay.rank, spec.value_heads * spec.key_size
+        return DeltaRuleWeights(
+            random(spec.taps, spec.channels, spread=0.5),
+            random(spec.value_heads, spread=0.3),
+            random(keys, mean=-4, spread=3),  # some channels forget at once, and others hardly at all
+            random.norm_weight(spec.value_size),
+            random(spec.value_heads * spec.value_size, rank, dtype=spec.dtype, spread=rank**-0.5),
+            random(keys, rank, dtype=spec.dtype, spread=rank**-0.5),
+        )
     return DeltaRuleWeights(
         random(spec.taps, spec.channels, spread=0.5),
         random(spec.value_heads, mean=-0.5),

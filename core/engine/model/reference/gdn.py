@@ -51,8 +51,8 @@ class DeltaRule(DeltaRuleKernel):
         spec, tokens = self.spec, len(x)
         heads, keys = spec.value_heads, spec.key_heads * spec.key_size
         recent, state = slot.split(self._sizes)
-        mixed, z, b, a = x.split([spec.channels, heads * spec.value_size, heads, heads], dim=1)
-        window = torch.cat([recent.view(-1, spec.channels), mixed])
+        z, b, log_decay = self._gates(x[:, spec.channels :], weights)
+        window = torch.cat([recent.view(-1, spec.channels), x[:, : spec.channels]])
         recent.copy_(window[tokens:].flatten())
         mixed = functional.silu((window.unfold(0, spec.taps, 1) * weights.convolution.T).sum(-1))
 
@@ -62,11 +62,27 @@ class DeltaRule(DeltaRuleKernel):
 
         q, k = unit(mixed[:, :keys]) * spec.key_size**-0.5, unit(mixed[:, keys : 2 * keys])
         v = mixed[:, 2 * keys :].reshape(tokens, heads, 1, -1)
-        decay = (-weights.log_rate.exp() * functional.softplus(a + weights.bias)).exp()[..., None, None]
+        decay = log_decay.exp()[..., None]
         strength, state = b.sigmoid()[..., None, None], state.view(heads, spec.key_size, spec.value_size)
         results = torch.empty_like(v)
         for token in range(tokens):
             state *= decay[token]
             state += k[token].mT * (strength[token] * (v[token] - k[token] @ state))
             results[token] = q[token] @ state
-        return rms_norm(results, spec.norm, weights.norm).flatten(1) * functional.silu(z)
+        gate = z.sigmoid() if spec.output_gate == "sigmoid" else functional.silu(z)
+        return rms_norm(results, spec.norm, weights.norm).flatten(1) * gate
+
+    def _gates(self, x: Tensor, weights: DeltaRuleWeights) -> tuple[Tensor, Tensor, Tensor]:
+        """From what follows q, k and v: z, b, and the logs of the decays as [tokens, value_heads, 1 or key_size]."""
+        spec = self.spec
+        heads, by_channel = spec.value_heads, spec.channel_decay
+        if by_channel and weights.gate_up is not None and weights.decay_up is not None:
+            z, a, b = x.split([by_channel.rank, by_channel.rank, heads], dim=1)
+            z, a = functional.linear(z, weights.gate_up.float()), functional.linear(a, weights.decay_up.float())
+        else:
+            z, b, a = x.split([heads * spec.value_size, heads, heads], dim=1)
+        a = (a + weights.bias).unflatten(1, (heads, -1))
+        rate = weights.log_rate.exp()[:, None]
+        if by_channel and by_channel.floor is not None:
+            return z, b, by_channel.floor * torch.sigmoid(rate * a)
+        return z, b, -rate * functional.softplus(a)

@@ -11,13 +11,14 @@ from engine_kernels.attention import metadata
 from engine_kernels.attention.layout import any_size
 from engine_kernels.attention.options import compiler_options
 from engine_kernels.chip import Chip
-from engine_kernels.gdn import triton_chunks, triton_steps
+from engine_kernels.gdn import triton_channels, triton_chunks, triton_steps
 from engine_kernels.launcher import launch
 from engine_kernels.tiles import ceil_div, dot_size, shrunk
 from engine_kernels.tuning import MANY_TOKENS, Tiled
 
 _SMALLEST_BLOCK = 64  # with values 16 wide, what Triton 3.6 builds for Hopper is wrong, and can fault
 _CONV_TOKENS = 32  # to a tile
+_GATE_TOKENS = 32  # to a tile, with a decay per channel
 _ALIGNMENT = 32  # elements, so that the next slot's loads stay wide
 _ELEMENTWISE_BLOCK = 1024
 _PROGRAMS_PER_UNIT = 8  # in a captured prefill, where more would mostly find nothing to do
@@ -43,6 +44,19 @@ class Shape:
     """Where in a slot the draft tokens' pending updates start."""
     slot_size: int
     epsilon: float
+    sigmoid_gate: bool
+    decays: int
+    """How many a value head has: 1, or key_size. The rest is for the latter."""
+    rank: int
+    has_floor: bool
+    decay_floor: float
+
+
+class _Gates(NamedTuple):
+    """What `expand_gates` makes. Both are None without a decay per channel."""
+
+    log_decays: Tensor | None = None
+    z: Tensor | None = None
 
 
 class _WorkLists(NamedTuple):
@@ -55,6 +69,7 @@ class _WorkLists(NamedTuple):
 
 class DeltaRule(Tiled, DeltaRuleKernel):
     name = "delta rule"
+    features = ("output_gate", "channel_decay")
     variants = (1, 2)
     verifies = True
     captures_prefill = True
@@ -65,7 +80,10 @@ class DeltaRule(Tiled, DeltaRuleKernel):
         conv_offset = spec.value_heads * spec.key_size * spec.value_size
         conv_len = spec.taps + spec.drafts
         pending_offset = conv_offset + conv_len * spec.channels
-        pending_size = spec.drafts * spec.value_heads * (spec.key_size + spec.value_size + 1)
+        by_channel = spec.channel_decay
+        decays = spec.key_size if by_channel else 1
+        floor = by_channel.floor if by_channel else None
+        pending_size = spec.drafts * spec.value_heads * (spec.key_size + spec.value_size + decays)
         self._shape = Shape(
             key_heads=spec.key_heads,
             value_heads=spec.value_heads,
@@ -81,6 +99,11 @@ class DeltaRule(Tiled, DeltaRuleKernel):
             pending_offset=pending_offset,
             slot_size=pending_offset + ceil_div(pending_size, _ALIGNMENT) * _ALIGNMENT,
             epsilon=spec.norm.epsilon,
+            sigmoid_gate=spec.output_gate == "sigmoid",
+            decays=decays,
+            rank=by_channel.rank if by_channel else 0,
+            has_floor=floor is not None,
+            decay_floor=floor or 0.0,
         )
         self._tile = shrunk(chip.tiles.delta, self._shape.key_block * spec.dtype.itemsize // 256)
         self._options = compiler_options(self._tile, chip)
@@ -102,20 +125,21 @@ class DeltaRule(Tiled, DeltaRuleKernel):
 
     def __call__(self, x: Tensor, weights: DeltaRuleWeights, states: Tensor, batch: Batch) -> Tensor:
         out = x.new_empty(x.shape[0], self.spec.value_heads * self.spec.value_size)
+        gates = self._expand_gates(x, weights) if self.spec.channel_decay else _Gates()
         if batch.drafts:
-            self._verify(x, weights, states, batch, out)
+            self._verify(x, gates, weights, states, batch, out)
             return out
         results = torch.empty_like(out)
         if metadata.max_decode_rows(batch):
-            self._decode(x, weights, states, batch, results)
+            self._decode(x, gates, weights, states, batch, results)
         if work := batch.prepared(self):
             qkv = self._convolve(x, weights, states, batch, work)
-            self._run_chunks(x, qkv, weights, states, batch, work, results)
+            self._run_chunks(x, gates, qkv, weights, states, batch, work, results)
         block_heads = max(_ELEMENTWISE_BLOCK // self._shape.value_block, 1)
         launch(
             triton_chunks.gated_norm,
             (x.shape[0], ceil_div(self.spec.value_heads, block_heads)),
-            *(results, x, weights.norm, batch.positions, out),
+            *(results, x, gates.z, weights.norm, batch.positions, out),
             SHAPE=self._shape,
             BLOCK_HEADS=block_heads,
         )
@@ -127,11 +151,30 @@ class DeltaRule(Tiled, DeltaRuleKernel):
             return tiles, max_items
         return tiles, min(max_items, ceil_div(self._chip.target.compute_units * _PROGRAMS_PER_UNIT, tiles))
 
-    def _verify(self, x: Tensor, weights: DeltaRuleWeights, states: Tensor, batch: Batch, out: Tensor) -> None:
+    def _expand_gates(self, x: Tensor, weights: DeltaRuleWeights) -> _Gates:
+        spec = self.spec
+        tokens = x.shape[0]
+        log_decays = x.new_empty(tokens, spec.value_heads * spec.key_size, dtype=torch.float32)
+        z = x.new_empty(tokens, spec.value_heads * spec.value_size)
+        tiles = sum(ceil_div(each.shape[1], _SMALLEST_BLOCK) for each in (log_decays, z))
+        launch(
+            triton_channels.expand_gates,
+            (tiles, ceil_div(tokens, _GATE_TOKENS)),
+            *(x, weights.gate_up, weights.decay_up, weights.log_rate, weights.bias, z, log_decays, tokens),
+            SHAPE=self._shape,
+            BLOCK_T=_GATE_TOKENS,
+            BLOCK_N=_SMALLEST_BLOCK,
+            **(self._options | {"num_stages": 1}),
+        )
+        return _Gates(log_decays, z)
+
+    def _verify(
+        self, x: Tensor, gates: _Gates, weights: DeltaRuleWeights, states: Tensor, batch: Batch, out: Tensor
+    ) -> None:
         launch(
             triton_steps.verify_delta,
             (self.spec.value_heads, batch.req_indices.shape[0]),
-            *(x, weights.convolution, weights.log_rate, weights.bias, weights.norm),
+            *(x, weights.convolution, weights.log_rate, weights.bias, *gates, weights.norm),
             *(states, batch.positions, batch.req_indices, batch.accepted, out),
             SHAPE=self._shape,
             DRAFTS=batch.drafts,
@@ -139,13 +182,15 @@ class DeltaRule(Tiled, DeltaRuleKernel):
             num_stages=1,
         )
 
-    def _decode(self, x: Tensor, weights: DeltaRuleWeights, states: Tensor, batch: Batch, results: Tensor) -> None:
+    def _decode(
+        self, x: Tensor, gates: _Gates, weights: DeltaRuleWeights, states: Tensor, batch: Batch, results: Tensor
+    ) -> None:
         block_v = self._shape.value_block // 2
         tiles = self.spec.value_heads * ceil_div(self.spec.value_size, block_v)
         launch(
             triton_steps.decode_delta,
             self._grid(batch, tiles, metadata.max_decode_rows(batch)),
-            *(x, weights.convolution, weights.log_rate, weights.bias),
+            *(x, weights.convolution, weights.log_rate, weights.bias, gates.log_decays),
             *(states, batch.positions, batch.req_indices, results, *metadata.num_decodes(batch)),
             SHAPE=self._shape,
             BLOCK_V=block_v,
@@ -172,6 +217,7 @@ class DeltaRule(Tiled, DeltaRuleKernel):
     def _run_chunks(
         self,
         x: Tensor,
+        gates: _Gates,
         qkv: Tensor,
         weights: DeltaRuleWeights,
         states: Tensor,
@@ -182,21 +228,33 @@ class DeltaRule(Tiled, DeltaRuleKernel):
         spec = self.spec
         tile = self._tile
         heads = spec.value_heads
-        g = x.new_empty(x.shape[0], heads, dtype=torch.float32)
+        g = x.new_empty(x.shape[0], heads * self._shape.decays, dtype=torch.float32)
         w, u, qk = (x.new_empty(x.shape[0], heads, size) for size in (spec.key_size, spec.value_size, tile.tokens))
-        launch(
-            triton_chunks.solve_chunks,
-            (heads, work.chunks.shape[0]),
-            *(x, qkv, weights.log_rate, weights.bias, work.chunks, g, w, u, qk),
-            SHAPE=self._shape,
-            CHUNK=tile.tokens,
-            **(self._options | {"num_stages": 1}),
-        )
+        grid = (heads, work.chunks.shape[0])
+        constants = {"SHAPE": self._shape, "CHUNK": tile.tokens, **self._options, "num_stages": 1}
+        decayed = None
+        if gates.log_decays is None:
+            arguments: tuple[Tensor, ...] = (x, qkv, weights.log_rate, weights.bias, work.chunks, g, w, u, qk)
+            launch(triton_chunks.solve_chunks, grid, *arguments, **constants)
+        else:
+            decayed = x.new_empty(x.shape[0], heads, 2, spec.key_size)
+            sums_grid = (ceil_div(g.shape[1], _SMALLEST_BLOCK), grid[1])
+            launch(
+                triton_channels.sum_decays,
+                sums_grid,
+                gates.log_decays,
+                work.chunks,
+                g,
+                BLOCK=_SMALLEST_BLOCK,
+                **constants,
+            )
+            arguments = (x, qkv, g, work.chunks, decayed, w, u, qk)
+            launch(triton_channels.solve_channel_chunks, grid, *arguments, BLOCK_K=_SMALLEST_BLOCK, **constants)
         column_tiles = ceil_div(spec.value_size, tile.columns)
         launch(
             triton_chunks.scan_chunks,
             (column_tiles, heads, self._grid(batch, column_tiles * heads, work.rows.shape[0])[1]),
-            *(qkv, g, w, u, qk, states, work.rows, results),
+            *(qkv, decayed, g, w, u, qk, states, work.rows, results),
             SHAPE=self._shape,
             CHUNK=tile.tokens,
             BLOCK_V=tile.columns,

@@ -12,22 +12,22 @@ import triton
 import triton.language as tl
 
 from engine_kernels.attention.triton_metadata import load_num_blocks, load_query_block
-from engine_kernels.gdn.triton_common import causal_conv, load_gates, norm_and_gate
+from engine_kernels.gdn.triton_common import causal_conv, find_z, load_gates, norm_and_gate
 
 
 @triton.jit
-def _dot(left: tl.tensor, right: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def dot_in(left: tl.tensor, right: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return tl.dot(left.to(dtype), right.to(dtype), input_precision="ieee")
 
 
 @triton.jit
-def _load_tile(base: tl.tensor, rows: tl.tensor, real: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+def load_tile(base: tl.tensor, rows: tl.tensor, real: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     columns = tl.arange(0, BLOCK)[None, :]
     return tl.load(base + rows[:, None] + columns, real[:, None] & (columns < SIZE), 0)
 
 
 @triton.jit
-def _store_tile(base: tl.tensor, rows: tl.tensor, real: tl.tensor, values: tl.tensor, SIZE: tl.constexpr) -> None:
+def store_tile(base: tl.tensor, rows: tl.tensor, real: tl.tensor, values: tl.tensor, SIZE: tl.constexpr) -> None:
     columns = tl.arange(0, values.shape[1])[None, :]
     tl.store(base + rows[:, None] + columns, values, real[:, None] & (columns < SIZE))
 
@@ -98,7 +98,7 @@ def _invert_unit_lower(lower: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     size = 2
     while size < lower.shape[0]:
         corners = tl.where((i ^ j >= size) & (i ^ j < 2 * size), lower, 0)
-        inverse -= _dot(_dot(inverse, corners, dot_dtype), inverse, dot_dtype)
+        inverse -= dot_in(dot_in(inverse, corners, dot_dtype), inverse, dot_dtype)
         size *= 2
     return inverse
 
@@ -138,20 +138,21 @@ def solve_chunks(
         tl.store(g_out + index, g, real)
         decays = tl.exp(tl.where(i >= j, g[:, None] - g[None, :], -float("inf")))
         q_rows = tokens * SHAPE.conv_dim + head // (SHAPE.value_heads // SHAPE.key_heads) * SHAPE.key_size
-        q = _load_tile(qkv, q_rows, real, SHAPE.key_size, SHAPE.key_block)
-        k = _load_tile(qkv + KEY_DIM, q_rows, real, SHAPE.key_size, SHAPE.key_block)
-        _store_tile(qk_out, index * CHUNK, real, _dot(q, tl.trans(k), dtype) * decays, CHUNK)
-        lower = tl.where(i > j, _dot(k, tl.trans(k), dtype) * decays * beta[:, None], 0)
+        q = load_tile(qkv, q_rows, real, SHAPE.key_size, SHAPE.key_block)
+        k = load_tile(qkv + KEY_DIM, q_rows, real, SHAPE.key_size, SHAPE.key_block)
+        store_tile(qk_out, index * CHUNK, real, dot_in(q, tl.trans(k), dtype) * decays, CHUNK)
+        lower = tl.where(i > j, dot_in(k, tl.trans(k), dtype) * decays * beta[:, None], 0)
         inverse = _invert_unit_lower(lower, dtype) * beta[None, :]
-        _store_tile(w_out, index * SHAPE.key_size, real, _dot(inverse * tl.exp(g)[None, :], k, dtype), SHAPE.key_size)
+        store_tile(w_out, index * SHAPE.key_size, real, dot_in(inverse * tl.exp(g)[None, :], k, dtype), SHAPE.key_size)
         v_start = qkv + 2 * KEY_DIM + head * SHAPE.value_size
-        v = _load_tile(v_start, tokens * SHAPE.conv_dim, real, SHAPE.value_size, SHAPE.value_block)
-        _store_tile(u_out, index * SHAPE.value_size, real, _dot(inverse, v, dtype), SHAPE.value_size)
+        v = load_tile(v_start, tokens * SHAPE.conv_dim, real, SHAPE.value_size, SHAPE.value_block)
+        store_tile(u_out, index * SHAPE.value_size, real, dot_in(inverse, v, dtype), SHAPE.value_size)
 
 
 @triton.jit
 def scan_chunks(
     qkv: tl.tensor,
+    decayed: tl.tensor,
     g_in: tl.tensor,
     w_in: tl.tensor,
     u_in: tl.tensor,
@@ -167,9 +168,12 @@ def scan_chunks(
 
     The grid is (tiles of BLOCK_V state columns, value_heads, programs), and an item is a whole row. Chunks depend on
     each other, so heads and columns are all that is parallel within a row.
+
+    With a decay per channel, g has one for each, and `decayed` has q and k with their decays applied. Else it is None.
     """
-    KEY_DIM: tl.constexpr = SHAPE.key_heads * SHAPE.key_size
+    TO_KEYS: tl.constexpr = SHAPE.key_heads * SHAPE.key_size if decayed is None else SHAPE.key_size
     dtype: tl.constexpr = qkv.dtype.element_ty
+    queries = qkv if decayed is None else decayed
     head = tl.program_id(1)
     num_items = load_num_blocks(items, tl.program_id(2))
     for item in tl.range(tl.program_id(2), num_items, tl.num_programs(2), num_stages=1, disable_licm=True):
@@ -188,16 +192,26 @@ def scan_chunks(
             outputs = index[:, None] * SHAPE.value_size + v_columns
             inside = real[:, None] & (v_columns < SHAPE.value_size)
             q_rows = tokens * SHAPE.conv_dim + head // (SHAPE.value_heads // SHAPE.key_heads) * SHAPE.key_size
-            g_last = tl.load(g_in + (tl.minimum(first + CHUNK, end) - 1) * SHAPE.value_heads + head)
-            g = tl.load(g_in + index, real, 0)[:, None]
-            w = _load_tile(w_in, index * SHAPE.key_size, real, SHAPE.key_size, SHAPE.key_block)
-            w_state = _dot(w, state, dtype)
+            last = (tl.minimum(first + CHUNK, end) - 1) * SHAPE.value_heads
+            if decayed is None:
+                g_last = tl.load(g_in + last + head)
+                g = tl.load(g_in + index, real, 0)[:, None]
+            else:
+                g_last = tl.load(g_in + (last + head) * SHAPE.key_size + k_rows, k_rows < SHAPE.key_size, 0)
+                q_rows = index * (2 * SHAPE.key_size)
+            w = load_tile(w_in, index * SHAPE.key_size, real, SHAPE.key_size, SHAPE.key_block)
+            w_state = dot_in(w, state, dtype)
             delta = tl.load(u_in + outputs, inside, 0).to(tl.float32) - w_state
-            result = _dot(_load_tile(qkv, q_rows, real, SHAPE.key_size, SHAPE.key_block), state, dtype) * tl.exp(g)
-            result += _dot(_load_tile(qk_in, index * CHUNK, real, CHUNK, CHUNK), delta, dtype)
+            result = dot_in(load_tile(queries, q_rows, real, SHAPE.key_size, SHAPE.key_block), state, dtype)
+            if decayed is None:
+                result *= tl.exp(g)
+            result += dot_in(load_tile(qk_in, index * CHUNK, real, CHUNK, CHUNK), delta, dtype)
             tl.store(results + outputs, result, inside)
-            k = _load_tile(qkv + KEY_DIM, q_rows, real, SHAPE.key_size, SHAPE.key_block)
-            state = state * tl.exp(g_last) + _dot(tl.trans(k), delta * tl.exp(g_last - g), dtype)
+            k = load_tile(queries + TO_KEYS, q_rows, real, SHAPE.key_size, SHAPE.key_block)
+            if decayed is None:
+                state = state * tl.exp(g_last) + dot_in(tl.trans(k), delta * tl.exp(g_last - g), dtype)
+            else:
+                state = state * tl.exp(g_last) + dot_in(tl.trans(k), delta, dtype)
         tl.store(pointers, state, in_state)
 
 
@@ -205,22 +219,22 @@ def scan_chunks(
 def gated_norm(
     results: tl.tensor,
     x: tl.tensor,
+    z: tl.tensor,
     norm_weight: tl.tensor,
     positions: tl.tensor,
     out: tl.tensor,
     SHAPE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
 ) -> None:
-    """out = rms_norm(results) × silu(z), and 0 for padding tokens. The grid is (tokens, tiles of value heads)."""
+    """out = rms_norm(results) × the gate of z, and 0 for padding tokens. The grid is (tokens, tiles of value heads)."""
     token = tl.program_id(0)
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
     real = heads < SHAPE.value_heads
     rows = (token * SHAPE.value_heads + heads) * SHAPE.value_size
     columns = tl.arange(0, SHAPE.value_block)[None, :]
     position = tl.load(positions + token)
-    z_start = x + token * SHAPE.width + SHAPE.conv_dim
-    z = _load_tile(z_start, heads * SHAPE.value_size, real, SHAPE.value_size, SHAPE.value_block)
-    values = _load_tile(results, rows, real, SHAPE.value_size, SHAPE.value_block).to(tl.float32)
+    z = load_tile(find_z(x, z, token, SHAPE), heads * SHAPE.value_size, real, SHAPE.value_size, SHAPE.value_block)
+    values = load_tile(results, rows, real, SHAPE.value_size, SHAPE.value_block).to(tl.float32)
     weight = tl.load(norm_weight + columns, columns < SHAPE.value_size, 0)
     values = tl.where(position >= 0, values, 0)  # in a captured prefill, nothing has written padding's results
-    _store_tile(out, rows, real, norm_and_gate(values, z, weight, SHAPE), SHAPE.value_size)
+    store_tile(out, rows, real, norm_and_gate(values, z, weight, SHAPE), SHAPE.value_size)

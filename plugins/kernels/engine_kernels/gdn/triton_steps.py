@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from engine_kernels.attention.triton_metadata import load_num_decodes
-from engine_kernels.gdn.triton_common import causal_conv, load_gates, norm_and_gate
+from engine_kernels.gdn.triton_common import causal_conv, find_z, load_beta, load_gates, norm_and_gate
 
 
 @triton.jit
@@ -17,10 +17,13 @@ def _advance(
     v_columns: tl.tensor,
     conv_state: tl.tensor,
     weights: tl.tuple,
+    log_decays: tl.tensor,
+    index: tl.tensor,
     SHAPE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Applies one token to some columns of a head's state. A padding token changes nothing.
 
+    `token` points to its row of x, which is row `index`.
     Returns the new state, S × decay + k ⊗ delta, and then q, k, delta and decay.
     """
     GROUP: tl.constexpr = SHAPE.value_heads // SHAPE.key_heads
@@ -33,7 +36,11 @@ def _advance(
     q_channels = head // GROUP * SHAPE.key_size + tl.minimum(k_rows, SHAPE.key_size - 1)
     qk_channels = q_channels + KEY_DIM * tl.arange(0, 2)[None, :]
     v_channels = 2 * KEY_DIM + head * SHAPE.value_size + tl.minimum(v_columns, SHAPE.value_size - 1)
-    beta, log_decay = load_gates(token, head, position >= 0, a_log, dt_bias, SHAPE)
+    if log_decays is None:
+        beta, log_decay = load_gates(token, head, position >= 0, a_log, dt_bias, SHAPE)
+    else:
+        beta = load_beta(token, head, position >= 0, SHAPE)
+        log_decay = tl.load(log_decays + (index * SHAPE.value_heads + head) * SHAPE.key_size + k_rows, k_real, 0)
     qk = causal_conv(token, in_row, position, conv_state, conv_weight, qk_channels, k_real, SHAPE, True)
     v = causal_conv(token, in_row, position, conv_state, conv_weight, v_channels, v_real, SHAPE, True)
     entry = conv_state + position % SHAPE.conv_len * SHAPE.conv_dim
@@ -53,7 +60,7 @@ def _advance(
 def _store_output(
     state: tl.tensor,
     q: tl.tensor,
-    x: tl.tensor,
+    z: tl.tensor,
     norm_weight: tl.tensor,
     out: tl.tensor,
     token: tl.tensor,
@@ -62,8 +69,7 @@ def _store_output(
 ) -> None:
     columns = tl.arange(0, SHAPE.value_block)[None, :]
     inside = columns < SHAPE.value_size
-    z_start = x + token * SHAPE.width + SHAPE.conv_dim + head * SHAPE.value_size
-    z = tl.load(z_start + tl.minimum(columns, SHAPE.value_size - 1))
+    z = tl.load(z + head * SHAPE.value_size + tl.minimum(columns, SHAPE.value_size - 1))
     weight = tl.load(norm_weight + columns, inside, 0)
     result = norm_and_gate(tl.sum(state * q, 0, keep_dims=True), z, weight, SHAPE)
     tl.store(out + (token * SHAPE.value_heads + head) * SHAPE.value_size + columns, result, inside)
@@ -75,6 +81,7 @@ def decode_delta(
     conv_weight: tl.tensor,
     a_log: tl.tensor,
     dt_bias: tl.tensor,
+    log_decays: tl.tensor,
     states: tl.tensor,
     positions: tl.tensor,
     req_indices: tl.tensor,
@@ -103,7 +110,7 @@ def decode_delta(
         token = x + row * SHAPE.width
         weights = (conv_weight, a_log, dt_bias)
         state, q, _, _, _ = _advance(
-            state, token, 0, position, head, v_columns, slot + SHAPE.conv_offset, weights, SHAPE
+            state, token, 0, position, head, v_columns, slot + SHAPE.conv_offset, weights, log_decays, row, SHAPE
         )
         tl.store(pointers, state, inside)
         outputs = results + (row * SHAPE.value_heads + head) * SHAPE.value_size + v_columns
@@ -116,6 +123,8 @@ def verify_delta(
     conv_weight: tl.tensor,
     a_log: tl.tensor,
     dt_bias: tl.tensor,
+    log_decays: tl.tensor,
+    z: tl.tensor,
     norm_weight: tl.tensor,
     states: tl.tensor,
     positions: tl.tensor,
@@ -130,7 +139,8 @@ def verify_delta(
     It applies the previous row's accepted updates and this row's first token, stores S, and records the draft tokens'
     updates as pending. So S is still read once and written once, and rolling back costs no copy of it.
     """
-    UPDATE_SIZE: tl.constexpr = SHAPE.key_size + SHAPE.value_size + 1
+    DECAY_OFFSET: tl.constexpr = SHAPE.key_size + SHAPE.value_size
+    UPDATE_SIZE: tl.constexpr = DECAY_OFFSET + SHAPE.decays
     head = tl.program_id(0)
     row = tl.program_id(1)
     first_token = row * (1 + DRAFTS)
@@ -147,14 +157,28 @@ def verify_delta(
     for draft in range(num_accepted):
         old = pending + draft * UPDATE_SIZE
         change = tl.load(old + k_rows, k_inside, 0) * tl.load(old + SHAPE.key_size + v_columns, v_inside, 0)
-        state = state * tl.load(old + UPDATE_SIZE - 1) + change
+        if log_decays is None:
+            state = state * tl.load(old + DECAY_OFFSET) + change
+        else:
+            state = state * tl.load(old + DECAY_OFFSET + k_rows, k_inside, 0) + change
     tl.debug_barrier()  # the pending updates are about to be overwritten
     for in_row in range(1 + DRAFTS):
         token = first_token + in_row
         position = tl.load(positions + token)
         weights = (conv_weight, a_log, dt_bias)
+        inputs = x + token * SHAPE.width
         state, q, k, delta, decay = _advance(
-            state, x + token * SHAPE.width, in_row, position, head, v_columns, slot + SHAPE.conv_offset, weights, SHAPE
+            state,
+            inputs,
+            in_row,
+            position,
+            head,
+            v_columns,
+            slot + SHAPE.conv_offset,
+            weights,
+            log_decays,
+            token,
+            SHAPE,
         )
         if in_row == 0:
             tl.store(pointers, state, k_inside & v_inside & ((first_position >= 0) | (num_accepted > 0)))
@@ -162,5 +186,8 @@ def verify_delta(
             new = pending + (in_row - 1) * UPDATE_SIZE
             tl.store(new + k_rows, k, k_inside)
             tl.store(new + SHAPE.key_size + v_columns, delta, v_inside)
-            tl.store(new + UPDATE_SIZE - 1, decay)
-        _store_output(state, q, x, norm_weight, out, token, head, SHAPE)
+            if log_decays is None:
+                tl.store(new + DECAY_OFFSET, decay)
+            else:
+                tl.store(new + DECAY_OFFSET + k_rows, decay, k_inside)
+        _store_output(state, q, find_z(x, z, token, SHAPE), norm_weight, out, token, head, SHAPE)
