@@ -12,7 +12,7 @@ from engine.spec.cache import CacheSpec, KVLayout
 from engine.spec.cache_group import CacheGroup
 from engine.spec.drafter import Drafter, DrafterSetup, DraftMethod, DraftPass, Observation, Proposer
 from engine.spec.examples import MismatchError, Random, require_close
-from engine.spec.gdn import DeltaRuleKernel, DeltaRuleSpec, DeltaRuleWeights
+from engine.spec.gdn import ChannelDecay, DeltaRuleKernel, DeltaRuleSpec, DeltaRuleWeights
 from engine.spec.hooks import API_VERSION, Answer, hookimpl
 from engine.spec.image_span import ImageSpan
 from engine.spec.kernel import Kernel, Norm, Phase, Refusal, Spec, Tunable
@@ -37,6 +37,7 @@ __all__ = [
     "CacheGroup",
     "CacheSpec",
     "Case",
+    "ChannelDecay",
     "DeltaRuleKernel",
     "DeltaRuleSpec",
     "DeltaRuleWeights",

@@ -6,8 +6,7 @@ import torch
 from engine.model.ops.batches import make_batch
 from engine.model.ops.gdn import compare_delta_drafts, compare_delta_rule, delta_weights
 from engine.model.reference.gdn import DeltaRule
-from engine.plugin import DeltaRuleSpec, DeltaRuleWeights, Norm, Random, Span, require_close
-from engine.spec.gdn import ChannelDecay
+from engine.plugin import ChannelDecay, DeltaRuleSpec, DeltaRuleWeights, Norm, Random, Span, require_close
 from support.matrix import in_ci
 from support.plugins import DEVICE, HALVES, KERNEL_FAMILIES, family, target_for
 

@@ -11,7 +11,7 @@ from engine.model.layers.cached import CachedLayer, StatefulLayer
 from engine.model.layers.config import Config
 from engine.model.layers.decoder import Count, Decoder, DecoderConfig, DecoderNames, PredictorNames, Size
 from engine.model.layers.embedding import Embedding, Head
-from engine.model.layers.gdn import GatedDeltaNet, GatedDeltaNetNames
+from engine.model.layers.gdn import GatedDeltaNet, GatedDeltaNetNames, KimiDeltaAttention
 from engine.model.layers.image_inputs import ImagePositions
 from engine.model.layers.linear import Linear, Projection, head_rows
 from engine.model.layers.mla import LatentAttention, LatentAttentionNames
@@ -57,6 +57,7 @@ __all__ = [
     "ImagePositions",
     "ImageProcessor",
     "ImageSpan",
+    "KimiDeltaAttention",
     "LatentAttention",
     "LatentAttentionNames",
     "Layer",
