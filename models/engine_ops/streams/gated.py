@@ -117,7 +117,7 @@ class GateReference(StreamGateKernel):
         spec = self.spec
         inner = functional.silu(logits[:, : spec.rank].float() / spec.streams).to(spec.dtype)
         gated = functional.linear(inner, up).float().sigmoid() * normed
-        return gated.unflatten(1, (spec.streams, -1)).mean(1).to(spec.dtype)
+        return gated.view(len(gated), spec.streams, -1).mean(1).to(spec.dtype)
 
 
 class StreamGateOp(Op[StreamGateSpec]):

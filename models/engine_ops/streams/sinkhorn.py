@@ -92,7 +92,7 @@ class Reference(HyperConnectionKernel):
     def __call__(self, streams: Tensor, update: Tensor, gates: Tensor, packed: HyperConnectionWeights) -> Tensor:
         spec = self.spec
         count = spec.streams
-        x = streams.unflatten(1, (count, -1))
+        x = streams.view(len(streams), count, -1)
         if spec.adds_update:
             post, mixing = gates[:, :count], gates[:, count:].unflatten(1, (count, count))
             x.copy_(post[:, :, None] * update[:, None].float() + mixing.mT @ x.float())
