@@ -41,6 +41,10 @@ class ImageProcessor(ABC):
     def largest(self) -> ProcessedImage:
         """A blank picture with the most features that any can have. Start-up sizes memory by it."""
 
+    @abstractmethod
+    def smallest(self) -> ProcessedImage:
+        """A blank picture with few features. Start-up runs the tower on it."""
+
     def tokens(self, grid: tuple[int, ...], encode: Callable[[str], list[int]]) -> list[int]:
         """What takes the place of a picture's placeholder: `num_features` of `image_token`, among any markers.
 

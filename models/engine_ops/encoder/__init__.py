@@ -1,0 +1,9 @@
+"""The operations of an encoder, such as a vision tower: non-causal attention, add-and-norm, and GELU."""
+
+from engine_ops.encoder.attention import EncoderAttentionOp, EncoderAttentionSpec, Sequences
+from engine_ops.encoder.gelu import EncoderGeluSpec, GeluOp
+from engine_ops.encoder.norm import AddNormOp, AddNormSpec, AddNormWeights
+
+__all__ = ["OPS", "AddNormSpec", "AddNormWeights", "EncoderAttentionSpec", "EncoderGeluSpec", "Sequences"]
+
+OPS = [EncoderAttentionOp(), AddNormOp(), GeluOp()]
