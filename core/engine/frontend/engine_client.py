@@ -147,7 +147,8 @@ class EngineClient:
     def submit(self, requests: Sequence[Request], rules: Mapping[int, TokenRules]) -> None:
         by_replica = defaultdict(list)
         for request in requests:
-            by_replica[self._router.assign(request.id, request.prompt, request.salt)].append(request)
+            replica = self._router.assign(request.id, request.prompt, request.salt, request.images)
+            by_replica[replica].append(request)
         for replica, batch in by_replica.items():
             self._send(replica * self._size, Submit.pack(batch, rules))
 

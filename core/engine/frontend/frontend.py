@@ -5,7 +5,7 @@ import numbers
 import random
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -15,6 +15,10 @@ from engine.config.sampling_params import SamplingParams, StructuredOutputsParam
 from engine.frontend.chat.template import ChatTemplate
 from engine.frontend.engine_client import EngineClient
 from engine.frontend.hosts import run_if_other_host
+from engine.frontend.media.loading import load_reader
+from engine.frontend.media.parts import Picture
+from engine.frontend.media.prompt import PlacedImages, PromptPictures
+from engine.frontend.media.reader import PictureReader
 from engine.frontend.reply import Reply
 from engine.frontend.structured.checker import Checker
 from engine.frontend.structured.rules import bad_sequences, thinking_budget, token_rules
@@ -37,7 +41,7 @@ _EXTREME = 1e15
 class Frontend:
     """Turns prompts into the engine's requests, and its tokens into replies.
 
-    `encode`, `grammar` and `prepare` may run in any thread. `submit`, `abort` and `receive` must share one.
+    `encode`, `pictures`, `grammar` and `prepare` may run in any thread. `submit`, `abort` and `receive` must share one.
     """
 
     def __init__(self, options: Options) -> None:
@@ -56,6 +60,13 @@ class Frontend:
                 self._tokenizer, self._chat = text
             vocabulary = self._tokenizer and read_vocabulary(self._tokenizer.original.backend_tokenizer)
             ready = self.engine.wait_until_ready()
+            self._why_no_images = ready.why_no_images
+            self._reader: PictureReader | None = None
+            if ready.why_no_images is None:
+                self._reader = load_reader(options, source, config, ready.max_image_features)
+                processor = self._reader.default.processor
+                if self._tokenizer:
+                    self._chat.take_pictures(processor.placeholder, processor.image_token)
         except BaseException:
             self.engine.close()
             raise
@@ -111,6 +122,22 @@ class Frontend:
             raise RequestError(f"The prompt has far more than {self.max_tokenized} tokens. Shorten it.", "prompt")
         return self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
 
+    def pictures(self, found: Sequence[Picture], processor_kwargs: Mapping[str, Any] | None) -> PromptPictures | None:
+        """Checks that a prompt may have these pictures. None of them is read yet."""
+        if not found:
+            return None
+        field = found[0].field
+        if not self._reader:
+            why = str(self._why_no_images).rstrip(".")
+            raise RequestError(f"This server is text only: {why}. Leave out the images.", field)
+        if len(found) > (most := self._options.max_images):
+            raise RequestError(
+                f"Picture {most + 1} of {len(found)} is past the limit of {most} for one prompt. Send fewer, or raise "
+                "--limit-mm-per-prompt.",
+                field,
+            )
+        return PromptPictures(self._reader, lambda: self.tokenizer, found, processor_kwargs)
+
     def ends_in_reasoning(self, tokens: Sequence[int]) -> bool:
         """Whether a prompt that came without messages has just opened the reasoning."""
         if not (self._tokenizer and self._chat.reasoning):
@@ -133,13 +160,16 @@ class Frontend:
         grammar: str | None = None,
         reasoning_ends: Sequence[int] = (),
         thinking: bool = False,
+        placed: PlacedImages | None = None,
     ) -> list[Reply]:
         """Checks a request, and returns `n` replies to each prompt, for `submit`. What they share is made once.
 
         `grammar` is a result of `self.grammar`, in place of `params.structured_outputs`. With `reasoning_ends`, the
         grammar begins after the first of those tokens is sampled. `thinking`: the prompts end inside reasoning.
+        `placed` has the pictures of a single prompt.
         """
         fitted = [self._fit(prompt, params, cut_to_fit) for prompt in prompts]
+        images = placed.after_truncation(len(prompts[0]) - len(fitted[0][0])) if placed else []
         for name in ("logprobs", "prompt_logprobs"):
             if (getattr(params, name) or 0) > (most := self._options.max_logprobs):
                 raise RequestError(f"At most {most} {name} are allowed. Ask for fewer, or raise --max-logprobs.", name)
@@ -168,6 +198,7 @@ class Frontend:
             priority=int(priority),
             grammar=grammar,
             reasoning_ends=frozenset(reasoning_ends),
+            images=images,
         )
         replies = []
         for tokens, max_tokens in fitted:
@@ -247,6 +278,9 @@ class Frontend:
             self._open[reply.request.id], reply.submitted_at = reply, now
         rules = {reply.request.id: reply.rules for reply in replies if reply.rules}
         self.engine.submit([reply.request for reply in replies], rules)
+        for reply in replies:
+            if reply.request.images:  # the leader keeps the pixels
+                reply.request = replace(reply.request, images=[])
 
     def abort(self, replies: Iterable[Reply]) -> None:
         """Stops those of the replies that have not finished."""

@@ -3,7 +3,8 @@
 import dataclasses
 import os
 import threading
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any, NamedTuple, Self
 
@@ -11,8 +12,12 @@ from engine.config.options import parse_options
 from engine.config.sampling_params import SamplingParams
 from engine.frontend.chat import template
 from engine.frontend.chat.constraints import constrain
+from engine.frontend.chat.history import pictures_in
 from engine.frontend.chat.parser import make_parser
 from engine.frontend.frontend import Frontend
+from engine.frontend.media.parts import pictures_in_data
+from engine.frontend.media.prompt import PlacedImages, PromptPictures
+from engine.frontend.media.reader import DECODING_THREADS, MAX_QUEUED_BYTES
 from engine.frontend.outputs import CompletionOutput, RequestOutput
 from engine.frontend.reply import Reply
 from engine.frontend.tokenizer.escaping import unescaped
@@ -21,6 +26,17 @@ from engine.utils.errors import RequestError
 
 Prompt = str | Mapping[str, Any]
 Conversation = Sequence[dict[str, Any]]
+_Expanded = tuple[Sequence[int], PlacedImages | None]
+
+# A picture's own hash names it, so `multi_modal_uuids` changes nothing.
+_PROMPT_KEYS = {
+    "prompt",
+    "prompt_token_ids",
+    "cache_salt",
+    "multi_modal_data",
+    "multi_modal_uuids",
+    "mm_processor_kwargs",
+}
 
 
 class _Tokenized(NamedTuple):
@@ -29,6 +45,8 @@ class _Tokenized(NamedTuple):
     salt: str | None = None
     thinking: bool | None = False
     """As from `ChatTemplate.is_thinking`."""
+    pictures: PromptPictures | None = None
+    """Not read yet. `tokens` has a placeholder for each."""
 
     def reasons_first(self, params: SamplingParams) -> bool:
         return bool(params.structured_outputs) and self.thinking is not False
@@ -53,14 +71,17 @@ class LLM:
         *,
         use_tqdm: bool = True,
         priority: Sequence[int] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Completes each prompt.
 
-        A prompt is a string, {"prompt": text} or {"prompt_token_ids": ids}; the last two may add a "cache_salt".
+        A prompt is a string, {"prompt": text} or {"prompt_token_ids": ids}; the last two may add a "cache_salt", and
+        pictures as {"multi_modal_data": {"image": ...}}, with the model's placeholder once for each.
         Prompts with a lower `priority` run first. Results keep the order of the prompts.
         """
         listed = [prompts] if isinstance(prompts, str | Mapping) else prompts
-        return self._run([self._tokenize(prompt) for prompt in listed], sampling_params, use_tqdm, priority)
+        tokenized = [self._tokenize(prompt, mm_processor_kwargs) for prompt in listed]
+        return self._run(tokenized, sampling_params, use_tqdm, priority)
 
     def chat(
         self,
@@ -72,6 +93,7 @@ class LLM:
         continue_final_message: bool = False,
         chat_template_kwargs: dict[str, Any] | None = None,
         tools: Sequence[dict[str, Any]] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or a list of them. `tools` go into the prompt; the reply is not parsed."""
         if not all(isinstance(tool, dict) and isinstance(tool.get("function"), dict) for tool in tools or ()):
@@ -86,9 +108,11 @@ class LLM:
                 continue_final_message=continue_final_message,
                 template_arguments=chat_template_kwargs,
             )
+            pictures = frontend.pictures(pictures_in(one or ()), mm_processor_kwargs)
             text = frontend.chat.render(conversation)
-            tokens = frontend.tokenizer.encode(text, add_special_tokens=False)
-            prompts.append(_Tokenized(unescaped(text), tokens, thinking=frontend.chat.is_thinking(conversation, text)))
+            tokens = frontend.tokenizer.encode(pictures.surround(text) if pictures else text, add_special_tokens=False)
+            thinking = frontend.chat.is_thinking(conversation, text)
+            prompts.append(_Tokenized(unescaped(text), tokens, thinking=thinking, pictures=pictures))
         return self._run(prompts, sampling_params, use_tqdm)
 
     def get_tokenizer(self) -> Any:
@@ -105,14 +129,19 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _tokenize(self, prompt: Prompt) -> _Tokenized:
+    def _tokenize(self, prompt: Prompt, processor_kwargs: Mapping[str, Any] | None) -> _Tokenized:
         given: Any = {"prompt": prompt} if isinstance(prompt, str) else prompt
-        if isinstance(given, Mapping) and given.keys() <= {"prompt", "prompt_token_ids", "cache_salt"}:
+        if isinstance(given, Mapping) and given.keys() <= _PROMPT_KEYS:
             text, tokens, salt = given.get("prompt"), given.get("prompt_token_ids"), given.get("cache_salt")
+            found = pictures_in_data(given.get("multi_modal_data"))
+            pictures = self._frontend.pictures(found, given.get("mm_processor_kwargs") or processor_kwargs)
             if tokens is not None and hasattr(tokens, "__len__"):
-                return _Tokenized(text, tokens, salt)
+                return _Tokenized(
+                    text, self._frontend.checked(tokens, "prompt") if pictures else tokens, salt, False, pictures
+                )
             if tokens is None and isinstance(text, str):
-                return _Tokenized(text, self._frontend.tokenizer.encode(text), salt)
+                tokens = self._frontend.tokenizer.encode(pictures.surround(text) if pictures else text)
+                return _Tokenized(text, tokens, salt, pictures=pictures)
         raise RequestError('A prompt must be a string, {"prompt": text} or {"prompt_token_ids": ids}.', "prompt")
 
     def _run(
@@ -129,9 +158,12 @@ class LLM:
         priorities = [0] * len(prompts) if priorities is None else priorities
         if not isinstance(priorities, Sized) or len(priorities) != len(prompts):
             raise RequestError(f"Give one priority for each of the {len(prompts)} prompts.", "priority")
-        with self._lock:
-            groups = list(map(self._prepare, prompts, each, priorities))
-            self._complete([reply for group in groups for reply in group], show_progress)
+        for prompt in prompts:
+            if prompt.pictures:
+                prompt.pictures.check_count(prompt.tokens)
+        with self._lock, ThreadPoolExecutor(DECODING_THREADS) as threads:
+            prepared = map(self._prepare, prompts, self._with_pictures(prompts, threads), each, priorities)
+            groups = self._complete(prepared, sum(one.n for one in each), show_progress)
         for prompt, one, group in zip(prompts, each, groups, strict=True):
             for reply in group if prompt.reasons_first(one) else ():
                 self._set_reasoning_apart(reply.output, thinking=prompt.thinking)
@@ -148,7 +180,21 @@ class LLM:
             for prompt, group in zip(prompts, groups, strict=True)
         ]
 
-    def _prepare(self, prompt: _Tokenized, params: SamplingParams, priority: int) -> list[Reply]:
+    def _with_pictures(self, prompts: Sequence[_Tokenized], threads: ThreadPoolExecutor) -> Iterator[_Expanded]:
+        """Each prompt's tokens with those of its pictures, which are read only a few prompts ahead."""
+        for start in range(0, len(prompts), DECODING_THREADS):
+            batch = prompts[start : start + DECODING_THREADS]
+            yield from (threads.map if any(prompt.pictures for prompt in batch) else map)(self._expand, batch)
+
+    def _expand(self, prompt: _Tokenized) -> _Expanded:
+        if not (pictures := prompt.pictures):
+            return prompt.tokens, None
+        for index in range(len(pictures.pictures)):
+            pictures.add(pictures.read(index), self._frontend.max_length)
+        return pictures.expand(prompt.tokens)
+
+    def _prepare(self, prompt: _Tokenized, expanded: _Expanded, params: SamplingParams, priority: int) -> list[Reply]:
+        tokens, placed = expanded
         frontend, form, ends = self._frontend, params.structured_outputs, list[int]()
         if prompt.reasons_first(params):
             form, ends = constrain(frontend.chat, frontend.grammar, form, None, thinking=prompt.thinking)
@@ -156,13 +202,14 @@ class LLM:
         # `replace` checks again, in case a field was assigned to since.
         checked = dataclasses.replace(params, structured_outputs=form)
         replies = frontend.prepare(
-            prompt.tokens,
+            tokens,
             checked,
             cut_to_fit=True,
             cache_salt=prompt.salt,
             priority=priority,
             reasoning_ends=ends,
             thinking=thinking,
+            placed=placed,
         )
         for reply in replies if prompt.reasons_first(params) else ():
             reply.show_markers(frontend.chat.reasoning_tokens)
@@ -173,15 +220,28 @@ class LLM:
         output.text = "".join(text for kind, text in pieces if kind == "content")
         output.reasoning = "".join(text for kind, text in pieces if kind == "reasoning") or None
 
-    def _complete(self, replies: list[Reply], show_progress: bool) -> None:
-        self._frontend.submit(replies)
-        left = len(replies)
+    def _complete(self, prepared: Iterator[list[Reply]], total: int, show_progress: bool) -> list[list[Reply]]:
+        """Runs each prompt's replies. Prompts are prepared and submitted as far as the memory for pictures allows."""
+        groups: list[list[Reply]] = []
+        shares: dict[Reply, int] = {}  # the bytes of pictures that each open reply holds
+        held = 0
         try:
-            with progress("Generating", left) if show_progress else nullcontext(None) as advance:
-                while left:
-                    finished = sum(reply.output.finished() for reply in self._frontend.receive())
-                    left -= finished
+            with progress("Generating", total) if show_progress else nullcontext(None) as advance:
+                while True:
+                    wave: list[Reply] = []
+                    while held < MAX_QUEUED_BYTES and (group := next(prepared, None)):
+                        share = sum(len(each.image.pixels) for each in group[0].request.images) // len(group)
+                        shares |= dict.fromkeys(group, share)
+                        held += share * len(group)
+                        groups.append(group)
+                        wave += group
+                    if wave:
+                        self._frontend.submit(wave)
+                    if not shares:
+                        return groups
+                    finished = [reply for reply in self._frontend.receive() if reply.output.finished()]
+                    held -= sum(map(shares.pop, finished))
                     if advance and finished:
-                        advance(finished)
+                        advance(len(finished))
         finally:
-            self._frontend.abort(replies)
+            self._frontend.abort(shares)

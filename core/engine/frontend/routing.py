@@ -3,6 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 
+from engine.scheduler.image import PromptImage
+
 _SLACK = 4  # requests by which a replica may be busier than the idlest, and still be chosen for its cache
 _CHUNK, _CHUNKS_REMEMBERED = 16, 2**16
 _TOKENS_COMPARED = 2**16  # reading more would hold up the streams
@@ -18,13 +20,16 @@ class Router:
         self._replica_of: dict[int, int] = {}
         self._latest: Sequence[int] = ()
 
-    def assign(self, id_: int, prompt: Sequence[int], salt: bytes = b"") -> int:
+    def assign(self, id_: int, prompt: Sequence[int], salt: bytes = b"", images: Sequence[PromptImage] = ()) -> int:
         keys: list[int] = []
         # A request's further choices go by load alone: each replica computes their prompt only once.
         compared = min(len(prompt), _TOKENS_COMPARED) if self._by_prefix and prompt is not self._latest else 0
         self._latest = prompt
-        for end in range(_CHUNK, compared + 1, _CHUNK):
-            keys.append(hash((keys[-1] if keys else salt, *prompt[end - _CHUNK : end])))
+        pictures: dict[int, bytes] = {}  # by the chunk where they begin: their tokens say nothing of them
+        for each in images:
+            pictures[each.start // _CHUNK] = pictures.get(each.start // _CHUNK, b"") + each.image.key
+        for chunk, end in enumerate(range(_CHUNK, compared + 1, _CHUNK)):
+            keys.append(hash((keys[-1] if keys else salt, pictures.get(chunk), *prompt[end - _CHUNK : end])))
         least = min(self._loads)
 
         def score(replica: int) -> tuple[int, int]:

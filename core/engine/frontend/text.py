@@ -15,4 +15,7 @@ def load_text(options: Options, source: Source) -> tuple[Tokenizer, ChatTemplate
         pick_formats(options, "")  # a wrong name is still an error
         return None
     tokenizer = Tokenizer(source)
+    if not tokenizer.original.chat_template:  # some models with images keep theirs only with their processor
+        template = source.read_json("chat_template.json").get("chat_template")
+        tokenizer.original.chat_template = template if isinstance(template, str) else None
     return tokenizer, ChatTemplate(tokenizer.original, options)

@@ -14,11 +14,15 @@ from starlette.exceptions import HTTPException
 from engine.config.options import ServerOptions
 from engine.config.sampling_params import SamplingParams
 from engine.frontend.chat.constraints import constrain
+from engine.frontend.chat.history import pictures_in
+from engine.frontend.media.prompt import PromptPictures
+from engine.frontend.media.reader import DECODING_THREADS, MAX_QUEUED_BYTES
 from engine.frontend.reply import Reply
 from engine.server.context import clean_id, current_request
 from engine.server.dispatch import Dispatcher, Generation
+from engine.server.picture_budget import PictureBudget
 from engine.server.protocol import limits
-from engine.server.protocol.bodies import GenerationRequest
+from engine.server.protocol.bodies import GenerationRequest, RequestBody
 from engine.server.protocol.errors import queue_full
 from engine.server.protocol.turn import ChatPrompt, ChatTurn
 from engine.server.protocol.writer import Writer
@@ -26,6 +30,7 @@ from engine.server.response import GenerationResponse
 from engine.utils.console import log
 
 _LOGGED = ("n", "max_tokens", "temperature", "top_p", "top_k", "seed")
+_FETCHING_THREADS = 16
 _Result = TypeVar("_Result")
 
 
@@ -42,7 +47,7 @@ class _Pools:
 
 
 class Serving:
-    """The engine as the routes use it. Templates, tokenizers and grammars run in threads, off the event loop."""
+    """The engine as the routes use it. Templates, tokenizers, pictures and grammars run in threads."""
 
     def __init__(self, dispatcher: Dispatcher, settings: ServerOptions) -> None:
         self.frontend = dispatcher.frontend
@@ -52,6 +57,9 @@ class Serving:
         self._settings = settings
         self._text_threads = _Pools(2**20)
         self._grammar_threads = _Pools(2**15)
+        self._picture_threads = ThreadPoolExecutor(DECODING_THREADS)
+        self._fetching_threads = ThreadPoolExecutor(_FETCHING_THREADS)  # a slow host holds up no other picture
+        self._picture_budget = PictureBudget(MAX_QUEUED_BYTES)
 
     def check_model(self, model: str | None = None) -> None:
         """Raises 503 if the engine has failed, and 404 for another model's name."""
@@ -61,8 +69,42 @@ class Serving:
             served = ", ".join(self.model_names)
             raise HTTPException(404, f"The model `{model}` does not exist. This server has: {served}.")
 
-    async def render(self, turn: ChatTurn) -> ChatPrompt:
-        return await self.in_thread(turn.render, self.frontend.chat)
+    async def render(self, turn: ChatTurn, body: RequestBody) -> ChatPrompt:
+        def render_turn() -> ChatPrompt:
+            pictures = self.frontend.pictures(pictures_in(turn.conversation.messages), body.mm_processor_kwargs)
+            return turn.render(self.frontend.chat, pictures)
+
+        return await self.in_thread(render_turn)
+
+    async def tokenize_chat(
+        self, prompt: ChatPrompt, params: SamplingParams | None, *, add_special_tokens: bool = False
+    ) -> list[int]:
+        """As `tokenize`. It also reads the prompt's pictures, and puts their tokens in."""
+        (tokens,) = await self.tokenize([prompt.text], params, add_special_tokens=add_special_tokens)
+        if pictures := prompt.pictures:
+            await self.in_thread(pictures.check_count, tokens)
+            await self._read_pictures(pictures, only_counted=params is None)
+            tokens, prompt.placed = await self.in_thread(pictures.expand, tokens)
+        return tokens
+
+    async def _read_pictures(self, pictures: PromptPictures, *, only_counted: bool) -> None:
+        """Reads a few at a time, so that requests take turns and the first wrong picture spares the rest."""
+        max_length = self.frontend.max_tokenized if only_counted else self.frontend.max_length
+        indexes = range(len(pictures.pictures))
+        for start in indexes[::DECODING_THREADS]:
+            batch = indexes[start : start + DECODING_THREADS]
+            reserved = len(batch) * pictures.resizer.max_bytes
+            await self._picture_budget.take(reserved)
+            reads = []
+            for index in batch:
+                threads = self._fetching_threads if pictures.pictures[index].is_remote else self._picture_threads
+                reads.append(self._run(threads, functools.partial(pictures.read, index)))
+            for image in await asyncio.gather(*reads, return_exceptions=True):
+                if isinstance(image, BaseException):
+                    raise image
+                pictures.add(image, max_length, only_counted=only_counted)
+                reserved -= len(image.pixels)
+            self._picture_budget.give_back(reserved)
 
     async def tokenize(
         self, prompts: Sequence[str | list[int]], params: SamplingParams | None, *, add_special_tokens: bool
@@ -100,6 +142,7 @@ class Serving:
                 grammar=grammar,
                 reasoning_ends=reasoning_ends,
                 thinking=bool(chat.thinking) if chat else all(map(self.frontend.ends_in_reasoning, prompts)),
+                placed=chat.placed if chat else None,
             )
 
         replies = await self.in_thread(prepare)
@@ -129,7 +172,7 @@ class Serving:
         )
 
     async def in_thread(self, work: Callable[..., _Result], *arguments: Any) -> _Result:
-        return await self._run(self._text_threads, functools.partial(work, *arguments))
+        return await self._run(self._text_threads.pick(), functools.partial(work, *arguments))
 
     async def _compile_grammar(self, params: SamplingParams, chat: ChatPrompt | None) -> tuple[str | None, list[int]]:
         """The reply's grammar in Lark, and the tokens after which it begins."""
@@ -146,15 +189,15 @@ class Serving:
             return to_lark(form) if form else None, ends
 
         try:
-            return await self._run(self._grammar_threads, compile_grammar)
+            return await self._run(self._grammar_threads.pick(), compile_grammar)
         finally:
             cancelled.set()  # after a hang-up or at shutdown, this ends the compiler's process
 
-    async def _run(self, pools: _Pools, work: Callable[[], _Result]) -> _Result:
+    async def _run(self, threads: ThreadPoolExecutor, work: Callable[[], _Result]) -> _Result:
         """Runs `work` in a thread. A shutdown or an engine failure meanwhile ends the request with 503."""
         self.check_model()
         loop = asyncio.get_running_loop()
-        job = loop.run_in_executor(pools.pick(), work)
+        job = loop.run_in_executor(threads, work)
         failed: asyncio.Future[None] = loop.create_future()
         self._dispatcher.waiters.add(failed)
         try:

@@ -2,25 +2,24 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
+import secrets
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
 
 from engine.frontend.chat.calls import decode_arguments, write_calls
+from engine.frontend.media.parts import Picture, picture_in, unsupported_part
 from engine.spec.formats import ToolFormat
 from engine.utils.errors import RequestError
 
 Message = dict[str, Any]
 
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # and its key
-
-
-def only_text(kind: object, field: str) -> RequestError:
-    return RequestError(
-        f"Only text is supported. Leave out the part of type {kind!r}: this server is text only.", field
-    )
+PICTURE = f"\ufdd2{secrets.token_hex(8)}\ufdd3"
+"""Stands for a picture in a checked message's content. It is random, so that no text spells it."""
 
 
 def checked(messages: Sequence[Any]) -> list[Message]:
@@ -39,8 +38,8 @@ def _checked(given: Any) -> Message:
     if message["role"] == "function":
         message = {"tool_call_id": ""} | message | {"role": "tool"}
     if "audio" in message:
-        raise only_text("audio", "messages")
-    message["content"] = as_text(message.get("content") or "", "messages")
+        raise unsupported_part("audio", "messages")
+    message["content"] = _joined(as_parts(message.get("content") or "", "messages"))
     for key in ("reasoning", "reasoning_content", "tool_call_id"):
         if not isinstance(message.get(key, ""), str):
             raise RequestError(f"A message's `{key}` must be a string.", "messages")
@@ -51,19 +50,35 @@ def _checked(given: Any) -> Message:
     return message
 
 
-def as_text(content: Any, field: str) -> str:
+def as_parts(content: Any, field: str) -> list[str | Picture]:
     if isinstance(content, str):
-        return content
-    texts = []
+        return [content]
+    parts = []
     for part in content if isinstance(content, list) else [None]:
         if isinstance(part, dict):
-            if not (key := _TEXT_PARTS.get(str(part.get("type")))):
-                raise only_text(part.get("type"), field)
-            part = part.get(key)
-        if not isinstance(part, str):
-            raise RequestError("`content` must be a string or a list of text parts.", field)
-        texts.append(part)
-    return "\n".join(texts)
+            if key := _TEXT_PARTS.get(str(part.get("type"))):
+                part = part.get(key)
+            elif picture := picture_in(part, field):
+                part = picture
+            else:
+                raise unsupported_part(part.get("type"), field)
+        if not isinstance(part, str | Picture):
+            raise RequestError("`content` must be a string or a list of text parts and image parts.", field)
+        parts.append(part)
+    return parts
+
+
+def _joined(parts: Sequence[str | Picture]) -> str:
+    """A line break goes between two texts, and nothing beside a picture."""
+    runs = itertools.groupby(parts, lambda part: isinstance(part, str))
+    return "".join("\n".join(map(str, run)) if is_text else PICTURE * len(list(run)) for is_text, run in runs)
+
+
+def pictures_in(messages: Sequence[Any]) -> list[Picture]:
+    """The pictures of messages that are not checked yet, in order."""
+    contents = [message.get("content") for message in messages if isinstance(message, dict)]
+    parts = [part for content in contents if isinstance(content, list) for part in as_parts(content, "messages")]
+    return [part for part in parts if isinstance(part, Picture)]
 
 
 def _call(call: Any) -> Message:

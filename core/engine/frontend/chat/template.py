@@ -19,6 +19,7 @@ from engine.frontend.chat.adapter import SYSTEM_ROLES, HistoryAdapter
 from engine.frontend.chat.calls import write_calls
 from engine.frontend.chat.catalog import fallback_template, pick_formats
 from engine.frontend.chat.history import Message
+from engine.frontend.chat.pictures import PictureFormat
 from engine.frontend.tokenizer.escaping import Escaper, unescaped
 from engine.model.checkpoint.textfile import read_text
 from engine.spec.formats import ToolFormat
@@ -50,6 +51,8 @@ class ChatTemplate:
         self._reserved = inspect.signature(tokenizer.apply_chat_template).parameters.keys()
         if taken := sorted(self._reserved & self._defaults.keys()):
             raise EngineError(f"--default-chat-template-kwargs cannot set {taken[0]}. Leave it out.")
+        self._original = tokenizer.chat_template
+        self._pictures: PictureFormat | None = None
         if options.chat_template is not None:
             _replace_template(tokenizer, options.chat_template)
         given = tokenizer.chat_template or {}
@@ -80,6 +83,15 @@ class ChatTemplate:
         self._fallback_adapter = self._fallback and HistoryAdapter(
             functools.partial(self._probe, source=self._fallback)
         )
+
+    def take_pictures(self, placeholder: int, image_token: int) -> None:
+        """Lets messages hold pictures. Call it once. Each becomes one `placeholder` in the prompt."""
+        names = self._tokenizer.convert_ids_to_tokens([placeholder, image_token])
+        if not names[0]:  # the tokenizer is not the model's
+            return
+        original = self._original if isinstance(self._original, str) else None
+        probes = [functools.partial(self._probe, source=source) for source in (None, original)]
+        self._pictures = PictureFormat(names[0], names[1] or "", *probes)
 
     @functools.cached_property
     def reasoning_opener(self) -> int | None:
@@ -121,6 +133,11 @@ class ChatTemplate:
             )
         messages = self._escape_messages(history.checked(conversation.messages), conversation.continue_final_message)
         conversation = dataclasses.replace(conversation, tools=self._escaper.escape(conversation.tools))
+        if any(history.PICTURE in message["content"] for message in messages):
+            if not self._pictures:
+                raise RequestError("The tokenizer has no token for a picture. Use the model's own.", "messages")
+            messages = self._pictures.escaper.escape(messages)
+            conversation.tools = self._pictures.escaper.escape(conversation.tools)
         arguments = self._arguments(conversation)
         # Templates rewrite or drop the reasoning of a message, so one that begins with it is appended as written.
         if (prefill := self._prefilled_reasoning(conversation)) and len(messages) > 1:
@@ -226,10 +243,12 @@ class ChatTemplate:
         self, messages: list[Message], conversation: Conversation, arguments: dict[str, Any], source: str | None
     ) -> str:
         """Runs the model's template, or `source`. Some want a call's arguments as text, or every tool described."""
+        if self._pictures:
+            messages = [self._pictures.write(each, as_text=bool(source)) for each in messages]
         if source:
             arguments = arguments | {"generation_prompt": self._generation_prompt}
         elif self._content_as_parts:
-            messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
+            messages = list(map(_with_content_as_parts, messages))
         if self.reasoning and (key := self.reasoning.history_key):
             messages = [each | {key: each["reasoning"]} if each.get("reasoning") else each for each in messages]
         tools = list(conversation.tools)
@@ -273,6 +292,11 @@ class ChatTemplate:
 
 def _distinct(first: list[Any], second: list[Any]) -> list[list[Any]]:
     return [first] if first == second else [first, second]
+
+
+def _with_content_as_parts(message: Message) -> Message:
+    content = message["content"]
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
 def _with_description(tool: Any) -> Any:

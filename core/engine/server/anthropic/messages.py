@@ -9,8 +9,9 @@ from fastapi import Response
 from pydantic import BaseModel, BeforeValidator, Field
 
 from engine.config.sampling_params import SamplingParams
-from engine.frontend.chat.history import Message, only_text
+from engine.frontend.chat.history import Message
 from engine.frontend.chat.template import Conversation
+from engine.frontend.media.parts import Picture, unsupported_part
 from engine.server.anthropic.messages_writer import MessageWriter
 from engine.server.protocol.bodies import Effort, Fields, GenerationRequest, Listed, RequestBody
 from engine.server.protocol.errors import Json, json_response, log_once
@@ -25,7 +26,7 @@ _BILLING_HEADER = "x-anthropic-billing-header:"
 def _only(*kinds: str) -> BeforeValidator:
     def check(block: Any) -> Any:
         if isinstance(block, dict) and block.get("type") not in kinds:
-            raise only_text(block.get("type"), "messages")
+            raise unsupported_part(block.get("type"), "messages")
         return block
 
     return BeforeValidator(check)
@@ -36,7 +37,23 @@ class Text(BaseModel):
     text: str
 
 
-Texts = str | Listed[Annotated[Text, _only("text")]]
+class Base64Source(BaseModel):
+    type: Literal["base64"]
+    data: str
+
+    @property
+    def url(self) -> str:
+        return self.data if self.data.startswith("data:") else f"data:;base64,{self.data}"
+
+
+class UrlSource(BaseModel):
+    type: Literal["url"]
+    url: str
+
+
+class Image(BaseModel):
+    type: Literal["image"]
+    source: Annotated[Base64Source | UrlSource, Field(discriminator="type"), _only("base64", "url")]
 
 
 class Thinking(BaseModel):
@@ -67,22 +84,36 @@ class ToolUse(BaseModel):
     input: dict[str, Any]
 
 
+ResultPart = Annotated[
+    Text | Image | ToolReference, Field(discriminator="type"), _only("text", "image", "tool_reference")
+]
+
+
 class ToolResult(BaseModel):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | Listed[Annotated[Text | ToolReference, _only("text", "tool_reference")]] | None = None
+    content: str | Listed[ResultPart] | None = None
     is_error: bool | None = None
 
 
 Part = Annotated[
-    Text | Thinking | ToolUse | ToolResult,
+    Text | Image | Thinking | ToolUse | ToolResult,
     Field(discriminator="type"),
-    _only("text", "thinking", "redacted_thinking", "tool_use", "tool_result"),
+    _only("text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result"),
 ]
 
 
-def _joined(texts: str | Sequence[Text | ToolReference] | None) -> str:
-    return texts if isinstance(texts, str) else "\n".join(part.text for part in texts or ())
+def _content(blocks: str | Sequence[Text | Image | ToolReference] | None, prefix: str = "") -> str | list[Any]:
+    """A message's content: a string, unless it has pictures."""
+    if isinstance(blocks, str):
+        return prefix + blocks
+    texts = [block.text for block in blocks or () if not isinstance(block, Image)]
+    if len(texts) == len(blocks or ()):
+        return prefix + "\n".join(texts)
+    parts = [
+        Picture(block.source.url, "messages") if isinstance(block, Image) else block.text for block in blocks or ()
+    ]
+    return [prefix.strip(), *parts] if prefix else parts
 
 
 class InputMessage(BaseModel):
@@ -93,12 +124,12 @@ class InputMessage(BaseModel):
         parts = [Text(type="text", text=self.content)] if isinstance(self.content, str) else self.content
         results = [part for part in parts if isinstance(part, ToolResult)]
         for result in results:
-            content = ("Error: " if result.is_error else "") + _joined(result.content)
+            content = _content(result.content, "Error: " if result.is_error else "")
             yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
         if len(results) < len(parts) or not parts:
             yield {
                 "role": self.role,
-                "content": _joined([part for part in parts if isinstance(part, Text)]),
+                "content": _content([part for part in parts if isinstance(part, Text | Image)]),
                 "reasoning": "".join(part.text for part in parts if isinstance(part, Thinking)) or None,
                 "tool_calls": [
                     {"id": part.id, "function": {"name": part.name, "arguments": part.input}}
@@ -161,7 +192,7 @@ class CountTokensRequest(RequestBody):
     labels = (*RequestBody.labels, "cache_control", "context_management")
 
     messages: Listed[InputMessage]
-    system: Texts | None = None
+    system: str | Listed[Text] | None = None
     tools: Annotated[Listed[AnthropicTool] | None, BeforeValidator(_without_hosted)] = None
     tool_choice: ToolChoice | None = None
     thinking: ThinkingConfig | None = None
@@ -220,10 +251,10 @@ async def create_message(serving: Serving, body: MessagesRequest) -> Response:
     """Anthropic's messages."""
     serving.check_model(body.model)
     params = await serving.in_thread(body.sampling_params, serving.frontend.defaults)
-    prompt = await serving.render(body.turn())
-    tokens = await serving.tokenize([prompt.text], params, add_special_tokens=False)
+    prompt = await serving.render(body.turn(), body)
+    tokens = await serving.tokenize_chat(prompt, params)
     # max_tokens is required, so agents send a huge one. Anthropic's own service also stops at the context's end.
-    generation = await serving.submit(tokens, params, body, cut_to_fit=True, chat=prompt)
+    generation = await serving.submit([tokens], params, body, cut_to_fit=True, chat=prompt)
     (choice,) = prompt.choices(generation.replies)
     room = serving.frontend.max_length - len(choice.reply.request.prompt)
     fills_context = choice.reply.request.max_tokens == room < body.max_tokens
@@ -235,6 +266,6 @@ async def create_message(serving: Serving, body: MessagesRequest) -> Response:
 async def count_tokens(serving: Serving, body: CountTokensRequest) -> Response:
     """The number of tokens in a messages request's prompt."""
     serving.check_model(body.model)
-    prompt = await serving.render(body.turn())
-    (tokens,) = await serving.tokenize([prompt.text], None, add_special_tokens=False)
+    prompt = await serving.render(body.turn(), body)
+    tokens = await serving.tokenize_chat(prompt, None)
     return json_response({"input_tokens": len(tokens)})

@@ -100,17 +100,20 @@ class ChatRequest(ChoicesRequest, TemplatedRequest):
 
     def echoed_text(self) -> str:
         last = self.messages[-1]
-        return history.checked([last])[0]["content"] if self.echo and last["role"] == "assistant" else ""
+        if not (self.echo and last["role"] == "assistant"):
+            return ""
+        content: str = history.checked([last])[0]["content"]
+        return content.replace(history.PICTURE, "")
 
 
 async def create_chat_completion(serving: Serving, body: ChatRequest) -> Response:
     """OpenAI's chat completions."""
     serving.check_model(body.model)
     params = await serving.in_thread(body.sampling_params, serving.frontend.defaults)
-    prompt = await serving.render(body.turn())
-    tokens = await serving.tokenize([prompt.text], params, add_special_tokens=bool(body.add_special_tokens))
+    prompt = await serving.render(body.turn(), body)
+    tokens = await serving.tokenize_chat(prompt, params, add_special_tokens=bool(body.add_special_tokens))
     unlimited = body.max_tokens is None and body.max_completion_tokens is None
-    generation = await serving.submit(tokens, params, body, cut_to_fit=unlimited, chat=prompt)
+    generation = await serving.submit([tokens], params, body, cut_to_fit=unlimited, chat=prompt)
     writer = ChatWriter(
         serving.model_name,
         body,

@@ -7,7 +7,7 @@ from fastapi import Response
 from pydantic import BaseModel, BeforeValidator, Field
 
 from engine.config.sampling_params import SamplingParams
-from engine.frontend.chat.history import Message, as_text
+from engine.frontend.chat.history import Message, as_parts
 from engine.frontend.chat.template import Conversation
 from engine.server.openai.responses_tools import FlatTool, ResponsesTool, flat_name, flatten
 from engine.server.openai.responses_writer import ResponseWriter
@@ -18,7 +18,7 @@ from engine.server.protocol.turn import ChatTurn
 from engine.server.serving import Serving
 from engine.utils.errors import RequestError
 
-Content = Annotated[str, BeforeValidator(lambda content: as_text(content, "input"))]
+Content = Annotated[list[Any], BeforeValidator(lambda content: as_parts(content, "input"))]
 
 
 class MessageItem(BaseModel):
@@ -185,7 +185,7 @@ class ResponsesRequest(GenerationRequest):
 
     def _messages(self) -> list[Message]:
         messages: list[Message] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for item in [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input:
+        for item in [MessageItem(role="user", content=[self.input])] if isinstance(self.input, str) else self.input:
             if isinstance(item, ResultItem):
                 messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
             elif isinstance(item, SearchResultItem):
@@ -206,9 +206,9 @@ async def create_response(serving: Serving, body: ResponsesRequest) -> Response:
     """OpenAI's responses, without stored state."""
     serving.check_model(body.model)
     params = await serving.in_thread(body.sampling_params, serving.frontend.defaults)
-    prompt = await serving.render(await serving.in_thread(body.turn))
-    tokens = await serving.tokenize([prompt.text], params, add_special_tokens=False)
-    generation = await serving.submit(tokens, params, body, cut_to_fit=body.max_output_tokens is None, chat=prompt)
+    prompt = await serving.render(await serving.in_thread(body.turn), body)
+    tokens = await serving.tokenize_chat(prompt, params)
+    generation = await serving.submit([tokens], params, body, cut_to_fit=body.max_output_tokens is None, chat=prompt)
     (choice,) = prompt.choices(generation.replies)
     writer = ResponseWriter(
         choice,
@@ -227,7 +227,7 @@ _REPEATED |= {"tool_choice", "tools", "user"}
 def _extend(reply: Message, item: ReplyItem) -> None:
     """Adds an item to the assistant's message."""
     if isinstance(item, MessageItem):
-        reply["content"].append(item.content)
+        reply["content"] += item.content or [""]
     elif isinstance(item, ReasoningItem):
         text = "".join(part.text for part in item.content or item.summary or ())
         reply["reasoning"] = text or decode_reasoning(item.encrypted_content)

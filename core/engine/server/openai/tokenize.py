@@ -29,17 +29,15 @@ async def tokenize(serving: Serving, body: TokenizeRequest) -> Response:
     """The token ids of a prompt, or of a conversation as the chat template renders it."""
     serving.check_model(body.model)
     if body.messages is not None and body.prompt is None:
-        text = (await serving.render(ChatTurn(conversation=body.conversation(body.messages)))).text
-        add_special_tokens = bool(body.add_special_tokens)
+        prompt = await serving.render(ChatTurn(conversation=body.conversation(body.messages)), body)
+        tokens = await serving.tokenize_chat(prompt, None, add_special_tokens=bool(body.add_special_tokens))
     elif body.prompt is not None and body.messages is None:
         for name in TemplatedRequest.model_fields.keys() - RequestBody.model_fields.keys():
             if getattr(body, name):
                 raise RequestError(f"`{name}` needs `messages` in place of `prompt`.", name)
-        text = body.prompt
-        add_special_tokens = body.add_special_tokens is not False
+        (tokens,) = await serving.tokenize([body.prompt], None, add_special_tokens=body.add_special_tokens is not False)
     else:
         raise RequestError("Give either `prompt` or `messages`.", "prompt")
-    (tokens,) = await serving.tokenize([text], None, add_special_tokens=add_special_tokens)
     names = None
     if body.return_token_strs:
         names = await serving.in_thread(serving.frontend.tokenizer.original.convert_ids_to_tokens, tokens)

@@ -19,6 +19,8 @@ _LABELS = ("user", "metadata", "request_id", "safety_identifier", "service_tier"
 _GUIDED = ("json", "regex", "choice", "grammar")
 _ADVICE = {
     "chat_template": "No template comes from a request: start the server with --chat-template.",
+    "media_io_kwargs": "Start the server with --media-io-kwargs.",
+    "multi_modal_data": "Send pictures as image parts of messages.",
     "functions": "Use `tools`.",
     "function_call": "Use `tool_choice`.",
     "previous_response_id": "This server stores nothing: send the earlier items in `input`.",
@@ -67,9 +69,14 @@ class Fields(BaseModel):
 
 class RequestBody(Fields):
     labels: ClassVar[tuple[str, ...]] = _LABELS
-    refused: ClassVar = {"chat_template": (), "documents": ([],), "functions": ([],), "mcp_servers": ([],)}
+    refused: ClassVar = {
+        **dict.fromkeys(("documents", "functions", "mcp_servers"), ([],)),
+        **dict.fromkeys(("media_io_kwargs", "multi_modal_data"), ({},)),
+        "chat_template": (),
+    }
 
     model: str | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
 
     @model_validator(mode="before")
     @classmethod

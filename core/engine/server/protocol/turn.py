@@ -11,6 +11,7 @@ from engine.frontend.chat.calls import NAME
 from engine.frontend.chat.constraints import ToolConstraint
 from engine.frontend.chat.parser import make_parser
 from engine.frontend.chat.template import ChatTemplate, Conversation
+from engine.frontend.media.prompt import PlacedImages, PromptPictures
 from engine.frontend.reply import Reply
 from engine.server.protocol import limits
 from engine.server.protocol.choice import Choice, ParseOptions
@@ -49,10 +50,12 @@ class ChatTurn:
         if self.tool_choice == "none":
             self.functions, self.conversation.tools = {}, ()
 
-    def render(self, chat: ChatTemplate) -> "ChatPrompt":
+    def render(self, chat: ChatTemplate, pictures: PromptPictures | None = None) -> "ChatPrompt":
         """Runs the chat template, which can be slow."""
         text = chat.render(self.conversation)
-        return ChatPrompt(self, chat, text, chat.is_thinking(self.conversation, text))
+        if pictures:
+            text = pictures.surround(text)
+        return ChatPrompt(self, chat, text, chat.is_thinking(self.conversation, text), pictures)
 
 
 @dataclass
@@ -64,6 +67,9 @@ class ChatPrompt:
     text: str
     thinking: bool | None
     """Whether the reply begins inside reasoning. None if the model may open it."""
+    pictures: PromptPictures | None = None
+    placed: PlacedImages | None = None
+    """Set when a prompt with pictures is tokenized."""
 
     @property
     def markers(self) -> dict[int, str]:

@@ -1,0 +1,117 @@
+"""Reads, decodes and resizes the pictures of requests."""
+
+import hashlib
+import json
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import PIL.Image
+
+from engine.config.media import background_color
+from engine.config.options import Options, merged
+from engine.frontend.media.cache import ImageCache
+from engine.frontend.media.decoding import decode_file, decode_object
+from engine.frontend.media.parts import PictureError
+from engine.frontend.media.urls import MAX_BYTES, UrlReader, is_data_url
+from engine.scheduler.image import Image
+from engine.spec.vision import ImageProcessor, ProcessedImage
+from engine.utils.errors import EngineError, RequestError
+
+DECODING_THREADS = 4
+MAX_QUEUED_BYTES = 2 * 2**30
+"""For the resized pictures of all requests that wait or run. Beyond it, the next pictures wait to be read."""
+
+ProcessorFactory = Callable[[Mapping[str, Any]], ImageProcessor]
+"""Takes `mm_processor_kwargs`."""
+
+
+class Resizer:
+    """An image processor with one choice of `mm_processor_kwargs`."""
+
+    def __init__(self, factory: ProcessorFactory, kwargs: Mapping[str, Any]) -> None:
+        self.key = json.dumps(kwargs, sort_keys=True)
+        self.processor = factory(kwargs)
+        largest = self.processor.largest()
+        self.max_features = self.processor.num_features(largest.grid)
+        self.max_bytes = largest.pixels.nbytes
+
+
+class PictureReader:
+    """Turns pictures into the engine's images. It is thread-safe, and decodes `DECODING_THREADS` at once at most."""
+
+    def __init__(self, options: Options, factory: ProcessorFactory, max_features: int) -> None:
+        self._factory = factory
+        self._kwargs = options.mm_processor_kwargs
+        self._max_features = max_features
+        self._background = background_color(options.media_io_kwargs)
+        self._urls = UrlReader(options)
+        self._cache = ImageCache(int(options.mm_processor_cache_gb * 2**30))
+        self._decoding = threading.Semaphore(DECODING_THREADS)
+        self.default = Resizer(factory, self._kwargs)
+
+    def resizer(self, kwargs: Mapping[str, Any] | None) -> Resizer:
+        """For a request's own `mm_processor_kwargs`, which win over the server's."""
+        field = "mm_processor_kwargs"
+        if not kwargs:
+            return self.default
+        try:
+            resizer = Resizer(self._factory, merged(self._kwargs, dict(kwargs)))
+        except (EngineError, ValueError, TypeError, ArithmeticError, MemoryError) as error:
+            raise RequestError(f"These {field} cannot be used: {str(error)[:500].rstrip('.')}.", field) from None
+        if resizer.max_features > max(self._max_features, self.default.max_features):
+            raise RequestError(
+                f"With these {field}, a picture could have {resizer.max_features} tokens, and the server has memory "
+                f"for {self._max_features}. Ask for less, or start it with --mm-processor-kwargs.",
+                field,
+            )
+        return resizer
+
+    def read(self, source: Any, resizer: Resizer) -> Image:
+        """Raises PictureError."""
+        if isinstance(source, str):
+            source = source.strip()
+            if is_data_url(source):  # a hit then decodes no base64
+                digest = hashlib.sha256(source.encode(errors="replace")).digest()
+                return self._cached(("url", digest), resizer, lambda: self._decode(self._urls.read(source)))
+            source = self._urls.read(source)
+        if isinstance(source, bytes | bytearray):
+            data = bytes(source)
+            return self._cached(("file", hashlib.sha256(data).digest()), resizer, lambda: self._decode(data))
+        image = decode_object(source, self._background)
+        return self._cached((image.size, hashlib.sha256(image.tobytes()).digest()), resizer, lambda: image)
+
+    def _decode(self, data: bytes) -> PIL.Image.Image:
+        if len(data) > MAX_BYTES:
+            raise PictureError(f"has more than the {MAX_BYTES} bytes that are allowed. Make it smaller")
+        return decode_file(data, self._background)
+
+    def _cached(self, content: tuple[Any, bytes], resizer: Resizer, decode: Callable[[], PIL.Image.Image]) -> Image:
+        key = (content, resizer.key)
+        if known := self._cache.get(key):
+            return known
+        with self._decoding:
+            image = _as_image(self._resize(decode(), resizer.processor))
+        self._cache.put(key, image)
+        return image
+
+    def _resize(self, picture: PIL.Image.Image, processor: ImageProcessor) -> ProcessedImage:
+        size = f"{picture.width} × {picture.height} pixels"
+        try:
+            processed = processor(picture)
+        except ValueError as error:
+            raise PictureError(f"has {size}, which the model cannot take: {str(error).rstrip('.')}") from None
+        if (features := processor.num_features(processed.grid)) > self._max_features:
+            raise PictureError(
+                f"has {size}, or {features} tokens, and the server has memory for {self._max_features}. Make it smaller"
+            )
+        return processed
+
+
+def _as_image(processed: ProcessedImage) -> Image:
+    grid = tuple(map(int, processed.grid))
+    pixels = np.ascontiguousarray(processed.pixels)
+    digest = hashlib.sha256(repr((grid, pixels.shape)).encode())
+    digest.update(pixels.data)
+    return Image(digest.digest(), grid, pixels.shape, pixels.tobytes())
