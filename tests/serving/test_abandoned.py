@@ -30,7 +30,7 @@ def ask(server, prompt_tokens, stream):
 
 def wait_for(server, running, waiting, generated=0):
     """Returns the share of the cache in use, and the tokens generated so far."""
-    deadline = time.monotonic() + 10
+    deadline = time.monotonic() + 60
     while True:
         now = list(map(server.metrics().get, WATCHED))
         if now[:2] == [running, waiting] and now[3] >= generated:

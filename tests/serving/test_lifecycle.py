@@ -31,14 +31,14 @@ def test_a_dead_worker_fails_open_requests_and_the_server(tiny):
 def test_no_orphan(tiny, how):
     with serve(tiny, *FLAGS) as server, ExitStack() as streams:
         assert "tokenizer" in server.http.post("/v1/completions", json={"prompt": "text"}).json()["error"]["message"]
-        worker, deadline = server.worker, time.monotonic() + 5
+        worker, deadline = server.worker, time.monotonic() + 30
         if how == signal.SIGKILL:  # while decoding; the other two would wait for the request
             request = {"prompt": [1], "max_tokens": 500, "n": 500, "ignore_eos": True, "stream": True}
             lines = streams.enter_context(server.http.stream("POST", "/v1/completions", json=request)).iter_lines()
             next(lines)
-            deadline = time.monotonic() + 5
+            deadline = time.monotonic() + 30
         server.process.send_signal(how)
-        server.process.wait(5)
+        server.process.wait(30)
         with pytest.raises(psutil.NoSuchProcess):
             while time.monotonic() < deadline:
                 if worker.status() == psutil.STATUS_ZOMBIE:

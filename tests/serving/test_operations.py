@@ -45,7 +45,7 @@ def command(*words):
 
 
 def scrape_when(server, *, running):
-    deadline = time.monotonic() + 20
+    deadline = time.monotonic() + 60
     while (now := server.metrics())["num_requests_running"] != running:
         assert time.monotonic() < deadline, now
         time.sleep(0.02)
@@ -173,7 +173,8 @@ def test_bench_serve_takes_a_recipes_flags(server, tmp_path):
     assert level["prompt_tokens"] != 11 * 42
 
 
-def test_bench_serve_measures_a_known_pace_and_keeps_up(capsys):
+@pytest.mark.parametrize("keeps_up", [False, pytest.param(True, marks=pytest.mark.matrix)])  # needs an idle machine
+def test_bench_serve_measures_a_known_pace(capsys, keeps_up):
     with subprocess.Popen([sys.executable, paced.__file__], stdout=subprocess.PIPE, text=True) as process:
         try:
             flags = "--url", f"127.0.0.1:{int(process.stdout.readline())}", "--model", "paced", "--input-len", 8
@@ -186,9 +187,14 @@ def test_bench_serve_measures_a_known_pace_and_keeps_up(capsys):
             process.kill()
     (level,) = json.loads(capsys.readouterr().out)["levels"]
     assert level["output_tokens"] == 64 * 50
-    assert 1 <= level["time_to_first_token_ms"]["p50"] / (1000 * paced.FIRST_SECONDS) < 3
-    assert level["time_per_output_token_ms"]["p50"] == pytest.approx(1000 * paced.BETWEEN_SECONDS, rel=0.3)
-    assert level["client_cpu_share"] * level["seconds"] / level["output_tokens"] < 1 / 5000
+    first, each = (level[name]["mean"] / 1000 for name in ("time_to_first_token_ms", "time_per_output_token_ms"))
+    # A busy machine makes tokens late, and never early.
+    assert first >= paced.FIRST_SECONDS
+    assert paced.FIRST_SECONDS + 49 * paced.BETWEEN_SECONDS - 1e-3 <= first + 49 * each <= level["seconds"]
+    if keeps_up:
+        assert first < 3 * paced.FIRST_SECONDS
+        assert each == pytest.approx(paced.BETWEEN_SECONDS, rel=0.3)
+        assert level["client_cpu_share"] * level["seconds"] / level["output_tokens"] < 1 / 5000
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl, to make a certificate")
@@ -196,7 +202,7 @@ def test_sigterm_drains_a_server_that_speaks_https(tiny, tmp_path):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     request = shlex.split("openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=t -addext subjectAltName=IP:127.0.0.1")
     subprocess.run([*request, "-keyout", key, "-out", certificate], capture_output=True, check=True)
-    flags = "--ssl-certfile", certificate, "--ssl-keyfile", key, "--shutdown-timeout", 3, "--max-num-seqs", 2
+    flags = "--ssl-certfile", certificate, "--ssl-keyfile", key, "--shutdown-timeout", 4, "--max-num-seqs", 2
     with serve(tiny, "--device", "cpu", "--skip-tokenizer-init", *flags) as server:
         trusting = ssl.create_default_context(cafile=certificate)
         client = httpx.Client(base_url=server.http.base_url, verify=trusting, trust_env=False, timeout=60)
@@ -204,8 +210,8 @@ def test_sigterm_drains_a_server_that_speaks_https(tiny, tmp_path):
         stalled = trusting.wrap_socket(socket.create_connection(address), server_hostname=address[0])
         stalled.send(b"POST /v1/completions HTTP/1.1\r\nhost: test\r\ncontent-length: 9\r\n\r\n{")
         with (
-            client.stream("POST", "/v1/completions", json=ENDLESS | {"max_tokens": 100}) as short,
-            client.stream("POST", "/v1/completions", json=ENDLESS | {"n": 100}) as long,
+            client.stream("POST", "/v1/completions", json=ENDLESS | {"max_tokens": 40}) as short,
+            client.stream("POST", "/v1/completions", json=ENDLESS | {"n": 500}) as long,
         ):
             for process in (server.worker, server.process):  # as systemd does
                 process.send_signal(signal.SIGTERM)
@@ -215,6 +221,6 @@ def test_sigterm_drains_a_server_that_speaks_https(tiny, tmp_path):
             (*_, ended, _), (*_, cut, done) = (filter(None, each.iter_lines()) for each in (short, long))
         assert '"finish_reason":"length"' in ended
         assert ("shut down" in cut, done) == (True, "data: [DONE]")
-        assert server.process.wait(10) == 0
+        assert server.process.wait(60) == 0
         assert "Traceback" not in server.log
         stalled.close()

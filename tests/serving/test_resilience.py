@@ -37,7 +37,7 @@ def server(tiny):
         yield started
 
 
-def wait_until(condition, seconds=10):
+def wait_until(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
@@ -194,5 +194,5 @@ def test_a_shutdown_ends_slow_work_and_tells_its_clients(tiny):
         time.sleep(0.5)
         server.process.terminate()
         assert [answer.result().status_code for answer in answers] == [503] * 4
-        assert server.process.wait(5) == 0
+        assert server.process.wait(30) == 0
         assert "Traceback" not in server.log

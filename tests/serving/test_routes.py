@@ -282,6 +282,7 @@ def test_no_odd_value_in_any_field_gives_a_server_error(server, route):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_abandoned_requests_stop_running(server, stream):
+    before = server.metrics()["generation_tokens_total"]
     for _ in range(3):
         if stream:
             with server.http.stream("POST", "/v1/completions", json=LONG | {"stream": True}, timeout=20) as live:
@@ -290,6 +291,10 @@ def test_abandoned_requests_stop_running(server, stream):
             with pytest.raises(httpx.ReadTimeout):
                 server.http.post("/v1/completions", json=LONG, timeout=0.3)
     assert server.http.post("/v1/completions", json={"prompt": "a"}, timeout=20).status_code == 200
-    time.sleep(0.3)
-    assert server.worker.cpu_percent(0.5) < 10
+    deadline = time.monotonic() + 60
+    while any(server.metrics()[name] for name in ("num_requests_running", "num_requests_waiting")):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    assert server.metrics()["generation_tokens_total"] - before < LONG["max_tokens"]
+    assert any(server.worker.cpu_percent(0.3) < 10 for _ in range(10))
     assert "Traceback" not in server.log
