@@ -136,7 +136,8 @@ def test_a_reply_ends_with_the_context(llm):
         ("\ud800", "Unicode"),
         ({"prompt_token_ids": [VOCAB]}, "not in the vocabulary"),
         ({"prompt_token_ids": [1.5]}, "integers"),
-        ({"prompt": "a", "multi_modal_data": {}}, "A prompt must be"),
+        ({"prompt": "a", "images": []}, "A prompt must be"),
+        ({"prompt": "a", "multi_modal_data": {"image": "data:,"}}, "no vision tower"),
     ],
 )
 def test_a_bad_prompt_leaves_the_engine_usable(llm, prompt, expected):

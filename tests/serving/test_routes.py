@@ -14,6 +14,7 @@ from support.servers import serve
 
 HI = [{"role": "user", "content": "Hi"}]
 TOOL = {"type": "function", "function": {"name": "f"}}
+IMAGE = {"type": "input_image", "image_url": "data:,"}
 HUGE = {"description": "a" * 2**18}
 LONG = {"prompt": "a", "max_tokens": 99_000, "ignore_eos": True}
 
@@ -200,12 +201,13 @@ BAD = [
     ("chat/completions", {"messages": HI, "tools": [TOOL], "tool_choice": TOOL, "guided_regex": "("}, "regex"),
     ("chat/completions", {"messages": HI, "tool_choice": "required"}, "at least one"),
     ("chat/completions", {"messages": HI, "chat_template": "{{ 1 }}"}, "--chat-template"),
-    ("responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "text only"),
+    ("responses", {"input": [{"role": "user", "content": [IMAGE]}]}, "text only"),
     ("responses", {"input": "a", "tools": [{"type": "function"}]}, "tools.0.function.name"),
     ("completions", [], "JSON object"),
     ("chat/completions", {"messages": []}, "empty"),
     ("chat/completions", {"messages": [{"content": "a"}]}, "role"),
-    ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "Only text"),
+    ("chat/completions", {"messages": [{"role": "user", "content": [IMAGE]}]}, "no vision tower"),
+    ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "video_url"}]}]}, "Only text"),
     ("chat/completions", {"messages": HI, "top_logprobs": 2}, "logprobs: true"),
     ("chat/completions", {"messages": HI, "chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template"),
 ]

@@ -66,7 +66,7 @@ def _check_size(width: int, height: int) -> None:
 
 def _from_array(given: Any) -> Image.Image:
     if not hasattr(given, "__array__"):
-        raise PictureError(f"is a {type(given).__name__}. Give a URL, or from Python a PIL image or an array")
+        raise PictureError(f"is of type {type(given).__name__}. Give a URL, or from Python a PIL image or an array")
     try:
         array = np.asarray(given)
     except (TypeError, RuntimeError):
