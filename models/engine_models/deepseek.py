@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -111,7 +111,8 @@ class _Yarn(msgspec.Struct):
     original_max_position_embeddings: Size = 8192
 
 
-def _build(config: Config, context: Context, *, mistral: bool, prefix: str = "", vision: tuple[str, ...] = ()) -> Model:
+def latent_options(config: Config, *, mistral: bool = False) -> dict[str, Any]:
+    """The keywords of a model's `LatentAttention` layers, but for `norm`."""
     deepseek = config.read(DeepseekConfig)
     rope = Rope(config, deepseek.qk_rope_head_dim, whole=True)
     if deepseek.attention_bias:
@@ -123,23 +124,26 @@ def _build(config: Config, context: Context, *, mistral: bool, prefix: str = "",
     ):
         scale *= (1 + 0.1 * yarn.mscale_all_dim * math.log(max(yarn.factor, 1))) ** 2
     growth = QueryGrowth(yarn.llama_4_scaling_beta, yarn.original_max_position_embeddings)
+    return {
+        "hidden_size": deepseek.hidden_size,
+        "heads": deepseek.num_attention_heads,
+        "query_rank": deepseek.q_lora_rank,
+        "latent_size": deepseek.kv_lora_rank,
+        "plain_size": deepseek.qk_nope_head_dim,
+        "value_size": deepseek.v_head_dim,
+        "rope": rope,
+        "interleaved": deepseek.rope_interleave,
+        "scale": scale,
+        "query_growth": growth if mistral and growth.rate else None,
+    }
+
+
+def _build(config: Config, context: Context, *, mistral: bool, prefix: str = "", vision: tuple[str, ...] = ()) -> Model:
+    deepseek = config.read(DeepseekConfig)
+    options = latent_options(config, mistral=mistral)
 
     def attention(index: int, block: str, norm: RmsNorm) -> Sublayer:
-        return LatentAttention(
-            context,
-            f"{block}.self_attn",
-            norm=norm,
-            hidden_size=deepseek.hidden_size,
-            heads=deepseek.num_attention_heads,
-            query_rank=deepseek.q_lora_rank,
-            latent_size=deepseek.kv_lora_rank,
-            plain_size=deepseek.qk_nope_head_dim,
-            value_size=deepseek.v_head_dim,
-            rope=rope,
-            interleaved=deepseek.rope_interleave,
-            scale=scale,
-            query_growth=growth if mistral and growth.rate else None,
-        )
+        return LatentAttention(context, f"{block}.self_attn", norm=norm, **options)
 
     predictor, unused = deepseek.mtp_layers(wanted=context.wants_predictor and not mistral, prefix=prefix)
     # transformers saves Kimi's blocks under another name than the publisher.
@@ -149,7 +153,7 @@ def _build(config: Config, context: Context, *, mistral: bool, prefix: str = "",
         deepseek,
         attention,
         partial(deepseek.feed_forward, context, mistral=mistral),
-        max_length=rope.max_length,
+        max_length=options["rope"].max_length,
         names=DecoderNames(blocks="model.blocks") if renamed else DecoderNames(),
         prefix=prefix,
         skipped=(*unused, *vision),

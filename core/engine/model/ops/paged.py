@@ -38,6 +38,10 @@ class PagedOp(Op[S]):
     def bind(self, kernel: Any, tokens: int, positions: int, random: Random) -> Call:
         """Makes weights and so many tokens of input. Returns a function that runs `kernel` on a cache and a batch."""
 
+    def bind_for_comparison(self, kernel: Any, tokens: int, positions: int, random: Random) -> Call:
+        """As `bind`. Override it if results cannot be compared as they are, such as indices that rounding can swap."""
+        return self.bind(kernel, tokens, positions, random)
+
     def cache(self, spec: Any) -> CacheSpec:
         cache: CacheSpec = spec.cache
         return cache
@@ -127,7 +131,7 @@ class PagedOp(Op[S]):
                 cache.fill_(torch.nan if cache.is_floating_point() else _NAN_BYTES.get(cache_spec.dtype, -1))
             layout.write(cache, old + shift, random(len(old), cache_spec.vectors, cache_spec.size).to(cache_spec.dtype))
             before = layout.read(cache, others + shift).float()
-            call = self.bind(attention, len(given.positions), max(map(sum, rows)), random)
+            call = self.bind_for_comparison(attention, len(given.positions), max(map(sum, rows)), random)
             result = batches.without_padding(call(cache, own), own)
             kept = torch.allclose(layout.read(cache, others + shift).float(), before, rtol=0, atol=0, equal_nan=True)
             return result, layout.read(cache, written + shift).float(), kept
