@@ -1,9 +1,11 @@
 """Formats whose arguments are not JSON: the schema types their bare values, and a grammar holds them to it."""
 
 import functools
+import itertools
 import json
 import random
 import time
+from types import SimpleNamespace
 from typing import Literal
 
 import jsonschema
@@ -291,8 +293,12 @@ _LARGE = {"type": "object", "description": "a" * 100_000}
         ),
     ],
 )
-def test_a_schema_that_tags_cannot_follow_is_refused_quickly(schema, text, grammars):
+def test_a_schema_that_tags_cannot_follow_is_refused_quickly(schema, text, grammars, monkeypatch):
     grammars("glm47", {})
+    # Each look at this clock takes a millisecond, so that what is too large is so on any machine.
+    monkeypatch.setattr(
+        "engine.frontend.chat.lark.time", SimpleNamespace(thread_time=itertools.count(0, 1e-3).__next__)
+    )
     began = time.process_time()
     with pytest.raises(RequestError, match=text):
         grammars("glm47", schema, strict=False)
