@@ -25,6 +25,22 @@ _DEEPSEEK_V31 = ToolFormat(
     end="<｜tool▁call▁end｜>",
     signs=("<｜tool▁sep｜>",),
 )
+_MINIMAX_TAG = "]<]minimax[>["
+
+
+def _dsml(name: str, section: str) -> ToolFormat:
+    """DeepSeek's markup, in which only `｜DSML｜` is a token."""
+    argument = '<｜DSML｜parameter name="{key}" string="true">{value}</｜DSML｜parameter>\n'
+    return ToolFormat(
+        name=name,
+        section=(f"\n\n<｜DSML｜{section}>\n", f"</｜DSML｜{section}>"),
+        start='<｜DSML｜invoke name="',
+        heads=('{name}">\n',),
+        argument=argument,
+        json_argument=argument.replace("true", "false"),
+        end="</｜DSML｜invoke>\n",
+        signs=("｜DSML｜", f"{section}>"),
+    )
 
 
 def _glm(name: str, gap: str, sign: str) -> ToolFormat:
@@ -87,6 +103,8 @@ TOOLS = [
         separator="\n",
         signs=("<｜tool▁sep｜>", "```json"),
     ),
+    _dsml("deepseek_v32", "function_calls"),
+    _dsml("deepseek_v4", "tool_calls"),
     _QWEN_XML,
     replace(_QWEN_XML, name="qwen3_xml", signs=()),
     _glm("glm45", "\n", "<arg_key>"),
@@ -99,6 +117,15 @@ TOOLS = [
         argument='<parameter name="{key}">{value}</parameter>\n',
         end="</invoke>\n",
         signs=("<minimax:tool_call>",),
+    ),
+    ToolFormat(
+        name="minimax_m3",
+        section=(f"{_MINIMAX_TAG}<tool_call>\n", f"{_MINIMAX_TAG}</tool_call>"),
+        start=f'{_MINIMAX_TAG}<invoke name="',
+        heads=('{name}">',),
+        tag_prefix=_MINIMAX_TAG,
+        end=f"{_MINIMAX_TAG}</invoke>\n",
+        signs=(_MINIMAX_TAG,),
     ),
     ToolFormat(
         name="gemma4",
@@ -121,12 +148,22 @@ def _think_tags(name: str, switch: str, *signs: str, start: str = "<think>") -> 
 REASONING = [
     _think_tags("qwen3", "enable_thinking", "<|im_start|>"),
     _think_tags("deepseek_r1", "thinking", "<｜Assistant｜>"),
-    _think_tags("deepseek_v3", "thinking"),
+    _think_tags("deepseek_v3", "thinking", "｜DSML｜"),
+    _think_tags("deepseek_v4", "thinking", "｜DSML｜", "tool_calls>"),
     _think_tags("kimi_k2", "thinking", "<|im_middle|>"),
     _think_tags("glm45", "enable_thinking", "[gMASK]", start="\n<think>"),
     _think_tags("glm47", "enable_thinking", "[gMASK]", "</arg_key><arg_value>"),
     ReasoningFormat(name="minimax_m2", start="<think>", end="</think>", signs=("<think>", "<minimax:tool_call>")),
     ReasoningFormat(name="minimax_m2_append_think", start="<think>", end="</think>", in_content=True),
+    ReasoningFormat(
+        name="minimax_m3",
+        start="<mm:think>",
+        end="</mm:think>",
+        skips_with_end=True,
+        signs=("<mm:think>",),
+        on={"thinking_mode": "enabled"},
+        off={"thinking_mode": "disabled"},
+    ),
     ReasoningFormat(name="gemma4", start="<|channel>thought\n", end="<channel|>", signs=("<|channel>thought",)),
     harmony.REASONING,
     ReasoningFormat(

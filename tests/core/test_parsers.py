@@ -28,7 +28,7 @@ from engine_models import formats
 from engine_models.kimi_tools import declare_tools
 from support.checkpoints import END
 from support.plugins import install
-from support.wire import QUOTE, TAGS, WIRE, wire
+from support.wire import DSML, MINIMAX, QUOTE, TAGS, WIRE, wire
 
 TOOLS = {form.name: form for form in formats.TOOLS}
 REASONING = {form.name: form for form in formats.REASONING}
@@ -44,6 +44,9 @@ PAIRS = {
     "glm47": "glm47",
     "minimax_m2": "minimax_m2",
     "gemma4": "gemma4",
+    "deepseek_v32": "deepseek_v3",
+    "deepseek_v4": "deepseek_v4",
+    "minimax_m3": "minimax_m3",
 }
 NAMES = ["get_weather", "files.write-2"]
 FUNCTIONS = {name: {"name": name} for name in NAMES}
@@ -52,8 +55,9 @@ ASK = {"role": "user", "content": "Hi"}
 MARKERS = sorted(
     {*re.findall(r"<[^<>=]+>|\[[A-Z_]+\]", str([WIRE, TAGS])), "<think>", "</think>", "[THINK]", "[/THINK]"}
 )
-TOKENS = [marker for marker in MARKERS if not re.search("function|parameter|invoke", marker)]
-TOKENS += [QUOTE, "<|channel>", "<channel|>"]
+TOKENS = [marker for marker in MARKERS if not re.search(r"function|parameter|invoke|DSML|minimax\[", marker)]
+TOKENS += [QUOTE, "<|channel>", "<channel|>", "｜DSML｜", MINIMAX, "<mm:think>", "</mm:think>"]
+TAG_STARTS = ["<function=", "<parameter=", '<｜DSML｜parameter name="a" string="false">', f"{MINIMAX}<", f"{MINIMAX}</"]
 # What each family's published template demands of a reply in the history.
 DEMANDS = {
     "hermes": "true",
@@ -62,7 +66,7 @@ DEMANDS = {
     "kimi_k2": "not call or call.id.startswith('functions.' + call.function.name + ':')",
     "deepseek_v3": "'tool_calls' not in m or (call and call.function.arguments is string)",
     "deepseek_v31": "not call or call.function.arguments is string",
-    **dict.fromkeys([*TAGS, "gemma4"], "not call or call.function.arguments is mapping"),
+    **dict.fromkeys([*TAGS, *DSML, "gemma4", "minimax_m3"], "not call or call.function.arguments is mapping"),
 }
 
 
@@ -108,14 +112,23 @@ def random_reply(name, generator):
     def prose(*words):
         return "".join(generator.choices(["a", " b ", "\n", "访🙂", "<", "[", '"', "}", "```", ";", *words], k=8))
 
+    def element(depth):
+        """Without a schema, an empty element is a string, and a null is left out."""
+        if depth and generator.random() < 0.5:
+            inner = [element(depth - 1) for _ in range(generator.randint(1, 2))]
+            return generator.choice([inner, {f"k {index}": each for index, each in enumerate(inner)}])
+        return generator.choice([f"a{prose('{', *MARKERS)}", "", " \n", 1.5, True])
+
     def value(depth):
+        if name == "minimax_m3":
+            return element(depth)
         if depth and generator.random() < 0.4:
             return {
                 f"k {generator.random()}" if name == "gemma4" else prose(): value(depth - 1)
                 for _ in range(generator.randint(0, 2))
             }
         # A bare value can hold any marker, but not a closing tag with another marker right after it.
-        words = [f"{marker}." for marker in MARKERS] if name in TAGS else MARKERS
+        words = [f"{marker}." for marker in MARKERS] if name in (*TAGS, *DSML) else MARKERS
         return generator.choice([prose("\\", "{", *words), 1.5, None, [{}]])
 
     form, opened = REASONING[PAIRS[name]], generator.random() < 0.3
@@ -166,9 +179,7 @@ def test_any_chunks_give_the_same_message_and_it_is_valid_history(name, tokenize
         assert read(name, text, thinking=opened) == meaning, text
         parts = cut(text, generator)
         damaged = [
-            generator.choice([*MARKERS, "", "{", QUOTE, "<function=", "<parameter="])
-            if generator.random() < 0.1
-            else part
+            generator.choice([*MARKERS, "", "{", QUOTE, *TAG_STARTS]) if generator.random() < 0.1 else part
             for part in parts
         ]
         for variant in (text, text[: generator.randrange(len(text) + 1)], "".join(damaged)):
@@ -258,6 +269,17 @@ def test_a_quoted_call_is_not_run(name):
         ),
         ("gemma4", "<|tool_call>call:f{a:12<tool_call|>", "", [("f", '{"a": ')]),
         ("gemma4", "Write <|tool_call> and {a}.", None, []),
+        ("deepseek_v4", wire("deepseek_v4", [("f", "{}")]).replace('">', '">\n'), "", [("f", "{}")]),
+        ("deepseek_v4", wire("deepseek_v4", [("f", '{"a": 1}')]).replace(">1<", ">x<"), "", [("f", '{"a": "x"}')]),
+        ("deepseek_v4", wire("deepseek_v4", [("f", '{"a": 1}')]).replace(">1<", '>"1"<'), "", [("f", '{"a": "1"}')]),
+        ("minimax_m3", "</mm:think>No need to think.", "No need to think.", []),
+        ("minimax_m3", "It ends in </mm:think>.", None, []),
+        (
+            "minimax_m3",
+            '@<invoke name="f">\n@<a>\n@<b>1@<c>x@</c>\n@</a>@<d>@<item>2@</invoke>'.replace("@", MINIMAX),
+            "",
+            [("f", '{"a": {"b": 1, "c": "x"}, "d": [2]}')],
+        ),
         ("llama3_json", 'So <|python_tag|>{"name": "f", "arguments": {}}', "So", [("f", "{}")]),
         ("llama3_json", ' {"name": "Alice", "parameters": {"age": 3}} is JSON', None, []),
     ],
@@ -335,6 +357,9 @@ def test_a_grammar_forces_what_the_parser_reads(name, single_tokens, tiny):
         ("<think> <minimax:tool_call>", "minimax_m2", "minimax_m2"),
         ("<｜Assistant｜> <think> <｜tool▁sep｜>", "deepseek_r1", "deepseek_v31"),
         ("<｜Assistant｜> <think> <｜tool▁sep｜> ```json", "deepseek_r1", "deepseek_v3"),
+        ("<｜Assistant｜> <think> ｜DSML｜ function_calls> tool_calls", "deepseek_v3", "deepseek_v32"),
+        ("<｜Assistant｜> <think> ｜DSML｜ tool_calls>", "deepseek_v4", "deepseek_v4"),
+        (f"<mm:think> {MINIMAX} <tool_call>", "minimax_m3", "minimax_m3"),
         ("<|im_middle|> <think> <|tool_call_argument_begin|>", "kimi_k2", "kimi_k2"),
         ("[THINK] [TOOL_CALLS] [ARGS]", "mistral", "mistral"),
         ('<|start_header_id|> "parameters"', None, "llama3_json"),
@@ -356,12 +381,12 @@ def test_formats_are_picked_from_the_template(tokenizer, words, reasoning, tools
         (
             "{{ 1 }}",
             {"tool_call_parser": "hermès"},
-            "one of: deepseek_v3, deepseek_v31, gemma4, glm45, glm47, hermes, ",
+            "one of: deepseek_v3, deepseek_v31, deepseek_v32, deepseek_v4, gemma4, ",
         ),
         (
             "{{ 1 }}",
             {"reasoning_parser": "hermes"},
-            "one of: deepseek_r1, deepseek_v3, gemma4, glm45, glm47, kimi_k2, ",
+            "one of: deepseek_r1, deepseek_v3, deepseek_v4, gemma4, glm45, ",
         ),
         ("{{ 1 }}", {"tool_call_parser": "openai"}, "openai_gptoss and --tool-call-parser openai are one format"),
         ("{{ 1 }}", {"enable_auto_tool_choice": True}, "Pass --tool-call-parser"),

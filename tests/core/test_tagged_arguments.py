@@ -24,11 +24,13 @@ from engine.worker.structured.guide import Compiler, Guide
 from engine.worker.structured.vocabulary import read_vocabulary
 from engine_models import formats
 from support.checkpoints import END
-from support.wire import QUOTE, TAGS, wire
+from support.wire import DSML, MINIMAX, QUOTE, TAGS, wire
 
 TOOLS = {form.name: form for form in formats.TOOLS}
 TOKENS = ["<tool_call>", "<arg_key>", "<arg_value>", "<minimax:tool_call>"]
 TOKENS += [token.replace("<", "</") for token in TOKENS] + [QUOTE, "<|tool_call>", "<tool_call|>"]
+TOKENS += ["｜DSML｜", MINIMAX]
+OTHERS = ["gemma4", "deepseek_v4", "minimax_m3"]
 STRING, INTEGER, NULL = ({"type": name} for name in ("string", "integer", "null"))
 
 
@@ -74,6 +76,24 @@ def test_a_bare_value_takes_its_type_from_the_schema(name, schema, cases):
         assert arguments(name, schema, [written]) == arguments(name, schema, written) == [json.dumps({"a": value})]
 
 
+@pytest.mark.parametrize("name", DSML)
+def test_deepseeks_tags_give_the_type_whatever_the_schema_says(name):
+    values = {"a": "1", "b": 1, "c": "null", "d": None, "e": ["x"], "f": ""}
+    assert arguments(name, takes(INTEGER), call(name, **values)) == [json.dumps(values)]
+
+
+def test_a_nested_value_takes_its_type_from_its_place_in_the_schema():
+    row = {"type": "object", "properties": {"id": STRING, "item": INTEGER, "tags": {"type": "array", "items": STRING}}}
+    pair = {"type": "array", "prefixItems": [STRING], "items": INTEGER}
+    schema = takes({"type": "array", "items": {"$ref": "#/$defs/row"}}, **{"$defs": {"row": row}})
+    schema["properties"]["b"] = pair
+    values = {"a": [{"item": 1, "id": "1", "tags": ["2", "", " "]}, {"tags": []}, {}], "b": ["3", 4]}
+    written = call("minimax_m3", **values)
+    assert (
+        arguments("minimax_m3", schema, [written]) == arguments("minimax_m3", schema, written) == [json.dumps(values)]
+    )
+
+
 def test_a_huge_schema_does_not_hold_up_the_parser():
     schema = takes({"anyOf": [{"$ref": "#/$defs/a"}] * 100}, **{"$defs": {"a": {"enum": list(range(10**6))}}})
     began = time.process_time()
@@ -88,7 +108,7 @@ def test_a_value_may_hold_the_formats_own_tags(name):
     assert arguments(name, takes(STRING), call(name, a=text, b="1")) == [json.dumps({"a": text, "b": 1})]
 
 
-@pytest.mark.parametrize("name", TAGS)
+@pytest.mark.parametrize("name", [*TAGS, "deepseek_v4", "minimax_m3"])
 @pytest.mark.parametrize("value", [STRING, {"anyOf": [STRING, NULL]}])
 def test_a_string_streams_before_it_is_closed(name, value):
     begun = call(name, a="a long file|").partition("|")[0]
@@ -96,15 +116,15 @@ def test_a_string_streams_before_it_is_closed(name, value):
     assert "".join(text for _, text in pieces) == 'f{"a": "a long file'
 
 
-@pytest.mark.parametrize("name", TAGS)
+@pytest.mark.parametrize("name", [*TAGS, "deepseek_v4", "minimax_m3"])
 def test_a_call_that_the_limit_cuts_is_never_whole_json_with_less_in_it(name):
-    text, whole = call(name, a="12345", b="two words"), {"a": 12345, "b": "two words"}
+    text, whole = call(name, a=12345, b="two words"), {"a": 12345, "b": "two words"}
     for end in range(text.index("12345"), len(text)):
         (got,) = arguments(name, takes(INTEGER), [text[:end]], cut=True)
         assert not got.endswith("}") or json.loads(got) == whole
 
 
-@pytest.mark.parametrize("name", [*TAGS, "gemma4"])
+@pytest.mark.parametrize("name", [*TAGS, *OTHERS])
 def test_calls_are_written_as_the_model_writes_them(name):
     calls = [("f", json.dumps({"a": "b\n", "c": [1, "é"], "d": True})), ("g", "{}")]
     assert write_calls(TOOLS[name], calls) == wire(name, calls)
@@ -153,6 +173,7 @@ class Guided:
             allowed = [token for token in range(len(self._tokenizer)) if mask >> token & 1]
             if not plan and generator.random() < 0.2:
                 closers = ["\n</parameter>", "</parameter>", "</arg_value>", "</function>", "@a.b", QUOTE, ":"]
+                closers += ["</｜DSML｜parameter>", f"{MINIMAX}</"]
                 plan = self._tokenizer.encode(generator.choice(closers))
             if plan and plan[0] in allowed:
                 tokens.append(plan.pop(0))
@@ -187,11 +208,12 @@ SCHEMAS = [
     {"$ref": "#/$defs/A", "$defs": {"A": takes({"type": "array", "items": {"$ref": "#"}, "maxItems": 1})}},
     takes({"const": "x"}, additionalProperties={"type": "boolean"}),
     {"properties": {}},
+    takes({"anyOf": [STRING | {"minLength": 1}, {"type": "array", "items": NULL}, {"properties": {"item": INTEGER}}]}),
 ]
 
 
 @pytest.mark.parametrize("single_tokens", [True, False])
-@pytest.mark.parametrize("name", [*TAGS, "gemma4"])
+@pytest.mark.parametrize("name", [*TAGS, *OTHERS])
 def test_whatever_the_grammar_allows_is_read_back_as_valid_arguments(name, single_tokens, grammars):
     generator = random.Random(name)
     for schema in SCHEMAS:
@@ -219,6 +241,20 @@ def test_the_grammar_takes_valid_arguments_and_no_others(name, single_tokens, gr
 
 
 @pytest.mark.parametrize("single_tokens", [True, False])
+@pytest.mark.parametrize("name", ["deepseek_v4", "minimax_m3"])
+def test_the_grammar_follows_typed_and_nested_values(name, single_tokens, grammars):
+    guided = grammars(name, EDIT, single_tokens=single_tokens)
+    tree = {"size": 1, "below": {"size": 2, "below": None}}
+    assert guided.accepts(call(name, path="/a", text='<b>"a"</b>\n', mode=2, tree=tree, tags=["x", "x"], force=True))
+    assert guided.accepts(call(name, path="~", text="", count="six"))
+    for wrong in ({"tree": {"size": 0}}, {"tree": {}}, {"tags": ["y"]}, {"count": 4}, {"force": 1}, {"z": 1}):
+        assert not guided.accepts(call(name, path="/a", **wrong)), wrong
+    assert not guided.accepts(call(name))
+    assert guided.accepts(call(name, path="/a", force="true")) == (name == "minimax_m3")  # which spells both alike
+    assert grammars(name, {}, single_tokens=single_tokens).accepts(call(name, b=[{"any key": ["c"]}, 1.5], a="d"))
+
+
+@pytest.mark.parametrize("single_tokens", [True, False])
 def test_gemmas_grammar_follows_nested_values(single_tokens, grammars):
     def accepts(schema, **values):
         return grammars("gemma4", schema, single_tokens=single_tokens).accepts(call("gemma4", **values))
@@ -238,7 +274,7 @@ def test_gemmas_grammar_follows_nested_values(single_tokens, grammars):
         grammars("gemma4", takes({"uniqueItems": True}))
 
 
-@pytest.mark.parametrize("name", [*TAGS, "gemma4"])
+@pytest.mark.parametrize("name", [*TAGS, *OTHERS])
 def test_a_generous_max_length_does_not_exhaust_the_lexer(name, grammars):
     value = {"anyOf": [STRING | {"minLength": 1, "maxLength": 100_000}, {"type": "array"}]}
     guided = grammars(name, takes(value), single_tokens=False)
@@ -247,11 +283,13 @@ def test_a_generous_max_length_does_not_exhaust_the_lexer(name, grammars):
 
 
 @pytest.mark.parametrize("single_tokens", [True, False])
-@pytest.mark.parametrize("name", TAGS)
+@pytest.mark.parametrize("name", [*TAGS, "deepseek_v4", "minimax_m3"])
 def test_free_text_cannot_hold_a_call_that_the_grammar_has_not_checked(name, single_tokens, grammars):
     guided = grammars(name, takes(INTEGER), single_tokens=single_tokens, forced=False)
     assert guided.accepts("No <b>call</b>.")
     assert guided.accepts(call(name, a=1))
+    if single_tokens and name in OTHERS:
+        assert guided.accepts("I will look: 1 < 2." + call(name, a=1))
     wrong = call(name, a="one")
     assert not guided.accepts(wrong)
     if name in ("qwen3_coder", "minimax_m2"):  # the parser takes these without their outer tags

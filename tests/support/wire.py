@@ -2,6 +2,8 @@
 
 import json
 
+MINIMAX = "]<]minimax[>["
+_INVOKE = '<｜DSML｜invoke name="NAME">\nARGUMENTS</｜DSML｜invoke>\n'
 # Before the calls, one call, between two, and after them.
 WIRE = {
     "hermes": ("", '<tool_call>\n{"name": "NAME", "arguments": ARGUMENTS}\n</tool_call>', "\n", ""),
@@ -30,6 +32,14 @@ WIRE = {
     "glm47": ("", "<tool_call>NAMEARGUMENTS</tool_call>", "", ""),
     "minimax_m2": ("<minimax:tool_call>\n", '<invoke name="NAME">\nARGUMENTS</invoke>\n', "", "</minimax:tool_call>"),
     "gemma4": ("", "<|tool_call>call:NAMEARGUMENTS<tool_call|>", "", ""),
+    "deepseek_v32": ("\n\n<｜DSML｜function_calls>\n", _INVOKE, "", "</｜DSML｜function_calls>"),
+    "deepseek_v4": ("\n\n<｜DSML｜tool_calls>\n", _INVOKE, "", "</｜DSML｜tool_calls>"),
+    "minimax_m3": (
+        f"{MINIMAX}<tool_call>\n",
+        f'{MINIMAX}<invoke name="NAME">ARGUMENTS{MINIMAX}</invoke>\n',
+        "",
+        f"{MINIMAX}</tool_call>",
+    ),
 }
 # One argument, where they are not a JSON object.
 TAGS = {
@@ -38,8 +48,7 @@ TAGS = {
     "glm47": "<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>",
     "minimax_m2": '<parameter name="KEY">VALUE</parameter>\n',
 }
-
-
+DSML = ("deepseek_v32", "deepseek_v4")
 QUOTE = '<|"|>'
 
 
@@ -54,7 +63,25 @@ def _quoted(value):
     return json.dumps(value)
 
 
+def _elements(value):
+    if not isinstance(value, dict | list):
+        return value if isinstance(value, str) else json.dumps(value)
+    pairs = value.items() if isinstance(value, dict) else [("item", each) for each in value]
+    return "".join(f"{MINIMAX}<{key}>{_elements(each)}{MINIMAX}</{key}>" for key, each in pairs)
+
+
+def _typed(key, value):
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return (
+        f'<｜DSML｜parameter name="{key}" string="{str(isinstance(value, str)).lower()}">{text}</｜DSML｜parameter>\n'
+    )
+
+
 def _arguments(name, arguments):
+    if name == "minimax_m3":
+        return _elements(json.loads(arguments))
+    if name in DSML:
+        return "".join(_typed(*pair) for pair in json.loads(arguments).items())
     if name == "gemma4":
         return _quoted(json.loads(arguments))
     if name not in TAGS:

@@ -1,4 +1,4 @@
-"""A chat template that stands in for a publisher's, where that one is wrong."""
+"""A chat template that stands in for a publisher's, where that one is wrong or missing."""
 
 from dataclasses import dataclass
 
@@ -14,3 +14,5 @@ class FallbackTemplate:
     """The name of the `ToolFormat` that it belongs to."""
     source: str
     """In Jinja. Besides the usual variables it gets `generation_prompt`, as the checkpoint's template writes it."""
+    model_types: tuple[str, ...] = ()
+    """It is also the whole template of a checkpoint that has none, and one of these as config.json's `model_type`."""

@@ -61,6 +61,8 @@ class ReasoningFormat:
     """Where the template looks for a message's reasoning, if not under `reasoning` or `reasoning_content`."""
     in_content: bool = False
     """Return the reasoning in the content, between its markers, for clients that send only the content back."""
+    skips_with_end: bool = False
+    """A model that chooses not to reason opens its reply with `end` alone."""
 
     def __post_init__(self) -> None:
         if not (self.start.strip() and self.end.strip()):
@@ -91,6 +93,14 @@ class ToolFormat:
 
     A string is written bare, and any other value as JSON, so the tool's schema gives the type. A whitespace character
     beside `{value}` is not part of the value.
+    """
+    json_argument: str = ""
+    """If the tags give the type: the spelling for any value but a string. It differs from `argument` only between the
+    key and the value."""
+    tag_prefix: str = ""
+    """For arguments that are nested elements, `<key>value</key>`: the text before every tag.
+
+    A list's values are elements named `item`. Scalars are bare, so the tool's schema gives their types.
     """
     quote: str = ""
     """For arguments that are like JSON, but with bare keys, and strings unescaped between two of these."""
@@ -127,6 +137,10 @@ class ToolFormat:
             raise ValueError(f"each head of the tool format {self.name} needs one {{name}}")
         if self.quote and (self.argument or not self.heads):
             raise ValueError(f"the tool format {self.name} has a `quote`, so needs `heads` and no `argument`")
+        if self.tag_prefix and (self.argument or self.quote or not (self.heads and self.end.strip())):
+            raise ValueError(f"the tool format {self.name} has a `tag_prefix`, so needs `heads`, an `end` and no other")
+        if self.json_argument and _tags(self.json_argument)[::2] != self.argument_tags[::2]:
+            raise ValueError(f"the tool format {self.name} has a `json_argument`, so needs a like `argument`")
         if self.start_optional and not self.head_start:
             raise ValueError(f"the tool format {self.name} is `start_optional`, so needs text before its {{name}}")
         if self.argument and not (self.heads and (self.tail + self.end).strip() and _ARGUMENT.fullmatch(self.argument)):
@@ -143,6 +157,15 @@ class ToolFormat:
     @property
     def argument_tags(self) -> tuple[str, str, str]:
         """The text of `argument` before the key, between the key and the value, and after the value."""
-        before_key, _, rest = self.argument.partition("{key}")
-        before_value, _, after_value = rest.partition("{value}")
-        return before_key, before_value, after_value
+        return _tags(self.argument)
+
+    @property
+    def before_json(self) -> str:
+        """The text between the key and a value that is not a string."""
+        return _tags(self.json_argument or self.argument)[1]
+
+
+def _tags(argument: str) -> tuple[str, str, str]:
+    before_key, _, rest = argument.partition("{key}")
+    before_value, _, after_value = rest.partition("{value}")
+    return before_key, before_value, after_value

@@ -13,6 +13,8 @@ from engine.spec.formats import Piece, ToolFormat
 NAME = r'[^\s"\\<>\[\]{}`]+'
 """What a tool's name must be like for every format to carry it."""
 LONGEST_HEAD = 512
+ITEM = "item"
+"""What a list's elements are called, in a format with a `tag_prefix`."""
 _OUTSIDE_STRING, _INSIDE_STRING = re.compile(r'["{}]'), re.compile(r'["\\]')
 
 
@@ -50,7 +52,19 @@ def write_quoted(value: Any, quote: str) -> str:
     return quote + value + quote if isinstance(value, str) else json.dumps(value)
 
 
+def _write_nested(value: Any, prefix: str) -> str:
+    if isinstance(value, dict):
+        members = [(key, each) for key, each in value.items() if each is not None]
+    elif isinstance(value, list):
+        members = [(ITEM, each) for each in value]
+    else:
+        return value if isinstance(value, str) else json.dumps(value)
+    return "".join(f"{prefix}<{key}>{_write_nested(each, prefix)}{prefix}</{key}>" for key, each in members)
+
+
 def _write_arguments(form: ToolFormat, arguments: str) -> str:
+    if form.tag_prefix:
+        return _write_nested(decode_arguments(arguments), form.tag_prefix)
     if form.quote:
         return write_quoted(decode_arguments(arguments), form.quote)
     if not form.argument:
@@ -58,8 +72,10 @@ def _write_arguments(form: ToolFormat, arguments: str) -> str:
     before_key, before_value, after_value = form.argument_tags
     written = []
     for key, value in decode_arguments(arguments).items():
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        written += [before_key, key, before_value, text, after_value]
+        if isinstance(value, str):
+            written += [before_key, key, before_value, value, after_value]
+        else:
+            written += [before_key, key, form.before_json, json.dumps(value, ensure_ascii=False), after_value]
     return "".join(written)
 
 

@@ -42,11 +42,20 @@ def pick_formats(options: Options, template: str) -> tuple[ReasoningFormat | Non
 
 def fallback_template(tools: ToolFormat) -> str | None:
     """The source of the template that a plugin offers for this format, if any."""
+    return next((each.source for each in _offered_templates() if each.tool_format == tools.name), None)
+
+
+def missing_template(model_type: object) -> str | None:
+    """The source of the template that a plugin offers for a checkpoint without one, if any."""
+    return next((each.source for each in _offered_templates() if model_type in each.model_types), None)
+
+
+def _offered_templates() -> list[FallbackTemplate]:
+    """The last plugin's first."""
     from engine.platform.registry import Registry
 
     offered = [each for plugin in Registry.load().plugins.values() for each in plugin.ask("engine_fallback_templates")]
-    fitting = [each for each in offered if isinstance(each, FallbackTemplate) and each.tool_format == tools.name]
-    return fitting[-1].source if fitting else None
+    return [each for each in reversed(offered) if isinstance(each, FallbackTemplate)]
 
 
 def _pick(formats: Sequence[_Format], name: str | None, template: str, flag: str) -> _Format | None:

@@ -13,6 +13,7 @@ from typing import Any
 from engine.frontend.chat.calls import CallReader
 from engine.frontend.chat.fences import Fences
 from engine.frontend.chat.markers import Splitter
+from engine.frontend.chat.nested import NestedReader
 from engine.frontend.chat.quoted import QuotedReader
 from engine.frontend.chat.tags import TagReader, tag_markers
 from engine.spec.formats import Piece, ReasoningFormat, ReplyParser, ToolFormat
@@ -32,6 +33,7 @@ class Parser:
         """Needs at least one format. `functions` are the tools by name. `thinking` is whether reasoning is open."""
         self._tools, self._functions = tools, functions
         self._reasoning_in_content = bool(reasoning and reasoning.in_content)
+        self._skips_with_end = bool(reasoning and reasoning.skips_with_end)
         self._shown_open = False  # the content has the reasoning's start, and not yet its end
         self._think, self._end_think = (reasoning.start.strip(), reasoning.end.strip()) if reasoning else ("", "")
         parts = (tools.start, tools.end, tools.tail, tools.separator, *tools.section) if tools else ("",) * 6
@@ -49,7 +51,7 @@ class Parser:
         self._fresh = True  # reasoning may still open
         self._has_content = self._between_calls = False
         self._space: list[str] = []  # held back, in case a marker follows
-        self._call: CallReader | QuotedReader | TagReader | None = None
+        self._call: CallReader | NestedReader | QuotedReader | TagReader | None = None
         self._call_start = ""
         self._pieces: list[Piece] = []
         self._fences = Fences()
@@ -127,7 +129,7 @@ class Parser:
             self._end_call()
         if marker == self._think and self._fresh:
             self.thinking = self._trimming = True
-        elif marker == self._end_think and self.thinking:
+        elif marker == self._end_think and (self.thinking or (self._fresh and self._skips_with_end)):
             self.thinking, self._trimming = False, True
         elif marker == self._start:
             self._begin_call(marker)
@@ -165,6 +167,8 @@ class Parser:
         # Without a marker, only the name tells a call from an answer.
         if self._tools.argument:
             self._call = TagReader(self._tools, self._functions, self._pieces.append, known_only=not start)
+        elif self._tools.tag_prefix:
+            self._call = NestedReader(self._tools, self._functions, self._pieces.append)
         elif self._tools.quote:
             self._call = QuotedReader(self._tools, None if start else self._functions, self._pieces.append)
         else:

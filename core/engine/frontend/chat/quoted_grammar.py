@@ -26,14 +26,17 @@ class QuotedGrammar(TagGrammar):
 
     def arguments(self) -> str:
         whole = self._value([self._root])
+        self._write_values()
+        if not whole:
+            raise ValueError("it allows no object")
+        return whole
+
+    def _write_values(self) -> None:
         for name, schemas, found in self._unwritten:  # which grows on the way
             self._lark.check_cost()
             if not (options := list(self._options(schemas, found))):
                 raise ValueError("a part of it allows no value that the format can carry")
             self._lark.complete(name, " | ".join(options))
-        if not whole:
-            raise ValueError("it allows no object")
-        return whole
 
     def _value(self, schemas: list[Any]) -> str | None:
         """The rule for a value that satisfies all of these, to be written later. None if they leave it no type."""
@@ -46,10 +49,16 @@ class QuotedGrammar(TagGrammar):
                 self._unwritten.append((name, schemas, found))
         return self._rules[key]
 
+    def _scalars(self, schemas: list[Any], found: list[Branch]) -> str | None:
+        """The rule for the numbers, booleans and null that a value may be."""
+        if kinds := set[str]().union(*map(types, found)) & {"number", "boolean", "null"}:
+            return self._lark.json(self._standalone([*schemas, {"type": sorted(kinds)}]), lenient=self._lenient)
+        return None
+
     def _options(self, schemas: list[Any], found: list[Branch]) -> Iterator[str]:
         lark = self._lark
-        if scalars := set[str]().union(*map(types, found)) & {"number", "boolean", "null"}:
-            yield lark.json(self._standalone([*schemas, {"type": sorted(scalars)}]), lenient=self._lenient)
+        if scalars := self._scalars(schemas, found):
+            yield scalars
         for branch in found:
             kinds = types(branch)
             if "string" in kinds:
@@ -65,14 +74,19 @@ class QuotedGrammar(TagGrammar):
             if "object" in kinds and (whole := self._object(branch)):
                 yield whole
 
-    def _array(self, branch: Branch) -> str | None:
+    def _items(self, branch: Branch) -> tuple[str | None, int, int | None]:
+        """The rule for a list's values, or None if it can have none, and the least and the most of them."""
         self._cannot_enforce(branch, _ON_ARRAYS)
         lows, highs = ([each[key] for each in branch if key in each] for key in ("minItems", "maxItems"))
         if not all(isinstance(bound, int) for bound in lows + highs):
             raise ValueError("minItems and maxItems must be whole numbers")
         least, most = max([0, *lows]), min(highs, default=None)
         item = self._value([each.get("items", True) for each in branch if "prefixItems" not in each])
-        if not item or (most is not None and most < max(least, 1)):
+        return None if most is not None and most < max(least, 1) else item, least, most
+
+    def _array(self, branch: Branch) -> str | None:
+        item, least, most = self._items(branch)
+        if not item:
             return None if least else '"[" "]"'
         further = "" if most == 1 else f'("," {item}){{{max(least - 1, 0)},{"" if most is None else most - 1}}}'
         return f'"[" ({item} {further}){"" if least else "?"} "]"'

@@ -42,7 +42,9 @@ class TagGrammar:
     def __init__(self, lark: Lark, form: ToolFormat, schema: Schema, *, lenient: bool) -> None:
         self._lark, self._root, self._lenient = lark, schema, lenient
         self._before_key, self._before_value, self._after_value = form.argument_tags
-        self._text = lark.terminal(without(*filter(None, [tag_markers(form)[1], form.tail.strip(), form.quote])))
+        self._before_json = form.before_json
+        enders = [form.tag_prefix or tag_markers(form)[1], form.tail.strip(), form.quote]
+        self._text = lark.terminal(without(*filter(None, enders)))
 
     def arguments(self) -> str:
         options = [self._object(each) for each in branches(self._root, [self._root]) if "object" in types(each)]
@@ -77,16 +79,20 @@ class TagGrammar:
 
     def _argument(self, key: str, schemas: list[Any]) -> str | None:
         lark, found = self._lark, branches(self._root, schemas)
-        values = [lark.followed_by(text, self._after_value) for text in self._bare_values(found)]
+        typed = self._before_json != self._before_value  # the tags tell a string from JSON
+        if typed:
+            texts = [" & ".join(self._string_conditions(each)) for each in found if "string" in types(each)]
+        else:
+            texts = list(self._bare_values(found))
+        values = {self._before_value: [lark.followed_by(text, self._after_value) for text in texts]}
         kinds = set[str]().union(*map(types, found))
-        # If anything goes, the bare text covers JSON too.
-        if kinds - {"string"} and not any(map(_is_free, found)):
+        # If anything goes, untyped bare text covers JSON too.
+        if kinds - {"string"} and (typed or not any(map(_is_free, found))):
             schema = self._standalone([*schemas, {"type": sorted(kinds - {"string"})}])
-            values.append(f"{lark.json(schema, lenient=self._lenient)} {lark.spell(self._after_value)}")
-        if not values:
-            return None
-        head = f"{lark.spell(self._before_key)} {lark.followed_by(key, self._before_value)}"
-        return lark.rule(f"{head} ({' | '.join(values)})")
+            as_json = f"{lark.json(schema, lenient=self._lenient)} {lark.spell(self._after_value)}"
+            values.setdefault(self._before_json, []).append(as_json)
+        options = [f"{lark.followed_by(key, tag)} ({' | '.join(own)})" for tag, own in values.items() if own]
+        return lark.rule(f"{lark.spell(self._before_key)} ({' | '.join(options)})") if options else None
 
     def _bare_values(self, found: list[Branch]) -> Iterator[str]:
         """Terminals for the strings that a value may be, and for Python's spelling of booleans and null."""

@@ -11,16 +11,18 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from engine.frontend.chat.calls import LONGEST_HEAD, name_in_head
-from engine.frontend.chat.values import ValueType
+from engine.frontend.chat.values import StatedJson, ValueType
 from engine.spec.formats import Piece, ToolFormat
 
-KEY = r'[^\s<>"](?:[^\n<>"]{0,254}?[^\s<>"])?'
-"""What an argument's name must be like for tags to carry it."""
+KEY = r'[^\s\x1c-\x1f<>"](?:[^\n<>"]{0,254}?[^\s\x1c-\x1f<>"])?'
+"""What an argument's name must be like for tags to carry it. Those four codes are spaces to Python, not llguidance."""
 _SNIFFED = 16  # the characters of a value from which it may show to be a string
 
 
 def tag_markers(form: ToolFormat) -> tuple[str, str]:
     """The tags that open and close an argument. The parser must pass each to `TagReader.read` on its own."""
+    if form.tag_prefix:
+        return f"{form.tag_prefix}<", f"{form.tag_prefix}</"
     before_key, _, after_value = form.argument_tags
     return before_key.strip(), after_value.strip()
 
@@ -32,7 +34,7 @@ def _key_pattern(before_value: str) -> re.Pattern[str]:
     )
 
 
-class _Value:
+class BareValue:
     """One value. A string is passed on as it comes, and anything else when it is whole."""
 
     def __init__(self, kind: ValueType, padding: str, emit: Callable[[str], None]) -> None:
@@ -73,7 +75,7 @@ class TagReader:
         self._end_padding = after_value.removesuffix(after_value.lstrip())
         self._parameters: Any = None
         self._separator = ""
-        self._value: _Value | None = None
+        self._value: BareValue | None = None
         self._held: list[str] = []  # what may be the value's padding and closing tag
         self._closed = False  # a closing tag is held
         self.text = ""
@@ -94,9 +96,10 @@ class TagReader:
             return "" if self.named else text
         known = len(self.text)
         self.text += text[: LONGEST_HEAD - known]
-        if self.named and (key := _key_pattern(self._before_value).match(self.text)):
-            self._begin_value(key[1])
-            return text[key.end() - known :]
+        for before_value in (self._before_value, self._form.before_json) if self.named else ():
+            if key := _key_pattern(before_value).match(self.text):
+                self._begin_value(key[1], before_value)
+                return text[key.end() - known :]
         self.done = len(self.text) == LONGEST_HEAD
         return text[LONGEST_HEAD - known :]
 
@@ -122,13 +125,16 @@ class TagReader:
             self._pass_on("{" if has_arguments else "{}")
         self.done = not (self.named and has_arguments)
 
-    def _begin_value(self, key: str) -> None:
+    def _begin_value(self, key: str, before_value: str) -> None:
         self._pass_on(f"{self._separator}{json.dumps(key, ensure_ascii=False)}: ")
-        padding = self._before_value.removeprefix(self._before_value.rstrip())
-        self._value = _Value(ValueType(self._parameters, key), padding, self._pass_on)
+        if not self._form.json_argument:
+            kind = ValueType(self._parameters).member(key)
+        else:
+            kind = ValueType({"type": "string"}) if before_value == self._before_value else StatedJson()
+        self._value = BareValue(kind, before_value.removeprefix(before_value.rstrip()), self._pass_on)
         self._separator, self.text = ", ", ""
 
-    def _read_value(self, value: _Value, text: str) -> None:
+    def _read_value(self, value: BareValue, text: str) -> None:
         if self._closed and text == self._tail:
             self.close()
         elif self._closed and text == self._opener:

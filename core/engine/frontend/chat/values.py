@@ -4,7 +4,7 @@ import ast
 import contextlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -100,35 +100,71 @@ def _type_of(value: Any) -> str:
     return _TYPES.get(type(value), "null")
 
 
-class ValueType:
-    """What a tool's schema says of one argument. If it says nothing, whatever parses as JSON is not a string."""
+def of_empty_element(kinds: Container[str]) -> str:
+    """The type that a nested element without content is read as, given those that its schema allows."""
+    return next((kind for kind in ("string", "array", "object", "null") if kind in kinds), "string")
 
-    def __init__(self, parameters: Any, key: str) -> None:
-        root = parameters if isinstance(parameters, dict) else {}
-        found: list[Branch] = []
+
+class ValueType:
+    """What a tool's schema says of one value. If it says nothing, whatever parses as JSON is not a string."""
+
+    def __init__(self, root: Any, schemas: Sequence[Any] | None = None) -> None:
+        """The value satisfies one of `schemas`, which are parts of `root`. Without them, it is all the arguments."""
+        self._root = root if isinstance(root, dict) else {}
+        self._found: list[Branch] = []
         with contextlib.suppress(ValueError):
-            objects = branches(root, [root])
-            naming = [branch for branch in objects if any(key in properties(each) for each in branch)]
-            found = branches(root, [{"anyOf": [{"allOf": schemas_of(each, key)} for each in naming or objects]}])
-        self._types = set[str]().union(*map(types, found)) or ANY_TYPE
-        self._constants = [value for branch in found for value in constants(branch) or ()]
+            self._found = branches(self._root, [self._root if schemas is None else {"anyOf": list(schemas)}])
+        self.types = set[str]().union(*map(types, self._found)) or ANY_TYPE
+        self._constants = [value for branch in self._found for value in constants(branch) or ()]
+
+    def member(self, key: str) -> "ValueType":
+        """The type of this object's value under a key."""
+        objects = [branch for branch in self._found if "object" in types(branch)] or self._found
+        naming = [branch for branch in objects if any(key in properties(each) for each in branch)]
+        return ValueType(self._root, [{"allOf": schemas_of(each, key)} for each in naming or objects])
+
+    def item(self, index: int) -> "ValueType":
+        """The type of this list's value at an index."""
+        lists = [branch for branch in self._found if "array" in types(branch)]
+        return ValueType(self._root, [{"allOf": [_item_schema(each, index) for each in branch]} for branch in lists])
 
     def is_string(self, start: str) -> bool:
         """Whether every value that begins like this is a string."""
-        if self._types == {"string"}:
+        if self.types == {"string"}:
             return True
         text = start.strip()
         return len(text) > len("false") and text[0] not in "{[-0123456789"
 
     def to_json(self, text: str) -> str:
         """A whole value as JSON. One that is of none of its types is passed on, for the client to refuse."""
-        if self._types != {"string"} and text not in self._constants:
+        if self.types != {"string"} and text not in self._constants:
             for spelling in _spellings(text.strip()):
                 with contextlib.suppress(ValueError, RecursionError):
                     kind = _type_of(msgspec.json.decode(spelling))
-                    if kind != "string" and (kind in self._types or "string" not in self._types):
+                    if kind != "string" and (kind in self.types or "string" not in self.types):
                         return spelling
         return json.dumps(text, ensure_ascii=False)
+
+
+class StatedJson(ValueType):
+    """The type of a value whose tags say that it is JSON. One that is not passes as a string."""
+
+    def __init__(self) -> None:
+        super().__init__(None)
+
+    def is_string(self, start: str) -> bool:
+        return False
+
+    def to_json(self, text: str) -> str:
+        with contextlib.suppress(ValueError, RecursionError):
+            msgspec.json.decode(text)
+            return text.strip()
+        return super().to_json(text)
+
+
+def _item_schema(schema: Schema, index: int) -> Any:
+    first = listed(schema, "prefixItems")
+    return first[index] if index < len(first) else schema.get("items", True)
 
 
 def _spellings(text: str) -> Iterator[str]:
