@@ -56,6 +56,7 @@ class Simulation:
         stages=1,
         snapshots=0,
         drafts=0,
+        encoder_cache=None,
     ):
         paged = blocks if isinstance(blocks, dict) else {FULL: blocks}
         self.groups, self.block_size, self.token_budget = sorted(paged), block_size, token_budget
@@ -70,6 +71,7 @@ class Simulation:
             prefix_caching=prefix_caching,
             stages=stages,
             speculation=SpeculationPolicy(self.drafts, costs, _proposer, self.lookahead) if self.drafts else None,
+            encoder_cache=encoder_cache,
         )
         self.recurrent, self.max_in_flight = snapshots > 0, max(stages, 2)
         # The device.

@@ -59,8 +59,12 @@ class EncoderCache:
 
     def add_row(self, sequence: Sequence, start: int, end: int, step: Step) -> None:
         """Adds to the step what a row needs for its image tokens. `row_end` must have allowed it."""
-        for each in images_between(sequence.request.images, start, end):
-            slots = self._take(_key(sequence, each), each, step)
+        images = images_between(sequence.request.images, start, end)
+        keys = [_key(sequence, each) for each in images]
+        for key in filter(self._slots.__contains__, keys):  # first, so that the row's new pictures evict none of these
+            self._slots.move_to_end(key)
+        for key, each in zip(keys, images, strict=True):
+            slots = self._take(key, each, step)
             before = 0  # the features of the runs before
             for position, length in each.runs:
                 first, last = max(start - position, 0), min(end - position, length)
@@ -81,7 +85,6 @@ class EncoderCache:
             del self._free_slots[-count:]
             self._encoded_features += count
             step.encodes.append(Encode(placed.image, self._slots[key]))
-        self._slots.move_to_end(key)
         return self._slots[key]
 
 
