@@ -34,6 +34,8 @@ from engine.layers import (
     Stored,
     Sublayer,
 )
+from engine_models.vision.gemma4 import GEMMA4
+from engine_models.vision.siglip import GEMMA3
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 _GELU = Activation("gelu_tanh")
@@ -245,7 +247,7 @@ def build_gemma4(config: Config, context: Context) -> Model:
 
 ARCHITECTURES = [
     Architecture("Gemma3ForCausalLM", build_gemma3),
-    Architecture("Gemma3ForConditionalGeneration", build_gemma3),
+    Architecture("Gemma3ForConditionalGeneration", build_gemma3, vision=GEMMA3),
     Architecture("Gemma4ForCausalLM", build_gemma4),
-    Architecture("Gemma4ForConditionalGeneration", build_gemma4),
+    Architecture("Gemma4ForConditionalGeneration", build_gemma4, vision=GEMMA4),
 ]

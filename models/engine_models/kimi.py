@@ -2,6 +2,7 @@
 
 from engine.layers import Architecture, Config, Context, Model
 from engine_models.deepseek import build_deepseek_v3
+from engine_models.vision.moonvit import MOONVIT
 
 
 def build_kimi_k25(config: Config, context: Context) -> Model:
@@ -9,6 +10,6 @@ def build_kimi_k25(config: Config, context: Context) -> Model:
 
 
 ARCHITECTURES = [
-    Architecture("KimiK25ForConditionalGeneration", build_kimi_k25),
-    Architecture("Kimi_K25ForConditionalGeneration", build_kimi_k25),  # as transformers saves it
+    Architecture("KimiK25ForConditionalGeneration", build_kimi_k25, vision=MOONVIT),
+    Architecture("Kimi_K25ForConditionalGeneration", build_kimi_k25, vision=MOONVIT),  # as transformers saves it
 ]

@@ -23,6 +23,7 @@ from engine.layers import (
     Sublayer,
 )
 from engine_models.deepseek import build_mistral4
+from engine_models.vision.pixtral import PIXTRAL
 
 
 class MistralConfig(DecoderConfig, kw_only=True):
@@ -105,6 +106,6 @@ def build_mistral3(config: Config, context: Context) -> Model:
 ARCHITECTURES = [
     Architecture("MistralForCausalLM", build_mistral),
     Architecture("MinistralForCausalLM", build_mistral),
-    Architecture("Mistral3ForConditionalGeneration", build_mistral3),
+    Architecture("Mistral3ForConditionalGeneration", build_mistral3, vision=PIXTRAL),
     Architecture("Ministral3ForCausalLM", build_ministral3),
 ]

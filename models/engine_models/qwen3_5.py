@@ -4,7 +4,8 @@ from typing import Literal
 
 from engine.layers import Architecture, Config, Context, DecoderNames, GatedDeltaNetNames, Model
 from engine_models.mrope import multimodal_rope
-from engine_models.qwen_moe import QwenNextConfig, build_hybrid
+from engine_models.qwen_moe import NO_EXPERTS, QwenNextConfig, build_hybrid
+from engine_models.vision.qwen_vl import QWEN_VL
 
 _TEXT = "model.language_model"
 _FRAME = DecoderNames(embedding=f"{_TEXT}.embed_tokens", blocks=f"{_TEXT}.layers", final_norm=f"{_TEXT}.norm")
@@ -26,8 +27,7 @@ def _build(config: Config, context: Context) -> Model:
 
 
 def build_qwen3_5(config: Config, context: Context) -> Model:
-    no_experts = {"num_experts": 0, "num_experts_per_tok": 1, "moe_intermediate_size": 1}
-    return _build(Config(config.values | no_experts), context)
+    return _build(Config(config.values | NO_EXPERTS), context)
 
 
 def build_qwen3_5_moe(config: Config, context: Context) -> Model:
@@ -37,8 +37,8 @@ def build_qwen3_5_moe(config: Config, context: Context) -> Model:
 
 
 ARCHITECTURES = [
-    Architecture("Qwen3_5ForConditionalGeneration", build_qwen3_5),
+    Architecture("Qwen3_5ForConditionalGeneration", build_qwen3_5, vision=QWEN_VL),
     Architecture("Qwen3_5ForCausalLM", build_qwen3_5),
-    Architecture("Qwen3_5MoeForConditionalGeneration", build_qwen3_5_moe),
+    Architecture("Qwen3_5MoeForConditionalGeneration", build_qwen3_5_moe, vision=QWEN_VL),
     Architecture("Qwen3_5MoeForCausalLM", build_qwen3_5_moe),
 ]

@@ -25,6 +25,8 @@ from engine.layers import (
 )
 
 _PREDICTOR = PredictorNames("mtp.layers.0", "mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm")
+NO_EXPERTS = {"num_experts": 0, "num_experts_per_tok": 1, "moe_intermediate_size": 1}
+"""The keys that make a `QwenMoeConfig` dense."""
 
 
 class QwenMoeConfig(DecoderConfig, kw_only=True):
@@ -38,14 +40,14 @@ class QwenMoeConfig(DecoderConfig, kw_only=True):
     use_sliding_window: bool = False
     sliding_window: Count | None = None
 
-    def feed_forward(self, context: Context, index: int, block: str, norm: RmsNorm) -> Sublayer:
+    def feed_forward(self, context: Context, index: int, block: str, norm: RmsNorm, moe: type[Moe] = Moe) -> Sublayer:
         name = f"{block}.mlp"
         if index in self.mlp_only_layers or not self.num_experts or (index + 1) % self.decoder_sparse_step:
             return self.mlp(context, name, norm, bias=False)
         shared = None
         if size := self.shared_expert_intermediate_size:
             shared = SharedExpert(f"{name}.shared_expert", size, f"{name}.shared_expert_gate")
-        return Moe(
+        return moe(
             context,
             name,
             norm=norm,

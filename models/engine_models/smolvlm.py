@@ -3,6 +3,7 @@
 from engine import EngineError
 from engine.layers import Architecture, Config, Context, DecoderNames, Model
 from engine_models.llama import build_llama
+from engine_models.vision.siglip import SMOLVLM
 
 _TEXT = "model.text_model"
 _FRAME = DecoderNames(embedding=f"{_TEXT}.embed_tokens", blocks=f"{_TEXT}.layers", final_norm=f"{_TEXT}.norm")
@@ -16,6 +17,6 @@ def build_smolvlm(config: Config, context: Context) -> Model:
 
 
 ARCHITECTURES = [
-    Architecture("Idefics3ForConditionalGeneration", build_smolvlm),
-    Architecture("SmolVLMForConditionalGeneration", build_smolvlm),
+    Architecture("Idefics3ForConditionalGeneration", build_smolvlm, vision=SMOLVLM),
+    Architecture("SmolVLMForConditionalGeneration", build_smolvlm, vision=SMOLVLM),
 ]

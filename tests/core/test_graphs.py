@@ -5,7 +5,6 @@ Without a GPU, kernels are interpreted, and a graph is the captured call, run ag
 
 import dataclasses
 import random
-from collections import Counter
 
 import pytest
 import torch
@@ -20,7 +19,7 @@ from engine.worker.inputs import Inputs
 from engine.worker.replays import Replays
 from support import inprocess, oracle
 from support.checkpoints import random_prompts, write_checkpoint
-from support.drafting import Bench, replies
+from support.drafting import Bench, graphed, replies
 from support.plugins import ON_GPU, SLOW_ON_CPU, gated_product, install
 from support.predictors import Predicting
 
@@ -65,28 +64,7 @@ def test_every_prefill_has_graphs_and_little_padding(buckets):
 
 
 def with_graphs(monkeypatch, folder, *speculation):
-    """A `Bench` whose graphs are captured, and a count of its steps by the phase of their bucket."""
-    bench = Bench(folder, *speculation, **OPTIONS, **FAMILY)
-    runner, phases = bench.runner, Counter()
-    if not ON_GPU:
-        monkeypatch.setattr(Replays, "_record", lambda _, work: work)
-        runner.buckets = Buckets.for_plan(runner.plan, prefill=not runner.plan.why_eager_prefill)
-        with torch.inference_mode():
-            assert graphs.capture(runner, runner.buckets, bench.scheduler.blocks) == []
-
-    def run(key, work, original=runner.replays.run):
-        assert key is None or key in runner.replays.graphs
-        original(key, work)
-
-    def forward(step, original=runner.forward):
-        launched = original(step)
-        bucket = launched.inputs.bucket
-        phases[bucket.phase if bucket else "eager"] += 1
-        phases["mixed"] += step.rows[0].length == 1 < step.rows[-1].length
-        return launched
-
-    runner.replays.run, runner.forward = run, forward
-    return bench, phases
+    return graphed(monkeypatch, Bench(folder, *speculation, **OPTIONS, **FAMILY))
 
 
 def traffic(seed):

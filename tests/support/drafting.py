@@ -1,6 +1,7 @@
 """The overlapped step loop in this process, with drafts that a test dictates."""
 
 import itertools
+from collections import Counter
 from unittest import mock
 
 import torch
@@ -8,9 +9,12 @@ import torch
 from engine.scheduler.request import Request
 from engine.scheduler.step import Sampling
 from engine.worker import graphs, startup
+from engine.worker.buckets import Buckets
 from engine.worker.drafting.device import DeviceDrafting
 from engine.worker.overlap import OverlapLoop
+from engine.worker.replays import Replays
 from support import inprocess
+from support.plugins import ON_GPU
 
 WRONG_AT = {"all": lambda position: False, "some": lambda position: position % 5 in (1, 2), "none": lambda _: True}
 """The positions at which a dictated draft token is wrong, by how many are to be accepted."""
@@ -63,12 +67,14 @@ class Bench:
                 )
 
     @torch.inference_mode()
-    def run(self, prompts, tokens, samplings=None, stop_tokens=frozenset()):
+    def run(self, prompts, tokens, samplings=None, stop_tokens=frozenset(), images=None):
         """Returns runs as `oracle.greedy` does, and notes the share of drafts that were `accepted`."""
         scheduler, runs, before = self.scheduler, {}, self.scheduler.stats
-        for prompt, sampling in zip(prompts, samplings or itertools.repeat(Sampling(logprobs=5)), strict=False):
+        samplings = samplings or itertools.repeat(Sampling(logprobs=5))
+        for prompt, sampling, own in zip(prompts, samplings, images or itertools.repeat([]), strict=False):
             runs[id_ := next(self._ids)] = (prompt, [], [])
-            scheduler.add(Request(id=id_, prompt=prompt, max_tokens=tokens, sampling=sampling, stop_tokens=stop_tokens))
+            fields = {"max_tokens": tokens, "sampling": sampling, "stop_tokens": stop_tokens, "images": own}
+            scheduler.add(Request(id=id_, prompt=prompt, **fields))
         with mock.patch.object(DeviceDrafting, "propose", lambda *arguments: self._propose(*arguments)):
             for update in itertools.chain(*OverlapLoop(scheduler, self.runner).run_until_idle()):
                 _, reply, steps = runs[update.id]
@@ -83,6 +89,30 @@ class Bench:
 
     def assert_accepted(self, accepted):
         assert {0: "none", 1: "all", None: "no drafts"}.get(self.accepted, "some") == accepted
+
+
+def graphed(monkeypatch, bench):
+    """The bench with its graphs captured, and a count of its steps by the phase of their bucket."""
+    runner, phases = bench.runner, Counter()
+    if not ON_GPU:
+        monkeypatch.setattr(Replays, "_record", lambda _, work: work)
+        runner.buckets = Buckets.for_plan(runner.plan, prefill=not runner.plan.why_eager_prefill)
+        with torch.inference_mode():
+            assert graphs.capture(runner, runner.buckets, bench.scheduler.blocks) == []
+
+    def run(key, work, original=runner.replays.run):
+        assert key is None or key in runner.replays.graphs
+        original(key, work)
+
+    def forward(step, original=runner.forward):
+        launched = original(step)
+        bucket = launched.inputs.bucket
+        phases[bucket.phase if bucket else "eager"] += 1
+        phases["mixed"] += step.rows[0].length == 1 < step.rows[-1].length
+        return launched
+
+    runner.replays.run, runner.forward = run, forward
+    return bench, phases
 
 
 def replies(runs):

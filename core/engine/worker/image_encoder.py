@@ -62,7 +62,7 @@ class ImageEncoder:
         if device.type == "meta":
             return
         processor = self._vision.processor
-        pixels, grid = processor.largest()
+        pixels, grid = processor.smallest()
         shape = tuple(self._tower(torch.tensor(pixels, device=device), grid).shape)
         if shape != (expected := (processor.num_features(grid), self._cache[0].numel())):
             raise EngineError(f"The vision tower returned {shape}, not {expected}. Pass --language-model-only.")

@@ -46,6 +46,9 @@ class FileReader(Reader):
     def holds(self, name: str) -> bool:
         return name in self.headers
 
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return self.headers[name].shape if name in self.headers else None
+
     def fetch(self, part: Stored, dtype: torch.dtype | None = None) -> Tensor:
         stored = self.fetch_stacked([part])[0]
         values = stored.to(dtype or stored.dtype)

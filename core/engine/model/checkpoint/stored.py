@@ -62,6 +62,10 @@ class Reader(ABC):
     def holds(self, name: str) -> bool:
         """Whether the checkpoint has a tensor of this name."""
 
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        """The shape of a tensor in the checkpoint, if it has one of this name."""
+        return None
+
     @abstractmethod
     def fetch(self, part: Stored, dtype: torch.dtype | None = None) -> Tensor:
         """The shard, on the device, in `dtype` or else as it is stored."""
