@@ -1,70 +1,18 @@
 """Pictures behind URLs and in files. Every host here is a server of the test's own, on loopback."""
 
-import contextlib
 import os
 import shlex
 import shutil
 import ssl
 import subprocess
-import threading
-import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote
 
 import numpy as np
 import pytest
 
 from engine.frontend.media import fetching
 from engine.frontend.media.parts import PictureError
-from support.pictures import make_reader, noise, pixels_of, saved
-
-PICTURE = noise()
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        route, _, query = unquote(self.path).partition("?")
-        with contextlib.suppress(OSError):
-            if route in ("/picture", "/my café.png"):
-                self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Type: text/plain\r\n\r\n" + saved(PICTURE))
-            elif route in ("/to", "/loop"):
-                self.wfile.write(f"HTTP/1.0 302 Found\r\nLocation: {query or route}\r\n\r\n".encode())
-            elif route == "/endless":
-                self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n")
-                for _ in range(64):
-                    self.wfile.write(bytes(2**20))
-            elif route == "/trickle":
-                self.wfile.write(b"HTTP/1.0 200 OK\r\n" + b"\r\n" * (query == "body"))
-                for _ in range(6000):
-                    self.wfile.write(b"a")
-                    time.sleep(0.01)
-                self.server.outlasted = True
-            elif route == "/other-protocol":
-                self.wfile.write(b"secret greeting\r\n")
-            else:
-                self.wfile.write(b"HTTP/1.0 404 Not Found\r\n\r\n")
-
-
-class Host(ThreadingHTTPServer):
-    connections = 0
-    outlasted = False
-
-    def verify_request(self, request, address):
-        self.connections += 1
-        return True
-
-
-@contextlib.contextmanager
-def hosting(address, tls=None):
-    with Host((address, 0), Handler) as host:
-        if tls:
-            host.socket = tls.wrap_socket(host.socket, server_side=True)
-        host.url = f"http{'s' * bool(tls)}://{address}:{host.server_port}"
-        threading.Thread(target=host.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            yield host
-        finally:
-            host.shutdown()
+from support.picture_hosts import PICTURE, hosting
+from support.pictures import make_reader, pixels_of
 
 
 @pytest.fixture

@@ -136,9 +136,9 @@ class LLM:
             found = pictures_in_data(given.get("multi_modal_data"))
             pictures = self._frontend.pictures(found, given.get("mm_processor_kwargs") or processor_kwargs)
             if tokens is not None and hasattr(tokens, "__len__"):
-                return _Tokenized(
-                    text, self._frontend.checked(tokens, "prompt") if pictures else tokens, salt, False, pictures
-                )
+                if pictures:
+                    tokens = pictures.surround_tokens(self._frontend.checked(tokens, "prompt"))
+                return _Tokenized(text, tokens, salt, pictures=pictures)
             if tokens is None and isinstance(text, str):
                 tokens = self._frontend.tokenizer.encode(pictures.surround(text) if pictures else text)
                 return _Tokenized(text, tokens, salt, pictures=pictures)

@@ -26,6 +26,7 @@ _COUNTERS = {
     "num_preemptions": ("preemptions", "Times that a request gave up its KV cache blocks."),
     "prefix_cache_queries": ("prefix_queries", "Prompt tokens looked up in the prefix cache."),
     "prefix_cache_hits": ("prefix_hits", "Prompt tokens found there."),
+    "encoded_images": ("encoded_images", "Pictures that went through the vision tower, because no cache had them."),
 }
 _SPECULATION = {
     "spec_decode_num_drafts": ("drafts", "Times that a request had drafts verified."),

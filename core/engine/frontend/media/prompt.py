@@ -1,5 +1,6 @@
 """The pictures of one prompt, from their parts to their places among its tokens."""
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -54,6 +55,18 @@ class PromptPictures:
         placeholder = self._tokenizer().decode([self._processor.placeholder])
         return text.replace(placeholder, around + placeholder + around) if placeholder else text
 
+    def surround_tokens(self, tokens: list[int]) -> list[int]:
+        """As `surround`, for token ids. White space beside a placeholder is tokenized again, since it may merge."""
+        if not self._processor.surrounding_text:
+            return tokens
+        tokenizer, placeholder = self._tokenizer(), self._processor.placeholder
+        is_blank = functools.cache(lambda token: token == placeholder or tokenizer.decode([token]).isspace())
+        surrounded = []
+        for _, group in itertools.groupby(tokens, is_blank):
+            run = list(group)
+            surrounded += self._encode(self.surround(tokenizer.decode(run))) if placeholder in run else run
+        return surrounded
+
     def check_count(self, tokens: Sequence[int]) -> None:
         token = self._processor.placeholder
         found = sum(each == token for each in tokens)
@@ -61,7 +74,7 @@ class PromptPictures:
             return
         counts = f"Pictures: {len(self.pictures)}. Placeholders for them in the prompt: {found}."
         if self._field != "multi_modal_data":
-            raise RequestError(f"{counts} The chat template has no place for one. Move it to a user's.", self._field)
+            raise RequestError(f"{counts} The chat template loses some: put them in a user's message.", self._field)
         try:
             name = f"{self._tokenizer().decode([token])} (token {token})"
         except RequestError:
