@@ -8,6 +8,7 @@ import msgspec
 
 from engine import EngineError
 from engine.layers import (
+    Activation,
     Architecture,
     Config,
     Context,
@@ -54,10 +55,17 @@ class DeepseekMoeConfig(DecoderConfig, kw_only=True):
         return index < self.first_k_dense_replace
 
     def feed_forward(
-        self, context: Context, index: int, block: str, norm: RmsNorm, *, mistral: bool = False
+        self,
+        context: Context,
+        index: int,
+        block: str,
+        norm: RmsNorm,
+        *,
+        mistral: bool = False,
+        activation: Activation = Activation(),
     ) -> Sublayer:
         if self.is_dense(index):
-            return self.mlp(context, f"{block}.mlp", norm, bias=False)
+            return self.mlp(context, f"{block}.mlp", norm, bias=False, activation=activation)
         routing = Routing(
             top_k=self.num_experts_per_tok,
             scoring="softmax" if mistral else "sigmoid",
@@ -78,6 +86,7 @@ class DeepseekMoeConfig(DecoderConfig, kw_only=True):
             routing=routing,
             shared=SharedExpert(f"{block}.mlp.shared_experts", shared_size) if shared_size else None,
             stacked=mistral,
+            activation=activation,
         )
 
     def mtp_layers(self, *, wanted: bool, prefix: str = "") -> tuple[PredictorNames | None, list[str]]:
