@@ -29,6 +29,8 @@ from engine.layers import (
     Sublayer,
 )
 
+_SWIGLU = Activation()
+
 
 class DeepseekMoeConfig(DecoderConfig, kw_only=True):
     """DeepSeek-V3's experts and MTP layer, which GLM has too."""
@@ -62,7 +64,7 @@ class DeepseekMoeConfig(DecoderConfig, kw_only=True):
         norm: RmsNorm,
         *,
         mistral: bool = False,
-        activation: Activation = Activation(),
+        activation: Activation = _SWIGLU,
     ) -> Sublayer:
         if self.is_dense(index):
             return self.mlp(context, f"{block}.mlp", norm, bias=False, activation=activation)

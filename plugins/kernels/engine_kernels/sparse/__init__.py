@@ -1,0 +1,1 @@
+"""Sparse attention: index keys, scoring, top-k, and attention over the listed slots."""
