@@ -31,7 +31,7 @@ def report_prompt(model: Model, hidden_states: Tensor, wanted: PromptLogprobs, s
     targets = upload(wanted.targets, hidden_states.device)
     parts = []
     for rows, tokens in zip(hidden_states.split(len(scratch)), targets.split(len(scratch)), strict=True):
-        logits = model.head.logits(rows.clone(), scratch[: len(rows)])  # a slice may lose the alignment
+        logits = model.logits(rows.clone(), scratch[: len(rows)])  # a slice may lose the alignment
         parts.append(report(logits.log_softmax(-1), tokens, wanted.num_logprobs))
     return [torch.cat(field) for field in zip(*parts, strict=True)]
 

@@ -104,7 +104,8 @@ class ModelRunner:
         # Graphs need their input from the stage before, and their output, at fixed addresses.
         self._received = self._hidden_buffer(0 if plan.parallel.first_stage else plan.token_budget, for_head=False)
         most_tokens = max(plan.max_logits, min(plan.token_budget, MAX_PREFILL_TOKENS))
-        self._hidden_states = self._hidden_buffer(most_tokens, for_head=plan.parallel.last_stage)
+        for_head = plan.parallel.last_stage and not plan.model.returns_streams
+        self._hidden_states = self._hidden_buffer(most_tokens, for_head=for_head)
         self._unfinished: deque[torch.cuda.Event] = deque(maxlen=2)
         self._stateful: list[Any] = [layer for layer in plan.layers if layer.cache_group == STATE]
         for layer in self._stateful:
@@ -235,7 +236,7 @@ class ModelRunner:
 
     def _logits_and_draw(self, hidden_states: Tensor, inputs: Inputs) -> None:
         logits = self.logits[: len(hidden_states)]
-        self.plan.model.head.logits(hidden_states, logits)
+        self.plan.model.logits(hidden_states, logits)
         if self.sampler.in_graphs:
             self.sampler.draw(logits, inputs)
 
@@ -254,7 +255,7 @@ class ModelRunner:
         else:
             sampled = model.run_for_tokens(hidden_states, batch, inputs.buffers["logits_indices"])
         if num_logits:
-            model.head.logits(sampled, self.logits[:num_logits])
+            model.logits(sampled, self.logits[:num_logits])
         return hidden_states, prompt_logprobs
 
     def _embed(self, inputs: Inputs) -> tuple[Tensor, Batch]:

@@ -28,6 +28,8 @@ class Model(ABC):
     """Its multi-token-prediction layer, if it has one and the context wants it."""
     streams: int = 1
     """How many residual streams a token has. They all cross to the next pipeline stage, side by side in one row."""
+    returns_streams: bool = False
+    """Whether the last stage returns the streams too, for a drafter. `logits` must then read them out."""
     splits_images: bool = True
     """Whether a prefill chunk may end inside a picture. Not if a picture's tokens attend to each other both ways."""
     reads_image_features: bool = False
@@ -50,6 +52,10 @@ class Model(ABC):
         """Runs its blocks, and returns what goes to the next stage or to the head."""
         result = self(residual, batch)
         return residual if result is None or self.streams == 1 else result
+
+    def logits(self, hidden_states: Tensor, out: Tensor) -> Tensor:
+        """Fills `out` with the logits for some rows of the last stage's result."""
+        return self.head.logits(hidden_states, out)
 
     def run_for_tokens(self, stream: Tensor, batch: Batch, wanted: Tensor) -> Tensor:
         """Runs its blocks on the residual `stream`, and returns the rows at the indices `wanted`, which may be none.

@@ -13,12 +13,21 @@ from engine.spec.drafter import Drafter, DrafterSetup, DraftMethod, DraftPass, O
 
 class MtpMethod(DraftMethod):
     name = "mtp"
-    aliases = ("deepseek_mtp", "qwen3_next_mtp", "qwen3_5_mtp", "glm4_moe_mtp", "glm4_moe_lite_mtp")
+    aliases = (
+        "deepseek_mtp",
+        "qwen3_next_mtp",
+        "qwen3_5_mtp",
+        "glm4_moe_mtp",
+        "glm4_moe_lite_mtp",
+        "qwen4_exp_mtp",
+        "glm5_next_mtp",
+    )
     default_num_speculative_tokens = 1
     needs_predictor = True
 
     def build(self, setup: DrafterSetup) -> Drafter:
-        return Mtp(setup.model.predictor, setup.model.embedding.hidden_size)
+        model = setup.model
+        return Mtp(model.predictor, model.embedding.hidden_size * (model.streams if model.returns_streams else 1))
 
 
 class Mtp(Drafter):
