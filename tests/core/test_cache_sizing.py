@@ -7,7 +7,8 @@ import pytest
 from engine.config.options import parse_options
 from engine.spec.cache_group import FULL, STATE, CacheGroup
 from engine.utils.errors import EngineError
-from engine.worker.memory import RankMemory, divide, fit_max_length, free_on_apu
+from engine.worker.cache_sizes import RankMemory, divide, fit_max_length
+from engine.worker.memory import free_on_apu
 
 WINDOW = CacheGroup("window", 64)  # 5 blocks of 16
 STRIDED = CacheGroup("full", stride=128)  # a block for 8 of the others

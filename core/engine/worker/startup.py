@@ -25,7 +25,7 @@ from engine.scheduler.speculation import SpeculationPolicy, estimate_costs
 from engine.spec.cache_group import CacheGroup
 from engine.utils.console import log
 from engine.utils.errors import EngineError
-from engine.worker import capture, graphs, memory, warmup
+from engine.worker import cache_sizes, capture, graphs, memory, warmup
 from engine.worker.buckets import Buckets
 from engine.worker.channel import WorkerChannel
 from engine.worker.distributed.process_group import ProcessGroup, init_process_group
@@ -81,12 +81,12 @@ def start(options: Options, rank_info: RankInfo | None = None, channel: WorkerCh
         with channel.time_limit("the warm-up", _SECONDS_TO_WARM_UP):
             warmup.warm_up(runner, abilities.variants)
     ranks = memory.measure_ranks(plan, options, channel.all_gather_object)
-    if plan.vision and not memory.tower_fits_cache(ranks, plan, options):
+    if plan.vision and not cache_sizes.tower_fits_cache(ranks, plan, options):
         _serve_only_text(plan, memory.TOWER_TOO_LARGE)
         runner.encoder = None
         gc.collect()
-        ranks = memory.without_tower(ranks)
-    blocks, max_length = memory.size_cache(plan, options, ranks)
+        ranks = cache_sizes.without_tower(ranks)
+    blocks, max_length = cache_sizes.size_cache(plan, options, ranks)
     torch.cuda.empty_cache()
     runner.allocate(blocks)
     if abilities.graphs:

@@ -17,8 +17,8 @@ from engine.platform.registry import Registry
 from engine.spec.kernel import Spec
 from engine.spec.target import Build
 from engine.utils.errors import EngineError
+from engine.worker.cache_sizes import fit_max_length
 from engine.worker.loading import tower_problem
-from engine.worker.memory import fit_max_length
 
 
 @dataclass

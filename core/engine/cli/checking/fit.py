@@ -15,7 +15,7 @@ from engine.spec.cache_group import STATE
 from engine.spec.kernel import Spec
 from engine.utils.console import size
 from engine.utils.errors import EngineError
-from engine.worker import image_encoder, memory
+from engine.worker import cache_sizes, image_encoder, memory
 
 _LIVE_LOGITS = 8  # copies of the logits, with penalties and logprobs
 _HIGHEST_UTILIZATION = 0.95
@@ -49,7 +49,7 @@ class Room(NamedTuple):
 class CacheEstimate(NamedTuple):
     """The KV cache that start-up would allocate."""
 
-    blocks: memory.Blocks
+    blocks: cache_sizes.Blocks
     tokens: int
     nbytes: int
     """On the rank with the most weights."""
@@ -83,33 +83,33 @@ def estimate_cache(plans: Sequence[Plan], options: Options) -> CacheEstimate:
     """Sizes the cache as start-up does, and raises the error that start-up would if the model does not fit."""
     blocks = _divide(plans, options)
     fullest = max(plans, key=lambda plan: plan.weight_bytes)
-    nbytes = memory.RankMemory(0, fullest.block_bytes).bytes_of(blocks)
-    return CacheEstimate(blocks, memory.count_tokens(blocks, fullest), nbytes)
+    nbytes = cache_sizes.RankMemory(0, fullest.block_bytes).bytes_of(blocks)
+    return CacheEstimate(blocks, cache_sizes.count_tokens(blocks, fullest), nbytes)
 
 
-def _divide(plans: Sequence[Plan], options: Options) -> memory.Blocks:
+def _divide(plans: Sequence[Plan], options: Options) -> cache_sizes.Blocks:
     ranks = []
     for plan in plans:
         room = estimate_room(plan, options)
-        rank = memory.RankMemory(room.spare, plan.block_bytes)
+        rank = cache_sizes.RankMemory(room.spare, plan.block_bytes)
         if room.spare < rank.bytes_of(dict.fromkeys(rank.block_bytes, 1)):
             raise EngineError(
                 f"{size(room.weights)} of weights and {size(room.states + room.working)} of working memory leave no "
                 f"room for a KV cache in the {size(_allowed(plan, options))} to be used."
             )
         ranks.append(rank)
-    return memory.divide(ranks, plans[0], options)
+    return cache_sizes.divide(ranks, plans[0], options)
 
 
 def with_tower_if_it_fits(setup: Setup, registry: Registry) -> Setup:
     """Gives up the vision tower where start-up would."""
     plans = _fullest_ranks(setup, registry)
     ranks = [
-        memory.RankMemory(estimate_room(plan, setup.options).spare, plan.block_bytes, memory.vision_bytes(plan))
+        cache_sizes.RankMemory(estimate_room(plan, setup.options).spare, plan.block_bytes, memory.vision_bytes(plan))
         for plan in plans
     ]
     has_room = all(rank.room > 0 for rank in ranks)
-    if not plans[0].vision or (has_room and memory.tower_fits_cache(ranks, plans[0], setup.options)):
+    if not plans[0].vision or (has_room and cache_sizes.tower_fits_cache(ranks, plans[0], setup.options)):
         return setup
     return setup.without_images(memory.TOWER_TOO_LARGE)
 
@@ -181,7 +181,7 @@ def _max_length(setup: Setup, registry: Registry) -> int:
     try:
         resolve_hosts(options)
         plans = _fullest_ranks(setup, registry)
-        return memory.longest_request(_divide(plans, options), plans[0])
+        return cache_sizes.longest_request(_divide(plans, options), plans[0])
     except EngineError:
         return 0
 
