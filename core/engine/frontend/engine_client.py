@@ -5,7 +5,7 @@ import itertools
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from msgspec.structs import replace
 
@@ -17,8 +17,9 @@ from engine.frontend.supervisor import Supervisor
 from engine.scheduler.request import Request, Update
 from engine.scheduler.stats import Stats
 from engine.utils.console import log
-from engine.utils.errors import EngineError
+from engine.utils.errors import EngineError, RequestError
 from engine.utils.process import Channel, Child, listen
+from engine.worker.calls import AnyCall, Done
 from engine.worker.distributed.store import StoreAddress, serve_store
 from engine.worker.messages import Abort, Capturing, FromWorker, Ready, Start, Submit, ToWorker, Updates
 from engine.worker.structured.rules import TokenRules
@@ -54,6 +55,9 @@ class EngineClient:
         """By replica, as of the last `receive`."""
         self._failure: str | None = None
         self._launches = itertools.count()
+        self._call_ids = itertools.count()
+        self._calls: dict[int, tuple[Future[None], list[str | None]]] = {}
+        """Those that some replica has yet to answer, with the answers so far."""
         self._hosts = OtherHosts(options) if options.nnodes > 1 else None
         self._store_address = self._hosts.store_address if self._hosts else None
         listener = None
@@ -100,6 +104,8 @@ class EngineClient:
 
     def close(self) -> None:
         self._failure = self._failure or "The engine was closed."
+        while self._calls:
+            self._calls.popitem()[1][0].set_exception(EngineError(self._failure))
         if self._stop_hosts:
             self._stop_hosts()
         _close_channels(self._channels)
@@ -160,6 +166,32 @@ class EngineClient:
         for replica, batch in by_replica.items():
             self._send(replica * self._size, Abort(batch))
 
+    def call(self, call: AnyCall) -> Future[None]:
+        """Sends a call to every replica. `receive` resolves the future, with a RequestError if it was refused."""
+        if self._failure:
+            raise EngineError(self._failure)
+        future: Future[None] = Future()
+        future.set_running_or_notify_cancel()  # it cannot be taken back
+        call = replace(call, id=next(self._call_ids))
+        self._calls[call.id] = future, []
+        for leader in range(0, len(self._channels), self._size):
+            self._send(leader, call)
+        return future
+
+    def _note_answer(self, done: Done) -> None:
+        future, errors = self._calls[done.id]
+        errors.append(done.error)
+        if len(errors) < self._options.data_parallel_size:
+            return
+        error = next(filter(None, errors), None)
+        if error and None in errors:
+            raise EngineError(f"Only some replicas could carry out a change, so they now differ. {error}")
+        del self._calls[done.id]
+        if error:
+            future.set_exception(RequestError(error))
+        else:
+            future.set_result(None)
+
     def receive(self, *, wait: bool) -> list[Update]:
         """New tokens, possibly none. Raises EngineError once a rank has failed."""
         with self._fatal():
@@ -169,6 +201,9 @@ class EngineClient:
             if isinstance(message, Updates):
                 updates += message.updates
                 self.stats[rank // self._size] = message.stats
+            elif isinstance(message, Done):
+                with self._fatal():
+                    self._note_answer(message)
         for update in updates:
             if update.finish_reason:
                 self._router.release(update.id)

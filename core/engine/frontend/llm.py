@@ -23,6 +23,7 @@ from engine.frontend.reply import Reply
 from engine.frontend.tokenizer.escaping import unescaped
 from engine.utils.console import progress
 from engine.utils.errors import RequestError
+from engine.worker.calls import AnyCall, ResetPrefixCache
 
 Prompt = str | Mapping[str, Any]
 Conversation = Sequence[dict[str, Any]]
@@ -118,6 +119,18 @@ class LLM:
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer."""
         return self._frontend.tokenizer.original
+
+    def reset_prefix_cache(self) -> bool:
+        """Forgets every cached prefix. It always succeeds, and returns True as vLLM's does then."""
+        self._call(ResetPrefixCache())
+        return True
+
+    def _call(self, call: AnyCall) -> None:
+        with self._lock:
+            future = self._frontend.engine.call(call)
+            while not future.done():
+                self._frontend.receive()
+        future.result()
 
     def close(self) -> None:
         """Ends the child processes and frees their memory. So do garbage collection and the end of the program."""

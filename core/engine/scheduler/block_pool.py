@@ -89,6 +89,12 @@ class BlockPool:
             self._block_of[block_hash] = block
             self._hash_of[block] = block_hash
 
+    def forget(self) -> None:
+        """Empties the prefix cache. Blocks that are in use stay so."""
+        self._uncached += [*self._cached, *self._low_priority]
+        for held in (self._cached, self._low_priority, self._block_of, self._hash_of):
+            held.clear()
+
     def demote(self, block: int | None) -> None:
         """Makes a free cached block one of the first to be evicted. Any other block is left as it is."""
         if block is not None and block in self._cached:

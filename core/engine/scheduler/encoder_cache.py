@@ -22,9 +22,12 @@ class EncoderCache:
         """Whether a prefill chunk may end inside a picture."""
         self._size = size
         self._step_features = step_features
-        self._free_slots = list(range(size, 0, -1))
-        self._slots: OrderedDict[_Key, list[int]] = OrderedDict()
+        self.forget()
         self.begin_step()
+
+    def forget(self) -> None:
+        self._free_slots = list(range(self._size, 0, -1))
+        self._slots: OrderedDict[_Key, list[int]] = OrderedDict()
 
     def begin_step(self) -> None:
         self._used: set[_Key] = set()

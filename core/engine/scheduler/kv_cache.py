@@ -83,6 +83,10 @@ class KVCache:
             hit = accepted
         return PrefixHit(hit, seen, limit)
 
+    def forget(self) -> None:
+        for manager in self.managers:
+            manager.pool.forget()
+
     def can_admit(self, sequence: Sequence, hit: PrefixHit) -> bool:
         return all(manager.can_admit(sequence, hit.length) for manager in self.managers)
 

@@ -134,6 +134,12 @@ class Scheduler:
             self._dequeue(sequence)
             self._enqueue(sequence)
 
+    def reset_prefix_cache(self) -> None:
+        """Forgets every cached block, state and picture. No step may be in flight."""
+        self.cache.forget()
+        if self._encoder_cache:
+            self._encoder_cache.forget()
+
     def schedule(self) -> Step | None:
         """The next step, or None if nothing can run until a step retires, or a request arrives or resumes."""
         step = Step(new_blocks=self._unsent_blocks)

@@ -32,8 +32,8 @@ def _work(frontend: Channel, channel: WorkerChannel, start: Start) -> None:
             quieten_collector()
             channel.send(rank.ready)
             if rank.process_group.leader:
-                loop.follow(rank.process_group.leader, channel, rank.runner)
-            loop.Leader(frontend, channel, rank.process_group.followers, rank.scheduler, rank.runner).run()
+                loop.follow(rank.process_group.leader, channel, rank)
+            loop.Leader(frontend, channel, rank).run()
     except torch.OutOfMemoryError:
         fixes = "Lower --gpu-memory-utilization or --max-num-batched-tokens, or stop other programs on it."
         raise EngineError(f"The GPU ran out of memory. {fixes}") from None

@@ -2,19 +2,22 @@
 
 import math
 import time
+from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import NoReturn
 
 from engine.scheduler.request import Update
-from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.step import Step
 from engine.utils.console import log
 from engine.utils.process import Channel
+from engine.worker.call_handlers import run_call
+from engine.worker.calls import Call
 from engine.worker.channel import WorkerChannel
 from engine.worker.messages import Abort, Submit, Updates, pack_step, unpack_step
 from engine.worker.model_runner import ModelRunner
 from engine.worker.overlap import OverlapLoop
+from engine.worker.startup import Rank
 from engine.worker.structured.guides import Guides
 from engine.worker.structured.rules import CompiledRules
 from engine.worker.structured.vocabulary import Vocabulary
@@ -31,17 +34,14 @@ def _step_limit(channel: WorkerChannel, runner: ModelRunner) -> AbstractContextM
 class Leader(OverlapLoop):
     """The first rank of a replica. It takes requests from the frontend, schedules, and sends each step to the rest."""
 
-    def __init__(
-        self,
-        frontend: Channel,
-        channel: WorkerChannel,
-        followers: list[Channel],
-        scheduler: Scheduler,
-        runner: ModelRunner,
-    ) -> None:
+    def __init__(self, frontend: Channel, channel: WorkerChannel, rank: Rank) -> None:
+        scheduler, runner, followers = rank.scheduler, rank.runner, rank.process_group.followers
         parallel = runner.plan.parallel
         super().__init__(scheduler, runner, depth=max(parallel.stages, 2))  # a step for each pipeline stage
+        self._rank = rank
         self._frontend = frontend
+        self._held: deque[Submit | Abort | Call] = deque()
+        """A call that waits for the requests before it, and the messages that came after it."""
         self._channel = channel
         self._followers = followers
         self._guides = Guides(scheduler)
@@ -55,11 +55,37 @@ class Leader(OverlapLoop):
         """Serves until the frontend closes its channel, which raises EOFError."""
         scheduler = self._scheduler
         while True:
-            while self._frontend.poll() or (scheduler.idle and scheduler.stats == self._reported):
-                self._handle(self._frontend.receive())
+            while self._frontend.poll() or (scheduler.idle and scheduler.stats == self._reported and not self._held):
+                self._receive(self._frontend.receive())
+            self._run_held()
             updates = self.step()
             failures = self._guides.collect(_POLL_SECONDS if updates is None else 0)
             self._report((updates or []) + failures)
+
+    def _receive(self, message: Submit | Abort | Vocabulary | Call) -> None:
+        if isinstance(message, Call) or (self._held and not isinstance(message, Vocabulary)):
+            self._held.append(message)
+            if isinstance(message, Abort):  # it may be for a running request, or for one that is held
+                self._handle(message)
+        else:
+            self._handle(message)
+
+    def _run_held(self) -> None:
+        while self._held:
+            message = self._held[0]
+            if not isinstance(message, Call):
+                self._handle(message)
+            elif message.waits_for_requests and not self._scheduler.idle:
+                return
+            else:
+                self._call(message)
+            self._held.popleft()
+
+    def _call(self, call: Call) -> None:
+        while self._in_flight:
+            self._report(self._retire())
+        Channel.send_to_all(self._followers, call)
+        self._channel.send(run_call(call, self._rank, self._channel))
 
     def _handle(self, message: Submit | Abort | Vocabulary) -> None:
         if isinstance(message, Submit):
@@ -116,18 +142,23 @@ class Leader(OverlapLoop):
             log.warning("The KV cache is full; %d preempted so far. %s", stats.preemptions, advice)
 
 
-def follow(leader: Channel, channel: WorkerChannel, runner: ModelRunner) -> NoReturn:
-    """Runs each step that the leader sends.
+def follow(leader: Channel, channel: WorkerChannel, rank: Rank) -> NoReturn:
+    """Runs each step and each call that the leader sends.
 
     In a pipeline, the first rank of the last stage also takes the grammar masks and sends the tokens back. The others
     of its stage get their tokens from it.
     """
+    runner = rank.runner
     parallel = runner.plan.parallel
     reports = parallel.stages > 1 and parallel.last_stage and parallel.rank == 0
     sender = ThreadPoolExecutor(1)
     sending: Future[None] | None = None
     while True:
-        step = unpack_step(leader.receive())
+        message = leader.receive()
+        if isinstance(message, Call):
+            run_call(message, rank, channel)
+            continue
+        step = unpack_step(message)
         parallel.check_peers()
         with _step_limit(channel, runner):
             forward = runner.forward(step)

@@ -13,6 +13,7 @@ from engine.config.parallel import RankInfo
 from engine.scheduler.request import Request, Update
 from engine.scheduler.stats import Stats
 from engine.scheduler.step import Step
+from engine.worker.calls import AnyCall, Done
 from engine.worker.distributed.store import StoreAddress
 from engine.worker.structured.rules import TokenRules
 from engine.worker.structured.vocabulary import Vocabulary
@@ -145,5 +146,5 @@ class Updates(msgspec.Struct, tag=True):
     stats: Stats
 
 
-ToWorker = Start | Submit | Abort | Vocabulary
-FromWorker = Heartbeat | Capturing | Ready | Failed | Updates
+ToWorker = Start | Submit | Abort | Vocabulary | AnyCall
+FromWorker = Heartbeat | Capturing | Ready | Failed | Updates | Done

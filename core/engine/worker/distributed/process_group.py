@@ -11,6 +11,7 @@ from engine.planner.plan import Plan
 from engine.scheduler.step import Masks, Sampled, Step
 from engine.utils.errors import EngineError
 from engine.utils.process import Channel, listen, over_tcp
+from engine.worker.calls import AnyCall
 from engine.worker.channel import WorkerChannel
 from engine.worker.distributed import collectives
 
@@ -43,7 +44,8 @@ def init_process_group(plan: Plan, rank_info: RankInfo, channel: WorkerChannel) 
 
     with channel.time_limit("the rendezvous", channel.timeout or _RENDEZVOUS_SECONDS):
         if rank:
-            group.leader = Channel(over_tcp(socket.create_connection((host, ports[rank - 1]))), Step | Masks)
+            connection = socket.create_connection((host, ports[rank - 1]))
+            group.leader = Channel(over_tcp(connection), Step | Masks | AnyCall)
         for listener in listeners:
             with listener:
                 group.followers.append(Channel(over_tcp(listener.accept()[0]), Sampled))

@@ -1,0 +1,38 @@
+"""Runs a call on one rank, in two phases, so that either all ranks of a replica carry it out or none does."""
+
+from collections.abc import Callable
+from functools import singledispatch
+
+from engine.utils.errors import EngineError
+from engine.worker.calls import Call, Done, ResetPrefixCache
+from engine.worker.channel import WorkerChannel
+from engine.worker.startup import Rank
+
+Commit = Callable[[], None]
+
+
+def run_call(call: Call, rank: Rank, channel: WorkerChannel) -> Done:
+    commit = error = None
+    try:
+        commit = prepare(call, rank, channel)
+    except EngineError as refusal:
+        error = str(refusal)
+    error = next(filter(None, channel.all_gather_object(error)), None)
+    if commit and not error:
+        commit()
+        channel.all_gather_object(None)
+    return Done(call.id, error)
+
+
+@singledispatch
+def prepare(call: Call, rank: Rank, channel: WorkerChannel) -> Commit:
+    """Does whatever may fail, and changes nothing. An error in the function that it returns ends the engine.
+
+    Every rank has a scheduler, and only the leader's is in use.
+    """
+    raise NotImplementedError(type(call).__name__)
+
+
+@prepare.register
+def _(call: ResetPrefixCache, rank: Rank, channel: WorkerChannel) -> Commit:
+    return rank.scheduler.reset_prefix_cache

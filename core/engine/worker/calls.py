@@ -1,0 +1,28 @@
+"""Calls: messages that every rank runs between steps. They are plain data, and `call_handlers` runs them."""
+
+from typing import ClassVar
+
+import msgspec
+
+
+class Call(msgspec.Struct, tag=True, kw_only=True, frozen=True):
+    """The base of the calls. A replica runs them in order, with no step in flight, and answers each with `Done`."""
+
+    waits_for_requests: ClassVar[bool] = False
+    """Whether the requests that came before it finish first. Later ones then wait for it."""
+    id: int = 0
+
+
+class ResetPrefixCache(Call, frozen=True):
+    """Forgets every cached prefix and picture. Running requests keep their blocks."""
+
+
+class Done(msgspec.Struct, tag=True):
+    """A replica's answer to a call."""
+
+    id: int
+    error: str | None = None
+    """Why it was refused, in which case no rank has changed anything."""
+
+
+AnyCall = ResetPrefixCache
