@@ -161,7 +161,7 @@ def lead(tiny):
         frontend = SimpleNamespace(poll=lambda: bool(inbox), receive=lambda: inbox.pop(0))
         channel = SimpleNamespace(send=send, time_limit=lambda *_: nullcontext())
         with pytest.raises(IndexError, match="pop from empty list"):
-            Leader(frontend, channel, [], rank.scheduler, rank.runner).run()
+            Leader(frontend, channel, rank).run()
         stats = rank.scheduler.stats
         assert (stats.running, stats.waiting, stats.used_blocks) == (0, 0, 0)
         return tokens
