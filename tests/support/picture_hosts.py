@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from support.pictures import noise, saved
 
-PICTURE = noise()
+PICTURE = noise(60, 40)
 
 
 class Handler(BaseHTTPRequestHandler):
