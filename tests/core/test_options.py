@@ -98,6 +98,25 @@ def test_flags_that_spell_another_setting(monkeypatch, tiny):
     assert (config["rope_scaling"]["factor"], config["rope_parameters"]["rope_theta"]) == (4, 5)
 
 
+@pytest.mark.parametrize(
+    ("flags", "max_images", "noted"),
+    [
+        ("", 999, ""),
+        ("--language-model-only --limit-mm-per-prompt.image 3", 0, ""),
+        ("""--limit-mm-per-prompt '{"image": 4, "video": 0}'""", 4, ""),
+        ("--limit-mm-per-prompt image=2,video=1", 2, "no effect on video"),
+        ("--limit-mm-per-prompt.video 0 --allowed-local-media-path '' --mm-processor-cache-gb 0", 999, ""),
+        ("--limit-mm-per-prompt.image.count 0", 0, ""),
+        ("""--limit-mm-per-prompt '{"image": {"count": 2, "width": 512, "height": 512}}'""", 2, "width, height"),
+        ("""--media-io-kwargs '{"video": {"num_frames": -1}}'""", 999, "no effect on video"),
+        ("--mm-processor-cache-type shm --allowed-media-domains a.example b.example", 999, "resized on the host"),
+    ],
+)
+def test_flags_about_pictures(lines, flags, max_images, noted):
+    assert read(f"serve m {flags}")[0].max_images == max_images
+    assert [noted in line for line in lines.messages] == [True] * bool(noted)
+
+
 def test_python_takes_the_same(lines):
     given = {"model": "m", "trust_remote_code": True, "tool_call_parser": "mistral", "seed": None}
     assert parse_options(given | {"disable_log_stats": True}).tool_call_parser == "mistral"
@@ -118,6 +137,8 @@ def test_python_takes_the_same(lines):
         ("--ssl-keyfile key.pem", "needs --ssl-certfile"),
         ("--api-key ''", "--api-key is empty"),
         ("--kv-cache-dtype bfloat16 --dtype half", "needs --dtype bfloat16"),
+        ("--limit-mm-per-prompt.image -1", "-1 is not a count of images"),
+        ("--media-io-kwargs.image.rgba_background_color black", "write a color"),
         ("--port 70000", "port=70000"),
         ("--model other", "Two models"),
     ],

@@ -46,6 +46,9 @@ class Unchanged(ImageProcessor):
     def largest(self):
         return ProcessedImage(np.zeros((1024, 1024, 3), np.uint8), (1024,))
 
+    def smallest(self):
+        return ProcessedImage(np.zeros((1, 1, 3), np.uint8), (1,))
+
 
 def make_reader(**options):
     return PictureReader(parse_options({"model": "model", **options}), lambda _: Unchanged(), max_features=1024)

@@ -129,7 +129,7 @@ def test_prompt_logprobs_and_echo(server, seeing, model):
     messages = [*asking(part(ONE)), {"role": "assistant", "content": "It is"}]
     answer = chat(server, messages, prompt_logprobs=0, echo=True, continue_final_message=True)
     assert answer.choices[0].message.content.startswith("It is")
-    table = oracle.logprobs(expected, ids[:1], ids[1:])
+    table = oracle.logprobs(expected, ids[:1], ids[1:]).tolist()
     reported = [step[str(token)]["logprob"] for step, token in zip(answer.prompt_logprobs[1:], ids[1:], strict=True)]
     assert reported == pytest.approx([row[token] for row, token in zip(table, ids[1:], strict=True)], abs=2e-4)
 

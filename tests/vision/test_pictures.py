@@ -181,7 +181,8 @@ def test_the_cache_spares_repeats_and_is_bounded():
     assert calls == [1, 2, 2, 3, 3, 4]
     other = reader.resizer({"max_pixels": 1})
     reader.read(second, other)
-    assert other.processor.calls == 1
+    reader.read(second, other, cache_salt="a")
+    assert other.processor.calls == 2
 
 
 def test_a_key_names_the_pixels_and_their_shape():

@@ -23,6 +23,8 @@ def image_limit(limits: Mapping[str, Any]) -> int:
     count = limits.get("image", _DEFAULT_MAX_IMAGES)
     if isinstance(count, dict):
         count = count.get("count", _DEFAULT_MAX_IMAGES)
+    if isinstance(count, str) and count.isdecimal():  # quoted in YAML
+        count = int(count)
     if type(count) is not int or count < 0:
         raise EngineError(f'--limit-mm-per-prompt: {count!r} is not a count of images. Write it as in {{"image": 4}}.')
     return count

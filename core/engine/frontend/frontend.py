@@ -122,7 +122,9 @@ class Frontend:
             raise RequestError(f"The prompt has far more than {self.max_tokenized} tokens. Shorten it.", "prompt")
         return self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
 
-    def pictures(self, found: Sequence[Picture], processor_kwargs: Mapping[str, Any] | None) -> PromptPictures | None:
+    def pictures(
+        self, found: Sequence[Picture], processor_kwargs: Mapping[str, Any] | None, cache_salt: str | None = None
+    ) -> PromptPictures | None:
         """Checks that a prompt may have these pictures. None of them is read yet."""
         if not found:
             return None
@@ -136,7 +138,7 @@ class Frontend:
                 "--limit-mm-per-prompt.",
                 field,
             )
-        return PromptPictures(self._reader, lambda: self.tokenizer, found, processor_kwargs)
+        return PromptPictures(self._reader, lambda: self.tokenizer, found, processor_kwargs, cache_salt)
 
     def ends_in_reasoning(self, tokens: Sequence[int]) -> bool:
         """Whether a prompt that came without messages has just opened the reasoning."""

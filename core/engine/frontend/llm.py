@@ -147,7 +147,7 @@ class LLM:
         if isinstance(given, Mapping) and given.keys() <= _PROMPT_KEYS:
             text, tokens, salt = given.get("prompt"), given.get("prompt_token_ids"), given.get("cache_salt")
             found = pictures_in_data(given.get("multi_modal_data"))
-            pictures = self._frontend.pictures(found, given.get("mm_processor_kwargs") or processor_kwargs)
+            pictures = self._frontend.pictures(found, given.get("mm_processor_kwargs") or processor_kwargs, salt)
             if tokens is not None and hasattr(tokens, "__len__"):
                 if pictures:
                     tokens = pictures.surround_tokens(self._frontend.checked(tokens, "prompt"))

@@ -70,8 +70,11 @@ class Serving:
             raise HTTPException(404, f"The model `{model}` does not exist. This server has: {served}.")
 
     async def render(self, turn: ChatTurn, body: RequestBody) -> ChatPrompt:
+        cache_salt = body.cache_salt if isinstance(body, GenerationRequest) else None
+
         def render_turn() -> ChatPrompt:
-            pictures = self.frontend.pictures(pictures_in(turn.conversation.messages), body.mm_processor_kwargs)
+            found = pictures_in(turn.conversation.messages)
+            pictures = self.frontend.pictures(found, body.mm_processor_kwargs, cache_salt)
             return turn.render(self.frontend.chat, pictures)
 
         return await self.in_thread(render_turn)

@@ -1,7 +1,10 @@
 """Makes the frontend's own image processor, as the ranks made theirs."""
 
+import contextlib
 import functools
 from typing import Any
+
+import PIL.Image
 
 from engine.config.options import Options
 from engine.frontend.media.reader import PictureReader
@@ -22,4 +25,9 @@ def load_reader(options: Options, source: Source, config: dict[str, Any], max_fe
             f"{architecture.name} has a vision tower on the ranks, and none here. Install the same plugins."
         )
     factory = functools.partial(architecture.vision.processor, settings, read_processor_settings(source))
-    return PictureReader(options, factory, max_features)
+    reader = PictureReader(options, factory, max_features)
+    # Otherwise the first picture would import Pillow's readers and transformers' processor, beside live streams.
+    PIL.Image.init()
+    with contextlib.suppress(ValueError):
+        reader.default.processor(PIL.Image.new("RGB", (64, 64)))
+    return reader

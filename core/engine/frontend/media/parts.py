@@ -1,5 +1,6 @@
 """A picture as a request gives it, before anything is read."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -28,7 +29,7 @@ class Picture:
 
     @property
     def is_remote(self) -> bool:
-        return isinstance(self.source, str) and self.source[:64].lstrip().lower().startswith(("http:", "https:"))
+        return isinstance(self.source, str) and bool(re.match(r"\s*+https?:", self.source, re.IGNORECASE))
 
 
 def picture_in(part: Mapping[str, Any], field: str) -> Picture | None:

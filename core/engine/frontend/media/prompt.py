@@ -37,11 +37,13 @@ class PromptPictures:
         tokenizer: Callable[[], Tokenizer],
         pictures: Sequence[Picture],
         processor_kwargs: Mapping[str, Any] | None,
+        cache_salt: str | None,
     ) -> None:
         """`tokenizer` raises RequestError if there is none. Some models need none for a prompt of token ids."""
         self.pictures = pictures
         self.resizer = reader.resizer(processor_kwargs)
         self._reader = reader
+        self._cache_salt = cache_salt
         self._tokenizer = tokenizer
         self._processor = self.resizer.processor
         self._field = pictures[0].field
@@ -84,7 +86,7 @@ class PromptPictures:
     def read(self, index: int) -> Image:
         """Slow, and thread-safe."""
         try:
-            return self._reader.read(self.pictures[index].source, self.resizer)
+            return self._reader.read(self.pictures[index].source, self.resizer, self._cache_salt)
         except PictureError as error:
             raise RequestError(f"Picture {index + 1} of {len(self.pictures)} {error}.", self._field) from None
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ class Resizer:
     """An image processor with one choice of `mm_processor_kwargs`."""
 
     def __init__(self, factory: ProcessorFactory, kwargs: Mapping[str, Any]) -> None:
-        self.key = json.dumps(kwargs, sort_keys=True)
+        self.key = hashlib.sha256(json.dumps(kwargs, sort_keys=True).encode()).digest()
         self.processor = factory(kwargs)
         largest = self.processor.largest()
         self.max_features = self.processor.num_features(largest.grid)
@@ -68,33 +68,35 @@ class PictureReader:
             )
         return resizer
 
-    def read(self, source: Any, resizer: Resizer) -> Image:
+    def read(self, source: Any, resizer: Resizer, cache_salt: str | None = None) -> Image:
         """Raises PictureError."""
-        if isinstance(source, str):
-            source = source.strip()
-            if is_data_url(source):  # a hit then decodes no base64
-                digest = hashlib.sha256(source.encode(errors="replace")).digest()
-                return self._cached(("url", digest), resizer, lambda: self._decode(self._urls.read(source)))
-            source = self._urls.read(source)
-        if isinstance(source, bytes | bytearray):
-            data = bytes(source)
-            return self._cached(("file", hashlib.sha256(data).digest()), resizer, lambda: self._decode(data))
-        image = decode_object(source, self._background)
-        return self._cached((image.size, hashlib.sha256(image.tobytes()).digest()), resizer, lambda: image)
-
-    def _decode(self, data: bytes) -> PIL.Image.Image:
-        if len(data) > MAX_BYTES:
-            raise PictureError(f"has more than the {MAX_BYTES} bytes that are allowed. Make it smaller")
-        return decode_file(data, self._background)
-
-    def _cached(self, content: tuple[Any, bytes], resizer: Resizer, decode: Callable[[], PIL.Image.Image]) -> Image:
-        key = (content, resizer.key)
+        digest, decode = self._open(source)
+        key = (digest, resizer.key, cache_salt and hashlib.sha256(ascii(cache_salt).encode()).digest())
         if known := self._cache.get(key):
             return known
         with self._decoding:
             image = _as_image(self._resize(decode(), resizer.processor))
         self._cache.put(key, image)
         return image
+
+    def _open(self, source: Any) -> tuple[Hashable, Callable[[], PIL.Image.Image]]:
+        """What names a picture's content, and a function that decodes it."""
+        if isinstance(source, str):
+            url = source.strip()
+            if is_data_url(url):  # a hit then decodes no base64
+                digest = hashlib.sha256(url.encode(errors="replace")).digest()
+                return ("url", digest), lambda: self._decode(self._urls.read(url))
+            source = self._urls.read(url)
+        if isinstance(source, bytes | bytearray):
+            data = bytes(source)
+            return ("file", hashlib.sha256(data).digest()), lambda: self._decode(data)
+        image = decode_object(source, self._background)
+        return (image.size, hashlib.sha256(image.tobytes()).digest()), lambda: image
+
+    def _decode(self, data: bytes) -> PIL.Image.Image:
+        if len(data) > MAX_BYTES:
+            raise PictureError(f"has more than the {MAX_BYTES} bytes that are allowed. Make it smaller")
+        return decode_file(data, self._background)
 
     def _resize(self, picture: PIL.Image.Image, processor: ImageProcessor) -> ProcessedImage:
         size = f"{picture.width} × {picture.height} pixels"
