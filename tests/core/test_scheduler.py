@@ -50,6 +50,7 @@ def test_any_traffic_gives_each_request_what_it_gets_alone(seed, kinds, snapshot
         stages=seed % 3 + 1,
         snapshots=snapshots,
         drafts=drafts,
+        host=(generator.choice([1, 7, 300]), generator.choice([1, 4])) if seed % 5 < 3 else None,
     )
     stems = [generator.choices(range(9), k=32) for _ in range(3)]
     requests, aborted = [], set()

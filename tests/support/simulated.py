@@ -7,6 +7,7 @@ to its token, so reading a block that was reused, or never written, cannot go un
 import zlib
 from collections import Counter
 
+from engine.scheduler.host_tier import HostSize
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.speculation import SpeculationPolicy
 from engine.scheduler.step import Sampled
@@ -43,7 +44,10 @@ def _proposer(tokens):
 
 
 class Simulation:
-    """`blocks` is the size of a full group, or a dict of paged groups. An odd number of `drafts` looks ahead."""
+    """`blocks` is the size of a full group, or a dict of paged groups. An odd number of `drafts` looks ahead.
+
+    `host` is the host tier of each group, as its slots and the blocks that a step can prefetch.
+    """
 
     def __init__(
         self,
@@ -57,6 +61,7 @@ class Simulation:
         snapshots=0,
         drafts=0,
         encoder_cache=None,
+        host=None,
     ):
         paged = blocks if isinstance(blocks, dict) else {FULL: blocks}
         self.groups, self.block_size, self.token_budget = sorted(paged), block_size, token_budget
@@ -72,11 +77,14 @@ class Simulation:
             stages=stages,
             speculation=SpeculationPolicy(self.drafts, costs, _proposer, self.lookahead) if self.drafts else None,
             encoder_cache=encoder_cache,
+            host_sizes=host and prefix_caching and dict.fromkeys([*paged, STATE], HostSize(host[0], 1, host[1])),
         )
         self.recurrent, self.max_in_flight = snapshots > 0, max(stages, 2)
         # The device.
         self.entries, self.tables, self.states, self.texts, self.accepted = {}, {}, {}, {}, {}
+        self.host, self.arriving = {}, []
         # What the tests look at.
+        self.prefetching_steps = 0
         self.outputs, self.cached, self.prompt_logprobs, self.computed, self.steps = {}, {}, {}, 0, 0
         self.in_flight, self.paused = [], set()
 
@@ -88,6 +96,7 @@ class Simulation:
             if self.scheduler.idle:
                 break
             self.tick()
+        assert self.scheduler.schedule() is None
         assert all(manager.pool.num_free == manager.pool.size for manager in self.scheduler.cache.managers)
         stats = self.scheduler.stats
         assert (stats.running, stats.waiting, stats.used_blocks) == (0, 0, 0)
@@ -126,6 +135,11 @@ class Simulation:
         assert sum(row.length for row in step.rows) <= self.token_budget
         self.steps += 1
         self.computed += sum(row.length for row in step.rows)
+        for transfer in (*self.arriving, *step.transfers):
+            self._transfer(transfer)
+        # As late as the device may: a wrong use of their blocks or slots in between then shows.
+        self.arriving = step.prefetches
+        self.prefetching_steps += bool(step.prefetches)
         for admission in step.admissions:
             self._admit(admission)
         for req_index, group, first, block_ids in step.new_blocks:
@@ -160,6 +174,16 @@ class Simulation:
             assert start <= position <= len(text) - len(targets)
             prompt_logprobs.append([[*text[:end], target] for end, target in enumerate(targets, position + 1)])
         return step, Sampled(tokens, {}, prompt_logprobs, accepted), *self._attend(spans, bool(step.drafts))
+
+    def _transfer(self, transfer):
+        to_host, group, blocks, slots = transfer
+        for block, slot in zip(blocks, slots, strict=True):
+            memory = self.states if group < 0 else self.entries
+            keys = [block] if group < 0 else [((group, block), offset) for offset in range(self.block_size)]
+            if to_host:
+                self.host[group, slot] = list(map(memory.get, keys))
+            else:
+                memory.update(zip(keys, self.host[group, slot], strict=True))
 
     def _admit(self, admission):
         req_index = admission.req_index

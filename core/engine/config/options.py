@@ -75,6 +75,10 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         None
     )
     enable_prefix_caching: Annotated[bool, _help("Reuse the cache of prompts that start alike.")] = True
+    kv_offloading_size: Annotated[
+        Annotated[float, Meta(ge=0, le=2**20)],
+        _help("GiB of host memory for evicted prefixes, for each replica: its ranks divide it."),
+    ] = 0
     speculative_config: Annotated[
         dict[str, Any], _help('Speculative decoding, as JSON such as {"method": "ngram", "num_speculative_tokens": 3}.')
     ] = {}
@@ -146,6 +150,10 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     def max_images(self) -> int:
         """The most pictures in a request. With 0, no vision tower is loaded."""
         return 0 if self.language_model_only else image_limit(self.limit_mm_per_prompt)
+
+    @property
+    def kv_offloading_bytes(self) -> int:
+        return int(self.kv_offloading_size * 2**30) if self.enable_prefix_caching else 0
 
     @property
     def speculation(self) -> Speculation | None:
@@ -266,6 +274,8 @@ def parse_options(values: dict[str, Any]) -> Options:
         raise EngineError("kv_cache_memory_bytes and num_gpu_blocks_override both size the cache. Give one.")
     if options.skip_tokenizer_init and options.tokenizer:
         raise EngineError("tokenizer names a tokenizer, and skip_tokenizer_init asks for none. Give one.")
+    if options.kv_offloading_size and not options.enable_prefix_caching:
+        note("kv_offloading_size", "only cached prefixes are offloaded, and prefix caching is off")
     if options.speculation:
         note_unused(options.speculative_config)
     check_media_options(options.limit_mm_per_prompt, options.media_io_kwargs)

@@ -61,6 +61,8 @@ class Plan:
     speculation: PlannedDrafter | None = None
     graph_fault: str | None = None
     """What start-up has found wrong with graphs on this machine."""
+    offloads: bool = False
+    """Whether the prefix cache has a host tier."""
     vision: PlannedVision | None = None
     why_no_images: str | None = NO_TOWER
     """None if it has `vision`."""
@@ -339,6 +341,7 @@ def make_plan(
         enforce_eager=options.enforce_eager,
         notes=notes,
         speculation=speculation,
+        offloads=options.kv_offloading_bytes > 0,
         vision=vision,
         why_no_images=why_no_images,
     )

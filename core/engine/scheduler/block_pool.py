@@ -3,6 +3,7 @@
 import hashlib
 from array import array
 from collections import OrderedDict
+from collections.abc import Callable, Iterator
 
 from engine.scheduler.image import images_between
 from engine.scheduler.sequence import Sequence
@@ -53,6 +54,8 @@ class BlockPool:
         self._cached: OrderedDict[int, None] = OrderedDict()
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        self.before_eviction: Callable[[], None] | None = None
+        """Called while the first of `next_evicted` is about to be."""
 
     @property
     def num_free(self) -> int:
@@ -78,7 +81,13 @@ class BlockPool:
             self._ref_counts[block] = 1
         return blocks
 
+    def next_evicted(self) -> Iterator[tuple[int, bytes]]:
+        """The free cached blocks that were not demoted, with their hashes, least recently used first."""
+        return ((block, self._hash_of[block]) for block in self._cached)
+
     def _evict(self) -> int:
+        if self.before_eviction and not self._low_priority:
+            self.before_eviction()
         block, _ = (self._low_priority or self._cached).popitem(last=False)
         del self._block_of[self._hash_of.pop(block)]
         return block

@@ -1,14 +1,17 @@
 """The scheduler's view of the whole cache: the managers of all cache groups, behind one interface."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from engine.scheduler.block_pool import BlockHasher
+from engine.scheduler.host_tier import HostSize, HostTier
 from engine.scheduler.managers.base import CacheManager
 from engine.scheduler.managers.paged import FullManager, PagedManager, WindowManager
 from engine.scheduler.managers.state import StateManager
 from engine.scheduler.managers.strided import StridedManager
 from engine.scheduler.sequence import Sequence
+from engine.scheduler.stats import Stats
 from engine.scheduler.step import Step
 from engine.spec.cache_group import STATE, CacheGroup
 
@@ -30,9 +33,11 @@ class KVCache:
     def __init__(
         self, blocks: Mapping[CacheGroup, int], hasher: BlockHasher, *, max_num_seqs: int, prefix_caching: bool
     ) -> None:
+        self._hasher = hasher
+        self.host: HostTier | None = None
         self._block_size = hasher.block_size
         self._prefix_caching = prefix_caching
-        groups = sorted(group for group in blocks if group.paged)
+        self._groups = groups = sorted(group for group in blocks if group.paged)
         self.num_blocks = max(blocks[group] for group in groups)
         """The size of the largest pool."""
         self.frees_while_running = any(group.window for group in groups)
@@ -54,6 +59,11 @@ class KVCache:
         if STATE in blocks and prefix_caching:  # otherwise there are no snapshots to manage
             self.managers.append(StateManager(blocks[STATE] - max_num_seqs, hasher, first_slot=max_num_seqs))
 
+    def add_host_tier(self, sizes: Mapping[CacheGroup, HostSize], totals: Stats) -> None:
+        groups = [*enumerate(self._groups), (-1, STATE)]
+        parts = {index: (manager, sizes[group]) for manager, (index, group) in zip(self.managers, groups, strict=False)}
+        self.host = HostTier(parts, self._hasher, totals)
+
     @property
     def num_used_blocks(self) -> int:
         """The share of the fullest pool that is in use, as a part of `num_blocks`."""
@@ -68,22 +78,46 @@ class KVCache:
         """For each paged group."""
         return [manager.pool.num_free for manager in self._paged]
 
-    def longest_prefix(self, sequence: Sequence) -> PrefixHit:
+    def longest_prefix(self, sequence: Sequence, host: HostTier | None = None) -> PrefixHit:
+        """On the device, or with `host` in both tiers together."""
         if not self._prefix_caching:
             return PrefixHit(0, 0, 0)
+
+        def longest(manager: CacheManager, limit: int) -> int:
+            def has(index: int) -> bool:
+                block_hash = self._hasher.hash_of(sequence, index)
+                return manager.pool.lookup(block_hash) is not None or bool(host and host.has(manager, block_hash))
+
+            return manager.longest_prefix(limit, has)
+
         # The cache holds no logits, so the last token is always computed, and so are those that need logprobs.
         limit = (sequence.length - 1 - sequence.num_unscored_tokens) // self._block_size
-        seen = self.managers[0].longest_prefix(sequence, limit)
+        seen = longest(self.managers[0], limit)
         # A window or a state that accepts a hit may not accept a shorter one, so go round until all agree.
         hit, agreed, turn = seen, 1, 0
         while agreed < len(self.managers):
             turn = (turn + 1) % len(self.managers)
-            accepted = self.managers[turn].longest_prefix(sequence, hit)
+            accepted = longest(self.managers[turn], hit)
             agreed = agreed + 1 if accepted == hit else 1
             hit = accepted
         return PrefixHit(hit, seen, limit)
 
+    def restore(self, sequence: Sequence, hit: PrefixHit, *, beside_others: bool) -> PrefixHit | None:
+        """The hit once the host tier has lengthened it, if it can. None while its blocks are on their way."""
+        if not self.host:
+            return hit
+        longer = self.longest_prefix(sequence, self.host).length
+        if longer <= hit.length or not self.can_admit(sequence, hit):
+            return hit
+        if sequence.resident_prefix is None:
+            sequence.resident_prefix = hit.length
+        if not self.host.restore(sequence, longer, beside_others=beside_others):
+            return None
+        return self.longest_prefix(sequence)
+
     def forget(self) -> None:
+        if self.host:
+            self.host.forget()
         for manager in self.managers:
             manager.pool.forget()
 
@@ -93,6 +127,7 @@ class KVCache:
     def admit(self, sequence: Sequence, hit: PrefixHit, step: Step) -> None:
         sequence.num_computed_tokens = hit.length * self._block_size
         sequence.num_committed_blocks = hit.length
+        sequence.steps_to_restore = math.inf
         sequence.reuse_points = (hit.length, hit.seen, (sequence.length - 1) // self._block_size)
         for manager in self.managers:
             manager.admit(sequence, hit.length, step)

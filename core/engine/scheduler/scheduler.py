@@ -16,6 +16,7 @@ import msgspec
 from engine.scheduler.block_pool import BlockHasher
 from engine.scheduler.drafts import add_drafts
 from engine.scheduler.encoder_cache import EncoderCache
+from engine.scheduler.host_tier import HostSize
 from engine.scheduler.kv_cache import KVCache, PrefixHit
 from engine.scheduler.request import FinishReason, FirstToken, Request, Update
 from engine.scheduler.sequence import Sequence, Status
@@ -55,6 +56,7 @@ class Scheduler:
         stages: int = 1,
         speculation: SpeculationPolicy | None = None,
         encoder_cache: EncoderCache | None = None,
+        host_sizes: Mapping[CacheGroup, HostSize] | None = None,
     ) -> None:
         """`blocks` is the size of each cache group. The state group's slots after `max_num_seqs` hold snapshots."""
         self.blocks = blocks
@@ -79,6 +81,8 @@ class Scheduler:
         self._arrivals = itertools.count()
         self._refused: tuple[Sequence, list[int]] | None = None
         self._totals = Stats(blocks=self.cache.num_blocks, block_size=block_size)
+        if host_sizes:
+            self.cache.add_host_tier(host_sizes, self._totals)
 
     @property
     def idle(self) -> bool:
@@ -146,6 +150,8 @@ class Scheduler:
         budget = _Budget(self._token_budget)
         if self._encoder_cache:
             self._encoder_cache.begin_step()
+        if self.cache.host:
+            self.cache.host.begin_step()
         self._schedule_running(step, budget)
         self._schedule_waiting(step, budget)
         if budget.long_prefill:
@@ -158,6 +164,8 @@ class Scheduler:
         step.rows.sort(key=lambda row: row.length > 1)
         if self.policy:
             add_drafts(step, self.running, self.policy, self.cache)
+        if self.cache.host:
+            self.cache.host.step_scheduled(step)
         return step
 
     def _schedule_running(self, step: Step, budget: _Budget) -> None:
@@ -224,14 +232,16 @@ class Scheduler:
             sequence = self._waiting.first
             if not budget.tokens or self._is_still_refused(sequence):
                 return
-            hit = self.cache.longest_prefix(sequence)
-            if self._prefix_waiters.try_add(sequence, hit, self.running.values()):
+            resident = self.cache.longest_prefix(sequence)
+            if self._prefix_waiters.try_add(sequence, resident, self.running.values()):
                 self._waiting.pop()
                 sequence.status = Status.WAITING_FOR_PREFIX
                 continue
+            if budget.starved or not (hit := self.cache.restore(sequence, resident, beside_others=bool(step.rows))):
+                return
             start = hit.length * self._block_size
             is_long = sequence.length - start > self._token_budget
-            if budget.starved or (is_long and budget.long_prefill):
+            if is_long and budget.long_prefill:
                 return
             if self._encoder_cache and self._encoder_cache.row_end(sequence, start, start + budget.tokens) == start:
                 return
@@ -276,6 +286,8 @@ class Scheduler:
             if self._prefix_caching:
                 self._totals.prefix_queries += sequence.length
                 self._totals.prefix_hits += sequence.num_computed_tokens
+            if sequence.resident_prefix is not None:
+                self._totals.host_hits += max(hit.length - sequence.resident_prefix, 0) * self._block_size
 
     def _allocate_or_preempt(self, sequence: Sequence, num_tokens: int, step: Step) -> bool:
         """Finds a block for a sequence's next token, if need be by preempting the last of the running sequences."""

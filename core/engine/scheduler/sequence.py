@@ -1,5 +1,6 @@
 """The scheduler's state for one request."""
 
+import math
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -65,6 +66,10 @@ class Sequence:
     """The lengths, in blocks, of the prefixes that other requests are likely to share with it."""
     cacheable: bool = True
     """False once its logits were NaN: its newest blocks may hold NaN too."""
+    steps_to_restore: float = math.inf
+    """How much of its prefix was still in the host tier when last looked at, in steps' worth."""
+    resident_prefix: int | None = None
+    """Its hit, in blocks, before anything came back from the host tier for it."""
 
     # For its first update.
     num_cached_tokens: int | None = None

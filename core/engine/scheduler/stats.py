@@ -27,6 +27,12 @@ class Stats(msgspec.Struct, array_like=True, gc=False):
     accepted_tokens: int = 0
     encoded_images: int = 0
     """The pictures that went through the vision tower. One that a cache had is not counted."""
+    offloaded_bytes: int = 0
+    """Copied to the host tier, by all ranks together."""
+    restored_bytes: int = 0
+    """Copied back."""
+    host_hits: int = 0
+    """The tokens of `prefix_hits` that would have been misses without the host tier."""
 
     @property
     def cache_usage(self) -> float:

@@ -115,6 +115,16 @@ class ImageTokens(NamedTuple):
     slots: list[int]
 
 
+class Transfer(NamedTuple):
+    """Copies of blocks, or of saved states, between the device and slots of the host tier."""
+
+    to_host: bool
+    group: int
+    """As in `NewBlocks`. The state group is -1."""
+    blocks: list[int]
+    slots: list[int]
+
+
 class Step(msgspec.Struct, tag=True):
     """One forward pass, as the scheduler planned it. The dicts are keyed by `req_index`."""
 
@@ -136,6 +146,10 @@ class Step(msgspec.Struct, tag=True):
     """The prompt token that follows a row which does not sample. Only for a drafter that looks ahead."""
     encodes: list[Encode] = []
     image_tokens: list[ImageTokens] = []
+    transfers: list[Transfer] = []
+    """They happen in this order, before all else in the step."""
+    prefetches: list[Transfer] = []
+    """Copies from the host that run beside this step. They are complete before the next step's transfers."""
 
     def token_offsets(self) -> dict[int, int]:
         """For each row of a step without drafts: a token's index in the step, less its position."""

@@ -33,6 +33,11 @@ _SPECULATION = {
     "spec_decode_num_draft_tokens": ("draft_tokens", "Drafted tokens that were verified."),
     "spec_decode_num_accepted_tokens": ("accepted_tokens", "Those of them that were accepted."),
 }
+_OFFLOADING = {
+    "external_prefix_cache_hits": ("host_hits", "The prefix cache's hits that came back from host memory, in tokens."),
+    "kv_offload_store_bytes": ("offloaded_bytes", "Bytes of cache that were copied to host memory."),
+    "kv_offload_load_bytes": ("restored_bytes", "Bytes of cache that were copied back."),
+}
 
 
 class _SchedulerMetrics(Collector):
@@ -42,6 +47,7 @@ class _SchedulerMetrics(Collector):
         self._dispatcher, self._options = dispatcher, options
         self._labels = dispatcher.metrics.labels
         self._counters = _COUNTERS | (_SPECULATION if options.speculation else {})
+        self._counters |= _OFFLOADING if options.kv_offloading_bytes else {}
 
     def collect(self) -> Iterator[Metric]:
         stats = self._dispatcher.frontend.stats

@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 from engine.config.options import Options
 from engine.planner.plan import Plan
+from engine.scheduler.host_tier import HostSize
 from engine.scheduler.managers.paged import window_blocks
 from engine.spec.cache_group import FULL, STATE, CacheGroup
 from engine.utils.console import log, size
 from engine.utils.errors import EngineError
+from engine.worker.host_cache import STAGING_BYTES
 
 _CPU_CACHE_BYTES = 2 * 2**30
 _ENOUGH_BLOCKS = 2**20  # a tiny model would otherwise fill a card with blocks that only burden the host
@@ -88,6 +90,27 @@ def divide(ranks: Sequence[RankMemory], plan: Plan, options: Options) -> Blocks:
     if STATE in groups:
         blocks[STATE] = plan.max_num_seqs + plan.snapshots
     return dict(sorted(blocks.items()))
+
+
+def divide_host(
+    blocks: Blocks, ranks: Sequence[RankMemory], plan: Plan, options: Options
+) -> dict[CacheGroup, HostSize]:
+    """Divides --kv-offloading-size, which is for all of a replica's ranks, in the proportions of the device's pools."""
+    if not plan.offloads:
+        return {}
+    pools = {group: count if group.paged else plan.snapshots for group, count in blocks.items()}
+    by_rank = {group: [rank.block_bytes.get(group, 0) for rank in ranks] for group in pools}
+    on_device = sum(count * sum(by_rank[group]) for group, count in pools.items())
+    sizes = {}
+    for group, count in pools.items():
+        slots = min(options.kv_offloading_bytes * count // max(on_device, 1), _ENOUGH_BLOCKS)
+        step_blocks = 2 * STAGING_BYTES // max(*by_rank[group], 1)
+        sizes[group] = HostSize(max(slots, 1), sum(by_rank[group]), max(step_blocks, 1))
+    return sizes
+
+
+def count_host_tokens(sizes: Mapping[CacheGroup, HostSize], plan: Plan) -> int:
+    return count_tokens({group: each.slots for group, each in sizes.items()}, plan) if sizes else 0
 
 
 def count_tokens(blocks: Blocks, plan: Plan) -> int:

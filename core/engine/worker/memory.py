@@ -8,7 +8,7 @@ import torch
 from msgspec.structs import astuple
 
 from engine.config.options import Options
-from engine.config.parallel import RankInfo
+from engine.config.parallel import RankInfo, ranks_per_replica
 from engine.planner.plan import Plan, parallel_for
 from engine.spec.cache_group import CacheGroup
 from engine.utils.console import size
@@ -16,6 +16,7 @@ from engine.utils.errors import EngineError
 from engine.worker import image_encoder
 from engine.worker.buckets import graph_bytes, step_bytes
 from engine.worker.cache_sizes import RankMemory
+from engine.worker.host_cache import staging_bytes
 
 _RESERVE_BYTES = 512 * 2**20  # for the libraries' own buffers and fragmentation
 HOST_SHARE = 0.1  # of the memory that an APU shares with the host, which stays free for other programs
@@ -57,19 +58,26 @@ def check_room(plan: Plan, options: Options) -> None:
 
 
 def check_host_room(plan: Plan, options: Options, rank_info: RankInfo) -> None:
-    """Raises if the weights that stay in the host's memory cannot fit there, with those of its other ranks."""
-    if not plan.host_bytes:
+    """Raises if what this host's ranks pin cannot fit: weights that stay on the host, and offloaded prefixes."""
+    offloaded = options.kv_offloading_bytes // ranks_per_replica(options)
+    if not (plan.host_bytes or offloaded):
         return
     first = rank_info.rank - rank_info.local_rank
     stages = [parallel_for(options, rank).stage for rank in range(first, first + rank_info.local_ranks)]
     holders = stages.count(plan.parallel.stage)
     total, available = _host_memory()
-    # Other replicas may have loaded theirs already, so only this one's must be available.
-    for ranks, room in ((holders, total), (min(holders, plan.parallel.size), available)):
-        if ranks * plan.host_bytes > room:
+    # Other replicas may have pinned theirs already, so only this one's must be available.
+    for most_ranks, room in ((len(stages), total), (ranks_per_replica(options), available)):
+        weights = plan.host_bytes * min(holders, most_ranks)
+        if weights > room:
             raise EngineError(
-                f"{size(ranks * plan.host_bytes)} of this model's weights stay in the host's memory, which has room "
+                f"{size(weights)} of this model's weights stay in the host's memory, which has room "
                 f"for {size(room)}. Free or add memory, run fewer replicas on this host, or use an FP8 checkpoint."
+            )
+        if (cache := offloaded * min(len(stages), most_ranks)) > room - weights:
+            raise EngineError(
+                f"--kv-offloading-size takes {size(cache)} of this host's memory, which has room for "
+                f"{size(room - weights)}. Lower it."
             )
 
 
@@ -101,9 +109,10 @@ def allowed_bytes(total: int, options: Options) -> int:
 
 
 def set_aside(plan: Plan) -> int:
-    """The bytes that are kept free for kernel workspaces, graphs, the largest picture and a reserve."""
+    """The bytes that are kept free for kernel workspaces, offloading, graphs, the largest picture and a reserve."""
     workspace = max(plan.kernel(spec).workspace_bytes for spec in plan.operations)
-    return workspace + graph_bytes(plan) + _tower_peak(plan) + _RESERVE_BYTES
+    staging = 2 * staging_bytes(plan.block_bytes) if plan.offloads else 0
+    return workspace + staging + graph_bytes(plan) + _tower_peak(plan) + _RESERVE_BYTES
 
 
 def _gpu_room(plan: Plan, options: Options) -> int:

@@ -16,6 +16,7 @@ from engine.spec.cache_group import STATE, CacheGroup
 from engine.worker import logprobs
 from engine.worker.buckets import MAX_PREFILL_TOKENS, Bucket, Buckets
 from engine.worker.drafting.device import DeviceDrafting
+from engine.worker.host_cache import HostCache
 from engine.worker.image_encoder import ImageEncoder
 from engine.worker.inputs import InputBuilder, Inputs
 from engine.worker.pipeline import receive_from_previous_stage, send_to_next_stage
@@ -96,6 +97,7 @@ class ModelRunner:
         self.drafting = None
         if plan.speculation and plan.speculation.drafter.on_device:
             self.drafting = DeviceDrafting(plan.speculation, self.builder, self.sampler, self.replays, self.logits)
+        self.host_cache: HostCache | None = None
         self.encoder = None
         if plan.vision and plan.vision.tower:
             self.encoder = ImageEncoder(plan, plan.vision, plan.vision.tower, device)
@@ -130,6 +132,8 @@ class ModelRunner:
     def forward(self, step: Step, *, whole: bool = False) -> Forward:
         """Launches a step up to its logits. With `whole`, no token skips the layers whose result nothing reads."""
         self._wait_for_staging()
+        if self.host_cache:
+            self.host_cache.run(step)
         for admission in step.admissions:
             self.sampler.admit(admission)
             if admission.snapshot is not None:

@@ -25,7 +25,7 @@ from engine.scheduler.speculation import SpeculationPolicy, estimate_costs
 from engine.spec.cache_group import CacheGroup
 from engine.utils.console import log
 from engine.utils.errors import EngineError
-from engine.worker import cache_sizes, capture, graphs, memory, warmup
+from engine.worker import cache_sizes, capture, graphs, host_cache, memory, warmup
 from engine.worker.buckets import Buckets
 from engine.worker.channel import WorkerChannel
 from engine.worker.distributed.process_group import ProcessGroup, init_process_group
@@ -67,6 +67,8 @@ def start(options: Options, rank_info: RankInfo | None = None, channel: WorkerCh
     announced = report.describe(plan)
     self_test(plan)
     agree_on_kernels(plan, channel.all_gather_object)
+    if plan.offloads:
+        host_cache.check_layouts(plan)
     capture.check_before_loading(plan, options, channel)
     if report.describe(plan) != announced:
         log.info("%s", report.describe(plan))
@@ -89,6 +91,10 @@ def start(options: Options, rank_info: RankInfo | None = None, channel: WorkerCh
     blocks, max_length = cache_sizes.size_cache(plan, options, ranks)
     torch.cuda.empty_cache()
     runner.allocate(blocks)
+    if host_sizes := cache_sizes.divide_host(blocks, ranks, plan, options):
+        slots = {group: each.slots for group, each in host_sizes.items()}
+        runner.host_cache = host_cache.HostCache(plan, blocks, slots, runner.device)
+        log.info("Host tier of the prefix cache: %d tokens", cache_sizes.count_host_tokens(host_sizes, plan))
     if abilities.graphs:
         capture.capture_and_check(runner, Buckets.for_plan(plan, prefill=abilities.prefill_graphs), blocks, channel)
     scheduler = Scheduler(
@@ -100,6 +106,7 @@ def start(options: Options, rank_info: RankInfo | None = None, channel: WorkerCh
         stages=plan.parallel.stages,
         speculation=_speculation_policy(runner, blocks, channel),
         encoder_cache=_encoder_cache(plan),
+        host_sizes=host_sizes,
     )
     features = plan.vision.max_features if plan.vision else 0
     ready = Ready(max_length, plan.vocab_size, scheduler.stats, loaded, plan.why_no_images, features)

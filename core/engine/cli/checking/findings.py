@@ -32,6 +32,7 @@ class Findings:
     """The parts of the checkpoint that were not at hand."""
     kv_tokens: int = 0
     kv_bytes: int = 0
+    host_kv_tokens: int = 0
     context: int = 0
     problem: str | None = None
     """Why it does not fit, or else why no kernel compiles."""
@@ -83,6 +84,7 @@ def check(options: Options, settings: ServerOptions, card: str) -> Findings:
     try:
         cache = fit.estimate_cache(findings.plans, options)
         findings.kv_tokens, findings.kv_bytes = cache.tokens, cache.nbytes
+        findings.host_kv_tokens = cache.host_tokens
         findings.context = fit_max_length(cache.blocks, first, options)
     except EngineError as error:
         findings.problem = str(error)

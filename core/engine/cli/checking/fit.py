@@ -53,6 +53,7 @@ class CacheEstimate(NamedTuple):
     tokens: int
     nbytes: int
     """On the rank with the most weights."""
+    host_tokens: int
 
 
 def estimate_room(plan: Plan, options: Options) -> Room:
@@ -84,7 +85,9 @@ def estimate_cache(plans: Sequence[Plan], options: Options) -> CacheEstimate:
     blocks = _divide(plans, options)
     fullest = max(plans, key=lambda plan: plan.weight_bytes)
     nbytes = cache_sizes.RankMemory(0, fullest.block_bytes).bytes_of(blocks)
-    return CacheEstimate(blocks, cache_sizes.count_tokens(blocks, fullest), nbytes)
+    ranks = [cache_sizes.RankMemory(0, plan.block_bytes) for plan in plans]
+    host_tokens = cache_sizes.count_host_tokens(cache_sizes.divide_host(blocks, ranks, fullest, options), fullest)
+    return CacheEstimate(blocks, cache_sizes.count_tokens(blocks, fullest), nbytes, host_tokens)
 
 
 def _divide(plans: Sequence[Plan], options: Options) -> cache_sizes.Blocks:

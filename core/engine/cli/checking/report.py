@@ -77,6 +77,7 @@ def as_json(findings: Findings) -> dict[str, Any]:
         "vision_bytes_per_gpu": max(map(vision_bytes, findings.plans)),
         "host_bytes_per_replica": findings.host_bytes,
         "kv_tokens": findings.kv_tokens,
+        "host_kv_tokens": findings.host_kv_tokens,
         "max_model_len": findings.context,
         "ceiling_tokens_per_second": (ceiling := fit.speed_ceiling(findings.plans)) and round(ceiling, 1),
         "decode_launches": {str(requests): count for requests, count in findings.launches.items()},
@@ -119,6 +120,9 @@ def as_text(findings: Findings) -> str:
         )
     if findings.kv_tokens:
         lines.append(f"  KV cache          {size(findings.kv_bytes)}: {findings.kv_tokens:,} tokens")
+    if findings.host_kv_tokens:
+        pinned = size(findings.options.kv_offloading_bytes)
+        lines.append(f"Offloaded prefixes: each replica pins {pinned}, for {findings.host_kv_tokens:,} tokens")
     if findings.host_bytes:
         lines.append(f"Host memory: each replica also pins {size(findings.host_bytes)} of weights there")
     lines.append("")

@@ -1,7 +1,7 @@
 """What the scheduler asks of the manager of a cache group."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from engine.scheduler.block_pool import BlockHasher, BlockPool
 from engine.scheduler.sequence import Sequence
@@ -14,14 +14,21 @@ class CacheManager(ABC):
     A `hit` is the length of a cached prefix, in blocks.
     """
 
+    first_block = 0
+    """Where the pool begins in the group's tensors."""
+
     def __init__(self, size: int, hasher: BlockHasher) -> None:
         self.pool = BlockPool(size)
         self._hasher = hasher
         self._block_size = hasher.block_size
 
     @abstractmethod
-    def longest_prefix(self, sequence: Sequence, limit: int) -> int:
-        """The longest hit, of at most `limit` blocks, from which this group can resume the sequence."""
+    def longest_prefix(self, limit: int, has: Callable[[int], bool]) -> int:
+        """The longest hit, of at most `limit` blocks, from which this group can resume. `has` takes a block's index."""
+
+    @abstractmethod
+    def blocks_read(self, hit: int) -> Iterable[int]:
+        """The indices of the cached blocks that resuming from a hit takes."""
 
     def can_admit(self, sequence: Sequence, hit: int) -> bool:
         return True

@@ -1,6 +1,8 @@
 """The managers of the cache groups that have a block table: full attention and sliding windows."""
 
 from abc import abstractmethod
+from collections.abc import Callable, Iterable
+from itertools import filterfalse
 
 from engine.scheduler.block_pool import BlockHasher
 from engine.scheduler.managers.base import CacheManager
@@ -31,6 +33,9 @@ class PagedManager(CacheManager):
     @abstractmethod
     def _blocks_to_start(self, sequence: Sequence, hit: int) -> int:
         """The length of the block table with which a sequence is admitted."""
+
+    def blocks_read(self, hit: int) -> Iterable[int]:
+        return range(self._first_needed(hit), hit)
 
     def can_admit(self, sequence: Sequence, hit: int) -> bool:
         new = self._blocks_to_start(sequence, hit) - hit
@@ -79,11 +84,8 @@ class PagedManager(CacheManager):
 class FullManager(PagedManager):
     """Keeps every block. It allocates a whole prompt at once, so that no prefill is started only to be preempted."""
 
-    def longest_prefix(self, sequence: Sequence, limit: int) -> int:
-        for index in range(limit):
-            if self._lookup(sequence, index) is None:
-                return index
-        return limit
+    def longest_prefix(self, limit: int, has: Callable[[int], bool]) -> int:
+        return next(filterfalse(has, self.blocks_read(limit)), limit)
 
     def _first_needed(self, index: int) -> int:
         return 0
@@ -107,13 +109,13 @@ class WindowManager(PagedManager):
         self._blocks_behind = window_blocks(window, self._block_size) - 1
         self._selective = selective
 
-    def longest_prefix(self, sequence: Sequence, limit: int) -> int:
+    def longest_prefix(self, limit: int, has: Callable[[int], bool]) -> int:
         """A hit needs only the window before it."""
         hit = limit
         for index in reversed(range(limit)):
             if index < hit - self._blocks_behind:
                 break
-            if self._lookup(sequence, index) is None:
+            if not has(index):
                 hit = index
         return hit
 

@@ -1,6 +1,6 @@
 """The manager of recurrent state, which makes prefix caching work for the models that have one."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import msgspec
 
@@ -21,25 +21,26 @@ class StateManager(CacheManager):
 
     def __init__(self, size: int, hasher: BlockHasher, first_slot: int) -> None:
         super().__init__(size, hasher)
-        self._first_slot = first_slot
+        self.first_block = first_slot
         self._interval = -(-_SNAPSHOT_INTERVAL // self._block_size) * self._block_size
         self._last_decode_snapshot: dict[int, bytes] = {}
+        self._resumed: list[int] = []
+        """The snapshots that this step's admissions copy. Nothing from the host tier may overwrite them before."""
 
-    def longest_prefix(self, sequence: Sequence, limit: int) -> int:
-        for hit in range(limit, 0, -1):
-            if self._lookup(sequence, hit - 1) is not None:
-                return hit
-        return 0
+    def longest_prefix(self, limit: int, has: Callable[[int], bool]) -> int:
+        return next((hit for hit in range(limit, 0, -1) if has(hit - 1)), 0)
+
+    def blocks_read(self, hit: int) -> Iterable[int]:
+        return [hit - 1] if hit else []
 
     def admit(self, sequence: Sequence, hit: int, step: Step) -> None:
         """Names the snapshot in the sequence's admission, which is the step's last."""
         entry = self._lookup(sequence, hit - 1) if hit else None
         if entry is None:
             return
-        step.admissions[-1] = msgspec.structs.replace(step.admissions[-1], snapshot=self._first_slot + entry)
-        # This only marks it as recently used. It is copied before the step, and can be overwritten only after it.
+        step.admissions[-1] = msgspec.structs.replace(step.admissions[-1], snapshot=self.first_block + entry)
         self.pool.share([entry])
-        self.pool.free([entry])
+        self._resumed.append(entry)
 
     def row_end(self, sequence: Sequence, end: int) -> int:
         for point in sequence.reuse_points:
@@ -53,6 +54,8 @@ class StateManager(CacheManager):
         return min(end, next_snapshot - 2)
 
     def step_scheduled(self, step: Step, running: Mapping[int, Sequence]) -> None:
+        while self._resumed:  # the step's own snapshots are written after it
+            self.pool.free([self._resumed.pop(0)])
         for row in step.rows:
             sequence = running[row.req_index]
             position = sequence.num_computed_tokens
@@ -61,12 +64,12 @@ class StateManager(CacheManager):
             at_interval = position % self._interval == 0 and position > len(sequence.request.prompt)
             if at_interval or position // self._block_size in sequence.reuse_points:
                 (entry,) = self.pool.allocate(1)
-                step.snapshots.append(Snapshot(row.req_index, self._first_slot + entry, position))
+                step.snapshots.append(Snapshot(row.req_index, self.first_block + entry, position))
 
     def step_retired(self, step: Step, running: Mapping[int, Sequence]) -> None:
         for req_index, slot, position in step.snapshots:
             sequence = running[req_index]
-            entry = slot - self._first_slot
+            entry = slot - self.first_block
             # A sequence that finished meanwhile may lack the tokens for the hash.
             if position + self._hasher.lookahead <= len(sequence.tokens):
                 self._commit(sequence, entry, position // self._block_size)

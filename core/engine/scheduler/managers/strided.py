@@ -1,5 +1,7 @@
 """The manager of a cache group that compresses several blocks of tokens into one entry."""
 
+from collections.abc import Iterable
+
 from engine.scheduler.block_pool import BlockHasher
 from engine.scheduler.managers.paged import FullManager
 from engine.scheduler.sequence import Sequence
@@ -27,9 +29,8 @@ class StridedManager(FullManager):
         """Those in this range that have a block."""
         return [self._column(entry) for entry in range(self._count(start), self._count(end))]
 
-    def longest_prefix(self, sequence: Sequence, limit: int) -> int:
-        columns = map(self._column, range(self._count(limit)))
-        return next((column for column in columns if self._lookup(sequence, column) is None), limit)
+    def blocks_read(self, hit: int) -> Iterable[int]:
+        return map(self._column, range(self._count(hit)))
 
     def _cached_blocks(self, sequence: Sequence, hit: int) -> list[int]:
         found = (self._lookup(sequence, column) for column in self._columns(0, hit))
