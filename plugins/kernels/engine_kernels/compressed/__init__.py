@@ -1,0 +1,1 @@
+"""The compressor and compressed attention of `engine_ops.compressed`."""
