@@ -13,12 +13,14 @@ import pytest
 import torch
 from PIL import Image, ImageFile, ImageOps
 
+from engine.config.options import Options
 from engine.frontend.media import urls
 from engine.frontend.media.parts import PictureError
+from engine.frontend.media.reader import PictureReader
 from engine.frontend.routing import Router
 from engine.scheduler.image import PromptImage
 from engine.server.picture_budget import PictureBudget
-from support.pictures import as_base64, data_url, make_reader, noise, pixels_of, saved
+from support.pictures import Unchanged, as_base64, data_url, make_reader, noise, pixels_of, saved
 
 PICTURE = noise()
 PIXELS = np.asarray(PICTURE)
@@ -183,6 +185,14 @@ def test_the_cache_spares_repeats_and_is_bounded():
     reader.read(second, other)
     reader.read(second, other, cache_salt="a")
     assert other.processor.calls == 2
+
+
+def test_a_requests_settings_win_and_come_last():
+    seen, server = [], {"images_kwargs": {"size": {"a": 1, "b": 2}, "max_pixels": 3}}
+    options = Options(model="model", mm_processor_kwargs=server)
+    reader = PictureReader(options, lambda kwargs: seen.append(kwargs) or Unchanged(), max_features=1024)
+    reader.resizer({"size": {"b": 4}})
+    assert list(seen[-1].items()) == [("max_pixels", 3), ("size", {"a": 1, "b": 4})]
 
 
 def test_a_key_names_the_pixels_and_their_shape():

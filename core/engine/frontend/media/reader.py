@@ -57,9 +57,10 @@ class PictureReader:
         if not kwargs:
             return self.default
         try:
-            resizer = Resizer(self._factory, merged(self._kwargs, dict(kwargs)))
+            resizer = Resizer(self._factory, _overridden(self._kwargs, kwargs))
         except (EngineError, ValueError, TypeError, ArithmeticError, MemoryError) as error:
-            raise RequestError(f"These {field} cannot be used: {str(error)[:500].rstrip('.')}.", field) from None
+            cause = str(error)[:500].removeprefix(f"{field}: ").rstrip(".")
+            raise RequestError(f"These {field} cannot be used: {cause}.", field) from None
         if resizer.max_features > max(self._max_features, self.default.max_features):
             raise RequestError(
                 f"With these {field}, a picture could have {resizer.max_features} tokens, and the server has memory "
@@ -109,6 +110,19 @@ class PictureReader:
                 f"has {size}, or {features} tokens, and the server has memory for {self._max_features}. Make it smaller"
             )
         return processed
+
+
+def _overridden(defaults: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """The request's settings over the server's. They come last, for a processor with two spellings of one setting."""
+    base, overrides = _on_one_level(defaults), _on_one_level(own)
+    values = merged(base, overrides)
+    return dict(sorted(values.items(), key=lambda item: item[0] in overrides))
+
+
+def _on_one_level(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    values = dict(kwargs)
+    nested = values.pop("images_kwargs", None) or {}  # transformers takes each setting there too
+    return values | dict(nested)
 
 
 def _as_image(processed: ProcessedImage) -> Image:
