@@ -1,6 +1,7 @@
 """Tiny checkpoints that see images, each with a text model, a tower, a tokenizer and processor files."""
 
 import copy
+import functools
 import json
 import math
 import re
@@ -11,9 +12,15 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from engine.config.options import merged
+from engine.layers import Config, Context, Parallel
+from engine.model.checkpoint.readers import DummyReader, FileReader, check_tensors
+from engine.model.quantization.settings import Quantization
+from engine.planner.ranking import rank
+from engine.platform.machine import cpu
+from engine.platform.registry import Registry
 from support import tiny
 from support.checkpoints import END, _byte_tokenizer
 
@@ -117,13 +124,67 @@ MODELS = {
         | {"size": {"longest_edge": 192}, "max_image_size": {"longest_edge": 64}},
     },
 }
+_SIGLIP = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}
+_QWEN_TOWER = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}
+_QWEN_TOWER |= {"num_position_embeddings": 2304}
+_QWEN_AREAS = {"size": {"shortest_edge": 65536, "longest_edge": 16777216}}
+
+
+def _published(name, text, tower, settings, **keys):
+    """A published tower and its processor, before a text model that has only the published width."""
+    changes = {"text_config": {"hidden_size": text}, "vision_config": tower, **keys}
+    return merged(MODELS[name]["config"], changes), merged(MODELS[name]["settings"], settings)
+
+
+# name: (config.json, preprocessor_config.json)
+PUBLISHED = {
+    "Mistral-Small-4": _published(
+        "mistral4",
+        4096,
+        {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}
+        | {"head_dim": 64, "image_size": 1540, "rope_theta": 10000.0},
+        {"size": {"longest_edge": 1540}},
+    ),
+    "Kimi-K2.7": _published(
+        "kimi_k25",
+        7168,
+        _SIGLIP | {"pos_emb_height": 64, "pos_emb_width": 64},
+        {"media_proc_cfg": {"in_patch_limit": 16384}},
+        projection_hidden_size=1152,
+    ),
+    "Qwen3.5-27B": _published("qwen3_5", 5120, _QWEN_TOWER | {"out_hidden_size": 5120}, _QWEN_AREAS),
+    "Qwen3-VL-8B": _published(
+        "qwen3_vl", 4096, _QWEN_TOWER | {"out_hidden_size": 4096, "deepstack_visual_indexes": [8, 16, 24]}, _QWEN_AREAS
+    ),
+    "Gemma-3-27B": _published(
+        "gemma3",
+        5376,
+        _SIGLIP | {"image_size": 896},
+        {"size": {"height": 896, "width": 896}, "image_seq_length": 256},
+        mm_tokens_per_image=256,
+    ),
+    "Gemma-4-31B": _published(
+        "gemma4",
+        5376,
+        _SIGLIP | {"num_key_value_heads": 16, "head_dim": 72, "position_embedding_size": 10240},
+        {"max_soft_tokens": 280},
+    ),
+    "SmolVLM-256M": _published(
+        "smolvlm",
+        576,
+        {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
+        | {"image_size": 512},
+        {"size": {"longest_edge": 2048}, "max_image_size": {"longest_edge": 512}},
+        scale_factor=4,
+    ),
+}
 _TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: "
     "{% if message.content is string %}{{ message.content }}{% else %}"
     "{% for part in message.content %}{{ part.text if part.type == 'text' else MARKER }}{% endfor %}{% endif %}"
     "<end>{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
 )
-_IN_TOWER = re.compile(r"vision|visual|multi_modal|mm_projector|connector")
+IN_TOWER = re.compile(r"vision|visual|multi_modal|mm_projector|connector")
 # Where save_pretrained does not restore the published names.
 _RENAMES = {
     "gemma3": [(r"^vision_tower\.(?!vision_model)", "vision_tower.vision_model.")],
@@ -145,7 +206,7 @@ def picture(width, height, seed=0):
 
 
 def _draw(name, shape, kind):
-    if not _IN_TOWER.search(name):
+    if not IN_TOWER.search(name):
         weight = tiny._draw(name, shape, kind in (*tiny._ZERO_CENTRED, "gemma3"))
         return weight * tiny._GAINS.get(kind, {}).get(name.removesuffix(".weight").split(".")[-1], 1)
     values = torch.randn(shape, generator=tiny._generator(name))
@@ -206,14 +267,29 @@ def transformers_inputs(config, settings, images):
     return inputs, ["<|image_pad|>" * (int(grid.prod()) // 4) for grid in inputs["image_grid_thw"]]
 
 
-def _on(model, inputs):
+def transformers_model(config):
+    """With transformers' own initial weights."""
+    values = copy.deepcopy(config)
+    parsed = transformers.AutoConfig.for_model(values.pop("model_type"), **values)
+    return transformers.AutoModelForImageTextToText.from_config(parsed).eval()
+
+
+def randomize_tower(model):
+    """Gives a model's tower the kind of weights that a `TinyVision` has, and returns those by name."""
+    tensors = {name: tensor for name, tensor in model.state_dict().items() if IN_TOWER.search(name)}
+    for name, tensor in tensors.items():
+        tensor.copy_(_draw(name, tensor.shape, model.config.model_type))
+    return tensors
+
+
+def on_device(model, inputs):
     return {key: x.to(model.device, model.dtype if x.is_floating_point() else None) for key, x in inputs.items()}
 
 
 @torch.inference_mode()
 def transformers_features(model, inputs):
     """What a `Tower` returns for the one picture of these inputs."""
-    output = model.model.get_image_features(**_on(model, inputs), return_dict=True)
+    output = model.model.get_image_features(**on_device(model, inputs), return_dict=True)
     parts = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
     parts = [torch.cat(list(part)) if isinstance(part, tuple | list) else part for part in parts]
     return torch.cat([part.flatten(0, -2) for part in parts], dim=1)
@@ -226,7 +302,7 @@ class WithImages:
         self.model, self.inputs, self.device = model, inputs, model.device
 
     def __call__(self, input_ids, **options):
-        kind, inputs = self.model.config.model_type, _on(self.model, self.inputs)
+        kind, inputs = self.model.config.model_type, on_device(self.model, self.inputs)
         if inputs and kind.startswith(("qwen", "gemma")):
             inputs["token_type_ids" if kind == "gemma3" else "mm_token_type_ids"] = (input_ids == IMAGE).long()
         if hasattr(self.model.model, "rope_deltas"):
@@ -246,11 +322,10 @@ class TinyVision(tiny.Tiny):
         self._config = merged(model["config"], changes)
         self.marker, self.settings = model["marker"], model["settings"]
         self.folder, self._plain = folder / "published", folder / "plain"
-        settings = copy.deepcopy(self._config)
-        kind = settings.pop("model_type")
+        kind = self._config["model_type"]
         self.placeholder = self.marker if kind == "gemma3" else model["specials"][0]
         with tempfile.TemporaryDirectory() as saved:
-            tiny._auto(settings).from_config(transformers.AutoConfig.for_model(kind, **settings)).save_pretrained(saved)
+            transformers_model(self._config).save_pretrained(saved)
             shapes = {key: tensor.shape for key, tensor in load_file(Path(saved, "model.safetensors")).items()}
         self.tensors = {}
         for key, shape in shapes.items():
@@ -282,3 +357,75 @@ class TinyVision(tiny.Tiny):
         first, *rest = text.split(self.placeholder)
         expanded = first + "".join(run + after for run, after in zip(expansions, rest, strict=True))
         return self.encode(expanded), WithImages(model, inputs)
+
+
+registry = functools.cache(Registry.load)
+
+
+def vision_of(config):
+    return registry().architecture(config["architectures"]).vision
+
+
+def make_processor(config, settings, **kwargs):
+    return vision_of(config).processor(Config(config), settings, kwargs)
+
+
+class OurTower:
+    """One rank's tower and its processor, without the rest of the engine.
+
+    Its weights are those in `folder`, or else dummy ones. Its kernels are `plugin`'s, or else the references.
+    """
+
+    def __init__(
+        self,
+        config,
+        settings,
+        folder=None,
+        *,
+        dtype=torch.float32,
+        device="cpu",
+        parallel=None,
+        plugin=None,
+        target=None,
+    ):
+        self.device = torch.device(device)
+        files = sorted(folder.glob("*.safetensors")) if folder else ()
+        reader = FileReader(files, self.device, 1) if folder else DummyReader(self.device, 1)
+        held = reader.names if folder else ()
+        quantization = Quantization(config.get("quantization_config"), held, registry().weight_formats())
+        context = Context(dtype, dtype, 16, quantization, parallel or Parallel())
+        self.processor = make_processor(config, settings)
+        self.tower = vision_of(config).tower(Config(config), context, self.processor)
+        self.layers = context.layers
+        if folder:
+            headers = {name: entry for name, entry in reader.headers.items() if IN_TOWER.search(name)}
+            check_tensors(headers, [part for layer in self.layers for part in layer.stored], ())
+        plugins = [registry().plugins[name] for name in ("reference", plugin) if name]
+        specs = dict.fromkeys(layer.spec for layer in self.layers if layer.spec)
+        self.operations = {spec: rank(spec, target or cpu(), plugins, registry()) for spec in specs}
+        for layer in self.layers:
+            layer.load(reader, self.operations[layer.spec].kernel if layer.spec else None)
+
+    @torch.inference_mode()
+    def encode(self, processed):
+        return self.tower(torch.from_numpy(processed.pixels).to(self.device), processed.grid)
+
+    def __call__(self, image):
+        return self.encode(self.processor(image))
+
+
+def side_by_side(config, settings, dtype, device, **options):
+    """transformers' model in fp32, and our tower on the same random weights, under transformers' own names."""
+    with torch.device(device):
+        model = transformers_model(config).float()
+    with tempfile.TemporaryDirectory() as folder:
+        save_file({name: x.bfloat16() for name, x in randomize_tower(model).items()}, Path(folder, "model.safetensors"))
+        return model, OurTower(config, settings, Path(folder), dtype=dtype, device=device, **options)
+
+
+def rounded(model, dtype):
+    """A copy with its weights in `dtype`. As after `from_pretrained`, its RoPE frequencies stay in fp32."""
+    model = copy.deepcopy(model)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    return model

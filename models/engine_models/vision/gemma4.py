@@ -66,8 +66,6 @@ class _Settings(Settings, kw_only=True):
 class Gemma4Processor(Processor):
     """Scales a picture, up or down, to at most `max_soft_tokens` features."""
 
-    library = ("gemma4", "Gemma4ImageProcessorPil")
-
     def __init__(self, config: Config, settings: Mapping[str, Any], kwargs: Mapping[str, Any]) -> None:
         tower = processing.read_tower_config(config, _TowerConfig)
         self._model = config.read(_ModelConfig)
@@ -80,16 +78,12 @@ class Gemma4Processor(Processor):
         if self._most_features * self.merge_size > tower.position_embedding_size:
             raise EngineError(f"The tower has too few positions for a max_soft_tokens of {self._most_features}.")
 
-    def library_options(self) -> dict[str, Any]:
-        sizes = {"patch_size": self.patch_size, "pooling_kernel_size": self.merge_size}
-        return sizes | {"max_soft_tokens": self._most_features}
-
     def __call__(self, image: Image) -> ProcessedImage:
-        result = self.run_library(image)
-        columns, rows = (int(last) + 1 for last in result["image_position_ids"][0].max(axis=0))
-        size = self.patch_size
-        patches = result["pixel_values"][0][: rows * columns].reshape(rows, columns, size, size, 3)
-        return self.processed(patches.swapaxes(1, 2).reshape(rows * size, columns * size, 3).astype(np.uint8))
+        # transformers' whole processor would also cut the picture into patches, and pad those.
+        fit = processing.from_transformers("gemma4", "get_aspect_ratio_preserving_size")
+        most_patches = self._most_features * self.merge_size**2
+        height, width = fit(image.height, image.width, self.patch_size, most_patches, self.merge_size)
+        return self.processed(np.array(image.resize((width, height), self.resample)))
 
     def largest(self) -> ProcessedImage:
         return self.blank(self._most_features)

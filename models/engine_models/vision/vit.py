@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from engine import EngineError
 from engine.layers import Context, Layer, Reader, Stored, Tower, head_rows
-from engine.plugin import Norm
+from engine.plugin import LinearSpec, Norm
 from engine_models.vision.layers import Activated, ActivationName, AddNorm, NormKind, RowParallel, SelfAttention, linear
 from engine_models.vision.processing import Processor
 from engine_ops.encoder import EncoderAttentionSpec, Sequences
@@ -138,6 +139,7 @@ class Vit(Tower):
         self.dtype = context.dtype
         self.residual_dtype = context.residual_dtype
         self.processor = processor
+        self._layers = context.layers
         self._shape = blocks
         self._out_features = out_features
         # By the whole tower's width, so that all ranks agree.
@@ -189,7 +191,6 @@ class Vit(Tower):
         hidden, width, inner = shape.hidden_size, block.attention_spec.width, block.intermediate_size
         row = hidden * self.residual_dtype.itemsize
         widened = 4 * (self.residual_dtype != self.dtype)  # the reference's copy of a row-parallel GEMM's input
-        merged = hidden * patches // features
         pixels = 3 * self.processor.patch_size**2
 
         embedding = patches * max(pixels * (4 + 2 * item), 2 * item * (pixels + hidden), hidden * (item + 8))
@@ -199,9 +200,16 @@ class Vit(Tower):
         projector = patches * hidden * 4 * item + features * 3 * self._out_features * item
         held = patches * (row + hidden * item + 4 * shape.head_size)  # the residual, its norm, and the RoPE table
         results = (2 * self.depth - 1) * features * self._out_features * item
-        # A quantized weight is dequantized for its GEMM, through fp32.
-        weight = 12 * max(3 * width * hidden, len(shape.names.up) * inner * hidden, merged * self._out_features)
+        weight = max(_weight_copy_bytes(layer.spec) for layer in self._layers if isinstance(layer.spec, LinearSpec))
         return max(embedding, held + results + max(attention, mlp, projector)) + weight + _WORKSPACE_BYTES
+
+
+def _weight_copy_bytes(spec: LinearSpec) -> int:
+    """The most that a GEMM takes for copies of its weight: to dequantize it, or to widen it to its output's dtype."""
+    elements = spec.weight_rows * spec.in_features
+    if spec.weight_format.kind != "dense":
+        return 12 * elements
+    return 4 * elements if spec.output_dtype != spec.dtype else 0
 
 
 def rope_angles(
@@ -235,10 +243,21 @@ def merge(x: Tensor, columns: int, size: int) -> Tensor:
 
 
 def resampled(table: Tensor, grid: tuple[int, ...], mode: str, *, align_corners: bool) -> Tensor:
-    """A table of [rows, columns, hidden_size] position embeddings, interpolated to a row for each patch, in fp32."""
-    planes = table.permute(2, 0, 1)[None].float()
-    planes = torch.nn.functional.interpolate(planes, size=grid, mode=mode, align_corners=align_corners)
-    return planes[0].flatten(1).T
+    """A table of [rows, columns, hidden_size] position embeddings, interpolated to a row for each patch, in fp32.
+
+    It takes one axis at a time, as a GEMM. PyTorch's own interpolation is made for a few channels, not a thousand.
+    """
+
+    def weights(axis: int) -> Tensor:
+        size = table.shape[axis]
+        identity = torch.eye(size, device=table.device)[None, None]
+        return functional.interpolate(identity, (grid[axis], size), mode=mode, align_corners=align_corners)[0, 0]
+
+    by_row, by_column = weights(0), weights(1)
+    table = table.float()
+    if grid[0] <= grid[1]:  # the shorter side goes first, so that a strip makes no large intermediate
+        return (by_column @ (by_row @ table.flatten(1)).view(grid[0], *table.shape[1:])).flatten(0, 1)
+    return (by_row @ (by_column @ table).flatten(1)).view(-1, table.shape[2])
 
 
 def locate(context: Context, probe: str, *names: str) -> str:

@@ -1,6 +1,6 @@
 """Non-causal attention within each of several sequences, without a cache."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.plugin import Case, Kernel, Norm, Op, Random, Spec
+from engine.plugin import Case, Kernel, Norm, Op, Phase, Random, Spec
 
 _MOST_SCORES = 2**22  # that the reference holds at once
 _EXAMPLE_TOKENS = 150  # at least: a kernel's loop over the keys must go round, and end in part of a tile
@@ -109,6 +109,7 @@ class Reference(Kernel[EncoderAttentionSpec]):
 class EncoderAttentionOp(Op[EncoderAttentionSpec]):
     name = "encoder attention"
     spec_type = EncoderAttentionSpec
+    long_context = 2100
 
     def reference(self, spec: EncoderAttentionSpec, layout: None) -> Reference:
         return Reference(spec)
@@ -124,6 +125,9 @@ class EncoderAttentionOp(Op[EncoderAttentionSpec]):
         rope = random.rope(tokens, spec.head_size) if spec.rope_stride else None
         head_norm = random.norm_weight(2, spec.head_size) * (gain / 2) ** 0.5 if spec.head_norm else None
         return lambda: kernel(qkv.clone(), sequences, rope, head_norm)
+
+    def compare_at_scale(self, kernel: Any, phases: Sequence[Phase], context: int, device: torch.device) -> None:
+        self.compare(kernel, context, phases, device)
 
     def meta_result(self, spec: EncoderAttentionSpec, *arguments: Any) -> Tensor:
         qkv: Tensor = arguments[0]
