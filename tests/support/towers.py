@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib
 import json
 import math
 import re
@@ -247,7 +248,11 @@ def transformers_inputs(config, settings, images):
     if kind == "kimi_k25":
         inputs = _kimi_inputs(settings["media_proc_cfg"], images)
         return inputs, ["<|media_pad|>" * (int(grid.prod()) // 4) for grid in inputs["image_grid_thw"]]
-    processor = getattr(transformers, settings.pop("image_processor_type") + "Pil")
+    # From its own module, because transformers 5.17's top level wants torchvision for Idefics 3's.
+    name = settings.pop("image_processor_type")
+    model = name.removesuffix("ImageProcessor").lower().replace("vl", "_vl")
+    module = importlib.import_module(f"transformers.models.{model}.image_processing_pil_{model}")
+    processor = getattr(module, f"{name}Pil")
     if kind == "mistral3":
         inputs = dict(processor(**settings | {"patch_size": {"height": 28, "width": 28}})(images, return_tensors="pt"))
         sizes = inputs["image_sizes"].tolist()

@@ -343,10 +343,13 @@ def test_kwargs_resize_as_in_transformers(name, kwargs, settings):
     assert_exact(ours.encode(processed), expected_features(model, config, merged(usual, settings), PICTURES[0]))
 
 
-def test_a_users_limit_wins_over_the_checkpoints_other_spelling():
+def test_the_last_spelling_of_a_limit_wins():
     config, settings = tiny_files("qwen3_5")
-    processor = make_processor(config, settings | {"max_pixels": 2**24}, size={"longest_edge": 2**20})
-    assert processor.num_features(processor.largest().grid) == 1024
+    for earlier in ({}, {"max_pixels": 2**22}):
+        processor = make_processor(config, settings | {"max_pixels": 2**24}, **earlier, size={"longest_edge": 2**20})
+        assert processor.num_features(processor.largest().grid) == 1024
+    processor = make_processor(*tiny_files("kimi_k25"), in_patch_limit=9000, max_patches=16)
+    assert processor(picture(280, 280)).grid == (4, 4)
 
 
 @pytest.mark.parametrize(
@@ -396,6 +399,7 @@ def test_missing_files_and_unknown_kwargs_are_refused(name):
         ("gemma4", {"use_clipped_linears": True}, {}, {}, "use_clipped_linears"),
         ("kimi_k25", {"norm_type": "rmsnorm"}, {}, {}, "norm_type"),
         ("kimi_k25", {}, {"media_proc_cfg": {"fixed_output_tokens": 9}}, {}, "fixed_output_tokens"),
+        ("kimi_k25", {}, {}, {"size": {"max_height": 8, "max_width": 9}}, "equal max_height"),
         ("smolvlm", {}, {}, {"max_image_size": {"longest_edge": 32}}, "max_image_size is 32"),
     ],
 )

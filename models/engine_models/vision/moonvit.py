@@ -69,27 +69,27 @@ class _Settings(Settings, kw_only=True):
     fixed_output_tokens: None = None
 
 
-def _renamed(values: Mapping[str, Any], keys: Mapping[str, str]) -> dict[str, Any]:
-    kept = {key: value for key, value in values.items() if key not in keys}
-    return kept | {new: values[old] for old, new in keys.items() if old in values}
-
-
 def _read_tower_config(config: Config) -> _TowerConfig:
     values = config.values.get("vision_config")
-    renamed = _renamed(values, _TOWER_KEYS) if isinstance(values, dict) else None
-    return processing.read_tower_config(Config({"vision_config": renamed}), _TowerConfig)
+    if isinstance(values, dict):
+        values = {_TOWER_KEYS.get(key, key): value for key, value in values.items()}
+    return processing.read_tower_config(Config({"vision_config": values}), _TowerConfig)
 
 
 def _flattened(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Either spelling of the processor's settings, in the keys of `_Settings`."""
-    values = dict(settings)
-    if isinstance(values.get("media_proc_cfg"), dict):
-        nested = values.pop("media_proc_cfg")
-        values |= nested
-    size = values.get("size")
-    if isinstance(size, dict) and size.get("max_height") and size["max_height"] == size.get("max_width"):
-        values["patch_limit_on_one_side"] = values.pop("size")["max_height"]
-    return _renamed(values, _PROCESSOR_KEYS)
+    """Either spelling of the processor's settings, in the keys of `_Settings`. Of two spellings, the later wins."""
+    values: dict[str, Any] = {}
+    for key, value in settings.items():
+        if key == "media_proc_cfg" and isinstance(value, dict):
+            values |= _flattened(value)
+        elif key == "size" and value is not None:
+            longest = value.get("max_height") if isinstance(value, dict) else None
+            if not longest or longest != value.get("max_width"):
+                raise EngineError("The image processor's size must be an equal max_height and max_width, in patches.")
+            values["patch_limit_on_one_side"] = longest
+        else:
+            values[_PROCESSOR_KEYS.get(key, key)] = value
+    return values
 
 
 class MoonVitProcessor(Processor):

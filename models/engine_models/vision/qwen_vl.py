@@ -87,9 +87,11 @@ class QwenProcessor(Processor):
         processing.require_equal("merge_size", own.merge_size, tower.spatial_merge_size)
         super().__init__(own, _read_model_config(config).image_token_id, tower.patch_size, tower.spatial_merge_size)
         self._unit = self.patch_size * self.merge_size
-        # A limit has several spellings. The user's wins in any of them, and the other limit stays the checkpoint's.
-        published = processing.read_settings(_Settings, settings, {}).areas(56 * 56, 28 * 28 * 1280)
-        self._least, self._most = msgspec.convert(processing.image_options(kwargs), _Settings).areas(*published)
+        # A limit has several spellings. The last that is given wins, and the other limit stays as it was.
+        areas = processing.read_settings(_Settings, settings, {}).areas(56 * 56, 28 * 28 * 1280)
+        for key, value in processing.image_options(kwargs).items():
+            areas = msgspec.convert({key: value}, _Settings).areas(*areas)
+        self._least, self._most = areas
 
     def __call__(self, image: Image) -> ProcessedImage:
         if max(image.size) > _MOST_ASPECT * min(image.size):
