@@ -11,9 +11,11 @@ from engine_kernels.attention import metadata
 from engine_kernels.attention.layout import any_size
 from engine_kernels.attention.options import compiler_options
 from engine_kernels.chip import Chip
+from engine_kernels.functions import Resolved
 from engine_kernels.gdn import triton_channels, triton_chunks, triton_steps
 from engine_kernels.launcher import launch
 from engine_kernels.tiles import ceil_div, dot_size, shrunk
+from engine_kernels.triton_layouts import same_register
 from engine_kernels.tuning import MANY_TOKENS, Tiled
 
 _SMALLEST_BLOCK = 64  # with values 16 wide, what Triton 3.6 builds for Hopper is wrong, and can fault
@@ -50,6 +52,8 @@ class Shape:
     rank: int
     has_floor: bool
     decay_floor: float
+    same_register: str
+    functions: Resolved
 
 
 class _Gates(NamedTuple):
@@ -104,6 +108,8 @@ class DeltaRule(Tiled, DeltaRuleKernel):
             rank=by_channel.rank if by_channel else 0,
             has_floor=floor is not None,
             decay_floor=floor or 0.0,
+            same_register=same_register(chip),
+            functions=chip.resolve(),
         )
         self._tile = shrunk(chip.tiles.delta, self._shape.key_block * spec.dtype.itemsize // 256)
         self._options = compiler_options(self._tile, chip)

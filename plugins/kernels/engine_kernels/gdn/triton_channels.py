@@ -12,6 +12,7 @@ import triton.language as tl
 from engine_kernels.attention.triton_metadata import load_num_blocks, load_query_block
 from engine_kernels.gdn.triton_chunks import dot_in, load_tile, store_tile
 from engine_kernels.gdn.triton_common import load_beta, softplus
+from engine_kernels.triton_layouts import computed_once
 
 
 @triton.jit
@@ -140,10 +141,12 @@ def solve_channel_chunks(
                 columns = start + tl.arange(0, BLOCK_K)[None, :]
                 g = _load_columns(g_head, tokens * DECAY_DIM, real, columns, SHAPE)
                 factors = tl.exp(-tl.abs(g - _load_columns(g_head, middles * DECAY_DIM, real, columns, SHAPE)))
-                k = (_load_columns(qkv + KEY_DIM, q_rows, real, columns, SHAPE) * factors).to(dtype)
-                q = (_load_columns(qkv, q_rows, real, columns, SHAPE) * factors).to(dtype)
-                qk = tl.dot(q, tl.trans(k), qk, input_precision="ieee")
-                kk = tl.dot(k, tl.trans(k), kk, input_precision="ieee")
+                k = _load_columns(qkv + KEY_DIM, q_rows, real, columns, SHAPE) * factors
+                q = _load_columns(qkv, q_rows, real, columns, SHAPE) * factors
+                k = computed_once(k.to(dtype), SHAPE.same_register)
+                q = computed_once(q.to(dtype), SHAPE.same_register)
+                qk = SHAPE.functions.await_dot(tl.dot(q, tl.trans(k), qk, input_precision="ieee"))
+                kk = SHAPE.functions.await_dot(tl.dot(k, tl.trans(k), kk, input_precision="ieee"))
             corner = (i > j) & (i ^ j >= size) & (i ^ j < 2 * size)
             scores = tl.where(corner, qk, scores)
             corners = tl.where(corner, kk * beta[:, None], 0)
@@ -162,7 +165,8 @@ def solve_channel_chunks(
             pointers = decayed + index[:, None] * (2 * SHAPE.key_size) + columns
             tl.store(pointers, q * tl.exp(g), inside)
             tl.store(pointers + SHAPE.key_size, k * tl.exp(-tl.abs(g_last - g)), inside)
-            tl.store(w_out + index[:, None] * SHAPE.key_size + columns, dot_in(inverse, k * tl.exp(g), dtype), inside)
+            w = dot_in(inverse, computed_once((k * tl.exp(g)).to(dtype), SHAPE.same_register), dtype)
+            tl.store(w_out + index[:, None] * SHAPE.key_size + columns, w, inside)
         store_tile(qk_out, index * CHUNK, real, tl.where(i == j, own_scores[:, None], scores), CHUNK)
         v_start = qkv + 2 * KEY_DIM + head * SHAPE.value_size
         v = load_tile(v_start, tokens * SHAPE.conv_dim, real, SHAPE.value_size, SHAPE.value_block)

@@ -40,7 +40,10 @@ def _advance(
         beta, log_decay = load_gates(token, head, position >= 0, a_log, dt_bias, SHAPE)
     else:
         beta = load_beta(token, head, position >= 0, SHAPE)
-        log_decay = tl.load(log_decays + (index * SHAPE.value_heads + head) * SHAPE.key_size + k_rows, k_real, 0)
+        # In the shape of q and k: as one column, its layout would become the state's, which then spills.
+        own = log_decays + (index * SHAPE.value_heads + head) * SHAPE.key_size + k_rows + tl.zeros((1, 2), tl.int32)
+        log_decay, _ = tl.split(tl.load(own, k_real, 0))
+        log_decay = log_decay[:, None]
     qk = causal_conv(token, in_row, position, conv_state, conv_weight, qk_channels, k_real, SHAPE, True)
     v = causal_conv(token, in_row, position, conv_state, conv_weight, v_channels, v_real, SHAPE, True)
     entry = conv_state + position % SHAPE.conv_len * SHAPE.conv_dim
