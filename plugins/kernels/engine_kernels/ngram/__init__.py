@@ -1,0 +1,1 @@
+"""Triton kernels for hashed n-gram embeddings."""
