@@ -44,8 +44,8 @@ class HyperConnections(Connections):
     def before(self, sublayer: Sublayer, block: str, part: int, *, adds_update: bool) -> Junction:
         return self._make("sublayer", f"{block}.{self._names[part]}", sublayer.release_norm(), adds_update)
 
-    def before_head(self, head: Head) -> Junction:
-        return self._make("weighted" if self._read_out else "mean", self._read_out)
+    def before_head(self, head: Head, *, adds_update: bool) -> Junction:
+        return self._make("weighted" if self._read_out else "mean", self._read_out, None, adds_update)
 
     def only_adding(self) -> Junction:
         return self._make("nothing")

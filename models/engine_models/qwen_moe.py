@@ -1,7 +1,7 @@
 """Qwen3 MoE, and Qwen3-Next, in which most blocks have a Gated DeltaNet in place of attention."""
 
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from engine.layers import (
     Architecture,
@@ -40,7 +40,9 @@ class QwenMoeConfig(DecoderConfig, kw_only=True):
     use_sliding_window: bool = False
     sliding_window: Count | None = None
 
-    def feed_forward(self, context: Context, index: int, block: str, norm: RmsNorm, moe: type[Moe] = Moe) -> Sublayer:
+    def feed_forward(
+        self, context: Context, index: int, block: str, norm: RmsNorm, moe: type[Moe] = Moe, norm_experts: bool = True
+    ) -> Sublayer:
         name = f"{block}.mlp"
         if index in self.mlp_only_layers or not self.num_experts or (index + 1) % self.decoder_sparse_step:
             return self.mlp(context, name, norm, bias=False)
@@ -50,7 +52,7 @@ class QwenMoeConfig(DecoderConfig, kw_only=True):
         return moe(
             context,
             name,
-            norm=norm,
+            norm=norm if norm_experts else None,
             hidden_size=self.hidden_size,
             expert_size=self.moe_intermediate_size,
             experts=self.num_experts,
@@ -72,6 +74,21 @@ class QwenNextConfig(QwenMoeConfig, kw_only=True):
         if self.layer_types:
             return self.layer_types[index] == "full_attention"
         return (index + 1) % self.full_attention_interval == 0
+
+    def delta_net(self, context: Context, block: str, norm: RmsNorm, **options: Any) -> GatedDeltaNet:
+        """A block's `GatedDeltaNet`. `options` are its other arguments."""
+        return GatedDeltaNet(
+            context,
+            f"{block}.linear_attn",
+            norm=norm,
+            hidden_size=self.hidden_size,
+            key_heads=self.linear_num_key_heads,
+            value_heads=self.linear_num_value_heads,
+            key_size=self.linear_key_head_dim,
+            value_size=self.linear_value_head_dim,
+            taps=self.linear_conv_kernel_dim,
+            **options,
+        )
 
 
 def _with_defaults(config: Config, **defaults: object) -> Config:
@@ -104,18 +121,7 @@ def build_hybrid(
     def attention(index: int, block: str, norm: RmsNorm) -> Sublayer:
         if block == _PREDICTOR.block or qwen.has_full_attention(index):
             return qwen.attention(context, f"{block}.self_attn", norm, rope=rope, head_norm=True, output_gate=True)
-        return GatedDeltaNet(
-            context,
-            f"{block}.linear_attn",
-            norm=norm,
-            hidden_size=qwen.hidden_size,
-            key_heads=qwen.linear_num_key_heads,
-            value_heads=qwen.linear_num_value_heads,
-            key_size=qwen.linear_key_head_dim,
-            value_size=qwen.linear_value_head_dim,
-            taps=qwen.linear_conv_kernel_dim,
-            names=names,
-        )
+        return qwen.delta_net(context, block, norm, names=names)
 
     return Decoder(
         context,
