@@ -33,6 +33,7 @@ from engine.layers import (
 )
 from engine.plugin import Matrix, RowMajor, WeightFormat
 from engine_models.compressed_attention import CompressedAttention
+from engine_models.deepseek_v4_mtp import BLOCK, V4Predictor
 from engine_models.hyper_connections import HyperConnections
 from engine_models.streams import StreamDecoder
 from engine_ops.sparse import Selection
@@ -85,6 +86,7 @@ class V4Config(DecoderConfig, kw_only=True):
     scoring_func: Literal["sqrtsoftplus", "sigmoid", "softmax"] = "sqrtsoftplus"
     norm_topk_prob: bool = True
     routed_scaling_factor: float = 1.5
+    num_nextn_predict_layers: Count = 1
     swiglu_limit: Annotated[float, msgspec.Meta(ge=0)] = 10.0
     # Other values would silently give wrong results.
     topk_method: Literal["noaux_tc"] = "noaux_tc"
@@ -110,7 +112,9 @@ class V4Config(DecoderConfig, kw_only=True):
             )
 
     def kind(self, index: int) -> _Kind:
-        return self.layer_types[index] if self.layer_types else _KINDS[self.compress_ratios[index]]
+        """The MTP layer follows the others, and has only a window unless a list goes on and says otherwise."""
+        kinds = self.layer_types or tuple(_KINDS[ratio] for ratio in self.compress_ratios)
+        return kinds[index] if index < len(kinds) else _KINDS[0]
 
     def ratio(self, kind: _Kind) -> int:
         if kind == "compressed_sparse_attention":
@@ -147,6 +151,8 @@ class V4Config(DecoderConfig, kw_only=True):
         )
 
     def is_hashed(self, index: int) -> bool:
+        if index >= self.num_hidden_layers:
+            return False
         return self.mlp_layer_types[index] == "hash_moe" if self.mlp_layer_types else index < self.num_hash_layers
 
     def experts(self, context: Context, name: str, norm: RmsNorm, *, hashed: bool) -> Sublayer:
@@ -239,16 +245,25 @@ def build_deepseek_v4(config: Config, context: Context) -> Model:
     def feed_forward(index: int, block: str, norm: RmsNorm) -> Sublayer:
         return v4.experts(context, f"{block}.ffn", norm, hashed=v4.is_hashed(index))
 
-    return StreamDecoder(
+    streams = config.with_defaults(rms_norm_eps=v4.rms_norm_eps)
+    predicts = context.wants_predictor and v4.num_nextn_predict_layers > 0
+    # The first MTP layer may come with copies of the embedding and the head.
+    unused = (f"{BLOCK}.emb*", f"{BLOCK}.head.*", "mtp.[1-9]*") if predicts else ("mtp.*",)
+    model = StreamDecoder(
         context,
         v4,
-        HyperConnections(context, config.with_defaults(rms_norm_eps=v4.rms_norm_eps), read_out="hc_head"),
+        HyperConnections(context, streams, read_out="hc_head"),
         attention,
         feed_forward,
         max_length=scaled_rope.max_length,
         names=_NAMES,
-        skipped=("mtp.*",),
+        skipped=unused,
+        returns_streams=predicts,
     )
+    if predicts:
+        own = HyperConnections(context, streams, read_out=f"{BLOCK}.hc_head")
+        model.predictor = V4Predictor(context, v4, model, own, attention, feed_forward)
+    return model
 
 
 ARCHITECTURES = [Architecture("DeepseekV4ForCausalLM", build_deepseek_v4)]

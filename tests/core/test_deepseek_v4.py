@@ -4,6 +4,7 @@ import functools
 import shutil
 
 import pytest
+import torch
 from transformers import AutoTokenizer
 
 from engine import EngineError
@@ -11,9 +12,12 @@ from engine.config.options import Options
 from engine.frontend.chat.template import Conversation
 from engine.frontend.text import load_text
 from engine.model.checkpoint.source import Source
+from engine.spec.cache_group import FULL, CacheGroup
 from support import deepseek_v4, frontier, inprocess
 from support.checkpoints import edit_json, random_prompts
+from support.drafting import Bench
 from support.matrix import in_ci
+from support.plugins import AMD
 from support.predictors import _tensors, rewrite
 
 SMALL = {"device": "cpu", "max_num_seqs": 4, "num_gpu_blocks_override": 64}
@@ -34,6 +38,23 @@ def test_alone_batched_chunked_cached_and_preempted(make, name, block_size):
 @pytest.mark.parametrize("name", in_ci(["TINY", "OTHER"], "OTHER"))
 def test_rejected_drafts(make, name):
     frontier.check_drafts(make(name))
+
+
+@pytest.mark.parametrize("name", in_ci(["TINY", "OTHER", "FP4"], "TINY"))
+def test_the_mtp_layers_draft_logits_are_those_of_plain_pytorch(make, name):
+    source = make(name)
+    stem, *rest = random_prompts(26, 1, 7)
+    prompts = [stem + each for each in rest]
+    plain = Bench(source.folder, **SMALL).run(prompts, 7)
+    bench = Bench(source.folder, "mtp", 3, block_size=4, max_num_batched_tokens=15, **SMALL)
+    bench.dictate(plain, "some")
+    frontier.assert_exact(source, bench.run(prompts[:1], 7) + bench.run(prompts[1:], 7))
+    assert bench.scheduler.stats.prefix_hits
+    bench.assert_accepted("some")
+    assert max(len(drafts) for _, _, drafts, _ in bench.proposals) == 3
+    drafter = source.drafter()
+    errors = [(got - drafter(text[:start], drafts)).abs().max() for text, start, drafts, got in bench.proposals]
+    assert max(errors) <= 2e-4
 
 
 def test_fp4_experts_and_e8m0_scales_stay_packed(make):
@@ -98,3 +119,18 @@ def test_a_checkpoint_without_a_template_gets_ours(tiny, tmp_path):
         "<｜begin▁of▁sentence｜><｜User｜>Hi<｜Assistant｜></think>",
         "deepseek_v4",
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "billions"),
+    in_ci(
+        [("FLASH", each, "284") for each in AMD] + [("PRO", each, "1573") for each in AMD[:3]],
+        ("FLASH", "cdna3", "284"),
+    ),
+)
+def test_the_published_models_plan(name, family, billions):
+    plan = frontier.assert_full_size_plan(getattr(deepseek_v4, name), family, billions)
+    assert plan.weight_bytes < 0.56e9 * int(billions)
+    if name == "FLASH":  # 21 layers have an entry and an index key for 4 tokens, and 20 an entry for 128
+        assert plan.block_bytes[FULL] == 21 * 4 * (512 + 128) * torch.bfloat16.itemsize
+        assert plan.block_bytes[CacheGroup("full", stride=128)] == 20 * 512 * torch.bfloat16.itemsize
