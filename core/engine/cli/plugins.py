@@ -49,7 +49,7 @@ def show_plugins(*, as_json: bool) -> None:
             "version": plugin.version,
             "archs": list(plugin.family.archs) if plugin.family else [],
             "cards": [card.name for card in plugin.family.cards] if plugin.family else [],
-            "models": [architecture.name for architecture in plugin.architectures],
+            "models": [architecture.name for architecture in plugin.architectures if not architecture.refusal],
             "ops": list(dict.fromkeys(op.name for op in plugin.ops)),
             "weight_formats": [method.name for method in plugin.weight_formats],
             "drafters": [method.name for method in plugin.drafters],

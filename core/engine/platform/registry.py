@@ -142,7 +142,10 @@ class Registry:
     def architecture(self, names: list[str]) -> Architecture:
         known = {one.name: one for plugin in self._bundled_first() for one in plugin.architectures}
         for name in names:
+            if name in known and known[name].refusal:
+                raise EngineError(f"{name} is not supported: {known[name].refusal}")
             if name in known:
                 return known[name]
         asked = f"{', '.join(names)} is not supported" if names else "config.json lists no `architectures`"
-        raise EngineError(f"{asked}. Use a model of one of these: {', '.join(sorted(known))}.")
+        served = sorted(name for name, one in known.items() if not one.refusal)
+        raise EngineError(f"{asked}. Use a model of one of these: {', '.join(served)}.")

@@ -19,3 +19,5 @@ class Architecture:
     """A small config.json. The conformance kit builds it, and tries the plugin's kernels on its operations."""
     vision: Vision | None = None
     """Its image processor and vision tower, if it has them."""
+    refusal: str = ""
+    """For a model that is known and cannot be served: why not. It is then not listed, and `build` is never called."""
