@@ -12,6 +12,7 @@ from engine.spec.cache import CacheSpec, KVLayout
 from engine.spec.cache_group import CacheGroup
 from engine.spec.drafter import Drafter, DrafterSetup, DraftMethod, DraftPass, Observation, Proposer
 from engine.spec.examples import MismatchError, Random, require_close
+from engine.spec.exchange import CombineKernel, CombineSpec, DataParallelGroup, DispatchKernel, DispatchSpec
 from engine.spec.gdn import ChannelDecay, DeltaRuleKernel, DeltaRuleSpec, DeltaRuleWeights
 from engine.spec.hooks import API_VERSION, Answer, hookimpl
 from engine.spec.image_span import ImageSpan
@@ -38,9 +39,14 @@ __all__ = [
     "CacheSpec",
     "Case",
     "ChannelDecay",
+    "CombineKernel",
+    "CombineSpec",
+    "DataParallelGroup",
     "DeltaRuleKernel",
     "DeltaRuleSpec",
     "DeltaRuleWeights",
+    "DispatchKernel",
+    "DispatchSpec",
     "DraftMethod",
     "DraftPass",
     "Drafter",

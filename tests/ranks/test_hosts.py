@@ -10,6 +10,7 @@ import pytest
 from support import oracle
 from support.checkpoints import random_prompts
 from support.servers import ENGINE, run_engine, serve
+from support.tiny import Tiny
 
 FLAGS = ["--device", "cpu", "--skip-tokenizer-init"]
 
@@ -39,6 +40,15 @@ def test_with_flags(tiny, port):
             runs = server.greedy(random_prompts(3, 40), 6)
         assert second.wait(60) == 0
     oracle.assert_exact(oracle.load(tiny), runs)
+
+
+@pytest.mark.matrix
+def test_experts_spread_over_two_hosts(tmp_path, port):
+    tiny = Tiny("deepseek_v3", tmp_path)
+    flags = [*FLAGS, "-dp", 2, "--enable-expert-parallel", "--nnodes", 2, "--master-port", port]
+    with launched([*ENGINE, "serve", tiny.folder, *flags, "--node-rank", 1]), serve(tiny.folder, *flags) as server:
+        runs = server.greedy(random_prompts(3, 40, 9), 6)
+    oracle.assert_exact(tiny.load(), runs)
 
 
 @pytest.mark.matrix

@@ -110,8 +110,12 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     tensor_parallel_size: Annotated[Count, _help("GPUs that share each layer.")] = 1
     pipeline_parallel_size: Annotated[Count, _help("Groups of GPUs that each take a run of the layers.")] = 1
-    data_parallel_size: Annotated[Count, _help("Copies of the model behind the one port.")] = 1
-    enable_expert_parallel: Annotated[bool, _help("Give each tensor-parallel GPU whole experts, not slices.")] = False
+    data_parallel_size: Annotated[
+        Count, _help("Replicas behind the one port, each with its own requests and cache.")
+    ] = 1
+    enable_expert_parallel: Annotated[
+        bool, _help("Divide whole experts among all GPUs, also those of data-parallel replicas.")
+    ] = False
     nnodes: Annotated[Count, _help("Hosts. Run the same command on each.")] = 1
     node_rank: Annotated[Annotated[int, Meta(ge=0)], _help("This host's number. Host 0 serves the requests.")] = 0
     master_addr: Annotated[str, _help("The address at which the others reach host 0.")] = "127.0.0.1"

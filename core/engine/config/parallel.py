@@ -27,6 +27,16 @@ def count_ranks(options: Options) -> int:
     return ranks_per_replica(options) * options.data_parallel_size
 
 
+def spreads_experts(options: Options) -> bool:
+    """Whether the data-parallel replicas divide the experts between them. With pipeline stages each has them all."""
+    return options.enable_expert_parallel and options.data_parallel_size > 1 and options.pipeline_parallel_size == 1
+
+
+def ranks_in_step(options: Options) -> int:
+    """The ranks that start and step together: one replica's, or with spread experts all."""
+    return count_ranks(options) if spreads_experts(options) else ranks_per_replica(options)
+
+
 def under_torchrun(options: Options) -> bool:
     # With one rank each, torchrun's processes are independent engines.
     return count_ranks(options) > 1 and "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ["WORLD_SIZE"]) > 1

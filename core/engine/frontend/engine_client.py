@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from msgspec.structs import replace
 
 from engine.config.options import Options
-from engine.config.parallel import local_ranks, ranks_per_replica
+from engine.config.parallel import local_ranks, ranks_in_step, ranks_per_replica
 from engine.frontend.hosts import OtherHosts
 from engine.frontend.routing import Router
 from engine.frontend.supervisor import Supervisor
@@ -47,6 +47,7 @@ class EngineClient:
         self._options = options
         self._commit = commit
         self._size = ranks_per_replica(options)
+        self._in_step = ranks_in_step(options)
         self._router = Router(options.data_parallel_size, by_prefix=options.enable_prefix_caching)
         # If sending blocked the caller, it and a rank that is sending too could wait for each other.
         self._senders = [ThreadPoolExecutor(1) for _ in range(options.data_parallel_size)]
@@ -61,7 +62,7 @@ class EngineClient:
         self._hosts = OtherHosts(options) if options.nnodes > 1 else None
         self._store_address = self._hosts.store_address if self._hosts else None
         listener = None
-        if self._size > 1 and not self._hosts:
+        if self._in_step > 1 and not self._hosts:
             listener = listen(_LOOPBACK)
             self._store_address = StoreAddress(*listener.getsockname())
         weakref.finalize(self, _close_channels, self._channels)
@@ -80,13 +81,13 @@ class EngineClient:
             ranks.append((Child("engine.worker", FromWorker), options, rank_info))
         for channel, own, rank_info in sorted(ranks, key=lambda rank: rank[2].rank):
             self._channels.append(channel)
-            replica = rank_info.rank // self._size
-            store = self._store_address and self._store_address.under(f"launch{launch}/replica{replica}")
+            group = rank_info.rank // self._in_step
+            store = self._store_address and self._store_address.under(f"launch{launch}/group{group}")
             revision = self._commit if own.model == options.model else own.revision
             settled = replace(own, enforce_eager=enforce_eager, revision=revision)
             self._send(rank_info.rank, Start(settled, rank_info, store, capture_failure))
         self._supervisor = Supervisor(
-            self._channels, self._size, options.distributed_timeout_seconds or _SECONDS_WHILE_STARTING
+            self._channels, self._in_step, options.distributed_timeout_seconds or _SECONDS_WHILE_STARTING
         )
 
     @contextlib.contextmanager

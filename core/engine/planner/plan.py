@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import torch
 
 from engine.config.options import Options
+from engine.config.parallel import spreads_experts
 from engine.model.layers.base import Context, Layer
 from engine.model.layers.config import Config
 from engine.model.layers.model import Model
-from engine.model.layers.parallel import Parallel
+from engine.model.layers.moe import Moe
+from engine.model.layers.parallel import Parallel, Replicas
 from engine.model.quantization.settings import Quantization, with_named_method
 from engine.planner.drafter import PlannedDrafter, choose_drafter
 from engine.planner.operation import Operation
@@ -79,6 +81,11 @@ class Plan:
     def step_specs(self) -> list[Spec]:
         """The specs of the operations that steps run, each once."""
         return list(dict.fromkeys([*(layer.spec for layer in self.layers if layer.spec), self.sampling]))
+
+    @property
+    def spread_layers(self) -> list[Moe]:
+        """The layers whose experts the replicas divide, in the order in which a step runs them."""
+        return [layer for layer in self.layers if isinstance(layer, Moe) and layer.is_spread]
 
     @property
     def unsplit_tokens(self) -> int:
@@ -148,7 +155,7 @@ class Plan:
             return "--enforce-eager"
         if self.graph_fault:
             return self.graph_fault
-        if self.backend == "gloo" and self.parallel.size > 1:
+        if self.backend == "gloo" and (self.parallel.size > 1 or self.spread_layers):
             return "gloo cannot be captured"
         for operation in self._model_operations:
             for phase, candidate in operation.assignment.items():
@@ -176,14 +183,18 @@ def launched_variants(plan: Plan, spec: Spec) -> list[int]:
     if any(layer.spec == spec for layer in plan.tower_layers):
         return list(plan.kernel(spec).variants)
     most = plan.max_logits if spec == plan.model.head.spec else plan.token_budget
+    most *= max((layer.token_factor for layer in plan.layers if layer.spec == spec), default=1)
     return [count for count in plan.kernel(spec).variants if count <= most]
 
 
 def parallel_for(options: Options, rank: int) -> Parallel:
-    """A rank's place in its tensor-parallel group and pipeline."""
+    """A rank's place in its tensor-parallel group, its pipeline, and among replicas with spread experts."""
     group, stages = options.tensor_parallel_size, options.pipeline_parallel_size
     place = (rank % group, group, rank // group % stages, stages)
-    return Parallel(*place, options.enable_expert_parallel, custom_all_reduce=not options.disable_custom_all_reduce)
+    parallel = Parallel(*place, options.enable_expert_parallel, custom_all_reduce=not options.disable_custom_all_reduce)
+    if spreads_experts(options):
+        parallel.replicas = Replicas(rank // group, options.data_parallel_size)
+    return parallel
 
 
 class BuiltModel(NamedTuple):
@@ -226,6 +237,7 @@ def build_model(
     model = _build(architecture, config, context, registry)
     if vision and not (context.parallel.first_stage or model.reads_image_features):
         vision.leave_to_other_stages()
+    context.drafting = True
     speculation = drafter.build(model, context, architecture.name, tensors) if drafter else None
     _drop_other_stages_ends(context, model)
     return BuiltModel(model, context, speculation, vision, why_no_images)
@@ -285,6 +297,8 @@ def make_plan(
     model, context, speculation, vision, why_no_images = built
     if why_no_images and wants_vision(options, architecture):
         notes.append(only_text(why_no_images))
+    if options.enable_expert_parallel and options.data_parallel_size > 1:
+        notes += _why_experts_are_copied(options, context.layers)
     if options.max_model_len and options.max_model_len > model.max_length:
         raise EngineError(
             f"--max-model-len {options.max_model_len} is more than the {model.max_length} positions that "
@@ -300,7 +314,7 @@ def make_plan(
     operations = {spec: rank(spec, placement.target, plugins, registry, tuned) for spec in specs}
 
     on_cpu = placement.device.type == "cpu"
-    widest = max(layer.spec.token_bytes for layer in context.layers if layer.spec and layer is not model.head)
+    widest = max(layer.token_bytes for layer in context.layers if layer is not model.head)
     wanted_budget = options.max_num_batched_tokens or (2048 if on_cpu else 8192)
     if vision and not model.splits_images and wanted_budget < vision.max_features:
         wanted_budget = vision.max_features
@@ -345,6 +359,14 @@ def make_plan(
         vision=vision,
         why_no_images=why_no_images,
     )
+
+
+def _why_experts_are_copied(options: Options, layers: list[Layer]) -> list[str]:
+    experts = [layer for layer in layers if isinstance(layer, Moe)]
+    if not experts or any(layer.is_spread for layer in experts):
+        return []
+    reason = "they outnumber the experts" if spreads_experts(options) else "there are pipeline stages"
+    return [f"Each replica holds all experts. They are not spread over all ranks, because {reason}."]
 
 
 def _kernel_plugins(options: Options, registry: Registry, placement: Placement, notes: list[str]) -> list[Plugin]:

@@ -31,6 +31,8 @@ def describe(plan: Plan) -> str:
         lines.append(
             f"  this is the first of {parallel.size} tensor × {parallel.stages} pipeline ranks, over {plan.backend}"
         )
+    if plan.spread_layers:
+        lines.append(f"  experts: spread over {parallel.replicas.size} replicas, which step together")
     width = max(len(operation.describe()) for operation in plan.operations.values())
     for operation in plan.operations.values():
         ranking = ", then ".join([operation.label, *(candidate.label for candidate in operation.runners_up)])

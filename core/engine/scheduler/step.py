@@ -150,6 +150,8 @@ class Step(msgspec.Struct, tag=True):
     """They happen in this order, before all else in the step."""
     prefetches: list[Transfer] = []
     """Copies from the host that run beside this step. They are complete before the next step's transfers."""
+    padded_tokens: int = 0
+    """With spread experts: the size that all replicas have agreed on. A step without rows only serves the others'."""
 
     def token_offsets(self) -> dict[int, int]:
         """For each row of a step without drafts: a token's index in the step, less its position."""

@@ -6,7 +6,7 @@ import sys
 import time
 import traceback
 
-from engine.config.parallel import ranks_per_replica
+from engine.config.parallel import ranks_in_step
 from engine.platform.blame import plugin_at_fault
 from engine.platform.environment import set_rocm_defaults
 from engine.utils.console import log
@@ -18,7 +18,7 @@ from engine.worker.messages import Failed, Start, ToWorker
 
 def _work(frontend: Channel, channel: WorkerChannel, start: Start) -> None:
     if start.options.device != "cpu":
-        set_rocm_defaults(collectives=ranks_per_replica(start.options) > 1)
+        set_rocm_defaults(collectives=ranks_in_step(start.options) > 1)
     # Imported once the heartbeats have begun: this takes seconds.
     import torch
 

@@ -63,7 +63,34 @@ class Buckets:
         )
 
     def for_step(self, step: Step) -> Bucket | None:
-        """The smallest that holds the step, if any does."""
+        """The smallest that holds the step, if any does. If replicas have agreed on a size, it must be of that."""
+        bucket, tokens = self._smallest(step), step.padded_tokens
+        if not (bucket and tokens) or bucket.tokens == tokens:
+            return bucket
+        if bucket.phase == "verify":
+            rows, rest = divmod(tokens, 1 + self.drafts)
+            return self._verify(rows) if rows in self.verify_rows and not rest else None
+        if bucket.phase == "decode" and tokens in self.decode_rows:
+            return Bucket("decode", tokens, tokens, tokens)
+        if tokens not in self.prefill_tokens:
+            return None
+        return self._prefill(tokens, bucket.logits and _round_up(self.logits_rows, bucket.logits))
+
+    def common_size(self, sizes: Sequence[tuple[Phase, int]]) -> int:
+        """The number of tokens to which replicas pad their steps, from each one's phase and own size."""
+        tokens = max(size for _, size in sizes)
+        if len({phase for phase, _ in sizes}) > 1:  # a prefill graph can also decode
+            return _round_up(self.prefill_tokens, tokens) or tokens
+        return tokens
+
+    def own_size(self, step: Step) -> tuple[Phase, int]:
+        if bucket := self._smallest(step):
+            return bucket.phase, bucket.tokens
+        if step.drafts:
+            return "verify", len(step.rows) * (1 + self.drafts)
+        return "prefill", sum(row.length for row in step.rows)
+
+    def _smallest(self, step: Step) -> Bucket | None:
         if step.drafts:
             rows = _round_up(self.verify_rows, len(step.rows))
             return self._verify(rows) if rows else None
@@ -94,7 +121,7 @@ class Buckets:
 
 def step_bytes(plan: Plan, tokens: int) -> int:
     """An estimate of the activations at the peak of a step."""
-    widest = max(layer.spec.token_bytes for layer in plan.layers if layer.spec and layer is not plan.model.head)
+    widest = max(layer.token_bytes for layer in plan.layers if layer is not plan.model.head)
     return tokens * _LIVE_ACTIVATIONS * widest
 
 

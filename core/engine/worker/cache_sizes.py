@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from engine.config.options import Options
+from engine.config.parallel import ranks_per_replica
 from engine.planner.plan import Plan
 from engine.scheduler.host_tier import HostSize
 from engine.scheduler.managers.paged import window_blocks
@@ -99,7 +100,8 @@ def divide_host(
     if not plan.offloads:
         return {}
     pools = {group: count if group.paged else plan.snapshots for group, count in blocks.items()}
-    by_rank = {group: [rank.block_bytes.get(group, 0) for rank in ranks] for group in pools}
+    replica = ranks[: ranks_per_replica(options)]
+    by_rank = {group: [rank.block_bytes.get(group, 0) for rank in replica] for group in pools}
     on_device = sum(count * sum(by_rank[group]) for group, count in pools.items())
     sizes = {}
     for group, count in pools.items():

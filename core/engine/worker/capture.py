@@ -34,7 +34,7 @@ def check_before_loading(plan: Plan, options: Options, channel: WorkerChannel) -
         plan.graph_fault = "capture failed at an earlier start"
         if plan.parallel.rank == plan.parallel.stage == 0:
             log.warning("GRAPHS ARE OFF: %s. %s\nTo try again, delete %s", plan.graph_fault, failure, _folder())
-    if plan.parallel.size == 1:
+    if plan.parallel.size == 1 and not plan.spread_layers:
         return
 
     check = AllReduceCheck(plan)

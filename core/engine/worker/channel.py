@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from engine.config.parallel import ranks_per_replica
+from engine.config.parallel import ranks_in_step
 from engine.utils.errors import EngineError
 from engine.utils.process import Channel
 from engine.worker.messages import FromWorker, Heartbeat, Start
@@ -30,7 +30,7 @@ class WorkerChannel:
         self.timeout = start.options.distributed_timeout_seconds if start else None
         """--distributed-timeout-seconds"""
         self._store_address = start.store if start else None
-        self._world_size = ranks_per_replica(start.options) if start else 1
+        self._world_size = ranks_in_step(start.options) if start else 1
         self._rank = start.rank_info.rank % self._world_size if start else 0
         self._rounds = itertools.count()
         self._lock = threading.Lock()
@@ -64,7 +64,7 @@ class WorkerChannel:
         return self._store_address.connect()
 
     def all_gather_object(self, value: Any) -> list[Any]:
-        """Waits for every rank of the replica, and returns their values by rank. Values travel as msgpack."""
+        """Waits for every rank that steps with this one, and returns their values by rank. They travel as msgpack."""
         if self._world_size == 1:
             return [value]
         prefix = f"all_gather/{next(self._rounds)}"

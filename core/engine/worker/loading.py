@@ -5,7 +5,7 @@ import time
 import torch
 
 from engine.config.options import Options
-from engine.config.parallel import RankInfo, ranks_per_replica
+from engine.config.parallel import RankInfo, ranks_in_step, ranks_per_replica
 from engine.model.checkpoint.readers import DummyReader, FileReader, check_tensors
 from engine.model.checkpoint.source import Source
 from engine.model.checkpoint.stored import Reader
@@ -31,7 +31,7 @@ def check_checkpoint(options: Options, config: Config, registry: Registry, plan:
         return
     headers = source.headers(options.download_dir)
     layers, speculation = plan.layers, plan.speculation
-    if ranks_per_replica(options) > 1:  # a tensor that this rank does not know may be another's
+    if ranks_in_step(options) > 1:  # a tensor that this rank does not know may be another's
         whole = build_model(options, config, registry, plan.dtype, plan.dtype, frozenset(headers))
         layers, speculation = whole.context.layers, whole.speculation
     elsewhere = speculation.layers if speculation else []

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from multiprocessing.connection import wait
 from typing import NoReturn
 
 from engine.scheduler.request import Update
@@ -14,6 +15,7 @@ from engine.utils.process import Channel
 from engine.worker.call_handlers import run_call
 from engine.worker.calls import Call
 from engine.worker.channel import WorkerChannel
+from engine.worker.distributed.lockstep import Lockstep, Proposal
 from engine.worker.messages import Abort, Submit, Updates, pack_step, unpack_step
 from engine.worker.model_runner import ModelRunner
 from engine.worker.overlap import OverlapLoop
@@ -44,6 +46,8 @@ class Leader(OverlapLoop):
         """A call that waits for the requests before it, and the messages that came after it."""
         self._channel = channel
         self._followers = followers
+        self._lockstep = Lockstep(rank.process_group.peers) if rank.process_group.peers else None
+        self._all_at_call = False
         self._guides = Guides(scheduler)
         # In a pipeline, tokens come from the first rank of the last stage.
         self._sampler = followers[-parallel.size] if parallel.stages > 1 else None
@@ -53,14 +57,21 @@ class Leader(OverlapLoop):
 
     def run(self) -> NoReturn:
         """Serves until the frontend closes its channel, which raises EOFError."""
-        scheduler = self._scheduler
+        sockets = [each.connection for each in (self._frontend, *self._rank.process_group.peers)]
         while True:
-            while self._frontend.poll() or (scheduler.idle and scheduler.stats == self._reported and not self._held):
+            if self._has_nothing_to_do():
+                wait(sockets)
+            while self._frontend.poll():
                 self._receive(self._frontend.receive())
             self._run_held()
             updates = self.step()
             failures = self._guides.collect(_POLL_SECONDS if updates is None else 0)
             self._report((updates or []) + failures)
+
+    def _has_nothing_to_do(self) -> bool:
+        if not self._scheduler.idle or self._scheduler.stats != self._reported:
+            return False
+        return not self._held or bool(self._lockstep and self._lockstep.awaits_others)
 
     def _receive(self, message: Submit | Abort | Vocabulary | Call) -> None:
         if isinstance(message, Call) or (self._held and not isinstance(message, Vocabulary)):
@@ -75,11 +86,31 @@ class Leader(OverlapLoop):
             message = self._held[0]
             if not isinstance(message, Call):
                 self._handle(message)
-            elif message.waits_for_requests and not self._scheduler.idle:
-                return
-            else:
+            elif self._all_at_call if self._lockstep else self._is_at_call():
+                self._all_at_call = False
                 self._call(message)
+            else:
+                return
             self._held.popleft()
+
+    def _is_at_call(self) -> bool:
+        first = self._held[0] if self._held else None
+        return isinstance(first, Call) and (self._scheduler.idle or not first.waits_for_requests)
+
+    def _schedule(self) -> Step | None:
+        if not self._lockstep:
+            return self._scheduler.schedule()
+        at_call, buckets = self._is_at_call(), self._runner.buckets
+        step = self._scheduler.schedule()
+        sizes, self._all_at_call = self._lockstep.agree(Proposal(buckets.own_size(step) if step else None, at_call))
+        if step:
+            step.padded_tokens = buckets.common_size(sizes)
+        elif sizes:
+            others = Step(padded_tokens=buckets.common_size(sizes))
+            with _step_limit(self._channel, self._runner):
+                Channel.send_to_all(self._followers, others)
+                self._runner.serve_other_replicas(others.padded_tokens)
+        return step
 
     def _call(self, call: Call) -> None:
         while self._in_flight:
@@ -161,6 +192,9 @@ def follow(leader: Channel, channel: WorkerChannel, rank: Rank) -> NoReturn:
         step = unpack_step(message)
         parallel.check_peers()
         with _step_limit(channel, runner):
+            if not step.rows:
+                runner.serve_other_replicas(step.padded_tokens)
+                continue
             forward = runner.forward(step)
             launched = runner.sample(forward, leader.receive() if reports and step.guided else None)
             if not reports:

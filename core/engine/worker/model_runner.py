@@ -89,7 +89,7 @@ class ModelRunner:
     def __init__(self, plan: Plan, device: torch.device) -> None:
         self.plan = plan
         self.device = device
-        self.buckets = Buckets()
+        self.buckets = Buckets(drafts=plan.drafts)
         self.replays = Replays()
         self.builder = InputBuilder(plan, device)
         self.sampler = Sampler(plan, self.builder, device)
@@ -103,6 +103,7 @@ class ModelRunner:
             self.encoder = ImageEncoder(plan, plan.vision, plan.vision.tower, device)
         # Whether the next stage or the drafter needs every token's hidden state.
         self._keeps_hidden_states = bool(self.drafting) or not plan.parallel.last_stage
+        self._spread_layers = plan.spread_layers
         # Graphs need their input from the stage before, and their output, at fixed addresses.
         self._received = self._hidden_buffer(0 if plan.parallel.first_stage else plan.token_budget, for_head=False)
         most_tokens = max(plan.max_logits, min(plan.token_budget, MAX_PREFILL_TOKENS))
@@ -187,6 +188,13 @@ class ModelRunner:
             self.drafting.observe(inputs, forward.hidden_states)
         return InFlight(forward.step, sampling, output, prompt_logprobs, done)
 
+    def serve_other_replicas(self, padded_tokens: int) -> None:
+        """Takes part in a step of the other replicas, with only the experts that they need."""
+        no_tokens = self.builder.token_ids[:0]
+        self.plan.parallel.replicas.begin_step(no_tokens, no_tokens, padded_tokens)
+        for layer in self._spread_layers:
+            layer.serve_other_replicas(self.device)
+
     def run_graphed_parts(self, step: Step, bucket: Bucket) -> list[Tensor]:
         """Runs what a bucket's graphs hold, without the other pipeline stages. Returns copies of the real results."""
         self._wait_for_staging()
@@ -248,9 +256,10 @@ class ModelRunner:
         self, step: Step, inputs: Inputs, num_logits: int, whole: bool
     ) -> tuple[Tensor, list[logprobs.Report]]:
         model = self.plan.model
-        hidden_states, batch = self._embed(inputs)
+        hidden_states, batch = self._embed(inputs, step.padded_tokens)
         prompt_logprobs = []
-        if whole or step.prompt_logprobs or step.drafts or self._keeps_hidden_states:
+        # Other replicas need all of this one's experts, whichever of its own tokens sample.
+        if whole or self._spread_layers or step.prompt_logprobs or step.drafts or self._keeps_hidden_states:
             hidden_states = model.run(hidden_states, batch)
             if not self.plan.parallel.last_stage:
                 return hidden_states, []
@@ -262,7 +271,7 @@ class ModelRunner:
             model.logits(sampled, self.logits[:num_logits])
         return hidden_states, prompt_logprobs
 
-    def _embed(self, inputs: Inputs) -> tuple[Tensor, Batch]:
+    def _embed(self, inputs: Inputs, padded_tokens: int = 0) -> tuple[Tensor, Batch]:
         """The hidden states that this stage starts from, and their batch."""
         if not inputs.drafts:  # a verify step has them already, with its draft tokens
             inputs.look_up_tokens()
@@ -270,6 +279,9 @@ class ModelRunner:
         if self.encoder and "image_slots" in inputs.buffers:
             features = self.encoder.features(inputs.buffers["image_slots"])
         batch = inputs.make_batch(features)
+        if self._spread_layers:
+            padded_tokens = padded_tokens or inputs.num_tokens
+            self.plan.parallel.replicas.begin_step(batch.positions, inputs.token_ids, padded_tokens)
         if not self.plan.parallel.first_stage:
             return self._received[: inputs.num_tokens].clone(), batch
         hidden_states = self.plan.model.embedding(inputs.token_ids)

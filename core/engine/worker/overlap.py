@@ -20,7 +20,7 @@ class OverlapLoop:
 
     def step(self) -> list[Update] | None:
         """Launches the next step, and retires the oldest if it must. Returns its tokens, or None if nothing can run."""
-        step = self._scheduler.schedule()
+        step = self._schedule()
         if step:
             self._launch(step)
             if len(self._in_flight) < self._depth:
@@ -32,6 +32,9 @@ class OverlapLoop:
         while not self._scheduler.idle:
             if updates := self.step():
                 yield updates
+
+    def _schedule(self) -> Step | None:
+        return self._scheduler.schedule()
 
     def _launch(self, step: Step) -> None:
         self._in_flight.append(self._runner.launch(step))

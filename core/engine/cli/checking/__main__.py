@@ -47,7 +47,7 @@ class _Watched:
     def __init__(self, op: Op[Any], chosen: Candidate, builds: list[Build], parent: Channel) -> None:
         self._op, self._chosen, self._builds, self._parent = op, chosen, builds, parent
         self._seen: set[object] = set()
-        self.idle = chosen.plugin == REFERENCE
+        self.idle = chosen.plugin == REFERENCE and not op.reference_is_usual
         """It is not called: it compiles nothing, or has failed."""
         self.counting = False
         """Every call goes through, so that its launches can be counted."""

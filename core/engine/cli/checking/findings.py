@@ -6,7 +6,7 @@ from engine.cli.checking import fit, preflight
 from engine.cli.checking.builds import compile_ranks
 from engine.cli.checking.setup import Setup
 from engine.config.options import Options, ServerOptions
-from engine.config.parallel import ranks_per_replica
+from engine.config.parallel import ranks_in_step
 from engine.model.checkpoint.source import Source
 from engine.model.layers.config import Config
 from engine.planner.operation import Operation
@@ -27,7 +27,7 @@ class Findings:
 
     options: Options
     plans: list[Plan]
-    """By rank, within one replica."""
+    """By rank, of those that step together."""
     unchecked: list[str]
     """The parts of the checkpoint that were not at hand."""
     kv_tokens: int = 0
@@ -49,7 +49,7 @@ class Findings:
     @property
     def host_bytes(self) -> int:
         """The weights that one replica keeps in host memory."""
-        return sum(plan.host_bytes for plan in self.plans)
+        return sum(plan.host_bytes for plan in self.plans if not plan.parallel.replicas.rank)
 
     @property
     def fits(self) -> bool:
@@ -79,7 +79,7 @@ def check(options: Options, settings: ServerOptions, card: str) -> Findings:
     if first.vision:
         setup = fit.with_tower_if_it_fits(setup, registry)
         first = setup.plan(registry)
-    others = [setup.plan(registry, rank) for rank in range(1, ranks_per_replica(options))]
+    others = [setup.plan(registry, rank) for rank in range(1, ranks_in_step(options))]
     findings = Findings(options, [first, *others], unchecked)
     try:
         cache = fit.estimate_cache(findings.plans, options)

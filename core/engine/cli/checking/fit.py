@@ -62,9 +62,9 @@ def estimate_room(plan: Plan, options: Options) -> Room:
     widest = widest_dense = 0
     for layer in plan.layers:
         if layer.spec and layer.spec != plan.model.head.spec:
-            widest = max(widest, layer.spec.token_bytes)
+            widest = max(widest, layer.token_bytes)
             if not layer.cache_group and _share_read(plan, layer.spec) == 1:
-                widest_dense = max(widest_dense, layer.spec.token_bytes)
+                widest_dense = max(widest_dense, layer.token_bytes)
     # At a step's peak, the widest activation is live beside the input and the output of a dense layer.
     working = plan.token_budget * (widest + 2 * widest_dense)
     working += _LIVE_LOGITS * plan.max_logits * plan.vocab_size * torch.float32.itemsize + memory.set_aside(plan)

@@ -32,7 +32,8 @@ def _falls_back(operation: Operation) -> bool:
 
 
 def _in_pytorch(operation: Operation) -> bool:
-    return any(candidate.plugin == REFERENCE for candidate in operation.in_use)
+    on_reference = any(candidate.plugin == REFERENCE for candidate in operation.in_use)
+    return on_reference and not operation.op.reference_is_usual
 
 
 def _notes(findings: Findings) -> list[str]:

@@ -33,6 +33,8 @@ class Context:
     """Whether to build `Model.predictor`, if the architecture has one."""
     images: bool = False
     """Whether prompts may hold pictures. Otherwise a model can leave out what only they need, such as M-RoPE."""
+    drafting: bool = False
+    """Whether the layers that are made from now on are a drafter's. Each replica runs those when it likes."""
 
     @property
     def residual_dtype(self) -> torch.dtype:
@@ -75,6 +77,8 @@ class Layer(ABC):
     """Buffers that the host fills in every step. It reads them from `Batch.inputs`."""
     host_bytes: int = 0
     """The size of the weights that it keeps in the host's memory. `nbytes` counts only those on the device."""
+    token_factor: int = 1
+    """How many tokens its kernel gets for each of a step's. Spread experts also get the other replicas'."""
 
     def __init__(
         self, context: Context, spec: Spec | None, plain: Sequence[Stored], matrices: Sequence[MatrixSource] = ()
@@ -96,6 +100,11 @@ class Layer(ABC):
         self.parameters += gained
         self.nbytes += gained * self._itemsize
         self._plain = plain
+
+    @property
+    def token_bytes(self) -> int:
+        """The size of its widest activation, for each token of a step."""
+        return self.spec.token_bytes * self.token_factor if self.spec else 0
 
     @property
     def stored(self) -> list[Stored]:

@@ -188,6 +188,7 @@ class Decoder(Model):
             cap=logits_cap,
         )
         if predictor and context.wants_predictor:
+            context.drafting = True
             first, second = make_block(config.num_hidden_layers, predictor.block)
             self.predictor = Predictor(
                 context,

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from engine.model.checkpoint.stored import Reader, Stored
 from engine.model.layers.base import Context, Layer, RmsNorm
+from engine.model.layers.exchange import Combine, Dispatch
 from engine.model.layers.linear import Linear
 from engine.model.layers.mlp import MlpNames, mlp_weights
 from engine.model.layers.parallel import Parallel
@@ -87,8 +88,18 @@ class Moe(Layer, Sublayer):
             raise ValueError("a shared expert goes with neither expert_bias nor router_norm")
         _check(routing, experts)
         parallel = context.parallel
-        expert_parallel = parallel.whole_experts and parallel.size > 1
-        held = parallel.shares(experts)[parallel.rank] if expert_parallel else range(experts)
+        replicas = parallel.replicas
+        self.is_spread = replicas.size > 1 and replicas.size * parallel.size <= experts and not context.drafting
+        """Whether the data-parallel replicas divide its experts. They must then all call it in every step."""
+        expert_parallel = self.is_spread or (parallel.whole_experts and parallel.size > 1)
+        if self.is_spread:
+            held = parallel.share_among_replicas(experts)
+            self._replicas = replicas
+            self.token_factor = replicas.size
+            self._dispatch = Dispatch(context, hidden_size, context.residual_dtype if norm else context.dtype)
+            self._combine = Combine(context, hidden_size)
+        else:
+            held = parallel.shares(experts)[parallel.rank] if expert_parallel else range(experts)
         slicing = Parallel() if expert_parallel else parallel
         prefix = f"{name}.{names.experts}"
         sizes = (hidden_size, expert_size)
@@ -196,16 +207,36 @@ class Moe(Layer, Sublayer):
     def add_update(self, hidden_states: Tensor, batch: Batch | None, out: Tensor) -> None:
         # Before the routed experts, which overwrite `hidden_states` when it is `out`.
         shared = self._unfused.activations(hidden_states) if self._unfused else None
-        by_token: dict[str, Tensor | None] = {}
-        if self._kernel.skips_padding:
-            by_token["positions"] = batch.positions if batch else None
-        if self.reads_tokens:
-            if batch is None or batch.token_ids is None:
-                raise ValueError("hash routing needs a batch with token_ids")
-            by_token["token_ids"] = batch.token_ids
-        self._kernel(hidden_states, self._packed, out, **by_token)
+        if self.is_spread:
+            self._run_spread(hidden_states, out)
+        elif batch:
+            self._run(hidden_states, out, batch.positions, batch.token_ids)
+        else:
+            self._run(hidden_states, out, None, None)
         if self._unfused and shared is not None:
             self._unfused.down_proj.accumulate(shared, out)
+
+    def serve_other_replicas(self, device: torch.device) -> None:
+        """Runs its spread experts in a step in which this replica has no tokens."""
+        size = self.spec.hidden_size
+        no_tokens = torch.empty(0, size, dtype=self._dispatch.spec.dtype, device=device)
+        self._run_spread(no_tokens, no_tokens.to(self.spec.residual_dtype))
+
+    def _run_spread(self, hidden_states: Tensor, out: Tensor) -> None:
+        gathered = self._dispatch(hidden_states)
+        partial = torch.zeros_like(gathered, dtype=out.dtype)
+        self._run(gathered, partial, self._replicas.positions, self._replicas.token_ids)
+        self._combine(partial, out)
+
+    def _run(self, x: Tensor, out: Tensor, positions: Tensor | None, token_ids: Tensor | None) -> None:
+        by_token: dict[str, Tensor | None] = {}
+        if self._kernel.skips_padding:
+            by_token["positions"] = positions
+        if self.reads_tokens:
+            if token_ids is None:
+                raise ValueError("hash routing needs a batch with token_ids")
+            by_token["token_ids"] = token_ids
+        self._kernel(x, self._packed, out, **by_token)
 
 
 class _UnfusedExpert:

@@ -7,7 +7,9 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from engine.spec.exchange import DataParallelGroup
 from engine.spec.reduce import ReduceKernel
 from engine.utils.console import log
 from engine.utils.errors import EngineError
@@ -35,6 +37,38 @@ class Collectives(Protocol):
     def receive(self, hidden_states: Tensor) -> None: ...
 
 
+@dataclass
+class Replicas:
+    """The data-parallel replicas over which experts are spread: a `DataParallelGroup`, and its step in progress."""
+
+    rank: int = 0
+    size: int = 1
+    group: DataParallelGroup | None = None
+    """Set once the ranks have met."""
+    padded_tokens: int = field(default=0, init=False)
+    """The number of tokens to which each replica pads its own."""
+    positions: Tensor = field(init=False, repr=False)
+    """[size × padded_tokens], as in a `Batch`, like the next."""
+    token_ids: Tensor = field(init=False, repr=False)
+
+    def begin_step(self, positions: Tensor, token_ids: Tensor, padded_tokens: int) -> None:
+        """Gathers what the experts need to know of each token, once for all layers."""
+        self.padded_tokens = padded_tokens
+        own = functional.pad(torch.stack([positions, token_ids]), (0, padded_tokens - len(positions)), value=-1)
+        gathered = own.new_empty(2 * self.size, padded_tokens)
+        self.all_gather_into(gathered, own)
+        self.positions = gathered[0::2].clone(memory_format=torch.contiguous_format).view(-1)
+        self.token_ids = gathered[1::2].clamp(min=0).reshape(-1)
+
+    def all_gather_into(self, out: Tensor, own: Tensor) -> None:
+        if self.group:
+            self.group.all_gather_into(out, own)
+
+    def reduce_scatter(self, out: Tensor, partial: Tensor) -> None:
+        if self.group:
+            self.group.reduce_scatter(out, partial)
+
+
 class Heads(NamedTuple):
     """One rank's query heads and KV heads."""
 
@@ -59,6 +93,8 @@ class Parallel:
     """Set once the ranks have met. Without it, as on meta tensors, nothing is exchanged."""
     custom_all_reduce: bool = False
     """Whether a reduce kernel may use a transport of its own in place of `collectives`."""
+    replicas: Replicas = field(default_factory=Replicas)
+    """Those that divide the experts between them. Otherwise there is only one, whatever --data-parallel-size is."""
     _reduce_kernels: list[ReduceKernel] = field(default_factory=list, init=False, repr=False, compare=False)
 
     @property
@@ -94,6 +130,10 @@ class Parallel:
                 f"{count} experts or rows cannot occupy {self.size} ranks. Use --tensor-parallel-size {count}."
             )
         return [_share(count, rank, self.size) for rank in range(self.size)]
+
+    def share_among_replicas(self, count: int) -> range:
+        """This rank's share of `count` experts that all ranks of all `replicas` divide."""
+        return _share(count, self.replicas.rank * self.size + self.rank, self.replicas.size * self.size)
 
     def share_columns(self, count: int) -> range:
         """This rank's shard of a dimension of `count`.

@@ -3,6 +3,7 @@
 from typing import Any
 
 from engine.model.ops.attention import PagedAttentionOp
+from engine.model.ops.exchange import CombineOp, DispatchOp
 from engine.model.ops.gdn import DeltaRuleOp
 from engine.model.ops.linear import LinearOp
 from engine.model.ops.mla import LatentAttentionOp
@@ -18,5 +19,7 @@ OPS: list[Op[Any]] = [
     LatentAttentionOp(),
     DeltaRuleOp(),
     ReduceOp(),
+    DispatchOp(),
+    CombineOp(),
     SamplingOp(),
 ]

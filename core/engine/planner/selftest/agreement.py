@@ -1,4 +1,4 @@
-"""Makes the ranks of a tensor-parallel group use the same kernels.
+"""Makes the ranks of a tensor-parallel group, or all that share spread experts, use the same kernels.
 
 Each rank routes tokens to experts for itself. Kernels that round differently would break a near-tie differently.
 """
@@ -15,9 +15,10 @@ from engine.planner.selftest.trials import self_test
 def agree_on_kernels(plan: Plan, all_gather: Callable[[Any], list[Any]]) -> None:
     """Demotes each kernel that another rank of the group cannot use. Every rank of the replica must call it."""
     parallel = plan.parallel
-    if parallel.size == 1:
+    size = parallel.size * parallel.replicas.size
+    if size == 1:
         return
-    group = slice(parallel.stage * parallel.size, (parallel.stage + 1) * parallel.size)
+    group = slice(parallel.stage * size, (parallel.stage + 1) * size)
     operations = _by_place(plan)
     while True:
         chosen = {

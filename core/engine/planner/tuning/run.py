@@ -1,7 +1,7 @@
 """Tunes every operation of a model. It needs one GPU and config.json, whatever the parallel size."""
 
 from engine.config.options import Options
-from engine.config.parallel import ranks_per_replica
+from engine.config.parallel import ranks_in_step
 from engine.model.checkpoint.source import Source
 from engine.model.layers.config import Config
 from engine.planner.plan import make_plan, parallel_for
@@ -25,7 +25,7 @@ def tune_model(options: Options, rounds: int, only: str) -> None:
     settings = processor_settings_if_wanted(options, registry.architecture(config.architectures), source)
     plans = [
         make_plan(options, config, registry, placement, (), parallel_for(options, rank), settings)
-        for rank in range(ranks_per_replica(options))
+        for rank in range(ranks_in_step(options))
     ]
     wanted = {spec: plan for plan in plans for spec, each in plan.operations.items() if only in each.describe()}
     if not wanted:

@@ -1,4 +1,4 @@
-"""Tries the backend on a step's largest all-reduce, so that a broken one shows before any weight is read."""
+"""Tries the backend on a step's largest collectives, so that a broken one shows before any weight is read."""
 
 import torch
 
@@ -20,6 +20,7 @@ class AllReduceCheck:
         indices = torch.arange(self._values.numel(), dtype=torch.int32, device=plan.placement.device)
         self._pattern = indices.remainder_(3).view(shape).to(plan.dtype)
         self._replays = Replays()
+        self._replicas = plan.parallel.replicas.size if plan.spread_layers else 1
 
     def run_eagerly(self) -> None:
         if not self._is_right(None):
@@ -37,9 +38,14 @@ class AllReduceCheck:
         self._pattern.add_(1).remainder_(3)  # so that the last sums are wrong now
         torch.add(self._pattern, rank % 2, out=self._values)
         self._replays.run(key, self._all_reduce)
-        return torch.equal(self._values, self._pattern * ranks + ranks // 2)
+        return torch.equal(self._values, (self._pattern * ranks + ranks // 2) * self._replicas)
 
     def _all_reduce(self) -> None:
         # A backend has other protocols for one token than for many.
         self._parallel.all_reduce(self._values[:-1])
         self._parallel.all_reduce(self._values[-1:])
+        if self._replicas > 1:
+            # Each rank's rows come back once from every replica.
+            gathered = self._values.new_empty(self._replicas * len(self._values), self._values.shape[1])
+            self._parallel.replicas.all_gather_into(gathered, self._values)
+            self._parallel.replicas.reduce_scatter(self._values, gathered)

@@ -18,21 +18,46 @@ def stay_on_loopback() -> None:
         os.environ.setdefault(name, "lo")
 
 
-class Collectives:
-    """One rank's process groups. `rank` counts within the replica. The backend "nccl" is RCCL on a ROCm build."""
+class AcrossReplicas:
+    """A `DataParallelGroup` on torch.distributed."""
 
-    def __init__(self, backend: str, store: Any, *, rank: int, tensor_size: int, stages: int) -> None:
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self.rank: int = dist.get_rank(group)
+        self.size: int = dist.get_world_size(group)
+
+    def all_gather_into(self, out: Tensor, own: Tensor) -> None:
+        dist.all_gather_into_tensor(out, own, group=self._group)
+
+    def reduce_scatter(self, out: Tensor, partial: Tensor) -> None:
+        dist.reduce_scatter_tensor(out, partial, group=self._group)
+
+
+class Collectives:
+    """One rank's process groups. `rank` counts among those that step together. "nccl" is RCCL on a ROCm build."""
+
+    def __init__(
+        self, backend: str, store: Any, *, rank: int, tensor_size: int, stages: int, replicas: int = 1
+    ) -> None:
         self._backend = backend
         self._rank = rank
         self._size = tensor_size
-        dist.init_process_group(backend, store=store, rank=rank, world_size=tensor_size * stages, timeout=_TIMEOUT)
-        self._group: Any = dist.group.WORLD
-        if stages > 1:
-            members = [list(range(stage * tensor_size, (stage + 1) * tensor_size)) for stage in range(stages)]
-            self._group = [dist.new_group(each, timeout=_TIMEOUT) for each in members][rank // tensor_size]
+        self._ranks = range(tensor_size * stages * replicas)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=len(self._ranks), timeout=_TIMEOUT)
+        self._group = self._own_group([self._ranks[first:][:tensor_size] for first in self._ranks[::tensor_size]])
+
+    def _own_group(self, partition: list[range]) -> Any:
+        """Every rank must make every group."""
+        if len(partition) == 1:
+            return dist.group.WORLD
+        groups = [dist.new_group(list(members), timeout=_TIMEOUT) for members in partition]
+        return next(group for group, members in zip(groups, partition, strict=True) if self._rank in members)
+
+    def across_replicas(self) -> AcrossReplicas:
+        return AcrossReplicas(self._own_group([self._ranks[first :: self._size] for first in range(self._size)]))
 
     def count_ranks(self, device: torch.device) -> int:
-        """Counts the replica's ranks with an all-reduce, as a first test of the backend."""
+        """Counts the ranks with an all-reduce, as a first test of the backend."""
         ones = torch.ones(1, device=device)
         dist.all_reduce(ones)
         return int(ones.item())

@@ -1,8 +1,9 @@
-"""Connects the ranks of one replica. Rank 0 is the leader: it schedules, and sends each step to its followers."""
+"""Connects the ranks. A replica's first is its leader: it schedules, and sends each step to its followers."""
 
 import ipaddress
 import socket
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch.distributed import PrefixStore
 
@@ -14,6 +15,7 @@ from engine.utils.process import Channel, listen, over_tcp
 from engine.worker.calls import AnyCall
 from engine.worker.channel import WorkerChannel
 from engine.worker.distributed import collectives
+from engine.worker.distributed.lockstep import Proposal
 
 _RENDEZVOUS_SECONDS = 90
 
@@ -26,35 +28,49 @@ class ProcessGroup:
     """On the leader, by rank from 1 on."""
     leader: Channel | None = None
     """On a follower."""
+    peers: list[Channel] = field(default_factory=list)
+    """On a leader whose replica shares experts with others: their leaders."""
 
 
 def init_process_group(plan: Plan, rank_info: RankInfo, channel: WorkerChannel) -> ProcessGroup:
     """Opens the channels and the collectives, and checks those with an all-reduce."""
     parallel = plan.parallel
-    rank = parallel.stage * parallel.size + parallel.rank
-    world_size = parallel.stages * parallel.size
+    replica_size = parallel.stages * parallel.size
+    world_size = replica_size * parallel.replicas.size
+    rank = rank_info.rank % world_size
+    leader = rank // replica_size * replica_size
     group = ProcessGroup()
     if world_size == 1:
         return group
-    listeners = [] if rank else [listen(rank_info.address) for _ in range(world_size - 1)]  # one for each follower
-    ports = [listener.getsockname()[1] for listener in listeners]
-    host, ports = channel.all_gather_object((rank_info.address, ports))[0]
-    if ipaddress.ip_address(host).is_loopback:
+    leaders = range(0, world_size, replica_size) if rank == leader and plan.spread_layers else range(0)
+    followers = range(rank + 1, rank + replica_size) if rank == leader else range(0)
+    # One for each rank that connects: the followers, and the leaders of later replicas.
+    listeners = {other: listen(rank_info.address) for other in (*followers, *leaders) if other > rank}
+    ports = {other: listener.getsockname()[1] for other, listener in listeners.items()}
+    addresses = channel.all_gather_object((rank_info.address, ports))
+    if ipaddress.ip_address(addresses[0][0]).is_loopback:
         collectives.stay_on_loopback()
 
+    def connect(other: int, incoming: Any) -> Channel:
+        if other in listeners:
+            with listeners[other] as listener:
+                return Channel(over_tcp(listener.accept()[0]), incoming)
+        host, their_ports = addresses[other]
+        return Channel(over_tcp(socket.create_connection((host, their_ports[rank]))), incoming)
+
     with channel.time_limit("the rendezvous", channel.timeout or _RENDEZVOUS_SECONDS):
-        if rank:
-            connection = socket.create_connection((host, ports[rank - 1]))
-            group.leader = Channel(over_tcp(connection), Step | Masks | AnyCall)
-        for listener in listeners:
-            with listener:
-                group.followers.append(Channel(over_tcp(listener.accept()[0]), Sampled))
+        if rank != leader:
+            group.leader = connect(leader, Step | Masks | AnyCall)
+        group.peers = [connect(other, Proposal) for other in leaders if other != rank]
+        group.followers = [connect(other, Sampled) for other in followers]
         store = PrefixStore("collectives", channel.store)
-        sizes = {"rank": rank, "tensor_size": parallel.size, "stages": parallel.stages}
-        parallel.collectives = collectives.Collectives(plan.backend, store, **sizes)
+        sizes = {"tensor_size": parallel.size, "stages": parallel.stages, "replicas": parallel.replicas.size}
+        parallel.collectives = own = collectives.Collectives(plan.backend, store, rank=rank, **sizes)
+        if plan.spread_layers:
+            parallel.replicas.group = own.across_replicas()
     channel.all_gather_object(None)  # a barrier, so that the next time limit starts together
     with channel.time_limit("the first all-reduce", channel.timeout or _RENDEZVOUS_SECONDS):
-        counted = parallel.collectives.count_ranks(plan.placement.device)
+        counted = own.count_ranks(plan.placement.device)
     if counted != world_size:
         raise EngineError(f"An all-reduce of {world_size} ones gave {counted}. Try NCCL_P2P_DISABLE=1.")
     return group
