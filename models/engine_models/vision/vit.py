@@ -220,7 +220,7 @@ def rope_angles(
     The two share their frequencies, unless `staggered`: rows then take the even ones of a 1-D RoPE, columns the odd.
     """
     rows, columns = grid
-    frequencies = 1 / theta ** (torch.arange(0, head_size, 2, dtype=torch.float32, device=device) / head_size)
+    frequencies = 1 / torch.pow(theta, torch.arange(0, head_size, 2, dtype=torch.float32, device=device) / head_size)
     by_row = torch.arange(rows, device=device)[:, None, None] * frequencies[::2]
     by_column = torch.arange(columns, device=device)[None, :, None] * frequencies[int(staggered) :: 2]
     return by_row.expand(-1, columns, -1), by_column.expand(rows, -1, -1)
