@@ -5,6 +5,7 @@ arithmetic, not by memory.
 """
 
 import argparse
+import itertools
 import json
 import math
 import re
@@ -96,19 +97,22 @@ def _loops(family: Plugin, card: api.Target, served: api.Family) -> Iterator[Loo
         yield from (_attention(family, card, dtype, stored, heads) for stored in (dtype, served.fp8))
 
 
-def longest_loop(assembly: str, inner_dots: int = 0) -> list[str]:
+def longest_loop(assembly: str) -> list[str]:
     """The instructions from a label to the last branch back to it.
 
-    A loop inside it, however far it was unrolled, is repeated until it has done `inner_dots` of `v_dot2`.
+    The branch in which MLA rescales its softmax is left out, since most passes skip it.
     """
     lines = [line.strip() for line in assembly.splitlines() if re.match(r"\s+[a-z]|\.LBB", line)]
     labels = {line.partition(":")[0]: index for index, line in enumerate(lines) if line.startswith(".LBB")}
     branches = [(labels[line.split()[1]], end) for end, line in enumerate(lines) if re.match(r"s_c?branch", line)]
     start, end = max(branches, key=lambda span: span[1] - span[0])
-    first, last = next(((first, last) for first, last in branches if start < first < last < end), (end, end))
-    inner = lines[first:last]
-    repeats = inner_dots // sum(line.startswith("v_dot2") for line in inner) if inner else 0
-    return lines[start:first] + inner * repeats + lines[last:end]
+    edges = [index for index in range(start, end + 1) if re.match(r"\.LBB|s_c?branch", lines[index])]
+    body = []
+    for block in (lines[first:last] for first, last in itertools.pairwise(edges)):
+        text = " ".join(block)
+        rescales = text.startswith("s_cbranch") and "v_exp_f32" in text and not re.search("v_(mfma|wmma|dot)", text)
+        body += block[:1] if rescales else block
+    return body
 
 
 def load_width(line: str) -> int:
@@ -200,9 +204,7 @@ def _issue_slots(name: str, card: api.Target) -> int:
 def _count(build: api.Build, loop: Loop, card: api.Target) -> dict[str, Any]:
     tile = dict(build.tile)
     lanes = 64 if _is_cdna(card) else 32
-    # Only MLA's scores, taken in slices of BLOCK_K, have a loop of their own.
-    scores_a_lane = max(tile.get("BLOCK_M", 0) * tile.get("BLOCK_N", 0) // (tile["num_warps"] * lanes), 1)
-    lines = longest_loop(build.assembly, scores_a_lane * 512 // 2)
+    lines = longest_loop(build.assembly)
     body = [line.split()[0] for line in lines]
     passes = _passes(body, tile, loop.dots)
     bytes_a_lane = passes * loop.bytes_read(tile) / (tile["num_warps"] * lanes)

@@ -26,22 +26,6 @@ MATRIX = {
     "rdna3": {"16-bit": "v_wmma_f32_16x16x16_bf16"},
     "rdna4": {"16-bit": "v_wmma_f32_16x16x16_bf16", "FP8": "v_wmma_f32_16x16x16_fp8_fp8"},
 }
-# The loops that are known to be over their card's budget, and the count that each may not pass.
-OVER = {
-    "cdna2": {"Latent attention, 32 heads, FP8 cache": 10},
-    "cdna4": {"Latent attention, 32 heads, FP8 cache": 7},
-    "rdna2": {
-        "MXFP4 weights, 16 tokens": 21.5,
-        "Latent attention, 16 heads, FP8 cache": 29,
-        "Latent attention, 32 heads, FP8 cache": 29,
-    },
-    "rdna3": {
-        "MXFP4 weights, 4 tokens": 19,
-        "MXFP4 weights, 16 tokens": 19,
-        "Latent attention, 16 heads, FP8 cache": 23,
-        "Latent attention, 32 heads, FP8 cache": 23,
-    },
-}
 
 
 @functools.cache
@@ -64,7 +48,7 @@ def loops(name, pattern):
 def test_loops_stay_within_the_cards_budget(name):
     for title, loop in loops(name, ""):
         assert loop["scratch_bytes"] == 0, title
-        assert loop["per_byte"] <= OVER.get(name, {}).get(title, measured(name)["budget"]), title
+        assert loop["per_byte"] <= measured(name)["budget"], title
         assert loop["waves"] >= 2, title
 
 
@@ -94,7 +78,7 @@ def test_fp8_weights_stay_packed_in_lds_on_cdna2_and_bypass_it_on_cdna3():
 
 
 @pytest.mark.parametrize(
-    ("name", "pattern"), [("cdna2", "Latent"), ("cdna3", "Latent"), ("cdna4", "Latent"), ("cdna4", "Attention")]
+    ("name", "pattern"), [*((name, "Latent") for name in (*CDNA, "rdna2")), ("cdna4", "Attention")]
 )
 def test_a_pipelined_loop_waits_for_memory_once_a_pass(name, pattern):
     for title, loop in loops(name, pattern):
@@ -124,3 +108,11 @@ def test_the_manual_has_todays_figures(name):
 )
 def test_loads_are_followed_through_their_waits(body, in_flight, trips):
     assert runpy.run_path(str(SCRIPT))["follow_loads"](body.split(" | ")) == (in_flight, trips)
+
+
+def test_only_the_branch_that_rescales_is_left_out_of_a_loop():
+    def kept(*skipped):
+        lines = [".LBB0_1:", " v_exp_f32", " s_cbranch_execz .LBB0_2", *skipped, ".LBB0_2:", " s_branch .LBB0_1"]
+        return len(runpy.run_path(str(SCRIPT))["longest_loop"]("\n".join(lines))) - 4
+
+    assert [kept(" v_exp_f32", " v_mul_f32"), kept(" v_mul_f32"), kept(" v_exp_f32", " v_mfma_f32")] == [0, 1, 2]

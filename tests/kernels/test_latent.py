@@ -1,5 +1,8 @@
 """The reference is the oracle here; the model tests hold it to transformers."""
 
+import dataclasses
+
+import msgspec
 import pytest
 import torch
 
@@ -64,6 +67,31 @@ def test_growing_queries_and_plain_rope():
 @pytest.mark.parametrize("name", ["cdna3", "hopper"])
 def test_without_rope(name):
     compare(make(name, rotary=0), [(40, 1), (2, 5)], DEVICE)
+
+
+class Amplified(LatentAttentionOp):
+    """Its queries are beyond fp16's range."""
+
+    def bind(self, kernel, tokens, positions, random):
+        def amplified(queries, *rest):
+            return kernel(queries * 2.0**20, *rest)
+
+        amplified.spec, amplified.pack = kernel.spec, kernel.pack
+        return super().bind(amplified, tokens, positions, random)
+
+
+@pytest.mark.parametrize("name", ["cdna2", "rdna2"])
+def test_bf16_queries_of_any_size_meet_a_cache_that_is_widened_to_fp16(name):
+    kernel = make(name, torch.bfloat16, fp8=torch.float8_e4m3fn, scale=2.0**-22)
+    Amplified().compare_rows(kernel, [(70, 1), (3, 1)], DEVICE)
+
+
+@pytest.mark.parametrize("name", ["cdna3", "rdna2"])
+def test_scores_that_outgrow_the_range_of_the_softmax_weights(name):
+    """With one split, a late tile holds scores far above the first tile's."""
+    kernel = make(name, heads=16, scale=1.5)
+    chip = dataclasses.replace(kernel._chip, target=msgspec.structs.replace(kernel._chip.target, compute_units=1))
+    compare(type(kernel)(kernel.spec, kernel.layout, chip), [(400, 1), (300, 1)], DEVICE)
 
 
 def with_chunks_of(keys, name):

@@ -13,7 +13,7 @@ from engine.model.ops.common import random_matrix
 from engine.model.ops.linear import LinearOp
 from engine.model.reference.weights import dequantize
 from engine.plugin import LinearSpec, LinearWeights, Matrix, Norm, Random, WeightFormat
-from engine_kernels import TritonPlugin, launch
+from engine_kernels import TritonPlugin, launch, triton_casts, triton_packed
 from engine_kernels.triton_casts import narrow_fp8, widen_fp8_by_bits
 from support.matrix import in_ci
 from support.plugins import DEVICE, FORMATS, HALVES, KERNEL_FAMILIES, ON_GPU, family, target_for
@@ -54,6 +54,21 @@ def test_fp8_conversions_equal_pytorchs(fp8):
     assert torch.equal(narrow.cpu().view(fp8).float(), values.clamp(-largest, largest).to(fp8).float())
 
 
+@triton.jit
+def _widen_pairs(words, out, WIDEN: tl.constexpr, FNUZ: tl.constexpr):
+    values = WIDEN(tl.load(words + tl.arange(0, 64)[None, :]), FNUZ)
+    tl.store(out + tl.arange(0, 256)[None, :], triton_casts.swap_middle_columns(values))
+
+
+@pytest.mark.parametrize("fp8", FLAVOURS)
+@pytest.mark.parametrize("module", [triton_casts] if ON_GPU else [triton_casts, triton_packed])
+def test_fp8_widened_in_pairs_equals_pytorchs(module, fp8):
+    codes, wide = (torch.arange(256) * 77).to(torch.uint8), torch.empty(256, device=DEVICE)
+    fnuz, exact = fp8 == torch.float8_e4m3fnuz, codes.view(fp8).float()
+    launch(_widen_pairs, (1,), codes.view(torch.int32).to(DEVICE), wide, WIDEN=module.widen_fp8_pairs, FNUZ=fnuz)
+    assert torch.equal(wide.cpu()[~exact.isnan()], exact[~exact.isnan()])
+
+
 def compare(kernel, tokens):
     LinearOp().compare(kernel, tokens, (), DEVICE)
 
@@ -82,6 +97,17 @@ def test_all_256_bytes_keep_their_value_in_fnuz():
     assert values.element_size() == 1
     assert not converted.isnan().any()
     assert torch.equal(converted[~exact.isnan()], exact[~exact.isnan()])
+
+
+def test_rdna2s_table_gives_each_mxfp4_weight_exactly():
+    form, exponents = WeightFormat("mxfp4", 32), torch.arange(-15, 14)
+    codes = torch.randint(256, (len(exponents), 32), dtype=torch.uint8, device=DEVICE)
+    matrix = Matrix(codes, (127 + torch.stack([exponents, exponents.flip(0)], 1)).to(DEVICE, torch.uint8))
+    exact, kernel = dequantize(matrix, form, torch.float16), make(family("rdna2"), form, 64, len(codes), torch.float16)
+    assert ON_GPU or "mxfp4_dot" in kernel.describe()
+    out = exact.new_empty(exact.T.shape)
+    kernel(torch.eye(64).to(exact), kernel.pack(LinearWeights(matrix)), out)
+    assert torch.equal(out, exact.T)
 
 
 def check(kernel, tokens, fp8=torch.float8_e4m3fn):

@@ -69,7 +69,8 @@ class Chip:
             gemv or "engine_kernels.gemm.triton_gemv:fma_gemv",
             f"{_DOTS}:dequantize_cut" if self.tiles.cut_bf16 else f"{_DOTS}:dequantize_rounded",
             self.functions.widen_fp8 or (_CAST_FP8 if self.casts_fp8 else _FP8_BY_BITS),
-            "engine_kernels.triton_nvidia" if self.nvidia else "engine_kernels.triton_amd",
+            self.functions.widen_fp8_pairs or "engine_kernels.triton_casts:widen_fp8_pairs",
+            backend="engine_kernels.triton_nvidia" if self.nvidia else "engine_kernels.triton_amd",
         )
 
     @property

@@ -51,6 +51,16 @@ def _scaled(handle: Any, scales: Any) -> NDArray[Any]:
     return np.asarray(values * factors)
 
 
+def _parts(handle: Any, dtype: Any) -> NDArray[Any]:
+    """The narrower numbers that each element holds, along a new last axis."""
+    return np.array(handle.data)[..., None].view(dtype)
+
+
+def _joined(parts: NDArray[Any], like: Any) -> Any:
+    """The inverse of `_parts`."""
+    return TensorHandle(np.ascontiguousarray(parts).view(like.data.dtype)[..., 0], like.dtype.scalar)
+
+
 class _Format(str):
     """A format argument of `dot_scaled`. Triton 3.7 expects a constant, and 3.8 a string."""
 
@@ -119,9 +129,21 @@ class _Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
         if text in ("fma.rn.bf16x2 $0, $1, $2, $3;", "fma.rn.f16x2 $0, $1, $2, $3;"):
             x, y, z = (_numbers(each).astype(np.float64) for each in values)
             return _Assembled(_stored(x * y + z, values[0].dtype.scalar))
+        if text == "v_pk_mul_f16 $0, $1, $2":
+            left, right = (_parts(each, np.float16) for each in values)
+            return _Assembled(_joined(left * right, values[0]))
+        if text == "v_pk_ashrrev_i16 $0, $1, $2":
+            distances, halves = (_parts(each, np.int16) for each in values)
+            return _Assembled(_joined(halves >> distances, values[1]))
+        if text == "v_perm_b32 $0, $1, $2, $3":
+            high, low, selectors = (_parts(each, np.uint8) for each in values)
+            table = np.concatenate([low, high, np.zeros_like(low)], -1)
+            if ((selectors > 7) & (selectors != 12)).any():
+                raise NotImplementedError("of v_perm_b32's selectors over 7, the interpreter has only 12, for a zero")
+            return _Assembled(_joined(np.take_along_axis(table, np.minimum(selectors, 8), -1), values[0]))
         if text != "v_dot2_f32_f16 $0, $1, $2, $3":
             raise NotImplementedError(f"the interpreter cannot run the assembly {text!r}")
-        left, right = (np.array(each.data)[..., None].view(np.float16).astype(np.float32) for each in values[:2])
+        left, right = (_parts(each, np.float16).astype(np.float32) for each in values[:2])
         return _Assembled(TensorHandle((left * right).sum(-1) + values[2].data, tl.float32))
 
 

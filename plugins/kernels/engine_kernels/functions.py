@@ -23,8 +23,10 @@ class Functions:
     """For int4 weights in groups that are multiples of 32 columns, without act-order."""
     fp8_dot: str | None = None
     """For FP8 weights in such groups, where the activations are not FP8. It gets four codes to a 32-bit word."""
+    mxfp4_dot: str | None = None
+    """For MXFP4 weights, unless there is a `scaled_dot`."""
     fp8_inputs_dot: str | None = None
-    """Where they are, for tiles of under 64 tokens: `dot(weights, x)`, which returns weights · xᵀ without any scale."""
+    """Where the activations are FP8, for tiles of under 64 tokens: `dot(weights, x)`, which returns weights · xᵀ without any scale."""
     scaled_dot: str | None = None
     """For MXFP4 weights in groups of 32, on a chip with instructions for them. They stay as stored, and take no GEMV.
 
@@ -34,6 +36,8 @@ class Functions:
     """In place of `triton_gemv.fma_gemv`, for fp16 models without act-order. It gets quantized `few_tokens` too."""
     widen_fp8: str | None = None
     """`widen_fp8(codes, dtype, FNUZ)`, the exact cast of a tile. None, with `fp8_matmul` tiles: the compiler's."""
+    widen_fp8_pairs: str | None = None
+    """In place of `triton_casts.widen_fp8_pairs`, for an MLA cache on a chip without an FP8 cast."""
     assembly: tuple[str, ...] = ()
     """The fields whose functions hold inline assembly. On another family's GPU, the shared ones stand in."""
 
@@ -68,17 +72,20 @@ class Resolved:
     gemv: Any
     dequantize: Any
     widen_fp8: Any
+    widen_fp8_pairs: Any
     # Those of Triton's back end, whichever family's tiles it compiles:
     load_streaming: Any
     load_tokens: Any
     pin_layout: Any
     await_dot: Any
+    disguise: Any
 
     def __repr__(self) -> str:
         return " ".join(f"{each.fn.__module__}:{each.fn.__name__}" for each in vars(self).values())
 
 
 @functools.cache
-def resolve(dot: str, gemv: str, dequantize: str, widen_fp8: str, backend: str) -> Resolved:
-    own = [f"{backend}:{name}" for name in ("load_streaming", "load_tokens", "pin_layout", "await_dot")]
-    return Resolved(*map(pkgutil.resolve_name, (dot, gemv, dequantize, widen_fp8, *own)))
+def resolve(*names: str, backend: str) -> Resolved:
+    """The `names` are in the order of `Resolved`'s fields."""
+    own = [f"{backend}:{name}" for name in ("load_streaming", "load_tokens", "pin_layout", "await_dot", "disguise")]
+    return Resolved(*map(pkgutil.resolve_name, (*names, *own)))

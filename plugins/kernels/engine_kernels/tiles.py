@@ -128,7 +128,10 @@ class LatentTile(DecodeTile):
     queries: int
     depth: int = 1024
     sliced: bool = False
-    """Gives each warp a slice of the latent, and loads a tile ahead. `depth` and `flipped` then do not apply."""
+    """Loads a tile ahead, and gives each warp a slice of the latent. `flipped` then does not apply.
+
+    With a `depth` under 512, all warps take the slices in turn. That is for fp16 dots without matrix instructions.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)

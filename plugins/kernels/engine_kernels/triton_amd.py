@@ -30,3 +30,9 @@ def pin_layout(values: tl.tensor) -> tl.tensor:
 def await_dot(acc: tl.tensor) -> tl.tensor:
     """The result of a dot on dequantized weights, once their registers may be reused."""
     return acc
+
+
+@triton.jit
+def disguise(words: tl.tensor) -> tl.tensor:
+    """The same 32-bit integers, at no cost. The compiler takes them for new ones, and leaves their uses in a loop."""
+    return tl.inline_asm_elementwise("", "=v,0", [words], tl.int32, True, 1)

@@ -31,6 +31,19 @@ def split_bytes(words: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def split_pairs(pairs: tl.tensor, dtype: tl.constexpr = tl.float16) -> tl.tensor:
+    """The two 16-bit numbers in each integer, side by side."""
+    return tl.interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(dtype, bitcast=True)
+
+
+@triton.jit
+def join_pairs(values: tl.tensor) -> tl.tensor:
+    """The inverse of `split_pairs`, for [rows, columns]."""
+    low, high = tl.split(tl.reshape(values.to(tl.uint16, bitcast=True), (values.shape[0], values.shape[1] // 2, 2)))
+    return low.to(tl.int32) | high.to(tl.int32) << 16
+
+
+@triton.jit
 def cast_fp8(codes: tl.tensor, dtype: tl.constexpr, FNUZ: tl.constexpr) -> tl.tensor:
     """Casts FP8 codes to `dtype`, on a chip that has an instruction for it."""
     return codes.to(tl.float8e4b8 if FNUZ else tl.float8e4nv, bitcast=True).to(dtype)
@@ -55,6 +68,21 @@ def widen_fp8_once(codes: tl.tensor, dtype: tl.constexpr, FNUZ: tl.constexpr) ->
     instruction can also pick the byte and extend its sign (SDWA).
     """
     return widen_fp8_by_bits(codes, dtype, FNUZ, tl.minimum(tl.num_programs(2), 1))
+
+
+@triton.jit
+def widen_fp8_pairs(words: tl.tensor, FNUZ: tl.constexpr) -> tl.tensor:
+    """Casts FP8 codes, four to a word, to fp16, exactly and two at a time. They come in the order 0, 2, 1, 3."""
+    one = tl.minimum(tl.num_programs(2), 1)  # the compiler would split masks that it can see into 16-bit halves
+    low = (words & one * 0x00FF00FF) + (words & one * 0x00800080) << 7 * one  # the sum moves the signs up by a bit
+    high = words >> 1 & one * 0x3F803F80 | words & one * -0x7FFF8000
+    return split_pairs(tl.interleave(low, high)) * (128 if FNUZ else 256)
+
+
+@triton.jit
+def swap_middle_columns(values: tl.tensor) -> tl.tensor:
+    """Takes each four columns to the order 0, 2, 1, 3, or back."""
+    return tl.reshape(tl.permute(tl.reshape(values, (values.numel // 4, 2, 2)), (0, 2, 1)), values.shape)
 
 
 @triton.jit

@@ -11,12 +11,11 @@ from engine_kernels.gemm.triton_weights import (
     load_weights,
     opaque_one,
     reorder_columns,
-    split_pairs,
     unpack_pairs,
     unpack_scales,
     unpack_zero_points,
 )
-from engine_kernels.triton_casts import load_inside, split_bytes, widen_fp8_by_bits, widen_fp8_once
+from engine_kernels.triton_casts import load_inside, split_bytes, split_pairs, widen_fp8_by_bits, widen_fp8_once
 
 __all__ = [
     "FP16_MAGIC",

@@ -30,3 +30,8 @@ def await_dot(acc: tl.tensor) -> tl.tensor:
     A use of the accumulator, though it does nothing, makes it wait.
     """
     return tl.inline_asm_elementwise("", "=f,0", [acc], tl.float32, True, 1)
+
+
+@triton.jit
+def disguise(words: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise("", "=r,0", [words], tl.int32, True, 1)

@@ -59,7 +59,11 @@ plugin = TritonPlugin(
         latent_decode=(LatentTile(queries=16, keys=16, warps=8, programs_per_unit=2, sliced=True),),
         latent_prefill=PrefillTile(queries=32, keys=16, warps=8),
         delta=DeltaTile(tokens=16, columns=16, warps=8, step_warps=16),
-        functions=Functions(widen_fp8="engine_rdna3.triton_fp8:widen_fp8"),
+        functions=Functions(
+            widen_fp8="engine_rdna3.triton_fp8:widen_fp8",
+            widen_fp8_pairs="engine_kernels.triton_packed:widen_fp8_pairs",
+            assembly=("widen_fp8_pairs",),
+        ),
         cut_bf16=True,
     ),
 )

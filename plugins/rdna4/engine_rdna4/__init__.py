@@ -57,7 +57,11 @@ plugin = TritonPlugin(
             MatmulTile(tokens=128, rows=64, depth=128, warps=8),
         ),
         # The chip has FP8 casts, but Triton does not use them, and its own cost 27 instructions a value.
-        functions=Functions(widen_fp8="engine_kernels.triton_helpers:widen_fp8_once"),
+        functions=Functions(
+            widen_fp8="engine_kernels.triton_helpers:widen_fp8_once",
+            widen_fp8_pairs="engine_kernels.triton_packed:widen_fp8_pairs",
+            assembly=("widen_fp8_pairs",),
+        ),
         cut_bf16=True,
     ),
 )

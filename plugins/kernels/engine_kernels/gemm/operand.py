@@ -306,6 +306,8 @@ def _choose_packing(form: WeightFormat, in_features: int, dtype: torch.dtype, ch
         dot = own.scaled_dot
     elif fp8_inputs:
         dot = own.fp8_inputs_dot or "engine_kernels.gemm.triton_dot:weights_left_dot"
+    elif whole_blocks and form.kind == "mxfp4":
+        dot = own.mxfp4_dot
     elif whole_blocks:
         dot = {"int4": own.int4_dot, "fp8": own.fp8_dot}.get(kind)
     return Packing(

@@ -19,12 +19,11 @@ from engine_kernels.gemm.triton_weights import (
     load_weights,
     reorder_columns,
     scale_row_offsets,
-    split_pairs,
     unpack_pairs,
     unpack_scales,
     unpack_zero_points,
 )
-from engine_kernels.triton_casts import cut_to_bf16, tiny_fp8
+from engine_kernels.triton_casts import cut_to_bf16, split_pairs, tiny_fp8
 
 # Truncating a value that was raised by this much errs by at most 0.71 ulp of bf16, where rounding errs by 0.5.
 _NUDGE = tl.constexpr(1 + 2.0**-8.5)
@@ -53,7 +52,11 @@ def _dequantize(
         else:
             codes = tiny_fp8(weights)
             factor = 2.0 ** (119 if PACKING.fnuz else 120)
-        tile = tl.reshape(codes, BY_RUN).to(tl.float32) * (scales * factor)
+        tile = tl.reshape(codes, BY_RUN).to(tl.float32)
+        if PACKING.kind == "mxfp4" and TRUNCATE:  # an FMA can also widen its operand, which a multiplication cannot
+            tile = tl.fma(tile, scales * factor, 0.0)
+        else:
+            tile *= scales * factor
         if PACKING.kind == "int4" or PACKING.zero_points:
             tile -= zero_points * scales
     result = tl.reshape(cut_to_bf16(tile) if TRUNCATE else tile.to(dtype), (BLOCK_N, BLOCK_K))

@@ -15,13 +15,12 @@ from engine_kernels.gemm.triton_weights import (
     opaque_one,
     reorder_columns,
     scale_offsets,
-    split_pairs,
     unpack_pairs,
     unpack_scales,
     unpack_zero_points,
     with_global_scales,
 )
-from engine_kernels.triton_casts import load_inside, tiny_fp8
+from engine_kernels.triton_casts import load_inside, split_pairs, tiny_fp8
 
 # Codes that are only masked or moved are tiny numbers. x grows by this power of two, to keep the results normal.
 _GROWTH = tl.constexpr(90)

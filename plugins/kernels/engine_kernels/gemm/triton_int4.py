@@ -10,10 +10,10 @@ from engine_kernels.gemm.triton_weights import (
     interleave4,
     opaque_one,
     reorder_columns,
-    split_pairs,
     unpack_scales,
     unpack_zero_points,
 )
+from engine_kernels.triton_casts import split_pairs
 
 _BF16_MAGIC = tl.constexpr(128)
 _BF16_MAGIC_PAIR = tl.constexpr(0x43004300)

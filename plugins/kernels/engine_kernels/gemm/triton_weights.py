@@ -91,12 +91,6 @@ def unpack_pairs(words: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def split_pairs(pairs: tl.tensor, dtype: tl.constexpr = tl.float16) -> tl.tensor:
-    """The two 16-bit numbers in each integer, side by side."""
-    return tl.interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(dtype, bitcast=True)
-
-
-@triton.jit
 def scale_row_offsets(rows: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
     """The offset of each row's first scale."""
     if PACKING.global_scale_at > 0:

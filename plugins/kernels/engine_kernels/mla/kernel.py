@@ -24,6 +24,7 @@ from engine_kernels.tuning import MANY_TOKENS, Tiled
 
 _CHUNK_BYTES = 512 * 2**20
 _ROPE_HEADS = 32  # to a program
+_STATED_RANK = 512  # the latent that a tile's sizes are for
 _LIST_BLOCK = 256
 _HEAD_GEMM_COLUMNS = 64
 _MAX_EXPAND_TILE = 128
@@ -61,7 +62,11 @@ class Shape:
     interleaved: bool
     growth_rate: float
     growth_period: int
+    least_slice: int
+    """The narrowest slice of the sliced loop. On MFMA, a dot under 32 deep would cost the kernel its `kpack`."""
     fnuz: bool
+    fp8_in_pairs: bool
+    """Whether the sliced loop widens the cache to fp16 by bit operations, and so multiplies in fp16."""
     functions: Resolved
 
 
@@ -122,7 +127,9 @@ class LatentAttention(Tiled, LatentAttentionKernel):
             interleaved=spec.interleaved,
             growth_rate=growth.rate if growth else 0.0,
             growth_period=growth.period if growth else 1,
+            least_slice=32 if "kpack" in chip.tiles.dot_options or chip.nvidia else SMALLEST_DOT,
             fnuz=spec.cache.dtype == torch.float8_e4m3fnuz,
+            fp8_in_pairs=spec.cache.quantized and not chip.casts_fp8 and spec.dtype.itemsize == 2,
             functions=chip.resolve(),
         )
         tiles = chip.tiles
@@ -159,10 +166,19 @@ class LatentAttention(Tiled, LatentAttentionKernel):
         num_queries = query_len * spec.heads
         index = next((i for i, tile in enumerate(choices) if num_queries <= tile.queries), len(choices) - 1)
         tile = shrunk(choices[index], self._shape.latent_block * spec.dtype.itemsize // 1024)
-        if tile.sliced and (spec.latent_size % 4 or spec.rotary_size % 4):  # it loads words
+        in_steps = tile.depth < _STATED_RANK
+        whole_words = spec.latent_size % 4 == 0 and spec.rotary_size % 4 == 0
+        in_fp16 = spec.dtype == torch.float16 or self._shape.fp8_in_pairs
+        # What does not apply is reset, so that `tune` does not time it.
+        if not tile.sliced or not whole_words or (in_steps and not in_fp16):
             tile = replace(tile, sliced=False)
-        elif tile.sliced:
-            tile = replace(tile, flipped=False, depth=LatentTile.depth)  # so that `tune` does not time them
+            slices = 0
+        elif in_steps:
+            tile = replace(tile, flipped=False)
+            slices = 1
+        else:
+            tile = replace(tile, flipped=False, depth=LatentTile.depth)
+            slices = tile.warps if tile.warps > 1 else 0
         query_tiles = ceil_div(num_queries, tile.queries)
         split_kv = SplitKV(
             num_heads=spec.heads,
@@ -179,7 +195,7 @@ class LatentAttention(Tiled, LatentAttentionKernel):
             "BLOCK_N": tile.keys,
             "BLOCK_K": tile.depth,
             "TRANSPOSED": tile.flipped,
-            "SLICES": tile.warps if tile.sliced else 1,
+            "SLICES": slices,
             **compiler_options(tile, self._chip),
         }
         return _DecodeLaunch(f"latent_decode.{index}", tile, query_tiles, split_kv, constants)
@@ -213,7 +229,9 @@ class LatentAttention(Tiled, LatentAttentionKernel):
         expanded, reqs = self._choose_expanded(batch, _MIN_EXPANDED_LEN, max_keys)
         return _Absorbed(num_tokens, reqs, self._decodes[0].split_kv.plan(batch, reqs)), expanded
 
-    def _choose_expanded(self, batch: Batch, min_query_len: int, max_keys: int) -> tuple[_Expanded | None, Tensor]:
+    def _choose_expanded(
+        self, batch: Batch, min_query_len: int, max_keys: int, max_seq_len: int | None = None
+    ) -> tuple[_Expanded | None, Tensor]:
         """The rows to expand, within `max_keys` keys in all, and the request of each token that is left."""
         num_tokens = batch.positions.shape[0]
         num_rows = batch.req_indices.shape[0]
@@ -224,6 +242,7 @@ class LatentAttention(Tiled, LatentAttentionKernel):
             triton_metadata.choose_expanded_rows,
             (1,),
             *(batch.positions, batch.cu_seqlens_q, cu_seqlens_k, batch.num_decodes, num_rows, min_query_len, max_keys),
+            max_seq_len,
             BLOCK=_LIST_BLOCK,
         )
         launch(

@@ -61,7 +61,8 @@ def decode_latent(
 
     The grid is (tiles of BLOCK_M of a row's QUERY_LEN × heads queries, KV splits). A tile of BLOCK_N latents serves as
     both keys and values. A chip whose dots keep their whole K in registers takes the scores in slices of BLOCK_K. The
-    keys that all of a row's tokens see are split, and the last split also gets the rest.
+    keys that all of a row's tokens see are split, and the last split also gets the rest. With SLICES, the loop is
+    `attend_sliced`.
     """
     HEADS: tl.constexpr = QUERY_LEN * SHAPE.num_heads
     RANK: tl.constexpr = SHAPE.kv_lora_rank
@@ -87,11 +88,11 @@ def decode_latent(
             qk_scale = _qk_scale(query_positions, SHAPE) * kv_scale
             ends = tl.minimum(query_positions + 1, end)[:, None]
         table_row = block_table + req_index.to(tl.int64) * table_width
-        if SLICES > 1:
+        if SLICES > 0:
             rows = tl.reshape(index, BLOCK_M)
             starts = (q_latent + rows * RANK, q_pe + rows * SHAPE.rope_dim)
             m_i, l_i, acc = attend_sliced(
-                *starts, (cache, table_row), start, end, ends, qk_scale, SHAPE, BLOCK_N, SLICES
+                *starts, (cache, table_row), start, end, ends, qk_scale, SHAPE, BLOCK_N, BLOCK_K, SLICES
             )
         else:
             m_i, l_i, acc = initial_state(BLOCK_M, SHAPE.latent_block)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 
-@triton.jit(do_not_specialize=["first_row", "num_rows", "min_query_len", "max_keys"])
+@triton.jit(do_not_specialize=["first_row", "num_rows", "min_query_len", "max_keys", "max_seq_len"])
 def choose_expanded_rows(
     positions: tl.tensor,
     cu_seqlens_q: tl.tensor,
@@ -16,11 +16,13 @@ def choose_expanded_rows(
     num_rows: tl.tensor,
     min_query_len: tl.tensor,
     max_keys: tl.tensor,
+    max_seq_len: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     """Fills cu_seqlens_k [rows + 1], in one program. A row that is not expanded has no keys there.
 
     Rows from `first_row` on with at least `min_query_len` tokens are expanded, until `max_keys` would be passed.
+    Those longer than `max_seq_len`, which may be None, are not.
     """
     tl.store(cu_seqlens_k, 0)
     num_wanted = tl.zeros((), tl.int64)
@@ -31,6 +33,8 @@ def choose_expanded_rows(
         query_len = tl.load(cu_seqlens_q + rows + 1, rows < num_rows, 0) - start
         wanted = (rows >= first_row) & (query_len >= min_query_len)
         seq_len = tl.load(positions + start, wanted, 0) + query_len
+        if max_seq_len is not None:
+            wanted &= seq_len <= max_seq_len
         seq_len = tl.where(wanted & (seq_len <= max_keys), seq_len, 0)
         fits = num_wanted + tl.cumsum(seq_len.to(tl.int64), 0) <= max_keys
         num_wanted += tl.sum(seq_len.to(tl.int64))
