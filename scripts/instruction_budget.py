@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from engine import plugin as api
+from engine.cli.reporting.kernels import attention_specs
 from engine.model.ops.batches import make_batch
 from engine.platform.registry import Plugin, Registry
 
@@ -64,20 +65,18 @@ def _gemm(family: Plugin, card: api.Target, dtype: torch.dtype, name: str, token
 def _attention(family: Plugin, card: api.Target, dtype: torch.dtype, stored: torch.dtype, latent_heads: int) -> Loop:
     """Grouped-query attention, or MLA if there are `latent_heads`."""
     latent = latent_heads > 0
-    cache = api.CacheSpec(vectors=1 if latent else 16, size=576 if latent else 128, page_size=16, dtype=stored)
-    common: dict[str, Any] = {"scale": 0.1, "dtype": dtype, "cache": cache}
-    scales, spec = _empty(2) if cache.quantized else None, api.Spec()
+    gqa, mla = attention_specs(dtype, stored, max(latent_heads, 1))
+    spec = mla if latent else gqa
+    cache = spec.cache
+    scales = _empty(2) if cache.quantized else None
     given: tuple[object, ...]
     if latent:
-        sizes = {"latent_size": 512, "plain_size": 128, "rotary_size": 64, "value_size": 128, "offset": 0}
-        spec = api.LatentAttentionSpec(heads=latent_heads, interleaved=True, norm=api.Norm(1e-6), **{**common, **sizes})
-        weights = api.LatentAttentionWeights(
-            _empty(1, 64), _empty(512), _empty(256 * latent_heads, 512, dtype=dtype), scales
-        )
-        given = _empty(1, 192 * latent_heads, dtype=dtype), _empty(1, 576, dtype=dtype), weights
+        kv_b_proj = _empty(mla.heads * (mla.plain_size + mla.value_size), mla.latent_size, dtype=dtype)
+        weights = api.LatentAttentionWeights(_empty(1, mla.rotary_size), _empty(mla.latent_size), kv_b_proj, scales)
+        queries = _empty(1, mla.heads * (mla.plain_size + mla.rotary_size), dtype=dtype)
+        given = queries, _empty(1, cache.size, dtype=dtype), weights
     else:
-        spec = api.PagedAttentionSpec(heads=32, kv_heads=8, head_size=128, rotary_size=128, **common)
-        given = _empty(1, spec.width, dtype=dtype), api.PagedAttentionWeights(_empty(1, 128), None, scales)
+        given = _empty(1, gqa.width, dtype=dtype), api.PagedAttentionWeights(_empty(1, gqa.rotary_size), None, scales)
     (layout,) = family.ask("engine_kv_layout", target=card, spec=cache)
     (kernel,) = family.ask("engine_attention", target=card, spec=spec, layout=layout)
     name = f"Latent attention, {latent_heads} heads" if latent else "Attention"
@@ -85,7 +84,7 @@ def _attention(family: Plugin, card: api.Target, dtype: torch.dtype, stored: tor
         f"{name}, {'FP8' if cache.quantized else '16-bit'} cache",
         ("decode", "decode_latent"),
         lambda: kernel(*given, layout.allocate(1, _META), make_batch([api.Span(0, 0, 1)], 16, _META)),
-        lambda tile: tile["BLOCK_N"] * (576 if latent else 256) * stored.itemsize,
+        lambda tile: tile["BLOCK_N"] * cache.size * (1 if latent else 2) * stored.itemsize,
     )
 
 

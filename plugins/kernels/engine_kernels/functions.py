@@ -26,7 +26,7 @@ class Functions:
     mxfp4_dot: str | None = None
     """For MXFP4 weights, unless there is a `scaled_dot`."""
     fp8_inputs_dot: str | None = None
-    """Where the activations are FP8, for tiles of under 64 tokens: `dot(weights, x)`, which returns weights · xᵀ without any scale."""
+    """For FP8 activations, in tiles of under 64 tokens: `dot(weights, x)` returns weights · xᵀ without any scale."""
     scaled_dot: str | None = None
     """For MXFP4 weights in groups of 32, on a chip with instructions for them. They stay as stored, and take no GEMV.
 

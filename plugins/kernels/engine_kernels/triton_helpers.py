@@ -2,7 +2,7 @@
 
 from engine_kernels.gemm.triton_dot import dequantize_dot
 from engine_kernels.gemm.triton_gemv import load_columns, load_run_scales, split_runs
-from engine_kernels.gemm.triton_int4 import group_sums_dot, halves
+from engine_kernels.gemm.triton_int4 import group_sums_dot, halves, scale_group_sums
 from engine_kernels.gemm.triton_weights import (
     FP16_MAGIC,
     FP16_MAGIC_PAIR,
@@ -31,6 +31,7 @@ __all__ = [
     "load_weights",
     "opaque_one",
     "reorder_columns",
+    "scale_group_sums",
     "split_bytes",
     "split_pairs",
     "split_runs",

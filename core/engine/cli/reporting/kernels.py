@@ -171,15 +171,29 @@ def _gemms(sizes: Sizes, dtype: torch.dtype) -> Iterator[Work]:
             yield Work(f"moe {moe.describe()}, {tokens} tokens", moe, None, tokens, picked * expert_bytes, flops)
 
 
-def _attentions(sizes: Sizes, dtype: torch.dtype) -> Iterator[Work]:
-    cache = partial(CacheSpec, page_size=_PAGE_SIZE, dtype=dtype)
+def attention_specs(
+    dtype: torch.dtype, cache_dtype: torch.dtype, latent_heads: int = 16
+) -> tuple[PagedAttentionSpec, LatentAttentionSpec]:
+    """GQA at Qwen3-8B's sizes, and MLA at DeepSeek-R1's."""
+    cache = partial(CacheSpec, page_size=_PAGE_SIZE, dtype=cache_dtype)
     grouped = PagedAttentionSpec(
         heads=32, kv_heads=8, head_size=128, rotary_size=128, scale=0.1, dtype=dtype, cache=cache(vectors=16, size=128)
     )
     widths: dict[str, Any] = {"latent_size": 512, "plain_size": 128, "rotary_size": 64, "value_size": 128, "offset": 0}
     latent = LatentAttentionSpec(
-        heads=16, interleaved=True, scale=0.1, norm=NORM, dtype=dtype, cache=cache(vectors=1, size=576), **widths
+        heads=latent_heads,
+        interleaved=True,
+        scale=0.1,
+        norm=NORM,
+        dtype=dtype,
+        cache=cache(vectors=1, size=576),
+        **widths,
     )
+    return grouped, latent
+
+
+def _attentions(sizes: Sizes, dtype: torch.dtype) -> Iterator[Work]:
+    grouped, latent = attention_specs(dtype, dtype)
     # With each, the multiply-adds for a head's query and one key, in decode and in prefill. MLA decodes in latents.
     kinds: dict[str, tuple[Any, int, int]] = {"GQA": (grouped, 256, 256), "MLA": (latent, 576 + 512, 192 + 128)}
     for name, (spec, in_decode, in_prefill) in kinds.items():

@@ -13,7 +13,7 @@ from engine_kernels.gemm.triton_weights import (
     unpack_scales,
     unpack_zero_points,
 )
-from engine_kernels.triton_casts import split_pairs
+from engine_kernels.triton_casts import split_bytes, split_pairs
 
 _BF16_MAGIC = tl.constexpr(128)
 _BF16_MAGIC_PAIR = tl.constexpr(0x43004300)
@@ -32,30 +32,45 @@ def halves(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def group_sums_dot(
-    words: tl.tensor, stored: tl.tensor, x: tl.tensor, acc: tl.tensor, PACKING: tl.constexpr
+def scale_group_sums(
+    words: tl.tensor, stored: tl.tensor, x: tl.tensor, acc: tl.tensor, PACKING: tl.constexpr, SUMS: tl.constexpr
 ) -> tl.tensor:
-    """acc + weights · xᵀ, scaling each group's sums and not its weights.
+    """acc + weights · xᵀ, where `SUMS(words, stored, x, PACKING)` gives that product for one group, before its scale.
 
-    A code OR-ed into the magic number is magic + code, for one shift and one AND-OR a pair. A second dot, on the
-    constant -(magic + zero point), takes the excess out again. Both costs grow with the tokens, so tall tiles
-    dequantize instead. Halving the tile also makes the compiler move packed words through LDS, not unpacked ones.
+    Halving the tile also makes the compiler move packed words through LDS, not unpacked weights. A tall tile has more
+    sums than weights, so it dequantizes instead.
     """
     if x.shape[0] > _MOST_TOKENS:
-        return dequantize_dot(words, stored, x, acc, PACKING)
+        return dequantize_dot(split_bytes(words) if PACKING.fp8_words else words, stored, x, acc, PACKING)
     elif stored.shape[1] > 1 or words.shape[1] > _MOST_WORDS:
         left_words, right_words = halves(words)
         left_stored, right_stored = halves(stored)
         left_x, right_x = halves(x)
-        acc = group_sums_dot(left_words, left_stored, left_x, acc, PACKING)
-        return group_sums_dot(right_words, right_stored, right_x, acc, PACKING)
+        acc = scale_group_sums(left_words, left_stored, left_x, acc, PACKING, SUMS)
+        return scale_group_sums(right_words, right_stored, right_x, acc, PACKING, SUMS)
     else:
-        BF16: tl.constexpr = x.dtype == tl.bfloat16
-        # An AND-OR takes only one scalar operand. A zero that seems to vary by lane puts the other in a register.
-        zero = tl.arange(0, words.shape[0])[:, None] * (opaque_one() - 1)
-        magic = zero + (_BF16_MAGIC_PAIR if BF16 else FP16_MAGIC_PAIR)
-        pairs = interleave4(words, words >> 4, words >> 8, words >> 12) & 0x000F000F | magic
-        codes = reorder_columns(split_pairs(pairs, x.dtype), PACKING)
-        excess = unpack_zero_points(stored, PACKING) + (_BF16_MAGIC if BF16 else FP16_MAGIC)
-        sums = tl.dot(codes, x.T, tl.dot(tl.broadcast_to((-excess).to(x.dtype), codes.shape), x.T))
-        return acc + sums * unpack_scales(stored, PACKING)
+        return acc + SUMS(words, stored, x, PACKING) * unpack_scales(stored, PACKING)
+
+
+@triton.jit
+def _int4_sums(words: tl.tensor, stored: tl.tensor, x: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
+    """A code OR-ed into the magic number is magic + code, for one shift and one AND-OR a pair.
+
+    A second dot, on the constant -(magic + zero point), takes the excess out again.
+    """
+    BF16: tl.constexpr = x.dtype == tl.bfloat16
+    # An AND-OR takes only one scalar operand. A zero that seems to vary by lane puts the other in a register.
+    zero = tl.arange(0, words.shape[0])[:, None] * (opaque_one() - 1)
+    magic = zero + (_BF16_MAGIC_PAIR if BF16 else FP16_MAGIC_PAIR)
+    pairs = interleave4(words, words >> 4, words >> 8, words >> 12) & 0x000F000F | magic
+    codes = reorder_columns(split_pairs(pairs, x.dtype), PACKING)
+    excess = unpack_zero_points(stored, PACKING) + (_BF16_MAGIC if BF16 else FP16_MAGIC)
+    return tl.dot(codes, x.T, tl.dot(tl.broadcast_to((-excess).to(x.dtype), codes.shape), x.T))
+
+
+@triton.jit
+def group_sums_dot(
+    words: tl.tensor, stored: tl.tensor, x: tl.tensor, acc: tl.tensor, PACKING: tl.constexpr
+) -> tl.tensor:
+    """acc + weights · xᵀ for int4 weights, scaling each group's sums and not its weights."""
+    return scale_group_sums(words, stored, x, acc, PACKING, _int4_sums)
