@@ -53,7 +53,8 @@ def _scaled(handle: Any, scales: Any) -> NDArray[Any]:
 
 def _parts(handle: Any, dtype: Any) -> NDArray[Any]:
     """The narrower numbers that each element holds, along a new last axis."""
-    return np.array(handle.data)[..., None].view(dtype)
+    parts: NDArray[Any] = np.array(handle.data)[..., None].view(dtype)
+    return parts
 
 
 def _joined(parts: NDArray[Any], like: Any) -> Any:
