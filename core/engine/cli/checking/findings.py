@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 
 from engine.cli.checking import fit, preflight
 from engine.cli.checking.builds import compile_ranks
+from engine.cli.checking.layouts import FEW_CONTEXTS, Layout, compare
 from engine.cli.checking.setup import Setup
 from engine.config.options import Options, ServerOptions
-from engine.config.parallel import ranks_in_step
+from engine.config.parallel import count_ranks, ranks_in_step
 from engine.model.checkpoint.source import Source
 from engine.model.layers.config import Config
 from engine.planner.operation import Operation
@@ -39,6 +40,8 @@ class Findings:
     nearest: list[fit.Change] = field(default_factory=list)
     quantized: str | None = None
     """The weight format in which a model that does not fit would."""
+    layouts: list[Layout] = field(default_factory=list)
+    """For a model that fits poorly on several GPUs."""
     builds: dict[Spec, list[Build]] = field(default_factory=dict)
     launches: dict[int, int] = field(default_factory=dict)
 
@@ -96,4 +99,7 @@ def check(options: Options, settings: ServerOptions, card: str) -> Findings:
         if setup.demotions and not any(findings.builds.values()):
             failed, arch = setup.demotions[0], first.placement.target.arch
             findings.problem = f"No kernel compiles for {arch}. The first to fail was {failed.label}: {failed.reason}"
+    room = options.data_parallel_size * findings.kv_tokens
+    if count_ranks(options) > 1 and (not findings.fits or room < FEW_CONTEXTS * findings.context):
+        findings.layouts = compare(setup, registry)
     return findings

@@ -162,7 +162,7 @@ def nearest_that_fit(setup: Setup, registry: Registry, weights: int) -> list[Cha
     larger = _layouts(options, weights * ranks_per_replica(options) // card.memory_bytes)
     if layout := next((each for each in larger if _fits(setup, registry, each)), None):
         found.append(layout)
-    return [Change(_as_flags(each), count_ranks(setup.with_options(**each).options)) for each in found]
+    return [Change(as_flags(each), count_ranks(setup.with_options(**each).options)) for each in found]
 
 
 def format_that_fits(setup: Setup, registry: Registry) -> str | None:
@@ -204,8 +204,8 @@ def _layouts(options: Options, fewest: int) -> Iterator[dict[str, Any]]:
             yield layout
 
 
-def _as_flags(changes: dict[str, Any]) -> str:
+def as_flags(changes: dict[str, Any]) -> str:
     flags = {f"--{name.replace('_', '-')}": value for name, value in changes.items()}
     if None in flags.values():
         return f"no {' or '.join(flags)}"
-    return " ".join(f"{flag} {value}" for flag, value in flags.items())
+    return " ".join(flag if value is True else f"{flag} {value}" for flag, value in flags.items())

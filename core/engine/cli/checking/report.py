@@ -65,6 +65,7 @@ def as_json(findings: Findings) -> dict[str, Any]:
         "problem": findings.problem,
         "nearest": [change.flags for change in findings.nearest],
         "fits_quantized": findings.quantized,
+        "layouts": [layout._asdict() for layout in findings.layouts],
         "unchecked": findings.unchecked,
         "gpus": count_ranks(findings.options),
         "card": plan.placement.target.name,
@@ -126,6 +127,7 @@ def as_text(findings: Findings) -> str:
         lines.append(f"Offloaded prefixes: each replica pins {pinned}, for {findings.host_kv_tokens:,} tokens")
     if findings.host_bytes:
         lines.append(f"Host memory: each replica also pins {size(findings.host_bytes)} of weights there")
+    lines += _layouts(findings)
     lines.append("")
     if not findings.fits:
         return "\n".join([*lines, f"DOES NOT FIT. {findings.problem}", *_advice(findings)])
@@ -151,6 +153,20 @@ def as_text(findings: Findings) -> str:
     if findings.unchecked:
         lines.append(f"Not at hand, and so not checked: the {' and the '.join(findings.unchecked)}.")
     return "\n".join([*lines, "Nothing was run. Start-up tests each kernel on the card."])
+
+
+def _layouts(findings: Findings) -> list[str]:
+    if not findings.layouts:
+        return []
+    width = max(len(layout.flags) for layout in findings.layouts)
+    lines = [
+        "",
+        f"Layouts for {count_ranks(findings.options)} GPUs. Speeds are ceilings in tokens/s, and leave out the links.",
+        f"  {'':<{width}}{'KV tokens':>12}{'context':>10}{'one request':>13}{'cache full':>12}",
+    ]
+    for flags, tokens, context, one, full in findings.layouts:
+        lines.append(f"  {flags:<{width}}{tokens:>12,}{context:>10,}{one:>13,.0f}{full:>12,.0f}")
+    return lines
 
 
 def _advice(findings: Findings) -> list[str]:
