@@ -18,6 +18,7 @@ from engine.spec.hooks import API_VERSION, Answer, hookimpl
 from engine.spec.image_span import ImageSpan
 from engine.spec.kernel import Kernel, Norm, Phase, Refusal, Spec, Tunable
 from engine.spec.linear import LinearKernel, LinearSpec, LinearWeights
+from engine.spec.lora import LoraKernel, LoraSpec, LoraWeights
 from engine.spec.mla import LatentAttentionKernel, LatentAttentionSpec, LatentAttentionWeights, QueryGrowth
 from engine.spec.moe import MoeKernel, MoeSpec, MoeWeights, Routing
 from engine.spec.op import Case, Op
@@ -62,6 +63,9 @@ __all__ = [
     "LinearKernel",
     "LinearSpec",
     "LinearWeights",
+    "LoraKernel",
+    "LoraSpec",
+    "LoraWeights",
     "Matrix",
     "MismatchError",
     "MoeKernel",

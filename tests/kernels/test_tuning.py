@@ -121,7 +121,9 @@ def test_an_unusable_choice_is_refused_with_its_reason(stored, old, new):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_offered_choice_makes_another_kernel(name):
     plugins = [Registry.load().plugins[name]]
-    for case in (case for case in testing.cases(torch.float16) if not case.name.startswith(("sampling", "reduce"))):
+    for case in (
+        case for case in testing.cases(torch.float16) if not case.name.startswith(("sampling", "reduce", "lora"))
+    ):
         kernel = rank(case.spec, family(name).family.cards[0], plugins).chosen.kernel
         assert kernel.tunables(), case.name
         for setting in kernel.tunables():

@@ -15,6 +15,7 @@ from engine.plugin import (
     LatentAttentionSpec,
     LinearKernel,
     LinearSpec,
+    LoraSpec,
     MoeKernel,
     MoeSpec,
     PagedAttentionSpec,
@@ -99,8 +100,11 @@ class TritonPlugin:
 
     @hookimpl
     def engine_kernel(self, target: Target, spec: Spec) -> Kernel[Any] | None:
+        from engine_kernels.lora.kernel import Lora
         from engine_kernels.reduce.kernel import Reduce
 
+        if isinstance(spec, LoraSpec):
+            return Lora(spec, self._chip(target))
         return Reduce(spec) if isinstance(spec, ReduceSpec) else None
 
     @hookimpl(specname="engine_kernel")
@@ -122,6 +126,8 @@ class TritonPlugin:
             kernel = portable.engine_quantization(target, spec)
         elif isinstance(spec, MoeSpec):
             kernel = portable.engine_moe(target, spec)
+        elif isinstance(spec, LoraSpec):
+            kernel = portable.engine_kernel(target, spec)
         else:
             kernel = portable.engine_attention(target, spec, layout)
             kernel = kernel or portable.engine_kernel_for_models(target, spec, layout)

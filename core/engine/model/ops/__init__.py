@@ -6,6 +6,7 @@ from engine.model.ops.attention import PagedAttentionOp
 from engine.model.ops.exchange import CombineOp, DispatchOp
 from engine.model.ops.gdn import DeltaRuleOp
 from engine.model.ops.linear import LinearOp
+from engine.model.ops.lora import LoraOp
 from engine.model.ops.mla import LatentAttentionOp
 from engine.model.ops.moe import MoeOp
 from engine.model.ops.reduce import ReduceOp
@@ -22,4 +23,5 @@ OPS: list[Op[Any]] = [
     DispatchOp(),
     CombineOp(),
     SamplingOp(),
+    LoraOp(),
 ]
