@@ -20,6 +20,7 @@ QWEN, R1, KIMI = "Qwen/Qwen3-8B", "deepseek-ai/DeepSeek-R1", "moonshotai/Kimi-K2
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 _AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128}
 _RANKS = 8
+_ADAPTERS = 8
 
 
 def _one_rank(heads: int, vocab_size: int) -> dict[str, Any]:
@@ -42,7 +43,7 @@ RUNS: dict[str, tuple[str, dict[str, Any]]] = {
     "r1-rank": (R1, _one_rank(heads=128, vocab_size=129280)),
     "kimi-rank": (KIMI, _one_rank(heads=64, vocab_size=163840)),
 }
-PARTS = ["start", *RUNS, "HTTP", "device"]
+PARTS = ["start", *RUNS, "lora", "HTTP", "device"]
 FILTERS = ["--temperature", "1", "--extra-body", '{"top_k": 20, "top_p": 0.95}']
 
 
@@ -106,12 +107,23 @@ def time_http(model: list[str]) -> dict[str, dict[str, float]]:
     return results
 
 
+def time_lora(model: str) -> dict[str, float]:
+    """Tokens a second in `chat-32`: without LoRA, with empty slots, and over 8 random adapters of rank 16."""
+    bench = [*ENGINE, "bench", model, "--load-format", "dummy", *CONTEXT, "--workload", "chat-32", "--json"]
+    slots = ["--enable-lora", "--max-loras", str(_ADAPTERS), "--max-lora-rank", "16"]
+    adapters = ["--lora-modules", *(f"{index}=dummy-{index}" for index in range(_ADAPTERS))]
+    runs = {"base": [], "empty slots": slots, "adapters": slots + adapters}
+    return {name: run_json(*bench, *flags)["chat-32"]["tokens_per_second"] for name, flags in runs.items()}
+
+
 def measure(part: str, folder: Path | None, workloads: list[str]) -> Any:
     if part == "device":
         configs = [model_flags(name, folder, {})[0] for name in (QWEN, R1)]
         return run_json(sys.executable, str(Path(__file__).with_name("measure_device.py")), *configs)
     name, overrides = RUNS.get(part, (QWEN, {}))
     model = model_flags(name, folder, overrides)
+    if part == "lora":
+        return time_lora(model[0])
     if part not in RUNS:
         return time_start(model) if part == "start" else time_http(model)
     chosen = [flag for workload in workloads for flag in ("--workload", workload)]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from engine.utils.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from engine.config.lora import LoRARequest
     from engine.config.sampling_params import SamplingParams, StructuredOutputsParams
     from engine.frontend.llm import LLM
     from engine.frontend.outputs import CompletionOutput, Logprob, RequestOutput
@@ -15,6 +16,7 @@ __all__ = [
     "LLM",
     "CompletionOutput",
     "EngineError",
+    "LoRARequest",
     "Logprob",
     "RequestError",
     "RequestOutput",
@@ -22,7 +24,7 @@ __all__ = [
     "StructuredOutputsParams",
 ]
 
-_HOMES = ("utils.errors", "frontend.outputs", "config.sampling_params", "frontend.llm")
+_HOMES = ("utils.errors", "frontend.outputs", "config.sampling_params", "config.lora", "frontend.llm")
 
 
 def __getattr__(name: str) -> object:

@@ -64,7 +64,7 @@ def read(command):
         (
             """serve m --max_model_len=128k --no-enable_prefix_caching -ep -q awq --allowed-origins '["a", "b"]'
             --hf-overrides.rope_scaling.factor 4 --hf-overrides.rope_scaling.rope_type=yarn -O3 -cc.mode=3
-            --default-chat-template-kwargs.enable_thinking False --runner generate --no-enable-lora""",
+            --default-chat-template-kwargs.enable_thinking False --runner generate --no-enable-moe-shared-loras""",
             {
                 "max_model_len": 128000,
                 "enable_prefix_caching": False,
@@ -74,7 +74,7 @@ def read(command):
                 "hf_overrides": {"rope_scaling": {"factor": 4, "rope_type": "yarn"}},
                 "default_chat_template_kwargs": {"enable_thinking": False},
             },
-            {"--optimization-level", "--compilation-config", "--runner", "--enable-lora"},
+            {"--optimization-level", "--compilation-config", "--runner", "--enable-moe-shared-loras"},
         ),
         (
             "serve m --max-model-len -1 --load-format mistral --nnodes 2 --node-rank 1 --headless",
@@ -121,18 +121,21 @@ def test_python_takes_the_same(lines):
     given = {"model": "m", "trust_remote_code": True, "tool_call_parser": "mistral", "seed": None}
     assert parse_options(given | {"disable_log_stats": True}).tool_call_parser == "mistral"
     assert len(lines.messages) == 2
-    with pytest.raises(EngineError, match="Leave out --enable-lora"):
-        parse_options({"model": "m", "enable_lora": True})
+    with pytest.raises(EngineError, match="Leave out --enable-tower-connector-lora"):
+        parse_options({"model": "m", "enable_tower_connector_lora": True})
 
 
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
         ("--spec-model other/model", "never from another model"),
-        ("--lora-modules a=b c=d", "LoRA"),
+        ("--lora-modules a=b c=d", "needs --enable-lora"),
         ("--middleware auth.Check", "Leave out --middleware"),
         ("--logprobs-mode processed_logits", "Leave out --logprobs-mode"),
-        ("--enable-lora --grpc --max-loras 2", "(?s)Leave out --enable-lora, --max-loras.*Leave out --grpc"),
+        (
+            "--default-mm-loras x --grpc --max-expert-lora-rank 2",
+            "(?s)Leave out --[a-z-]+, --[a-z-]+\\.\n.*Leave out --grpc",
+        ),
         ("--headless", "Leave out --headless"),
         ("--ssl-keyfile key.pem", "needs --ssl-certfile"),
         ("--api-key ''", "--api-key is empty"),
@@ -208,7 +211,7 @@ def test_a_config_file_equals_its_flags_and_loses_to_them(tmp_path, encoding, ne
         ("seed: 1\nport:\xa09000\nhost: a".encode(), "line 2: this is not YAML.*no-break"),
         (b"seed: 1\nhf-overrides:\n    a: 1\n  b: 2", "line 4, in"),
         (b"api-key:\n", "--api-key is empty"),
-        (b"enable-lora: true", "LoRA"),
+        (b"enable-tower-connector-lora: true", "Adapters"),
     ],
 )
 def test_a_wrong_config_file(tmp_path, text, expected):

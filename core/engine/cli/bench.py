@@ -7,6 +7,7 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Sequence
+from itertools import cycle
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from engine.cli.flags import add_engine_flags, engine_options
@@ -139,6 +140,7 @@ def time_run(front: "Frontend", workload: Workload, generator: random.Random) ->
         unsent.append((prompt, SamplingParams(temperature=0, max_tokens=output_len, ignore_eos=True, detokenize=False)))
         counted += output_len if workload.output_len[1] > 1 else len(prompt)
 
+    adapters = cycle(front.adapters.named.values())  # requests take those of --lora-modules in turn
     sent_at: dict[Reply, float] = {}  # of the open requests
     first_token_at: dict[Reply, float] = {}
     ttfts, tpots = [], []
@@ -147,6 +149,8 @@ def time_run(front: "Frontend", workload: Workload, generator: random.Random) ->
         now, replies = time.perf_counter(), []
         for _ in range(min(workload.clients - len(sent_at), len(unsent))):
             replies += front.prepare(*unsent.popleft(), cut_to_fit=False)
+            if adapter := next(adapters, None):
+                front.adapters.assign(replies[-1:], adapter)
         if replies:
             sent_at.update(dict.fromkeys(replies, now))
             front.submit(replies)

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta
 
+from engine.config.lora import read_lora_modules
 from engine.config.media import check_media_options, image_limit
 from engine.config.speculative import Speculation, note_unused, read_speculation
 from engine.config.vllm_flags import UNSUPPORTED, flag, note, without_unsupported
@@ -84,6 +85,19 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     ] = {}
     spec_method: Annotated[str | None, _help("Short for its method.")] = None
     spec_tokens: Annotated[Count | None, _help("Short for its num_speculative_tokens.")] = None
+    enable_lora: Annotated[bool, _help("Serve LoRA adapters beside the model.")] = False
+    lora_modules: Annotated[
+        list[str | dict[str, Any]], _help('Adapters, each as NAME=PATH or {"name": "NAME", "path": "PATH"}.')
+    ] = []
+    max_loras: Annotated[Count, _help("Most adapters in one step. Each takes a slot in the GPU's memory.")] = 1
+    max_lora_rank: Annotated[Count, _help("The highest rank of an adapter. Every slot is this large.")] = 16
+    max_cpu_loras: Annotated[
+        Count | None,
+        _help("Most adapters that stay in host memory. Default: 16, or more for the slots and --lora-modules."),
+    ] = None
+    lora_target_modules: Annotated[
+        list[str], _help("Only these modules take adapters, such as q_proj. Default: all that can.")
+    ] = []
     language_model_only: Annotated[bool, _help("Load no vision tower, and serve only text.")] = False
     limit_mm_per_prompt: Annotated[
         dict[str, Any],
@@ -188,6 +202,9 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=0, le=2)], _help("1 checks a client's certificate if it has one; 2 requires one.")
     ] = 0
     ssl_ciphers: Annotated[str | None, _help("The ciphers for TLS 1.2, in OpenSSL's notation.")] = None
+    allowed_lora_path: Annotated[
+        str | None, _help("A folder from which clients may load and unload adapters. Default: none.")
+    ] = None
     max_body_bytes: Annotated[Count, _help("The largest request. A larger one gets 413.")] = 32 * 2**20
     max_num_queued_reqs: Annotated[Count, _help("Most requests that wait or run. The next gets 429.")] = 8192
     shutdown_timeout: Annotated[
@@ -267,6 +284,13 @@ def _with_shorthands_applied(options: Options) -> Options:
     return msgspec.structs.replace(options, rope_scaling={}, rope_theta=None, **changes)
 
 
+def _check_lora(options: Options) -> None:
+    if read_lora_modules(options.lora_modules) and not options.enable_lora:
+        raise EngineError("--lora-modules needs --enable-lora. Add that, or leave this out.")
+    if options.max_cpu_loras and options.max_cpu_loras < options.max_loras:
+        raise EngineError(f"--max-cpu-loras is below --max-loras. Make it {options.max_loras} or more.")
+
+
 def parse_options(values: dict[str, Any]) -> Options:
     for name in values:
         if name not in NAMES:
@@ -282,6 +306,7 @@ def parse_options(values: dict[str, Any]) -> Options:
         note("kv_offloading_size", "only cached prefixes are offloaded, and prefix caching is off")
     if options.speculation:
         note_unused(options.speculative_config)
+    _check_lora(options)
     check_media_options(options.limit_mm_per_prompt, options.media_io_kwargs)
     return options
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from engine.config.options import Options
 from engine.config.sampling_params import SamplingParams, StructuredOutputsParams
+from engine.frontend.adapters import Adapters
 from engine.frontend.chat.template import ChatTemplate
 from engine.frontend.engine_client import EngineClient
 from engine.frontend.hosts import run_if_other_host
@@ -55,11 +56,13 @@ class Frontend:
         """The sampling settings that the checkpoint suggests."""
         self.engine = EngineClient(options, source.revision)
         try:
+            self.adapters = Adapters(options, self.engine, self._open.values())
             self._tokenizer: Tokenizer | None = None
             if text := load_text(options, source):
                 self._tokenizer, self._chat = text
             vocabulary = self._tokenizer and read_vocabulary(self._tokenizer.original.backend_tokenizer)
             ready = self.engine.wait_until_ready()
+            self.adapters.start(ready.adapter_base)
             self._why_no_images = ready.why_no_images
             self._reader: PictureReader | None = None
             if ready.why_no_images is None:
@@ -283,15 +286,18 @@ class Frontend:
         for reply in replies:
             if reply.request.images:  # the leader keeps the pixels
                 reply.request = replace(reply.request, images=[])
+        self.adapters.trim()
 
     def abort(self, replies: Iterable[Reply]) -> None:
         """Stops those of the replies that have not finished."""
         if ids := [reply.request.id for reply in replies if self._open.pop(reply.request.id, None)]:
             self.engine.abort(ids)
+            self.adapters.trim()
 
     def receive(self, *, wait: bool = True) -> list[Reply]:
         """The replies that a step has changed, each once. It waits at most a second, so there may be none."""
         changed: dict[Reply, None] = {}
+        open_before = len(self._open)
         for update in self.engine.receive(wait=wait):
             if reply := self._open.get(update.id):
                 reply.add(update)
@@ -300,4 +306,6 @@ class Frontend:
                     del self._open[update.id]
                 elif reply.output.finished():  # by a stop string, which the worker cannot see
                     self.abort([reply])
+        if len(self._open) < open_before:
+            self.adapters.trim()
         return list(changed)

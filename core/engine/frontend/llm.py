@@ -8,8 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any, NamedTuple, Self
 
+from engine.config.lora import LoRARequest
 from engine.config.options import parse_options
 from engine.config.sampling_params import SamplingParams
+from engine.frontend.adapters import Adapter
 from engine.frontend.chat import template
 from engine.frontend.chat.constraints import constrain
 from engine.frontend.chat.history import pictures_in
@@ -27,6 +29,7 @@ from engine.worker.calls import AnyCall, ResetPrefixCache
 
 Prompt = str | Mapping[str, Any]
 Conversation = Sequence[dict[str, Any]]
+LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
 _Expanded = tuple[Sequence[int], PlacedImages | None]
 
 # A picture's own hash names it, so `multi_modal_uuids` changes nothing.
@@ -71,6 +74,7 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
         priority: Sequence[int] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
@@ -79,10 +83,11 @@ class LLM:
         A prompt is a string, {"prompt": text} or {"prompt_token_ids": ids}; the last two may add a "cache_salt", and
         pictures as {"multi_modal_data": {"image": ...}}, with the model's placeholder once for each.
         Prompts with a lower `priority` run first. Results keep the order of the prompts.
+        `lora_request` is one adapter for all prompts, or a list with one or None for each.
         """
         listed = [prompts] if isinstance(prompts, str | Mapping) else prompts
         tokenized = [self._tokenize(prompt, mm_processor_kwargs) for prompt in listed]
-        return self._run(tokenized, sampling_params, use_tqdm, priority)
+        return self._run(tokenized, sampling_params, use_tqdm, lora_request, priority)
 
     def chat(
         self,
@@ -90,6 +95,7 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: dict[str, Any] | None = None,
@@ -114,7 +120,7 @@ class LLM:
             tokens = frontend.tokenizer.encode(pictures.surround(text) if pictures else text, add_special_tokens=False)
             thinking = frontend.chat.is_thinking(conversation, text)
             prompts.append(_Tokenized(unescaped(text), tokens, thinking=thinking, pictures=pictures))
-        return self._run(prompts, sampling_params, use_tqdm)
+        return self._run(prompts, sampling_params, use_tqdm, lora_request)
 
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer."""
@@ -162,6 +168,7 @@ class LLM:
         prompts: Sequence[_Tokenized],
         params: SamplingParams | Sequence[SamplingParams] | None,
         show_progress: bool,
+        lora_request: LoRARequests,
         priorities: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         params = SamplingParams(**self._frontend.defaults) if params is None else params
@@ -175,7 +182,8 @@ class LLM:
             if prompt.pictures:
                 prompt.pictures.check_count(prompt.tokens)
         with self._lock, ThreadPoolExecutor(DECODING_THREADS) as threads:
-            prepared = map(self._prepare, prompts, self._with_pictures(prompts, threads), each, priorities)
+            adapters = self._frontend.adapters.for_prompts(lora_request, len(prompts))
+            prepared = map(self._prepare, prompts, self._with_pictures(prompts, threads), each, priorities, adapters)
             groups = self._complete(prepared, sum(one.n for one in each), show_progress)
         for prompt, one, group in zip(prompts, each, groups, strict=True):
             for reply in group if prompt.reasons_first(one) else ():
@@ -206,7 +214,9 @@ class LLM:
             pictures.add(pictures.read(index), self._frontend.max_length)
         return pictures.expand(prompt.tokens)
 
-    def _prepare(self, prompt: _Tokenized, expanded: _Expanded, params: SamplingParams, priority: int) -> list[Reply]:
+    def _prepare(
+        self, prompt: _Tokenized, expanded: _Expanded, params: SamplingParams, priority: int, adapter: Adapter | None
+    ) -> list[Reply]:
         tokens, placed = expanded
         frontend, form, ends = self._frontend, params.structured_outputs, list[int]()
         if prompt.reasons_first(params):
@@ -224,6 +234,8 @@ class LLM:
             thinking=thinking,
             placed=placed,
         )
+        if adapter:
+            frontend.adapters.assign(replies, adapter)
         for reply in replies if prompt.reasons_first(params) else ():
             reply.show_markers(frontend.chat.reasoning_tokens)
         return replies

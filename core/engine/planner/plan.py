@@ -15,6 +15,7 @@ from engine.model.layers.config import Config
 from engine.model.layers.model import Model
 from engine.model.layers.moe import Moe
 from engine.model.layers.parallel import Parallel, Replicas
+from engine.model.lora.attach import attach_lora
 from engine.model.quantization.settings import Quantization, with_named_method
 from engine.planner.drafter import PlannedDrafter, choose_drafter
 from engine.planner.operation import Operation
@@ -237,6 +238,8 @@ def build_model(
     model = _build(architecture, config, context, registry)
     if vision and not (context.parallel.first_stage or model.reads_image_features):
         vision.leave_to_other_stages()
+    if options.enable_lora:
+        attach_lora(options, model, context)
     context.drafting = True
     speculation = drafter.build(model, context, architecture.name, tensors) if drafter else None
     _drop_other_stages_ends(context, model)

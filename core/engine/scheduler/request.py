@@ -30,6 +30,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     """The tokens that end reasoning. If there are any, the grammar applies only after the first of them."""
     images: list[PromptImage] = []
     """In the order of the prompt."""
+    adapter: bytes = b""
+    """The key of its LoRA adapter, if it has one. Every rank holds that adapter until the request has ended."""
 
 
 class FirstToken(msgspec.Struct, frozen=True, array_like=True):

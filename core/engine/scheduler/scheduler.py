@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from engine.scheduler.adapter_slots import AdapterSlots, with_adapter_in_salt
 from engine.scheduler.block_pool import BlockHasher
 from engine.scheduler.drafts import add_drafts
 from engine.scheduler.encoder_cache import EncoderCache
@@ -57,6 +58,7 @@ class Scheduler:
         speculation: SpeculationPolicy | None = None,
         encoder_cache: EncoderCache | None = None,
         host_sizes: Mapping[CacheGroup, HostSize] | None = None,
+        adapter_slots: int = 0,
     ) -> None:
         """`blocks` is the size of each cache group. The state group's slots after `max_num_seqs` hold snapshots."""
         self.blocks = blocks
@@ -76,6 +78,7 @@ class Scheduler:
         self._unfinished: dict[int, Sequence] = {}  # by request id
         self._waiting = WaitingQueue()
         self._prefix_waiters = PrefixWaiters(hasher, recurrent=STATE in blocks)
+        self._adapter_slots = AdapterSlots(adapter_slots)
         self._waiting_paused: set[Sequence] = set()
         self._free_req_indices = list(reversed(range(max_num_seqs)))
         self._arrivals = itertools.count()
@@ -91,10 +94,12 @@ class Scheduler:
     @property
     def stats(self) -> Stats:
         waiting = len(self._waiting) + len(self._prefix_waiters) + len(self._waiting_paused)
+        waiting += self._adapter_slots.num_waiting
         used = self.cache.num_used_blocks
         return msgspec.structs.replace(self._totals, running=len(self.running), waiting=waiting, used_blocks=used)
 
     def add(self, request: Request) -> None:
+        request = with_adapter_in_salt(request)
         max_length = len(request.prompt) + request.max_tokens
         sequence = Sequence(request, request.prompt, max_length, request.priority, next(self._arrivals))
         if request.images and self._encoder_cache:
@@ -232,6 +237,10 @@ class Scheduler:
             sequence = self._waiting.first
             if not budget.tokens or self._is_still_refused(sequence):
                 return
+            if not self._adapter_slots.acquire(sequence):
+                self._waiting.remove(sequence)
+                sequence.status = Status.WAITING_FOR_ADAPTER
+                continue
             resident = self.cache.longest_prefix(sequence)
             if self._prefix_waiters.try_add(sequence, resident, self.running.values()):
                 self._waiting.pop()
@@ -277,7 +286,17 @@ class Scheduler:
         if request.sampling.penalized:
             prompt, output = request.prompt, sequence.tokens[len(request.prompt) :]
         images = [ImageSpan(each.start, each.stop, each.image.grid) for each in request.images]
-        step.admissions.append(Admission(sequence.req_index, request.sampling, prompt, output, images=images))
+        step.admissions.append(
+            Admission(
+                sequence.req_index,
+                request.sampling,
+                prompt,
+                output,
+                images=images,
+                adapter=request.adapter,
+                adapter_slot=sequence.adapter_slot,
+            )
+        )
         self.cache.admit(sequence, hit, step)
         if sequence.num_cached_tokens is None:
             sequence.tokens = list(sequence.tokens)  # until now, the `n` choices of a request shared one list
@@ -431,12 +450,19 @@ class Scheduler:
             self._waiting.remove(sequence)
         elif sequence.status is Status.WAITING_FOR_PREFIX:
             self._prefix_waiters.remove(sequence)
+        elif sequence.status is Status.WAITING_FOR_ADAPTER:
+            self._release_adapter(sequence)
         else:
             self._waiting_paused.remove(sequence)
 
     def _finish(self, sequence: Sequence) -> None:
         sequence.status = Status.FINISHED
         del self._unfinished[sequence.request.id]
+        self._release_adapter(sequence)  # a copy into its slot comes after the steps in flight
+
+    def _release_adapter(self, sequence: Sequence) -> None:
+        for waiter in self._adapter_slots.release(sequence):
+            self._enqueue(waiter)
 
     def _release(self, sequence: Sequence) -> None:
         """Takes back the blocks and the `req_index` of a sequence that has no step in flight."""

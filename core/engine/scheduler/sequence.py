@@ -11,12 +11,14 @@ from engine.scheduler.step import Logprobs
 
 
 class Status(Enum):
-    """Where a sequence is. The three waiting states hold no `req_index` and no blocks."""
+    """Where a sequence is. The waiting states hold no `req_index` and no blocks."""
 
     WAITING = auto()
     """In the queue, new or preempted."""
     WAITING_FOR_PREFIX = auto()
     """Out of the queue until a running sequence has computed the prefix that they share."""
+    WAITING_FOR_ADAPTER = auto()
+    """Out of the queue until its LoRA adapter has a slot."""
     WAITING_PAUSED = auto()
     """Out of the queue until it is resumed, as while its grammar compiles."""
     RUNNING = auto()
@@ -39,6 +41,8 @@ class Sequence:
     status: Status = Status.WAITING
     req_index: int = -1
     """Its row in the block tables and in the model runner's other per-request buffers, while it runs."""
+    adapter_slot: int = 0
+    """The slot of its LoRA adapter, once it holds one."""
     whole_images: bool = False
     """Whether it has pictures that no chunk may split, because their tokens attend to each other both ways."""
 

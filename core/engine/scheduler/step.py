@@ -42,6 +42,9 @@ class Admission(msgspec.Struct, frozen=True):
     snapshot: int | None = None
     """On a prefix hit, the slot whose recurrent state is copied to the request's own before the step."""
     images: list[ImageSpan] = []
+    adapter: bytes = b""
+    adapter_slot: int = 0
+    """The slot that its LoRA adapter is to be in. 0 without one."""
 
 
 class Row(NamedTuple):

@@ -15,6 +15,7 @@ from starlette.exceptions import HTTPException
 from engine.config.options import ServerOptions
 from engine.server.anthropic.messages import count_tokens, create_message
 from engine.server.dispatch import Dispatcher
+from engine.server.openai.adapters import load_lora_adapter, unload_lora_adapter
 from engine.server.openai.chat import create_chat_completion
 from engine.server.openai.completions import create_completion
 from engine.server.openai.responses import create_response
@@ -70,7 +71,10 @@ def make_app(dispatcher: Dispatcher, settings: ServerOptions) -> FastAPI:
     for kind in (RequestError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, handle_error)
 
-    for path, route in POST_ROUTES.items():
+    routes = dict(POST_ROUTES)
+    if settings.allowed_lora_path:
+        routes |= {"/v1/load_lora_adapter": load_lora_adapter, "/v1/unload_lora_adapter": unload_lora_adapter}
+    for path, route in routes.items():
         app.post(path, name=route.__name__, description=route.__doc__)(functools.partial(route, serving))
 
     def card(name: str) -> Json:
@@ -80,6 +84,8 @@ def make_app(dispatcher: Dispatcher, settings: ServerOptions) -> FastAPI:
             "owned_by": "engine",
             "max_model_len": serving.frontend.max_length,
         }
+        if adapter := serving.frontend.adapters.named.get(name):
+            about |= {"root": adapter.path, "parent": names[0]}
         return {"id": name, **about}
 
     @app.head("/health", include_in_schema=False)
@@ -97,7 +103,9 @@ def make_app(dispatcher: Dispatcher, settings: ServerOptions) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [card(name) for name in names]})
+        return json_response(
+            {"object": "list", "data": [card(name) for name in (*names, *serving.frontend.adapters.named)]}
+        )
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:

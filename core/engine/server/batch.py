@@ -15,6 +15,7 @@ from engine.frontend.frontend import Frontend
 from engine.server.app import POST_ROUTES, make_app
 from engine.server.dispatch import Dispatcher
 from engine.server.middleware import Guards
+from engine.server.openai.adapters import check_adapter_options
 from engine.server.protocol.errors import Json
 from engine.utils.console import log, progress
 from engine.utils.errors import EngineError
@@ -37,6 +38,7 @@ def run_batch(options: Options, settings: ServerOptions, text: str, output: Bina
         api_key=[],
         max_num_queued_reqs=_NO_QUEUE_LIMIT,
     )
+    check_adapter_options(options, settings)
     frontend = Frontend(options)
     try:
         if stat.S_ISREG(os.fstat(output.fileno()).st_mode):

@@ -20,6 +20,7 @@ from engine.server.dispatch import Dispatcher
 from engine.server.listener import BACKLOG, bind, connection_settings, listen
 from engine.server.metrics import add_metrics
 from engine.server.middleware import Guards
+from engine.server.openai.adapters import check_adapter_options
 from engine.server.shutdown import DrainingServer
 from engine.utils.console import log
 from engine.utils.process import quieten_collector
@@ -38,6 +39,7 @@ def serve(options: Options, settings: ServerOptions) -> None:
         served_model_name=settings.served_model_name or [options.model],
     )
     run_if_other_host(options)  # the others take no port
+    check_adapter_options(options, settings)
     tls, keep_alive = connection_settings(settings)
     with bind(settings) as listener:
         frontend = Frontend(options)

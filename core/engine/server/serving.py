@@ -53,8 +53,11 @@ class Serving:
         self.frontend = dispatcher.frontend
         self.model_names = settings.served_model_name
         self.model_name = settings.served_model_name[0]
+        self.reading_adapter = asyncio.Lock()
+        """Adapters are read one at a time, and not again by each request that waits for one."""
         self._dispatcher = dispatcher
         self._settings = settings
+        self.adapters_folder = settings.allowed_lora_path
         self._text_threads = _Pools(2**20)
         self._grammar_threads = _Pools(2**15)
         self._picture_threads = ThreadPoolExecutor(DECODING_THREADS)
@@ -65,9 +68,13 @@ class Serving:
         """Raises 503 if the engine has failed, and 404 for another model's name."""
         if self._dispatcher.failure:
             raise HTTPException(503, str(self._dispatcher.failure))
-        if model and model not in self.model_names:
-            served = ", ".join(self.model_names)
+        if model and model not in self.model_names and model not in self.frontend.adapters.named:
+            served = ", ".join([*self.model_names, *self.frontend.adapters.named])
             raise HTTPException(404, f"The model `{model}` does not exist. This server has: {served}.")
+
+    def name_for(self, body: RequestBody) -> str:
+        """What a response calls its model: the adapter's name, or else the first of the base model's."""
+        return body.model if body.model and body.model not in self.model_names else self.model_name
 
     async def render(self, turn: ChatTurn, body: RequestBody) -> ChatPrompt:
         cache_salt = body.cache_salt if isinstance(body, GenerationRequest) else None
@@ -155,6 +162,8 @@ class Serving:
         if chat:
             for reply in replies:
                 reply.show_markers(chat.markers)
+        if (name := self.name_for(body)) != self.model_name:
+            await self._assign_adapter(replies, name)  # nothing may be awaited between this and `submit`
         # One request that is larger than the whole queue may still run alone.
         queued, most = self._dispatcher.count_open(), self._settings.max_num_queued_reqs
         if queued and queued + len(replies) > most:
@@ -163,6 +172,17 @@ class Serving:
             settings = {name: getattr(params, name) for name in _LOGGED}
             log.info("Request %s: %d prompt tokens, %s", context.id, sum(map(len, prompts)), settings)
         return self._dispatcher.submit(replies)
+
+    async def _assign_adapter(self, replies: Sequence[Reply], name: str) -> None:
+        adapters = self.frontend.adapters
+        self.check_model(name)  # it may have been unloaded since the request came
+        adapter, weights = adapters.named[name], None
+        if not adapters.is_on_host(adapter):
+            async with self.reading_adapter:
+                if not adapters.is_on_host(adapter):
+                    weights = await self.in_thread(adapters.read, adapter)
+            self.check_model()
+        adapters.assign(replies, adapter, weights)
 
     def stream(self, generation: Generation, writer: Writer, body: GenerationRequest) -> Response:
         """The response: events if the request asked for a stream, or else one body at the end."""

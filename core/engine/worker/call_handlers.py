@@ -1,10 +1,10 @@
 """Runs a call on one rank, in two phases, so that either all ranks of a replica carry it out or none does."""
 
 from collections.abc import Callable
-from functools import singledispatch
+from functools import partial, singledispatch
 
 from engine.utils.errors import EngineError
-from engine.worker.calls import Call, Done, ResetPrefixCache
+from engine.worker.calls import Call, Done, LoadAdapter, ResetPrefixCache, UnloadAdapters
 from engine.worker.channel import WorkerChannel
 from engine.worker.startup import Rank
 
@@ -36,3 +36,13 @@ def prepare(call: Call, rank: Rank, channel: WorkerChannel) -> Commit:
 @prepare.register
 def _(call: ResetPrefixCache, rank: Rank, channel: WorkerChannel) -> Commit:
     return rank.scheduler.reset_prefix_cache
+
+
+@prepare.register
+def _(call: LoadAdapter, rank: Rank, channel: WorkerChannel) -> Commit:
+    return partial(rank.runner.adapters.load, call.key, call.data)
+
+
+@prepare.register
+def _(call: UnloadAdapters, rank: Rank, channel: WorkerChannel) -> Commit:
+    return partial(rank.runner.adapters.unload, call.keys)

@@ -17,6 +17,20 @@ class ResetPrefixCache(Call, frozen=True):
     """Forgets every cached prefix and picture. Running requests keep their blocks."""
 
 
+class LoadAdapter(Call, frozen=True, kw_only=True):
+    """Puts a LoRA adapter in host memory. The frontend has checked it, so it is never refused."""
+
+    key: bytes
+    data: bytes
+    """As `AdapterWeights.data`."""
+
+
+class UnloadAdapters(Call, frozen=True, kw_only=True):
+    """Frees adapters that no unfinished request has."""
+
+    keys: list[bytes]
+
+
 class Done(msgspec.Struct, tag=True):
     """A replica's answer to a call."""
 
@@ -25,4 +39,4 @@ class Done(msgspec.Struct, tag=True):
     """Why it was refused, in which case no rank has changed anything."""
 
 
-AnyCall = ResetPrefixCache
+AnyCall = ResetPrefixCache | LoadAdapter | UnloadAdapters

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from engine.config.lora import AdapterBase
 from engine.config.options import Options
 from engine.config.parallel import RankInfo
 from engine.scheduler.request import Request, Update
@@ -133,6 +134,8 @@ class Ready(msgspec.Struct, tag=True):
     """None if it takes images."""
     max_image_features: int = 0
     """The most that one picture may have."""
+    adapter_base: AdapterBase | None = None
+    """None without --enable-lora."""
 
 
 class Failed(msgspec.Struct, tag=True):

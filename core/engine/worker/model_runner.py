@@ -14,6 +14,7 @@ from engine.scheduler.step import Masks, Sampled, Step
 from engine.spec.batch import Batch
 from engine.spec.cache_group import STATE, CacheGroup
 from engine.worker import logprobs
+from engine.worker.adapters import Adapters
 from engine.worker.buckets import MAX_PREFILL_TOKENS, Bucket, Buckets
 from engine.worker.drafting.device import DeviceDrafting
 from engine.worker.host_cache import HostCache
@@ -94,6 +95,7 @@ class ModelRunner:
         self.builder = InputBuilder(plan, device)
         self.sampler = Sampler(plan, self.builder, device)
         self.logits = torch.empty(plan.max_logits, plan.vocab_size, dtype=torch.float32, device=device)
+        self.adapters = Adapters(plan, device)
         self.drafting = None
         if plan.speculation and plan.speculation.drafter.on_device:
             self.drafting = DeviceDrafting(plan.speculation, self.builder, self.sampler, self.replays, self.logits)
@@ -139,6 +141,8 @@ class ModelRunner:
             self.sampler.admit(admission)
             if admission.snapshot is not None:
                 self._copy_state(admission.snapshot, admission.req_index)
+        if self.adapters:
+            self.adapters.admit(step.admissions)
         if step.encodes and self.encoder:
             self.encoder.encode(step.encodes)
         bucket = self.buckets.for_step(step)
@@ -258,6 +262,7 @@ class ModelRunner:
         model = self.plan.model
         hidden_states, batch = self._embed(inputs, step.padded_tokens)
         prompt_logprobs = []
+        whole |= bool(self.adapters)  # their layers run on all of a step's tokens
         # Other replicas need all of this one's experts, whichever of its own tokens sample.
         if whole or self._spread_layers or step.prompt_logprobs or step.drafts or self._keeps_hidden_states:
             hidden_states = model.run(hidden_states, batch)
@@ -279,6 +284,8 @@ class ModelRunner:
         if self.encoder and "image_slots" in inputs.buffers:
             features = self.encoder.features(inputs.buffers["image_slots"])
         batch = inputs.make_batch(features)
+        if self.adapters:
+            self.adapters.bind(batch)
         if self._spread_layers:
             padded_tokens = padded_tokens or inputs.num_tokens
             self.plan.parallel.replicas.begin_step(batch.positions, inputs.token_ids, padded_tokens)

@@ -26,6 +26,7 @@ from engine.spec.cache_group import CacheGroup
 from engine.utils.console import log
 from engine.utils.errors import EngineError
 from engine.worker import cache_sizes, capture, graphs, host_cache, memory, warmup
+from engine.worker.adapters import agree_on_base
 from engine.worker.buckets import Buckets
 from engine.worker.channel import WorkerChannel
 from engine.worker.distributed.process_group import ProcessGroup, init_process_group
@@ -106,10 +107,12 @@ def start(options: Options, rank_info: RankInfo | None = None, channel: WorkerCh
         stages=plan.parallel.stages,
         speculation=_speculation_policy(runner, blocks, channel),
         encoder_cache=_encoder_cache(plan),
+        adapter_slots=options.max_loras,
         host_sizes=host_sizes,
     )
     features = plan.vision.max_features if plan.vision else 0
     ready = Ready(max_length, plan.vocab_size, scheduler.stats, loaded, plan.why_no_images, features)
+    ready.adapter_base = agree_on_base(plan, options, channel)
     return Rank(scheduler, runner, process_group, ready)
 
 

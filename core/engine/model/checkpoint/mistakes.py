@@ -10,7 +10,7 @@ _PICKLED = (
 )
 _NATIVE = "Mistral's own format. Download config.json and the model*.safetensors files from the same repository."
 _OTHER_FORMATS = {
-    "adapter_config.json": "a LoRA adapter. Merge it into its base model, with peft's merge_and_unload, and name that.",
+    "adapter_config.json": "a LoRA adapter. Name its base model, and add --enable-lora --lora-modules NAME=FOLDER.",
     "*.gguf": _GGUF,
     "consolidated*.safetensors": _NATIVE,
     "pytorch_model*.bin": _PICKLED,

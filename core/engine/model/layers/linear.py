@@ -11,6 +11,7 @@ from torch import Tensor
 from engine.model.checkpoint.stored import Reader, Stored
 from engine.model.layers.base import Context, Layer, RmsNorm
 from engine.model.layers.reduce import Reduce
+from engine.model.lora.layer import Lora, TokenSlots
 from engine.model.quantization.source import MatrixSource
 from engine.spec.activation import SWIGLU, Activation
 from engine.spec.linear import LinearKernel, LinearSpec, LinearWeights
@@ -27,6 +28,7 @@ class Linear(Layer):
     """
 
     spec: LinearSpec
+    _lora: Lora | None = None
 
     def __init__(
         self,
@@ -47,6 +49,9 @@ class Linear(Layer):
             context.quantization, weights, context.dtype, usually_dense=usually_dense, biased=bias
         )
         rows, in_features = source.shape
+        self.weights = weights
+        self.takes_adapters = bool(norm) or residual
+        """Whether its input is known to have a row for each of a step's tokens."""
         self._norm = norm
         self._spare = spare
         biases = [Stored(w.name.removesuffix("weight") + "bias", w.shape[:1], w.rows) for w in weights if bias]
@@ -80,6 +85,17 @@ class Linear(Layer):
             self.spec = msgspec.structs.replace(self.spec, norm=None, input_dtype=self.spec.dtype)
         return norm
 
+    def add_lora(self, context: Context, token_slots: TokenSlots) -> None:
+        """Gives it slots for adapters, whose layer takes over the epilogue. Only called last before planning."""
+        self._lora = lora = Lora(context, token_slots, self.weights, self.spec, self._norm)
+        self.spec = msgspec.structs.replace(
+            self.spec,
+            out_features=self.spec.weight_rows,
+            gated=False,
+            activation=SWIGLU,
+            residual=self.spec.residual and not lora.spec.residual,
+        )
+
     def _read_matrix(self, reader: Reader) -> Matrix:
         return self._source.read(reader)
 
@@ -91,14 +107,23 @@ class Linear(Layer):
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:
-            out = x.new_empty(x.shape[0], self.spec.out_features, dtype=self.spec.output_dtype)
-        self._kernel(x, self._packed, out)
+            spec = self._lora.spec if self._lora else self.spec
+            out = x.new_empty(x.shape[0], spec.out_features, dtype=spec.output_dtype)
+        self._multiply(x, out)
         return out
+
+    def _multiply(self, x: Tensor, out: Tensor) -> None:
+        if not self._lora:
+            self._kernel(x, self._packed, out)
+            return
+        base = out if self._lora.spec.in_place else out.new_empty(x.shape[0], self.spec.out_features)
+        self._kernel(x, self._packed, base)
+        self._lora(x, base, out)
 
     def accumulate(self, x: Tensor, out: Tensor) -> None:
         """For a `residual` layer: adds this rank's partial result to `out`."""
         if not self._spare:
-            self._kernel(x, self._packed, out)
+            self._multiply(x, out)
 
     def add_to(self, stream: Tensor, x: Tensor) -> None:
         """For a `residual` layer: adds the result, all-reduced, to the residual `stream`."""

@@ -259,7 +259,7 @@ async def create_message(serving: Serving, body: MessagesRequest) -> Response:
     room = serving.frontend.max_length - len(choice.reply.request.prompt)
     fills_context = choice.reply.request.max_tokens == room < body.max_tokens
     omitted = bool(body.thinking and body.thinking.display == "omitted")
-    writer = MessageWriter(serving.model_name, choice, fills_context=fills_context, omit_thinking=omitted)
+    writer = MessageWriter(serving.name_for(body), choice, fills_context=fills_context, omit_thinking=omitted)
     return serving.stream(generation, writer, body)
 
 

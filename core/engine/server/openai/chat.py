@@ -115,7 +115,7 @@ async def create_chat_completion(serving: Serving, body: ChatRequest) -> Respons
     unlimited = body.max_tokens is None and body.max_completion_tokens is None
     generation = await serving.submit([tokens], params, body, cut_to_fit=unlimited, chat=prompt)
     writer = ChatWriter(
-        serving.model_name,
+        serving.name_for(body),
         body,
         prompt.choices(generation.replies),
         top=body.top_logprobs or 0,

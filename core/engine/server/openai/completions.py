@@ -62,5 +62,5 @@ async def create_completion(serving: Serving, body: CompletionRequest) -> Respon
         echoes = await serving.in_thread(body.echoes, serving.frontend.tokenizer, generation.replies, params.n)
     choices = [Choice(index, reply) for index, reply in enumerate(generation.replies)]
     top = body.logprobs or 0
-    writer = CompletionWriter(serving.model_name, body, choices, echoes, top=top, prompt_only=body.prompt_only)
+    writer = CompletionWriter(serving.name_for(body), body, choices, echoes, top=top, prompt_only=body.prompt_only)
     return serving.stream(generation, writer, body)

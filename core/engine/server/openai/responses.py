@@ -212,7 +212,7 @@ async def create_response(serving: Serving, body: ResponsesRequest) -> Response:
     (choice,) = prompt.choices(generation.replies)
     writer = ResponseWriter(
         choice,
-        body.repeated_fields(serving.model_name, params),
+        body.repeated_fields(serving.name_for(body), params),
         serving.frontend,
         body.flat_tools,
         with_state="reasoning.encrypted_content" in (body.include or ()),
