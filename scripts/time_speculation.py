@@ -11,7 +11,6 @@ import statistics
 import time
 from typing import Any
 
-import msgspec
 import torch
 
 from engine.cli.flags import add_engine_flags, engine_options
@@ -72,7 +71,7 @@ def main() -> None:
     add_engine_flags(parser, _DEFAULTS)
     arguments = parser.parse_args(namespace=argparse.Namespace(command="time_speculation.py"))
     options = engine_options(arguments)
-    rank = startup.start(msgspec.structs.replace(options, speculative_config={}, spec_method=None, spec_tokens=None))
+    rank = startup.start(options.without_speculation())
     plain = {context: _milliseconds(rank, None, context)[0] for context in arguments.context}
     del rank
     gc.collect()

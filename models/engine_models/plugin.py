@@ -12,7 +12,7 @@ import engine_models as models
 import engine_ops as operations
 from engine.formats import FallbackTemplate, ReasoningFormat, TokenizerFormat, ToolFormat
 from engine.layers import Architecture
-from engine.plugin import Op, QuantizationMethod, hookimpl
+from engine.plugin import DraftMethod, Op, QuantizationMethod, hookimpl
 
 api_version = 1
 
@@ -35,6 +35,11 @@ def engine_ops() -> list[Op[Any]]:
 @hookimpl
 def engine_weight_formats() -> list[QuantizationMethod]:
     return _listed(models, "WEIGHT_FORMATS")
+
+
+@hookimpl
+def engine_drafters() -> list[DraftMethod]:
+    return _listed(models, "DRAFTERS")
 
 
 @hookimpl

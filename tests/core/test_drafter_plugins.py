@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 
 import pytest
 import torch
@@ -66,6 +67,9 @@ SOURCE = """
         name = "medusa"
         takes_model = True
 
+        def recognizes(self, config, tensors):
+            return "heads.0.weight" in tensors
+
         def build(self, setup):
             return Medusa(setup)
 
@@ -126,7 +130,7 @@ def test_a_host_drafters_mistake_names_its_plugin_and_loses_no_request(tiny, war
 
 def test_a_drafter_with_its_own_checkpoint_sees_the_models_hidden_states(tiny, heads):
     (folder, weights), model = heads, oracle.load(tiny)
-    config = {"method": "medusa", "model": folder, "num_speculative_tokens": 2}
+    config = {"model": folder, "num_speculative_tokens": 2}
     runner, runs = inprocess.greedy(tiny, random_prompts(5), 8, speculative_config=config, **SMALL)
     oracle.assert_exact(model, runs)
     ((prompt, reply, _),) = runs
@@ -141,7 +145,7 @@ def test_a_drafter_with_its_own_checkpoint_sees_the_models_hidden_states(tiny, h
 @pytest.mark.parametrize(
     ("config", "expected"),
     [
-        ({"method": "medusas"}, "one of these: medusa, mtp, ngram, scripted"),
+        ({"method": "medusas"}, "one of these: dflash, draft_model, eagle3, medusa, mtp, ngram, scripted"),
         ({"method": "scripted"}, "missing required field `result`"),
         ({"method": "scripted", "result": 3}, "Expected `str`, got `int`"),
         ({"method": "scripted", "results": ""}, "Did you mean 'result'"),
@@ -151,7 +155,7 @@ def test_a_drafter_with_its_own_checkpoint_sees_the_models_hidden_states(tiny, h
     ],
 )
 def test_a_bad_name_key_or_checkpoint_is_refused(tiny, heads, tmp_path, config, expected):
-    (bare := tmp_path / "bare").mkdir()
+    bare = shutil.copytree(heads[0], tmp_path / "bare")
     (bare / "config.json").write_text("{}")
     if "model" in config:
         config = config | {"model": str(tmp_path / config["model"])}

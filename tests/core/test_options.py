@@ -128,7 +128,6 @@ def test_python_takes_the_same(lines):
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ("--spec-model other/model", "never from another model"),
         ("--lora-modules a=b c=d", "needs --enable-lora"),
         ("--middleware auth.Check", "Leave out --middleware"),
         ("--logprobs-mode processed_logits", "Leave out --logprobs-mode"),

@@ -155,9 +155,10 @@ def test_a_checkpoint_without_the_layer_is_refused_by_name(make, tmp_path):
 @pytest.mark.parametrize(
     ("config", "others", "expected"),
     [
-        ({"method": "eagle3", "model": "a/b"}, {}, "'eagle3' is not supported"),
+        ({"method": "eagle", "model": "a/b"}, {}, "'eagle' is not supported"),
         ({"num_speculative_tokens": 2}, {}, "names no method"),
         ({"method": "mtp", "model": "a/b"}, {}, "uses no other model"),
+        ({"method": "mtp", "revision": "main"}, {}, "has no checkpoint of its own"),
         ({"method": "ngram"}, {}, "needs .num_speculative_tokens"),
         ({"method": "mtp", "num_speculative_tokens": 16}, {}, "<= 15"),
         ({"method": "mtp", "num_speculative_token": 2}, {}, "Did you mean 'num_speculative_tokens'"),
@@ -182,6 +183,7 @@ def planned(make, config, **others):
 def test_vllms_spellings(make):
     mtp = planned(make, {"method": "qwen3_next_mtp", "model": "m", "draft_tensor_parallel_size": 1})
     assert (mtp.method, mtp.drafts) == ("mtp", 1)
+    assert planned(make, {}, spec_model="m").method == "mtp"
     ngram = planned(make, {"model": "[ngram]", "num_speculative_tokens": 4})
     assert (ngram.method, ngram.drafts, ngram.drafter.lengths) == ("ngram", 4, [5])
     assert planned(make, {"method": "ngram", "prompt_lookup_max": 4}, spec_tokens=5).drafter.lengths == [4]

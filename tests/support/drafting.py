@@ -23,14 +23,18 @@ WRONG_AT = {"all": lambda position: False, "some": lambda position: position % 5
 class Bench:
     """An engine in this process that verifies whenever it can. After `dictate`, drafts come from the given outputs."""
 
-    def __init__(self, folder, method=None, drafts=0, **options):
+    def __init__(self, folder, method=None, drafts=0, drafter=None, **options):
         self._texts, self._wrong_at, self._ids = [], None, itertools.count()
         self.proposals = []
         """From a drafter on the device: a text, where drafts begin in it, those drafts, and the last one's logits.
 
         Reading them waits for the device. With None here, that drafter is left alone.
         """
-        config = {"method": method, "num_speculative_tokens": drafts} if method else None
+        self.sizes = []
+        """For each of `proposals`, how many drafts its request had in that step."""
+        config = None
+        if method or drafter:
+            config = {"method": method, "model": drafter and str(drafter), "num_speculative_tokens": drafts or None}
         with (
             mock.patch.object(startup, "estimate_costs", lambda rows, _: [1] * rows),
             mock.patch.object(graphs, "time_verifying", lambda runner, _: [1] * runner.plan.verified_rows),
@@ -62,6 +66,7 @@ class Bench:
                 text = self.scheduler.running[span.req_index].tokens
                 if self._texts:
                     fed[row, draft + 1] = self._draft(text, position)
+                self.sizes.append(span.tokens - 1)
                 self.proposals.append(
                     (text, position - draft, fed[row, 1 : draft + 2].tolist(), logits[row].to("cpu", copy=True))
                 )

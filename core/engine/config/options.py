@@ -84,6 +84,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         dict[str, Any], _help('Speculative decoding, as JSON such as {"method": "ngram", "num_speculative_tokens": 3}.')
     ] = {}
     spec_method: Annotated[str | None, _help("Short for its method.")] = None
+    spec_model: Annotated[str | None, _help("Short for its model.")] = None
     spec_tokens: Annotated[Count | None, _help("Short for its num_speculative_tokens.")] = None
     enable_lora: Annotated[bool, _help("Serve LoRA adapters beside the model.")] = False
     lora_modules: Annotated[
@@ -176,10 +177,14 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def speculation(self) -> Speculation | None:
         values = dict(self.speculative_config)
-        for name, key in (("spec_method", "method"), ("spec_tokens", "num_speculative_tokens")):
+        shorthands = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
+        for name, key in shorthands.items():
             if (value := getattr(self, name)) and values.setdefault(key, value) != value:
                 raise EngineError(f"{flag(name)} and --speculative-config disagree about {key}. Give one.")
-        return read_speculation(values, self.model)
+        return read_speculation(values)
+
+    def without_speculation(self) -> "Options":
+        return msgspec.structs.replace(self, speculative_config={}, spec_method=None, spec_model=None, spec_tokens=None)
 
 
 class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):

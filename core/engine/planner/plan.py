@@ -12,6 +12,7 @@ from engine.config.options import Options
 from engine.config.parallel import spreads_experts
 from engine.model.layers.base import Context, Layer
 from engine.model.layers.config import Config
+from engine.model.layers.embedding import Head
 from engine.model.layers.model import Model
 from engine.model.layers.moe import Moe
 from engine.model.layers.parallel import Parallel, Replicas
@@ -87,6 +88,11 @@ class Plan:
     def spread_layers(self) -> list[Moe]:
         """The layers whose experts the replicas divide, in the order in which a step runs them."""
         return [layer for layer in self.layers if isinstance(layer, Moe) and layer.is_spread]
+
+    @property
+    def head_specs(self) -> set[Spec]:
+        """Those of the model's head and the drafter's, which run only on the rows that have logits."""
+        return {layer.spec for layer in (self.model.head, *self.layers) if isinstance(layer, Head)}
 
     @property
     def unsplit_tokens(self) -> int:
@@ -183,7 +189,7 @@ def launched_variants(plan: Plan, spec: Spec) -> list[int]:
     """The variants of an operation's kernel that a step, or a picture, can reach."""
     if any(layer.spec == spec for layer in plan.tower_layers):
         return list(plan.kernel(spec).variants)
-    most = plan.max_logits if spec == plan.model.head.spec else plan.token_budget
+    most = plan.max_logits if spec in plan.head_specs else plan.token_budget
     most *= max((layer.token_factor for layer in plan.layers if layer.spec == spec), default=1)
     return [count for count in plan.kernel(spec).variants if count <= most]
 
@@ -217,10 +223,15 @@ def build_model(
     tensors: Collection[str] = (),
     parallel: Parallel | None = None,
     processor_settings: ProcessorSettings | None = None,
+    *,
+    headers_only: bool = False,
 ) -> BuiltModel:
-    """Builds the model, its drafter and its vision tower. Without `parallel`, that is the whole model."""
+    """Builds the model, its drafter and its vision tower. Without `parallel`, that is the whole model.
+
+    With `headers_only`, a drafter's weights are not downloaded even if the hub supplies no header without them.
+    """
     architecture = registry.architecture(config.architectures)
-    drafter = choose_drafter(options, registry)
+    drafter = choose_drafter(options, registry, reads_tensors=bool(tensors), headers_only=headers_only)
     method = with_named_method(options.quantization, config.values.get("quantization_config"))
     quantization = Quantization(method, tensors, registry.weight_formats())
     context = Context(dtype, cache_dtype, options.block_size, quantization, parallel or Parallel())
@@ -296,7 +307,10 @@ def make_plan(
     family = placement.family.family if placement.family else None
     dtype = _choose_dtype(options, config, placement, notes)
     cache_dtype = dtype if options.kv_cache_dtype == "auto" else family.fp8 if family else torch.float8_e4m3fn
-    built = build_model(options, config, registry, dtype, cache_dtype, tensors, parallel, processor_settings)
+    only_checks = placement.device.type == "meta"
+    built = build_model(
+        options, config, registry, dtype, cache_dtype, tensors, parallel, processor_settings, headers_only=only_checks
+    )
     model, context, speculation, vision, why_no_images = built
     if why_no_images and wants_vision(options, architecture):
         notes.append(only_text(why_no_images))
@@ -317,7 +331,7 @@ def make_plan(
     operations = {spec: rank(spec, placement.target, plugins, registry, tuned) for spec in specs}
 
     on_cpu = placement.device.type == "cpu"
-    widest = max(layer.token_bytes for layer in context.layers if layer is not model.head)
+    widest = max(layer.token_bytes for layer in context.layers if not isinstance(layer, Head))
     wanted_budget = options.max_num_batched_tokens or (2048 if on_cpu else 8192)
     if vision and not model.splits_images and wanted_budget < vision.max_features:
         wanted_budget = vision.max_features

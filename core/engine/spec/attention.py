@@ -43,6 +43,8 @@ class PagedAttentionSpec(Spec, frozen=True, kw_only=True):
     two_way: bool = False
     """A feature: a token attends up to the position `batch.inputs["last_visible"]`, [tokens], and not only up to its
     own. That position is in the token's row, and never falls along it. A window still counts back from the token."""
+    two_way_drafts: bool = False
+    """A feature: in a verify batch, a token attends up to the last real token of its row, as in a block drafter."""
 
     @property
     def width(self) -> int:

@@ -118,6 +118,8 @@ class Batch(metaclass=_TakesAliases):
     """[tokens], for a layer that looks tokens up. The engine sets it on every pipeline stage, but not for a drafter."""
     image_features: Tensor | None = None
     """[tokens, `Tower.depth`, hidden_size], with zeros for text. It may be None if the step has no image token."""
+    writes_only: bool = False
+    """A hint that the result is not read, so an attention kernel may return any once it has written the cache."""
     _memo: dict[object, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     slots = _alias("slots")

@@ -1,7 +1,7 @@
 """Drafters for speculative decoding. A drafter cannot change a reply: a wrong draft token is only rejected."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
@@ -35,11 +35,16 @@ class Observation:
     """[rows]: the index of each row's last accepted token."""
     state_indices: Tensor
     """[rows]: where to keep each request's state. It is the `req_index`, or `max_num_seqs` for padding."""
+    aux_hidden_states: Tensor
+    """[tokens, len(aux_layers) × hidden_size]: the residual at each of `Drafter.aux_layers`, side by side."""
 
 
 @dataclass(frozen=True, slots=True)
 class DraftPass:
-    """The inputs from which a drafter predicts one draft token for each request. They may include padding rows."""
+    """The inputs from which a drafter predicts one draft token for each request. They may include padding rows.
+
+    One that `proposes_block` gets only the pass with index 0, whose batch is the step's own verify batch.
+    """
 
     index: int
     """Which of the step's draft tokens this is, counted from 0."""
@@ -60,6 +65,14 @@ class Drafter:
     on_device: ClassVar[bool] = False
     lookahead: ClassVar[int] = 0
     """1 if its cache entry at a position depends on the next token, as in MTP and EAGLE. Prefix keys then cover it."""
+    proposes_block: ClassVar[bool] = False
+    """Whether one pass predicts all of a step's draft tokens, as in DFlash."""
+    aux_layers: Sequence[int] = ()
+    """Where it reads the model's residual, each as the number of blocks that have run. It needs a `Decoder`."""
+    captures_prefill: bool = True
+    """Whether a graph can replay `observe` in a step with prompt tokens."""
+    skipped: tuple[str, ...] = ("*",)
+    """Shell patterns for tensors that its checkpoint may hold and it does not use. Any other is refused."""
 
     def proposer(self, token_ids: list[int]) -> Proposer:
         """Called for each request. The engine appends to `token_ids` as the reply grows; the drafter only reads it."""
@@ -72,7 +85,10 @@ class Drafter:
         """Called after every step."""
 
     def propose(self, draft: DraftPass, logits: Tensor) -> None:
-        """Fills `logits`, [rows, vocab_size] in fp32. The engine samples the draft tokens from them."""
+        """Fills `logits`, [rows, vocab_size] in fp32. The engine samples the draft tokens from them.
+
+        If it `proposes_block`, they are [tokens, vocab_size]: for each token of the batch, those of the next one.
+        """
         raise NotImplementedError
 
 
@@ -89,6 +105,8 @@ class DrafterSetup:
     """The `Context` for layers of the drafter's own. They are planned, tested and given caches like the model's."""
     config: Any
     """If the method `takes_model`, that checkpoint's `Config`. The drafter's layers are then loaded from it."""
+    build_model: Any = None
+    """`build_model(config, context)` builds the `Model` of any installed architecture."""
 
 
 class _NoOptions(msgspec.Struct):
@@ -108,6 +126,14 @@ class DraftMethod(ABC):
     """Whether it has a checkpoint of its own, which the key "model" names."""
     needs_predictor: ClassVar[bool] = False
     """Whether the model must build `Model.predictor`, its multi-token-prediction layer."""
+
+    def recognizes(self, config: Any, tensors: Collection[str]) -> bool:
+        """Whether a checkpoint is of this method, where the user names none. `tensors` is empty if not known."""
+        return False
+
+    def suggested_num_speculative_tokens(self, config: Any) -> int | None:
+        """The number that its checkpoint's `Config` names, if any. It goes before the method's default."""
+        return None
 
     @abstractmethod
     def build(self, setup: DrafterSetup) -> Drafter:

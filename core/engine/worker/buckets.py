@@ -121,7 +121,8 @@ class Buckets:
 
 def step_bytes(plan: Plan, tokens: int) -> int:
     """An estimate of the activations at the peak of a step."""
-    widest = max(layer.token_bytes for layer in plan.layers if layer is not plan.model.head)
+    heads = plan.head_specs
+    widest = max(layer.token_bytes for layer in plan.layers if layer.spec not in heads)
     return tokens * _LIVE_ACTIVATIONS * widest
 
 

@@ -90,7 +90,7 @@ def _reset_states(runner: ModelRunner, first: Step, buckets: Buckets) -> None:
 
 
 def _run(runner: ModelRunner, step: Step, bucket: Bucket) -> list[Tensor]:
-    return [result.nan_to_num_() for result in runner.run_graphed_parts(step, bucket)]
+    return [result.nan_to_num_(neginf=0) for result in runner.run_graphed_parts(step, bucket)]
 
 
 def _differ(replayed: list[Tensor], eager: list[Tensor]) -> Tensor:

@@ -115,6 +115,7 @@ class InputBuilder:
         self._vocab_size = plan.vocab_size
         drafter = plan.speculation.drafter if plan.speculation else None
         self._drafts_on_device = bool(drafter and drafter.on_device)
+        self._drafts_in_passes = bool(drafter and drafter.on_device and not drafter.proposes_block)
         self.lookahead = drafter.lookahead if drafter else 0
         self._has_states = any(layer.cache_group == STATE for layer in plan.layers)
         self._spans_are_read = not all(plan.kernel(layer.spec).capturable for layer in plan.layers if layer.spec)
@@ -243,7 +244,7 @@ class InputBuilder:
         tokens = _by_outcome(owners, positions.reshape(len(offsets), -1))
         self._stage_batch("", tokens, _by_outcome(req_indices, positions[..., 0]))
 
-        if self._drafts_on_device:
+        if self._drafts_in_passes:
             put("draft.cu_seqlens_q", np.arange(num_rows + 1))
             for index in range(self._drafts):
                 own = np.maximum(positions[..., index + 1] - 1 - self.lookahead, -1)

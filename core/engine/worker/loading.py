@@ -32,16 +32,17 @@ def check_checkpoint(options: Options, config: Config, registry: Registry, plan:
     headers = source.headers(options.download_dir)
     layers, speculation = plan.layers, plan.speculation
     if ranks_in_step(options) > 1:  # a tensor that this rank does not know may be another's
-        whole = build_model(options, config, registry, plan.dtype, plan.dtype, frozenset(headers))
+        names = frozenset(headers)
+        whole = build_model(options, config, registry, plan.dtype, plan.dtype, names, headers_only=source.headers_only)
         layers, speculation = whole.context.layers, whole.speculation
     elsewhere = speculation.layers if speculation else []
     wanted = (part for layer in layers if layer not in elsewhere for part in layer.stored)
     check_tensors(headers, wanted, (*plan.model.skipped, *UNUSED))
-    if plan.speculation and plan.speculation.checkpoint:
-        headers = Source(plan.speculation.checkpoint, headers_only=source.headers_only).headers(options.download_dir)
-        # Such checkpoints often hold copies of the model's tensors, or other ranks' experts, so none counts as unknown.
-        with blaming(plan.speculation.label):
-            check_tensors(headers, (part for layer in plan.speculation.layers for part in layer.stored), ("*",))
+    if speculation and speculation.checkpoint:
+        headers = speculation.checkpoint.headers(options.download_dir)
+        wanted = (part for layer in speculation.layers for part in layer.stored)
+        with blaming(speculation.label):
+            check_tensors(headers, wanted, (*speculation.drafter.skipped, *UNUSED))
 
 
 def tower_problem(options: Options, plan: Plan, source: Source) -> str | None:
@@ -67,7 +68,7 @@ def load_checkpoint(
     channel.all_gather_object(None)  # nothing is downloaded until every rank has passed its self-test
     sources = [source]
     if plan.speculation and plan.speculation.checkpoint:
-        sources.append(Source(plan.speculation.checkpoint))
+        sources.append(plan.speculation.checkpoint)
     if fetches(options, rank_info):
         for each in sources:
             each.weight_files(options.download_dir)

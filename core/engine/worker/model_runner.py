@@ -98,7 +98,9 @@ class ModelRunner:
         self.adapters = Adapters(plan, device)
         self.drafting = None
         if plan.speculation and plan.speculation.drafter.on_device:
-            self.drafting = DeviceDrafting(plan.speculation, self.builder, self.sampler, self.replays, self.logits)
+            self.drafting = DeviceDrafting(
+                plan, plan.speculation, self.builder, self.sampler, self.replays, self.logits
+            )
         self.host_cache: HostCache | None = None
         self.encoder = None
         if plan.vision and plan.vision.tower:

@@ -213,6 +213,11 @@ class Sampler:
         keys = inputs.buffers["keys"][index::width].clone(memory_format=torch.contiguous_format)
         inputs.token_ids[index + 1 :: width] = self._pick(logits, filters, keys).clamp(min=0)
 
+    def draw_block(self, logits: Tensor, inputs: Inputs) -> None:
+        """As `draw_draft`, for all of a step's draft tokens at once. `logits` are laid out as the model's."""
+        tokens = self._pick(logits, inputs.buffers["filters"], inputs.buffers["keys"]).view(-1, 1 + self._drafts)
+        inputs.token_ids.view_as(tokens)[:, 1:] = tokens[:, :-1].clamp(min=0)
+
     def _pick(self, logits: Tensor, filters: Tensor, keys: Tensor) -> Tensor:
         tokens: Tensor = self._kernel(logits, SamplingBatch(filters, keys))
         self._parallel.broadcast(tokens)  # ranks with other kernels could round a close draw differently

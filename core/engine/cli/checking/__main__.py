@@ -59,7 +59,8 @@ class _Watched:
         kernel, known = self._chosen.kernel, len(self._builds)
         batches = [each for each in rest if isinstance(each, Batch)]
         given = [name for name, value in named.items() if value is not None]
-        kind = len(x), *given, *((each.num_decodes, each.drafts, each.spans, each.counts is None) for each in batches)
+        forms = [(each.num_decodes, each.drafts, each.spans, each.counts is None, each.writes_only) for each in batches]
+        kind = len(x), *given, *forms
         if self.counting:
             result: Tensor | None = kernel(x, *rest, **named)  # type: ignore[operator]
             return result

@@ -16,6 +16,7 @@ from engine.spec.kernel import Spec
 from engine.utils.console import size
 from engine.utils.errors import EngineError
 from engine.worker import cache_sizes, image_encoder, memory
+from engine.worker.drafting.device import aux_bytes
 
 _LIVE_LOGITS = 8  # copies of the logits, with penalties and logprobs
 _HIGHEST_UTILIZATION = 0.95
@@ -59,16 +60,17 @@ class CacheEstimate(NamedTuple):
 def estimate_room(plan: Plan, options: Options) -> Room:
     """Estimates the working memory, which start-up measures."""
     # The head runs on only a few tokens, and its logits are counted apart.
+    heads = plan.head_specs
     widest = widest_dense = 0
     for layer in plan.layers:
-        if layer.spec and layer.spec != plan.model.head.spec:
+        if layer.spec and layer.spec not in heads:
             widest = max(widest, layer.token_bytes)
             if not layer.cache_group and _share_read(plan, layer.spec) == 1:
                 widest_dense = max(widest_dense, layer.token_bytes)
     # At a step's peak, the widest activation is live beside the input and the output of a dense layer.
     working = plan.token_budget * (widest + 2 * widest_dense)
     working += _LIVE_LOGITS * plan.max_logits * plan.vocab_size * torch.float32.itemsize + memory.set_aside(plan)
-    working += image_encoder.cache_bytes(plan)
+    working += image_encoder.cache_bytes(plan) + aux_bytes(plan)
     states = (plan.max_num_seqs + plan.snapshots) * plan.block_bytes.get(STATE, 0)
     return Room(plan.weight_bytes, states, working, _allowed(plan, options) - plan.weight_bytes - states - working)
 

@@ -1,7 +1,7 @@
 """Grouped-query attention (GQA) over a paged KV cache."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import torch
@@ -44,6 +44,7 @@ class Attention(CachedLayer, Sublayer):
     `adjust_qkv` changes this rank's projection in place, before the QK norm and RoPE. Graphs replay it.
     `value_norm` extends `head_norm` to the values, without a weight. With `sinks`, each head has an attention sink.
     With `two_way`, the tokens of a picture all see each other. The model must then turn off `splits_images`.
+    With `two_way_drafts`, so do the tokens of a verify row. `input_size` is qkv_proj's, if not `hidden_size`.
     """
 
     spec: PagedAttentionSpec
@@ -71,6 +72,8 @@ class Attention(CachedLayer, Sublayer):
         value_norm: bool = False,
         sinks: bool = False,
         two_way: bool = False,
+        two_way_drafts: bool = False,
+        input_size: int | None = None,
     ) -> None:
         if heads % kv_heads:
             raise EngineError(f"config.json: {kv_heads} KV heads do not divide {heads} heads. Correct either.")
@@ -83,7 +86,8 @@ class Attention(CachedLayer, Sublayer):
         own, own_kv, spare = context.parallel.share_heads(heads, kv_heads)
 
         def shard(module: str, count: int, span: range) -> Stored:
-            return Stored(f"{name}.{module}.weight", (count * head_size, hidden_size), head_rows(span, head_size))
+            shape = (count * head_size, input_size or hidden_size)
+            return Stored(f"{name}.{module}.weight", shape, head_rows(span, head_size))
 
         if output_gate:
             queries = [shard(names.q_proj, 2 * heads, range(2 * head, 2 * head + 1)) for head in own]
@@ -118,6 +122,7 @@ class Attention(CachedLayer, Sublayer):
             value_norm=value_norm,
             mrope_section=rope.mrope_section if rope else None,
             two_way=two_way,
+            two_way_drafts=two_way_drafts,
         )
         if rope:
             self.step_inputs = [*self.step_inputs, *rope.step_inputs]
@@ -150,9 +155,16 @@ class Attention(CachedLayer, Sublayer):
         return self._qkv_proj.release_norm()
 
     def add_update(self, hidden_states: Tensor, batch: Batch | None, out: Tensor) -> None:
+        attended = self._attend(hidden_states, cast(Batch, batch).for_group(self.cache_group))
+        self._o_proj.accumulate(attended, out)
+
+    def write_cache(self, hidden_states: Tensor, batch: Batch) -> None:
+        """Caches the keys and values that `add_update` would, and computes no update."""
+        self._attend(hidden_states, replace(batch.for_group(self.cache_group), writes_only=True))
+
+    def _attend(self, hidden_states: Tensor, batch: Batch) -> Tensor:
         qkv = self._qkv_proj(hidden_states)
-        batch = cast(Batch, batch).for_group(self.cache_group)
         if self._adjust_qkv:
             self._adjust_qkv(qkv, batch)
-        attended = self.kernel(qkv, self._weights, self.cache, batch)
-        self._o_proj.accumulate(attended, out)
+        attended: Tensor = self.kernel(qkv, self._weights, self.cache, batch)
+        return attended

@@ -1,6 +1,6 @@
 """The frame of a decoder-only transformer: an embedding, blocks of two sublayers, and an LM head."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -161,6 +161,9 @@ class Decoder(Model):
 
         names = _locate(context, names, prefix)
         self.max_length = max_length
+        self.num_blocks = config.num_hidden_layers
+        self._kept: dict[int, list[Tensor]] = {}
+        """Where to copy the residual, by the number of sublayers that have run."""
         self.skipped = ("*.rotary_emb.inv_freq", *skipped)
         self.captures_prefill = True
         self.embedding = Embedding(
@@ -202,26 +205,43 @@ class Decoder(Model):
                 feed_forward=second,
             )
 
+    def keep_hidden_states(self, layers: Sequence[int], out: Tensor) -> None:
+        """Has every run copy the residual after so many blocks into `out`, [tokens, len(layers) × hidden_size].
+
+        It needs all blocks on one pipeline stage.
+        """
+        self._kept = {}
+        for blocks, columns in zip(layers, out.chunk(len(layers), dim=1), strict=True):
+            self._kept.setdefault(2 * blocks, []).append(columns)
+
     def __call__(self, residual: Tensor, batch: Batch) -> None:
-        _run(self._sublayers, residual, residual, batch)
+        _run(self._sublayers, residual, residual, batch, self._kept)
 
     def run_for_tokens(self, stream: Tensor, batch: Batch, wanted: Tensor) -> Tensor:
         """Runs the last feed-forward network only on the rows that are wanted."""
-        hidden_states = _run(self._sublayers[:-1], stream, stream, batch)
+        if self._kept:
+            return super().run_for_tokens(stream, batch, wanted)
+        hidden_states = _run(self._sublayers[:-1], stream, stream, batch, {})
         residual = stream.index_select(0, wanted)
         if len(residual):
             hidden_states = residual if hidden_states is stream else hidden_states.index_select(0, wanted)
-            _run(self._sublayers[-1:], hidden_states, residual, None)
+            _run(self._sublayers[-1:], hidden_states, residual, None, {})
         return residual
 
 
 def _run(
-    sublayers: Sequence[tuple[str, Sublayer]], hidden_states: Tensor, residual: Tensor, batch: Batch | None
+    sublayers: Sequence[tuple[str, Sublayer]],
+    hidden_states: Tensor,
+    residual: Tensor,
+    batch: Batch | None,
+    kept: Mapping[int, list[Tensor]],
 ) -> Tensor:
     """Updates `residual` in place, and returns the input of the sublayer that comes next."""
     profiling = torch.autograd._profiler_enabled()  # type: ignore[attr-defined]
     update = None
-    for name, sublayer in sublayers:
+    for done, (name, sublayer) in enumerate(sublayers):
+        if done in kept:
+            _keep(residual, kept[done])
         with torch.profiler.record_function(name) if profiling else _NO_MARKER:
             if sublayer.reduce.folded:
                 sublayer.add_update(hidden_states, batch, residual)
@@ -231,4 +251,10 @@ def _run(
                 update = torch.zeros_like(residual)  # once: each reduce leaves it zeroed
             sublayer.add_update(hidden_states, batch, update)
             hidden_states = sublayer.reduce(update, residual)
+    _keep(residual, kept.get(len(sublayers), ()))
     return hidden_states
+
+
+def _keep(residual: Tensor, buffers: Sequence[Tensor]) -> None:
+    for buffer in buffers:
+        buffer[: len(residual)].copy_(residual)

@@ -21,7 +21,7 @@ class Embedding(Layer):
         self.dtype = context.residual_dtype
         self._parallel = context.parallel
         self._table_dtype = context.dtype
-        self._scale = scale
+        self.scale = scale
         self.rows = context.parallel.shares(vocab_size)[context.parallel.rank]
         super().__init__(context, None, [Stored(f"{name}.weight", (vocab_size, hidden_size), self.rows)])
 
@@ -37,8 +37,8 @@ class Embedding(Layer):
             embeddings = torch.where((held == wanted)[:, None], self.table.index_select(0, held), 0)
             self._parallel.all_reduce(embeddings)  # exact in 16 bits: all ranks but one add zeros
         hidden_states = embeddings.to(self.dtype)
-        if self._scale != 1:
-            hidden_states.mul_(self._scale)
+        if self.scale != 1:
+            hidden_states.mul_(self.scale)
         return hidden_states
 
 

@@ -80,4 +80,5 @@ class PagedAttentionOp(PagedOp[PagedAttentionSpec]):
         yield case("FP8 cache, output gate, pages of 272", 2, 1, 256, 272, fp8, rotary_size=64, output_gate=True)
         yield case("drafts", 5, 1, 128, 16, dtype, head_norm=NORM, drafts=3)
         yield case("window of 40, no RoPE, drafts", 4, 2, 64, 16, dtype, rotary_size=0, window=40, drafts=2)
+        yield case("two-way drafts", 2, 1, 64, 16, dtype, drafts=2, two_way_drafts=True)
         yield case("M-RoPE, two-way", 2, 1, 64, 16, dtype, mrope_section=(12, 10, 10), two_way=True)

@@ -133,6 +133,8 @@ class Attention(PagedAttentionKernel):
         last = batch.inputs["last_visible"] if spec.two_way else None
         for run, history in write_and_read(self.layout, cache, batch, entries, weights.cache_scales, spec.window, last):
             ahead = 0 if last is None else last[run] - batch.positions[run]
+            if spec.two_way_drafts and batch.drafts:
+                ahead = batch.positions[run][-1] - batch.positions[run]
             keys, values = history.chunk(2, dim=1)
             result = attend(queries[run], keys, values, spec.scale, spec.window, ahead)
             if weights.sinks is not None:

@@ -55,7 +55,7 @@ def shipped(operation: Operation) -> list[Candidate]:
 
 
 def _tunables(plan: Plan, operation: Operation, kernel: Kernel[Any]) -> Iterator[Tunable]:
-    most = plan.max_num_seqs if operation.spec == plan.model.head.spec else plan.token_budget
+    most = plan.max_num_seqs if operation.spec in plan.head_specs else plan.token_budget
     for tunable in kernel.tunables():
         if max(count for count in kernel.variants if count <= tunable.tokens) <= most:  # or it is never launched
             yield msgspec.structs.replace(tunable, tokens=min(tunable.tokens, most))

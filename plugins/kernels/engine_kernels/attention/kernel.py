@@ -42,6 +42,7 @@ class Shape:
     """For scores in base 2."""
     epsilon: float
     value_norm: bool
+    two_way_drafts: bool
     fnuz: bool
     functions: Resolved
 
@@ -64,7 +65,7 @@ class _Metadata(NamedTuple):
 
 class PagedAttention(Tiled, PagedAttentionKernel):
     name = "attention"
-    features = ("window", "sinks", "value_norm", "mrope_section", "two_way")
+    features = ("window", "sinks", "value_norm", "mrope_section", "two_way", "two_way_drafts")
     variants = (1, 2)
     verifies = True
     captures_prefill = True
@@ -86,6 +87,7 @@ class PagedAttention(Tiled, PagedAttentionKernel):
             qk_scale=spec.scale * math.log2(math.e),
             epsilon=spec.head_norm.epsilon if spec.head_norm else 0.0,
             value_norm=spec.value_norm,
+            two_way_drafts=spec.two_way_drafts,
             fnuz=spec.cache.dtype == torch.float8_e4m3fnuz,
             functions=chip.resolve(),
         )
@@ -142,7 +144,6 @@ class PagedAttention(Tiled, PagedAttentionKernel):
 
     def __call__(self, qkv: Tensor, weights: PagedAttentionWeights, cache: Tensor, batch: Batch) -> Tensor:
         spec = self.spec
-        kv_splits, query_blocks = batch.prepared(self)
         out = qkv.new_empty(qkv.shape[0], spec.heads * spec.head_size)
         rope = weights.rope if spec.rotary_size else None
         rope_positions = batch.inputs["rope_positions"] if spec.mrope_section else None
@@ -150,6 +151,10 @@ class PagedAttention(Tiled, PagedAttentionKernel):
             *(qkv, rope, rope_positions, weights.head_norm),
             *(cache, weights.cache_scales, batch.positions, batch.slot_mapping),
         )
+        if batch.writes_only:
+            self._rope_and_cache(inputs, batch, out)
+            return out
+        kv_splits, query_blocks = batch.prepared(self)
         # Prefill goes first: in a captured step it leaves queries in the decode rows of `out`.
         if query_blocks is not None:
             self._rope_and_cache(inputs, batch, out)
@@ -173,12 +178,13 @@ class PagedAttention(Tiled, PagedAttentionKernel):
         split_kv.merge(splits, out)
 
     def _rope_and_cache(self, inputs: tuple[Tensor | None, ...], batch: Batch, out: Tensor) -> None:
+        first_token = 0 if batch.writes_only else batch.num_decodes  # otherwise `decode` caches its own tokens
         block_heads = max(_ELEMENTWISE_BLOCK // self._shape.head_block, 1)
         tiles = ceil_div(self.spec.heads, block_heads) + ceil_div(self.spec.kv_heads, block_heads)
         launch(
             triton_kernels.rope_and_cache,
-            (out.shape[0] - batch.num_decodes, tiles),
-            *(*inputs, out, batch.num_decodes),
+            (out.shape[0] - first_token, tiles),
+            *(*inputs, out, first_token),
             SHAPE=self._shape,
             BLOCK_HEADS=block_heads,
             num_warps=2,

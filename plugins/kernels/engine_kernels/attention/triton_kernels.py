@@ -276,7 +276,7 @@ def verify(
             initial_state(BLOCK_M, SHAPE.head_block),
             queries,
             query_positions + 1 - SHAPE.window if SHAPE.window > 0 else None,
-            tl.minimum(query_positions, end - 1),
+            end - 1 if SHAPE.two_way_drafts else tl.minimum(query_positions, end - 1),
             (cache, table_row, kv_head),
             _load_block_ids(table_row, start, end, SHAPE, BLOCK_N),
             start,
