@@ -27,9 +27,9 @@ from engine_kernels.attention.options import compiler_options
 from engine_kernels.attention.split_kv import KVSplits, SplitKV
 from engine_kernels.chip import Chip
 from engine_kernels.launcher import launch
-from engine_kernels.mla.kernel import LatentAttention, _Absorbed
+from engine_kernels.mla.kernel import _MAX_ALL_ABSORBED, _MIN_EXPANDED_LEN, LatentAttention, _Absorbed, _Expanded
 from engine_kernels.sparse import triton_attention, triton_keys
-from engine_kernels.sparse.selector import MAX_BLOCK, MAX_TOP_K, Passes, Selector
+from engine_kernels.sparse.selector import MAX_TOP_K, Passes, Selector
 from engine_kernels.tiles import SMALLEST_DOT, ceil_div, next_power_of_two
 from engine_ops.sparse import IndexerSpec, IndexerWeights, Selection, SparseAttentionSpec, SparseLatentSpec
 
@@ -38,7 +38,6 @@ _QUERY_ELEMENTS = 1024  # to a program
 
 
 class _EveryPhase(Kernel[Any]):
-    variants = (1, 2)  # alike, but for MLA's merge
     verifies = True
     captures_prefill = True
 
@@ -77,7 +76,7 @@ class Indexer(_EveryPhase):
         return self._selector.describe()
 
     def prepare(self, batch: Batch) -> Passes:
-        return self._selector.plan(batch)
+        return self._selector.plan(batch, self.spec.drafts)
 
     def __call__(
         self, queries: Tensor, projected: Tensor, weights: IndexerWeights, cache: Tensor, batch: Batch
@@ -105,15 +104,16 @@ class Indexer(_EveryPhase):
         return self._selector(heads, head_weights, cache, batch, passes)
 
 
-def _split_lists(split_kv: SplitKV, selection: Selection, batch: Batch) -> KVSplits:
-    """The KV splits of each token's list. `split_kv` must be for blocks of one token."""
+def _split_lists(split_kv: SplitKV, selection: Selection, batch: Batch, reqs: Tensor | None = None) -> KVSplits:
+    """The KV splits of each token's list, but for those whose `reqs` is negative. `split_kv` has blocks of 1."""
     num_tokens = batch.positions.shape[0]
     last_places = torch.empty_like(batch.positions)
     token_indices = torch.empty_like(batch.positions)
     launch(
         triton_attention.measure_lists,
         (ceil_div(num_tokens, _LIST_BLOCK),),
-        *(batch.positions, last_places, token_indices, num_tokens, selection.top_k * selection.span, selection.pool),
+        *(batch.positions, batch.positions if reqs is None else reqs, last_places, token_indices),
+        *(int(reqs is not None), num_tokens, selection.top_k * selection.span, selection.pool),
         BLOCK=_LIST_BLOCK,
     )
     as_wide = token_indices[:, None].expand(-1, selection.width)  # only the width of the table is read
@@ -125,9 +125,13 @@ def _as_decodes(batch: Batch, lists: Tensor) -> Batch:
 
 
 class SparseLatent(_EveryPhase):
-    """The dense kernel's absorbed form. With one vector an entry, a cache is the same for any size of block."""
+    """The dense kernel's absorbed form. With one vector an entry, a cache is the same for any size of block.
+
+    A prefill row so short that its tokens list all that they see takes the expanded form, which shares their keys.
+    """
 
     name = "sparse latent attention"
+    variants = (1, 2)
     spec: SparseLatentSpec
 
     def __init__(self, spec: SparseLatentSpec, layout: KVLayout, chip: Chip) -> None:
@@ -136,7 +140,8 @@ class SparseLatent(_EveryPhase):
         dense = msgspec.structs.replace(spec.dense, cache=by_token, drafts=0)
         self._dense = LatentAttention(dense, HeadMajor(by_token), chip)
         self._split_kv = self._dense._decodes[0].split_kv
-        self.workspace_bytes = self._split_kv.workspace_bytes
+        self._paged = LatentAttention(spec.dense, layout, chip)
+        self.workspace_bytes = self._dense.workspace_bytes
 
     def describe(self) -> str:
         return self._dense.describe()
@@ -144,14 +149,30 @@ class SparseLatent(_EveryPhase):
     def pack(self, weights: LatentAttentionWeights) -> Any:
         return self._dense.pack(weights)
 
-    def prepare(self, batch: Batch) -> _Absorbed:
-        return _Absorbed(batch.positions.shape[0], None, _split_lists(self._split_kv, self.spec.selection, batch))
+    def prepare(self, batch: Batch) -> tuple[_Absorbed, _Expanded | None]:
+        selection = self.spec.selection
+        num_tokens = batch.positions.shape[0]
+        min_query_len = 1
+        max_keys = 0
+        if batch.counts is not None and num_tokens > _MAX_ALL_ABSORBED:
+            min_query_len = _MIN_EXPANDED_LEN
+            max_keys = num_tokens + selection.width
+        elif batch.counts is None and not batch.drafts:
+            lengths = (span.position + span.tokens for span in batch.spans[batch.num_decodes :])
+            max_keys = sum(length for length in lengths if length <= selection.width)
+        expanded = None
+        reqs = None
+        if max_keys:
+            expanded, reqs = self._paged._choose_expanded(batch, min_query_len, max_keys, selection.width)
+        return _Absorbed(num_tokens, reqs, _split_lists(self._split_kv, selection, batch, reqs)), expanded
 
     def __call__(
         self, queries: Tensor, projected: Tensor, lists: Tensor, packed: Any, cache: Tensor, batch: Batch
     ) -> Tensor:
-        decodes = _as_decodes(batch, lists[:, 0])
-        return self._dense.attend(queries, projected, packed, cache, decodes, batch.prepared(self), None)
+        absorbed, expanded = batch.prepared(self)
+        # A step of decodes alone may merge in a way that would overwrite the expanded rows.
+        listed = replace(_as_decodes(batch, lists[:, 0]), num_decodes=0 if expanded else absorbed.num_tokens)
+        return self._dense.attend(queries, projected, packed, cache, listed, absorbed, expanded)
 
 
 class SparseAttention(_EveryPhase):
@@ -177,6 +198,8 @@ class SparseAttention(_EveryPhase):
             "SHAPE": self._dense._shape,
             "LISTS": spec.selection.lists,
             "WIDTH": spec.selection.width,
+            "LAST_BLOCK": spec.selection.block,
+            "LAST_TILE": next_power_of_two(max(spec.selection.block, 1)),
             "BLOCK_M": SMALLEST_DOT,
             "BLOCK_N": tile.keys,
             "TRANSPOSED": tile.flipped,
@@ -226,8 +249,8 @@ def offer(spec: Spec, layout: KVLayout | None, chip: Chip) -> Kernel[Any] | Refu
         return SparseLatent(spec, layout, chip)
     if not isinstance(spec, IndexerSpec):
         return None
-    if spec.selection.top_k > MAX_TOP_K or spec.selection.block > MAX_BLOCK:
-        return Refusal(Indexer.name, f"it picks at most {MAX_TOP_K} candidates, of at most {MAX_BLOCK} keys")
+    if spec.selection.top_k > MAX_TOP_K:
+        return Refusal(Indexer.name, f"it picks at most {MAX_TOP_K} candidates")
     if spec.interleaved and spec.mrope_section:
         return Refusal(Indexer.name, "its M-RoPE does not pair neighbours")
     return Indexer(spec, layout, chip)

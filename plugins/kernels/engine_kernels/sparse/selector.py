@@ -16,7 +16,6 @@ from engine_kernels.tiles import SMALLEST_DOT, ceil_div, dot_size, next_power_of
 from engine_ops.sparse import Selection
 
 MAX_TOP_K = 2**13  # the select counts in 16 bits
-MAX_BLOCK = 256
 
 _SCORES_BYTES = 256 * 2**20
 _CANDIDATES = 8192  # that a select holds in registers, unless top_k needs more
@@ -100,7 +99,7 @@ class Selector:
             tokens_per_slot=tokens_per_slot,
             slots_per_page=ceil_div(selection.page_size, tokens_per_slot),
             key_stride=key_stride,
-            block_n=dot_size(selection.block) if selection.block else min(tile.queries, _MAX_KEYS),
+            block_n=min(tile.queries, _MAX_KEYS, dot_size(selection.block or _MAX_KEYS)),
             block_m=block_m,
             block_heads=min(all_heads, block_m),
             fanout=fanout,
@@ -116,15 +115,16 @@ class Selector:
     def describe(self) -> str:
         return f"{self.shape} {self._score_options} {self._list_constants}"
 
-    def plan(self, batch: Batch) -> Passes:
-        """Once a step."""
+    def plan(self, batch: Batch, drafts: int | None = None) -> Passes:
+        """Once a step. Knowing the spec's `drafts` spares an eager step with decode rows its empty passes."""
         shape = self.shape
         num_tokens = batch.positions.shape[0]
         num_rows = batch.req_indices.shape[0]
         max_length = batch.block_table.shape[1] * shape.page_size
-        # Only a batch of prefill rows is never captured, and has exact positions on the host.
-        if not (batch.num_decodes or batch.drafts or batch.counts is not None):
-            max_length = max(span.position + span.tokens for span in batch.spans)
+        never_captured = batch.num_decodes < num_rows and not batch.drafts and batch.counts is None
+        if never_captured and (drafts is not None or not batch.num_decodes):
+            # The host may not know yet how many drafts a decode row has accepted.
+            max_length = min(max(span.position + span.tokens for span in batch.spans) + (drafts or 0), max_length)
         count = self._selection.count_candidates(max_length)
         row_size = ceil_div(count + count // (shape.fanout - 1) + ROW_SLACK.value + shape.top_k, 16) * 16
         per_pass = min(max(self.workspace_bytes // (4 * shape.lists * row_size), 1), num_tokens)

@@ -3,17 +3,19 @@
 import triton
 import triton.language as tl
 
-from engine_kernels.attention.triton_kernels import _key_offset, _load_scales
+from engine_kernels.attention.triton_kernels import _clamped_positions, _key_offset, _load_scales
 from engine_kernels.attention.triton_metadata import load_kv_split, load_num_splits
 from engine_kernels.attention.triton_softmax import dot, initial_state, online_softmax, store_split
 from engine_kernels.triton_casts import from_cache, load_inside
 
 
-@triton.jit(do_not_specialize=["num_tokens", "budget", "pool"])
+@triton.jit(do_not_specialize=["has_reqs", "num_tokens", "budget", "pool"])
 def measure_lists(
     positions: tl.tensor,
+    reqs: tl.tensor,
     last_places: tl.tensor,
     token_indices: tl.tensor,
+    has_reqs: tl.tensor,
     num_tokens: tl.tensor,
     budget: tl.tensor,
     pool: tl.tensor,
@@ -21,13 +23,14 @@ def measure_lists(
 ) -> None:
     """Fills last_places [tokens] with the end of each token's list, and token_indices with 0, 1, 2 and so on.
 
-    A list of blocks may end sooner, in its last block.
+    A list of blocks may end sooner, in its last block. With `has_reqs`, a token whose `reqs` is negative gets index -1.
     """
     tokens = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     length = tl.load(positions + tokens, tokens < num_tokens, 0) + 1
     unfinished = length % pool
     tl.store(last_places + tokens, tl.minimum(length - unfinished, budget) + unfinished - 1, tokens < num_tokens)
-    tl.store(token_indices + tokens, tokens, tokens < num_tokens)
+    skipped = tl.load(reqs + tokens, (tokens < num_tokens) & (has_reqs != 0), 0) < 0
+    tl.store(token_indices + tokens, tl.where(skipped, -1, tokens), tokens < num_tokens)
 
 
 @triton.jit
@@ -42,6 +45,8 @@ def attend_listed(
     SHAPE: tl.constexpr,
     LISTS: tl.constexpr,
     WIDTH: tl.constexpr,
+    LAST_BLOCK: tl.constexpr,
+    LAST_TILE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     TRANSPOSED: tl.constexpr,
@@ -50,6 +55,7 @@ def attend_listed(
 
     The grid is (KV splits × kv_heads × tiles of BLOCK_M of a group's heads,). A program replaces only queries that no
     other reads: those of a token with one split. The next tile's slots are loaded while the keys are in flight.
+    LAST_BLOCK is `Selection.block`, and LAST_TILE the power of two that holds it.
     """
     GROUP: tl.constexpr = SHAPE.num_heads // SHAPE.num_kv_heads
     TILES: tl.constexpr = (GROUP + BLOCK_M - 1) // BLOCK_M
@@ -68,20 +74,21 @@ def attend_listed(
         queries = tl.load(out + offsets, real[:, None] & (columns < SHAPE.head_size), 0)
         qk_scale, value_scale = _load_scales(cache_scales, SHAPE)
         own = lists + (token * LISTS + kv_head % LISTS) * WIDTH
-        stand_in = tl.load(own)  # for the places past the end: an unwritten slot may hold NaN
-        places = tl.arange(0, BLOCK_N)
-        slots = tl.load(own + start + places, start + places < end, -1)
+        if LAST_BLOCK > 0:  # a full list of blocks may end with the unfinished one
+            last = tl.arange(0, LAST_TILE)
+            unused = tl.load(own + (WIDTH - LAST_BLOCK) + last, last < LAST_BLOCK, 0) < 0
+            end = tl.minimum(end, WIDTH - tl.sum(unused.to(tl.int32)))
+        slots = tl.load(own + _clamped_positions(start, end, BLOCK_N))
         m_i, l_i, acc = initial_state(BLOCK_M, SHAPE.head_block)
         for first in range(start, end, BLOCK_N):
-            listed = slots >= 0
-            loaded = tl.where(listed, slots, stand_in).to(tl.uint32)
+            loaded = slots.to(tl.uint32)
             entries = _key_offset(loaded // SHAPE.page_size, loaded % SHAPE.page_size, kv_head, SHAPE)
             pointers = cache + entries[:, None] + columns
             keys = load_inside(pointers, columns < SHAPE.head_size, EVEN)
             values = load_inside(pointers + SHAPE.value_offset, columns < SHAPE.head_size, EVEN)
-            slots = tl.load(own + first + BLOCK_N + places, first + BLOCK_N + places < end, -1)
+            slots = tl.load(own + _clamped_positions(first + BLOCK_N, end, BLOCK_N))
             scores = dot(queries, from_cache(keys, queries.dtype, SHAPE).T, None, TRANSPOSED)
-            scores = tl.where(listed[None, :], scores, -float("inf"))
+            scores = tl.where(first + tl.arange(0, BLOCK_N)[None, :] < end, scores, -float("inf"))
             values = from_cache(values, queries.dtype, SHAPE)
             m_i, l_i, acc = online_softmax(m_i, l_i, acc, scores, qk_scale, values, TRANSPOSED)
         state = (m_i, l_i, acc * value_scale)

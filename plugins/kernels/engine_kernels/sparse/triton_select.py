@@ -4,14 +4,14 @@ A step's tokens go in passes, each with as many as the buffer of scores holds at
 launches enough passes for the longest context that there could be, and those that are left over return at once.
 
 `passes` is [passes, HEADER + rows + 1]: a pass's first token, its end, the buffer's row size, and then the running sum
-of its rows' items. An item is one tile of keys against up to ITEM_TOKENS tokens of one row.
+of its rows' items. An item is a tile or block of keys against up to ITEM_TOKENS tokens of one row.
 """
 
 import triton
 import triton.language as tl
 
 from engine_kernels.mla.triton_metadata import _find_rows
-from engine_kernels.sparse.triton_top_k import HIGHEST, row_size, to_ordered, top_k
+from engine_kernels.sparse.triton_top_k import HIGHEST, LOWEST, row_size, to_ordered, top_k
 from engine_kernels.triton_casts import load_inside
 
 HEADER = tl.constexpr(3)
@@ -92,13 +92,16 @@ def plan_passes(
 
 @triton.jit
 def _score_item(inputs: tl.tuple, output: tl.tuple, table_row: tl.tensor, item: tl.tuple, SHAPE: tl.constexpr) -> None:
-    """Scores one tile of keys for the tokens from `start` up to `end`, the last of which has `length` tokens to see."""
+    """Scores one tile of keys for the tokens from `start` up to `end`, the last of which has `length` tokens to see.
+
+    With blocks, the keys are those of block `tile` from `offset` on, and they raise its score so far.
+    """
     TOKENS: tl.constexpr = SHAPE.block_m // SHAPE.block_heads
     EVEN: tl.constexpr = SHAPE.size == SHAPE.size_block
     queries, head_weights, cache, positions = inputs
     scores, first_token, stride = output
-    tile, start, end, length = item
-    in_tile = tl.arange(0, SHAPE.block_n)
+    tile, offset, start, end, length = item
+    in_tile = offset + tl.arange(0, SHAPE.block_n)
     entries = tile * (SHAPE.block if SHAPE.block > 0 else SHAPE.block_n) + in_tile
     num_keys = length // SHAPE.pool
     # Past the end, the last key stands in: an unwritten slot may hold NaN.
@@ -120,7 +123,10 @@ def _score_item(inputs: tl.tuple, output: tl.tuple, table_row: tl.tensor, item: 
                 best = to_ordered(tl.max(tl.where(seen, products, -float("inf")), 0))
                 best = tl.where(own // SHAPE.block - tile < SHAPE.local_blocks, HIGHEST, best)
                 real = (first + columns // SHAPE.block_heads < end) & (heads < SHAPE.heads)
-                tl.store(scores + (index - first_token * SHAPE.heads) * stride + tile, best, real)
+                pointers = scores + (index - first_token * SHAPE.heads) * stride + tile
+                if SHAPE.block > SHAPE.block_n:
+                    best = tl.maximum(best, tl.load(pointers, real & (offset > 0), LOWEST))
+                tl.store(pointers, best, real)
             else:
                 terms = tl.maximum(products, 0)
                 if head_weights is not None:
@@ -182,7 +188,10 @@ def score_keys(
         end_tile = tl.minimum(first_tile + end_item - item, num_tiles)
         needed = _count_tiles(_count_candidates(length, SHAPE), SHAPE)
         for tile in range(first_tile, tl.minimum(end_tile, needed)):
-            _score_item(inputs, output, table_row, (tile, start, end, length), SHAPE)
+            for offset in range(0, max(SHAPE.block, 1), SHAPE.block_n):
+                _score_item(inputs, output, table_row, (tile, offset, start, end, length), SHAPE)
+                if SHAPE.block > SHAPE.block_n:
+                    tl.debug_barrier()  # the block's next keys read what these have stored
         item += end_tile - first_tile
 
 
