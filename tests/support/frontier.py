@@ -21,10 +21,14 @@ from support.drafting import Bench, replies
 
 
 class Described(tiny.Tiny):
-    """A `Tiny` of a config that is not among `MODELS`."""
+    """A `Tiny` of a config that is not among `MODELS`. With `zero_centred`, the model adds 1 to its norms' weights."""
 
-    def __init__(self, config, folder, quantize=None, quantization=None, **changes):
-        with mock.patch.dict(tiny.MODELS, described=(config, quantize, quantization)):
+    def __init__(self, config, folder, quantize=None, quantization=None, *, zero_centred=False, **changes):
+        centred = (*tiny._ZERO_CENTRED, *[config["model_type"]] * zero_centred)
+        with (
+            mock.patch.dict(tiny.MODELS, described=(config, quantize, quantization)),
+            mock.patch.object(tiny, "_ZERO_CENTRED", centred),
+        ):
             super().__init__("described", folder, **changes)
 
 

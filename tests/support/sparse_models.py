@@ -2,7 +2,7 @@
 
 from support import published, tiny
 
-_INDEXER = {"index_n_heads": 12, "index_head_dim": 32, "index_topk": 20}
+_INDEXER = {"q_lora_rank": 64, "index_n_heads": 12, "index_head_dim": 32, "index_topk": 20}
 DEEPSEEK = tiny._DEEPSEEK | _INDEXER | {"architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32"}
 GLM = tiny._GLM_LITE | _INDEXER | {"architectures": ["GlmMoeDsaForCausalLM"], "model_type": "glm_moe_dsa"}
 # An even split into two stages would part the third layer from its indexer.
