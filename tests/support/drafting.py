@@ -40,7 +40,7 @@ class Bench:
             mock.patch.object(graphs, "time_verifying", lambda runner, _: [1] * runner.plan.verified_rows),
         ):
             rank = inprocess.start(folder, speculative_config=config, **options)
-        self.scheduler, self.runner = rank.scheduler, rank.runner
+        self.scheduler, self.runner, self.residency = rank.scheduler, rank.runner, rank.residency
         if method == "ngram":
             self.runner.plan.speculation.drafter.proposer = self._proposer
 

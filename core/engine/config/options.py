@@ -144,6 +144,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     distributed_timeout_seconds: Annotated[
         Count | None, _help("How long a rank may be silent or missing. It never shortens a limit on its work.")
     ] = None
+    enable_sleep_mode: Annotated[
+        bool, _help("With --api-key, serve the routes for sleep and weight updates. `LLM` can always do both.")
+    ] = False
     enforce_eager: Annotated[bool, _help("Capture no graphs.")] = False
     seed: Annotated[int, _help("Seeds the requests that bring no seed of their own.")] = 0
     max_logprobs: Annotated[Annotated[int, Meta(ge=0)], _help("Most logprobs a request may ask for.")] = 20

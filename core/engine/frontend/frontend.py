@@ -14,6 +14,7 @@ from engine.config.options import Options
 from engine.config.sampling_params import SamplingParams, StructuredOutputsParams
 from engine.frontend.adapters import Adapters
 from engine.frontend.chat.template import ChatTemplate
+from engine.frontend.control import Control
 from engine.frontend.engine_client import EngineClient
 from engine.frontend.hosts import run_if_other_host
 from engine.frontend.media.loading import load_reader
@@ -55,6 +56,7 @@ class Frontend:
         self.defaults = self._suggested.sampling
         """The sampling settings that the checkpoint suggests."""
         self.engine = EngineClient(options, source.revision)
+        self.control = Control(self.engine)
         try:
             self.adapters = Adapters(options, self.engine, self._open.values())
             self._tokenizer: Tokenizer | None = None

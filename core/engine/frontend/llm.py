@@ -3,8 +3,8 @@
 import dataclasses
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence, Sized
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any, NamedTuple, Self
 
@@ -24,8 +24,7 @@ from engine.frontend.outputs import CompletionOutput, RequestOutput
 from engine.frontend.reply import Reply
 from engine.frontend.tokenizer.escaping import unescaped
 from engine.utils.console import progress
-from engine.utils.errors import RequestError
-from engine.worker.calls import AnyCall, ResetPrefixCache
+from engine.utils.errors import EngineError, RequestError
 
 Prompt = str | Mapping[str, Any]
 Conversation = Sequence[dict[str, Any]]
@@ -128,12 +127,28 @@ class LLM:
 
     def reset_prefix_cache(self) -> bool:
         """Forgets every cached prefix. It always succeeds, and returns True as vLLM's does then."""
-        self._call(ResetPrefixCache())
+        self._wait_for(self._frontend.control.reset_prefix_cache)
         return True
 
-    def _call(self, call: AnyCall) -> None:
+    def sleep(self, level: int = 1) -> None:
+        """Frees the GPUs' memory. Level 1 keeps the weights in host memory; level 2 drops them. Caches are lost."""
+        self._wait_for(lambda: self._frontend.control.sleep(level))
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Ends a sleep. With `tags`, only "weights" or "kv_cache" comes back; generating needs both."""
+        self._wait_for(lambda: self._frontend.control.wake_up(tags))
+
+    def reload_weights(self, weights_path: str | os.PathLike[str] | None = None) -> None:
+        """Loads the safetensors in a folder, which must have the present model's tensors. By default, its own again."""
+        self._wait_for(lambda: self._frontend.control.reload_weights(weights_path))
+
+    def collective_rpc(self, method: str, *, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> None:
+        """vLLM's spelling of `reload_weights`, which is the only method."""
+        self._wait_for(lambda: self._frontend.control.collective_rpc(method, args, kwargs))
+
+    def _wait_for(self, send: Callable[[], Future[None]]) -> None:
         with self._lock:
-            future = self._frontend.engine.call(call)
+            future = send()
             while not future.done():
                 self._frontend.receive()
         future.result()
@@ -182,6 +197,8 @@ class LLM:
             if prompt.pictures:
                 prompt.pictures.check_count(prompt.tokens)
         with self._lock, ThreadPoolExecutor(DECODING_THREADS) as threads:
+            if self._frontend.control.asleep:
+                raise EngineError("The engine is asleep. Call wake_up() first.")
             adapters = self._frontend.adapters.for_prompts(lora_request, len(prompts))
             prepared = map(self._prepare, prompts, self._with_pictures(prompts, threads), each, priorities, adapters)
             groups = self._complete(prepared, sum(one.n for one in each), show_progress)

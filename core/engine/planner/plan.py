@@ -3,7 +3,7 @@
 import traceback
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -65,6 +65,8 @@ class Plan:
     speculation: PlannedDrafter | None = None
     graph_fault: str | None = None
     """What start-up has found wrong with graphs on this machine."""
+    loaded_attributes: dict[Layer, set[str]] = field(default_factory=dict)
+    """Those that each layer has gained by loading its weights."""
     offloads: bool = False
     """Whether the prefix cache has a host tier."""
     vision: PlannedVision | None = None

@@ -16,6 +16,7 @@ from engine.config.options import Options, ServerOptions
 from engine.frontend.frontend import Frontend
 from engine.frontend.hosts import run_if_other_host
 from engine.server.app import make_app
+from engine.server.control import add_control_routes
 from engine.server.dispatch import Dispatcher
 from engine.server.listener import BACKLOG, bind, connection_settings, listen
 from engine.server.metrics import add_metrics
@@ -58,6 +59,10 @@ def serve(options: Options, settings: ServerOptions) -> None:
 def _make_server(frontend: Frontend, options: Options, settings: ServerOptions, keep_alive: int) -> DrainingServer:
     dispatcher = Dispatcher(frontend, settings.served_model_name[0])
     routes = make_app(dispatcher, settings)
+    if options.enable_sleep_mode and settings.api_key:
+        add_control_routes(routes, frontend.control)
+    elif options.enable_sleep_mode:
+        log.warning("The routes for sleep and weight updates are off: they also need --api-key.")
     if settings.disable_fastapi_docs:
         pages = (routes.docs_url, routes.redoc_url, routes.openapi_url, routes.swagger_ui_oauth2_redirect_url)
         routes.routes[:] = [route for route in routes.routes if getattr(route, "path", "") not in pages]

@@ -1,14 +1,12 @@
 """Runs a call on one rank, in two phases, so that either all ranks of a replica carry it out or none does."""
 
-from collections.abc import Callable
 from functools import partial, singledispatch
 
 from engine.utils.errors import EngineError
-from engine.worker.calls import Call, Done, LoadAdapter, ResetPrefixCache, UnloadAdapters
+from engine.worker.calls import Call, Done, LoadAdapter, ReloadWeights, ResetPrefixCache, Sleep, UnloadAdapters, WakeUp
 from engine.worker.channel import WorkerChannel
+from engine.worker.residency import Commit
 from engine.worker.startup import Rank
-
-Commit = Callable[[], None]
 
 
 def run_call(call: Call, rank: Rank, channel: WorkerChannel) -> Done:
@@ -46,3 +44,26 @@ def _(call: LoadAdapter, rank: Rank, channel: WorkerChannel) -> Commit:
 @prepare.register
 def _(call: UnloadAdapters, rank: Rank, channel: WorkerChannel) -> Commit:
     return partial(rank.runner.adapters.unload, call.keys)
+
+
+@prepare.register
+def _(call: Sleep, rank: Rank, channel: WorkerChannel) -> Commit:
+    return _and_reset_prefix_cache(rank.residency.sleep(call.level), rank)
+
+
+@prepare.register
+def _(call: WakeUp, rank: Rank, channel: WorkerChannel) -> Commit:
+    return rank.residency.wake_up(call.parts)
+
+
+@prepare.register
+def _(call: ReloadWeights, rank: Rank, channel: WorkerChannel) -> Commit:
+    return _and_reset_prefix_cache(rank.residency.reload_weights(call.folder), rank)
+
+
+def _and_reset_prefix_cache(change: Commit, rank: Rank) -> Commit:
+    def commit() -> None:
+        change()
+        rank.scheduler.reset_prefix_cache()
+
+    return commit

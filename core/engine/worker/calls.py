@@ -31,6 +31,26 @@ class UnloadAdapters(Call, frozen=True, kw_only=True):
     keys: list[bytes]
 
 
+class Sleep(Call, frozen=True):
+    """Frees the device's memory. Level 1 keeps the weights in host memory, and level 2 discards them."""
+
+    waits_for_requests: ClassVar[bool] = True
+    level: int
+
+
+class WakeUp(Call, frozen=True):
+    """Brings back "weights", "kv_cache" or both. Requests wait until both are back."""
+
+    parts: list[str]
+
+
+class ReloadWeights(Call, frozen=True):
+    """Loads the weights in a folder, or with None the present checkpoint's again."""
+
+    waits_for_requests: ClassVar[bool] = True
+    folder: str | None
+
+
 class Done(msgspec.Struct, tag=True):
     """A replica's answer to a call."""
 
@@ -39,4 +59,4 @@ class Done(msgspec.Struct, tag=True):
     """Why it was refused, in which case no rank has changed anything."""
 
 
-AnyCall = ResetPrefixCache | LoadAdapter | UnloadAdapters
+AnyCall = ResetPrefixCache | Sleep | WakeUp | ReloadWeights | LoadAdapter | UnloadAdapters

@@ -122,6 +122,11 @@ class HostCache:
             for piece in self._pieces(transfer):
                 self._fetch(piece)
 
+    def release_staging(self) -> list[Tensor]:
+        """The two buffers. Whatever is still on its way through them is dropped."""
+        self._arriving.clear()
+        return [buffer for buffer, _ in self._staging]
+
     def _pieces(self, transfer: Transfer) -> Iterator[_Piece]:
         if not (group := self._groups.get(transfer.group)):
             return  # it is on other pipeline stages

@@ -32,11 +32,11 @@ class ImageEncoder:
         self._tower = tower
         embedding = plan.model.embedding
         slots = 1 + vision.cache_slots(plan.token_budget)
-        self._cache = torch.empty(slots, tower.depth, embedding.hidden_size, dtype=embedding.dtype, device=device)
-        self._cache[0] = 0  # for text and padding
+        self.cache = torch.empty(slots, tower.depth, embedding.hidden_size, dtype=embedding.dtype, device=device)
+        self.cache[0] = 0  # for text and padding
 
     def encode(self, encodes: Sequence[Encode]) -> None:
-        parallel, cache = self._plan.parallel, self._cache
+        parallel, cache = self._plan.parallel, self.cache
         sizes = [len(each.slots) for each in encodes]
         owners = _owners(sizes, parallel.size) if self._vision.whole else [parallel.rank] * len(sizes)
         features = cache.new_zeros(sum(sizes), *cache.shape[1:])
@@ -51,11 +51,11 @@ class ImageEncoder:
 
     def features(self, slots: Tensor) -> Tensor:
         """`Batch.image_features`, from each token's slot."""
-        return self._cache.index_select(0, slots)
+        return self.cache.index_select(0, slots)
 
     def warm_up(self) -> None:
         """Launches every compiled form of the tower's kernels, and then the whole tower on a small picture."""
-        plan, device = self._plan, self._cache.device
+        plan, device = self._plan, self.cache.device
         for spec in dict.fromkeys(layer.spec for layer in self._vision.layers if layer.spec):
             for tokens in launched_variants(plan, spec):
                 plan.operations[spec].op.example(plan.kernel(spec), tokens, Random(device))()
@@ -64,7 +64,7 @@ class ImageEncoder:
         processor = self._vision.processor
         pixels, grid = processor.smallest()
         shape = tuple(self._tower(torch.tensor(pixels, device=device), grid).shape)
-        if shape != (expected := (processor.num_features(grid), self._cache[0].numel())):
+        if shape != (expected := (processor.num_features(grid), self.cache[0].numel())):
             raise EngineError(f"The vision tower returned {shape}, not {expected}. Pass --language-model-only.")
 
 

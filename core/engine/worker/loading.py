@@ -25,9 +25,14 @@ def fetches(options: Options, rank_info: RankInfo) -> bool:
     return rank_info.local_rank == 0 or rank_info.rank % ranks_per_replica(options) == 0
 
 
-def check_checkpoint(options: Options, config: Config, registry: Registry, plan: Plan, source: Source) -> None:
-    """Fails unless the files' headers list just the tensors that the model wants. It downloads no weights."""
-    if options.load_format == "dummy":
+def check_checkpoint(
+    options: Options, config: Config, registry: Registry, plan: Plan, source: Source, *, always: bool = False
+) -> None:
+    """Fails unless the files' headers list just the tensors that the model wants. It downloads no weights.
+
+    Without `always`, it does nothing for dummy weights.
+    """
+    if options.load_format == "dummy" and not always:
         return
     headers = source.headers(options.download_dir)
     layers, speculation = plan.layers, plan.speculation
@@ -89,5 +94,7 @@ def load_weights(plan: Plan, reader: Reader, drafter_reader: Reader | None = Non
     with progress("Loading weights", plan.weight_bytes) as advance:
         for layer in (*plan.layers, *plan.tower_layers):
             source = drafter_reader if drafter_reader and layer in drafter_layers else reader
+            declared = set(vars(layer))
             layer.load(source, plan.kernel(layer.spec) if layer.spec else None)
+            plan.loaded_attributes[layer] = vars(layer).keys() - declared
             advance(layer.nbytes)

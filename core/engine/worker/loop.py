@@ -44,6 +44,8 @@ class Leader(OverlapLoop):
         self._frontend = frontend
         self._held: deque[Submit | Abort | Call] = deque()
         """A call that waits for the requests before it, and the messages that came after it."""
+        self._parked: list[Submit | Abort] = []
+        """The messages that wait for the engine to wake up."""
         self._channel = channel
         self._followers = followers
         self._lockstep = Lockstep(rank.process_group.peers) if rank.process_group.peers else None
@@ -117,9 +119,14 @@ class Leader(OverlapLoop):
             self._report(self._retire())
         Channel.send_to_all(self._followers, call)
         self._channel.send(run_call(call, self._rank, self._channel))
+        parked, self._parked = self._parked, []
+        for message in parked:
+            self._handle(message)
 
     def _handle(self, message: Submit | Abort | Vocabulary) -> None:
-        if isinstance(message, Submit):
+        if self._rank.residency.asleep and not isinstance(message, Vocabulary):
+            self._parked.append(message)
+        elif isinstance(message, Submit):
             rules: dict[int, CompiledRules] = {}
             for shared, ids in message.rules:
                 rules |= dict.fromkeys(ids, CompiledRules(shared))

@@ -65,7 +65,7 @@ def check_host_room(plan: Plan, options: Options, rank_info: RankInfo) -> None:
     first = rank_info.rank - rank_info.local_rank
     stages = [parallel_for(options, rank).stage for rank in range(first, first + rank_info.local_ranks)]
     holders = stages.count(plan.parallel.stage)
-    total, available = _host_memory()
+    total, available = host_memory()
     # Other replicas may have pinned theirs already, so only this one's must be available.
     for most_ranks, room in ((len(stages), total), (ranks_per_replica(options), available)):
         weights = plan.host_bytes * min(holders, most_ranks)
@@ -81,7 +81,7 @@ def check_host_room(plan: Plan, options: Options, rank_info: RankInfo) -> None:
             )
 
 
-def _host_memory() -> tuple[int, int]:
+def host_memory() -> tuple[int, int]:
     """The host's total and available bytes, within a container's limit."""
     host = _read_meminfo(Path("/proc/meminfo").read_text())
     limit = _CGROUP_LIMIT.read_text().strip() if _CGROUP_LIMIT.exists() else ""

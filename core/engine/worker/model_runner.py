@@ -131,6 +131,21 @@ class ModelRunner:
             if layer.cache_group and layer.cache_group.paged:
                 layer.allocate_cache(blocks[layer.cache_group], self.device)
 
+    def forget_graphs(self) -> None:
+        """Goes back to how it was before capture. No request may be running."""
+        self.replays.clear()
+        self.buckets = Buckets(drafts=self.plan.drafts)
+        for declared in self.builder.declared:  # the made-up steps of a capture admit no requests
+            for req_index in range(self.plan.max_num_seqs):
+                declared.admit(req_index, [])
+
+    def release_scratch(self) -> list[Tensor]:
+        """Its large buffers, which may be zeroed once no request is running and the prefix cache is empty."""
+        scratch = [self.logits, self.sampler.seen, self._received, self._hidden_states]
+        if self.encoder:
+            scratch.append(self.encoder.cache)
+        return scratch + (self.host_cache.release_staging() if self.host_cache else [])
+
     def launch(self, step: Step) -> InFlight:
         return self.sample(self.forward(step))
 

@@ -64,6 +64,11 @@ class Replays:
         else:
             work()
 
+    def clear(self) -> None:
+        """Drops the graphs, and with them their memory pool."""
+        self.graphs = {}
+        vars(self).pop("_pool", None)
+
     @contextmanager
     def capturing(self) -> Iterator[None]:
         """Meanwhile, work with a key is captured and not run."""

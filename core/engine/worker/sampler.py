@@ -103,7 +103,7 @@ class Sampler:
         self._banned_before = np.zeros(count, np.int64)
         self._biased = np.zeros(count, np.bool_)
         # Twice a token's count in the output, plus one if the prompt has it.
-        self._seen = torch.empty(plan.max_num_seqs, self._vocab_size, dtype=torch.int32, device=device)
+        self.seen = torch.empty(plan.max_num_seqs, self._vocab_size, dtype=torch.int32, device=device)
         self._two = torch.full((), 2, dtype=torch.int32, device=device)
         self._bits = torch.tensor([1 << bit for bit in range(8)], dtype=torch.uint8, device=device)
         self.tokens = torch.zeros(plan.max_logits, dtype=torch.int32, device=device)
@@ -126,7 +126,7 @@ class Sampler:
         if sampling.banned:
             self._bans[req_index] = self._ban_uploader(sampling.banned)
         if sampling.penalized:
-            seen = self._seen[req_index].zero_()
+            seen = self.seen[req_index].zero_()
             seen.index_fill_(0, upload(admission.prompt, self._device).long(), 1)
             seen.index_add_(0, upload(admission.output, self._device), self._two.expand(len(admission.output)))
 
@@ -242,7 +242,7 @@ class Sampler:
         if inputs.drafts:
             width = 1 + self._drafts
             counts = counts * (rows % width <= self._accepted[rows // width])
-        self._seen.view(-1).index_add_(0, entries, counts)
+        self.seen.view(-1).index_add_(0, entries, counts)
 
     def _process(self, logits: Tensor, metadata: SamplingMetadata, inputs: Inputs, masks: Masks | None) -> None:
         masked = set(masks.logits_indices) if masks else ()  # a grammar's mask has its row's ban in it
@@ -272,7 +272,7 @@ class Sampler:
     def _penalize(self, logits: Tensor, inputs: Inputs) -> None:
         rows = inputs.buffers["penalized"]
         repetition, frequency, presence = inputs.buffers["penalties"].split(1, dim=1)
-        seen = self._seen[inputs.buffers["sampled_req_indices"][rows]]
+        seen = self.seen[inputs.buffers["sampled_req_indices"][rows]]
         if inputs.drafts:  # a position has also seen the draft tokens before it
             width = 1 + self._drafts
             earlier = torch.arange(self._drafts, device=rows.device) < rows[:, None] % width

@@ -34,6 +34,7 @@ from engine.worker.drafting.host import HostDrafting
 from engine.worker.loading import check_checkpoint, fetches, load_checkpoint, tower_problem
 from engine.worker.messages import Ready
 from engine.worker.model_runner import ModelRunner
+from engine.worker.residency import Residency
 
 _SECONDS_TO_WARM_UP = 900  # kernels are compiled by now, but a cold disk or library can still be slow
 
@@ -46,6 +47,7 @@ class Rank:
     runner: ModelRunner
     process_group: ProcessGroup
     ready: Ready
+    residency: Residency
 
 
 class _Abilities(NamedTuple):
@@ -113,7 +115,7 @@ def start(options: Options, rank_info: RankInfo | None = None, channel: WorkerCh
     features = plan.vision.max_features if plan.vision else 0
     ready = Ready(max_length, plan.vocab_size, scheduler.stats, loaded, plan.why_no_images, features)
     ready.adapter_base = agree_on_base(plan, options, channel)
-    return Rank(scheduler, runner, process_group, ready)
+    return Rank(scheduler, runner, process_group, ready, Residency(runner, blocks, options, rank_info, source, channel))
 
 
 def _plan(options: Options, source: Source, rank_info: RankInfo) -> Plan:
