@@ -27,6 +27,7 @@ def assert_all_pass(outcomes):
 
 @pytest.mark.skipif(ON_GPU, reason="the GPU runs them")
 @pytest.mark.parametrize("name", in_ci(AMD, "cdna3"))
+@pytest.mark.timeout(1800)  # every arch of the family
 def test_interpreted(name, record_property):
     """CI has the other families' bit operations, `dot_scaled` and `v_dot2` from test_quantized.py."""
     record_property("evidence", ("The kit", name, "interpreted", ""))
@@ -35,6 +36,7 @@ def test_interpreted(name, record_property):
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("name", AMD)
+@pytest.mark.timeout(3600)
 def test_compiled(name, record_property):
     record_property("evidence", ("The kit", name, "compiled", ""))
     assert_all_pass(testing.examine(name, ["compiled"]))

@@ -1,24 +1,15 @@
-"""The Radeon families: the conformance kit, the matrix instructions (WMMA) in their assembly, and their registers."""
+"""The Radeon families: the matrix instructions (WMMA) in their assembly, and their registers."""
 
 import pytest
+import torch
 
 from engine import testing
+from engine.plugin import CacheSpec, Norm, PagedAttentionSpec
 from support import published
 from support.checking import assert_sound, check, instructions, model_folder
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 BF16 = "v_wmma_f32_16x16x16_bf16"
-
-
-@pytest.mark.matrix
-@pytest.mark.usefixtures("one_core")
-@pytest.mark.parametrize("level", ["interpreted", "compiled", pytest.param("run", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("name", ["rdna3", "rdna4"])
-@pytest.mark.timeout(1800)  # every arch is compiled
-def test_the_kit(name, level):
-    outcomes = testing.examine(name, [level])
-    assert outcomes
-    assert [each for each in outcomes if each.result != "passed"] == []
 
 
 @pytest.mark.parametrize(
@@ -34,6 +25,16 @@ def test_an_fp8_model_uses_wmma(tmp_path, card, plugin, gemm):
     assert_sound(findings, plugin)
     assert any(gemm in each["matrix_instructions"] for each in findings["kernels"])
     assert all(BF16 in each for kernel in ("prefill", "decode") for each in instructions(findings, kernel))
+
+
+@pytest.mark.matrix
+@pytest.mark.usefixtures("one_core")
+def test_heads_of_256_with_an_fp8_cache_and_drafts_are_right_and_do_not_spill_on_rdna3():
+    cache = CacheSpec(vectors=2, size=256, page_size=16, dtype=torch.float8_e4m3fn)
+    sizes = {"heads": 2, "kv_heads": 1, "head_size": 256, "rotary_size": 256, "window": 64, "drafts": 3}
+    spec = PagedAttentionSpec(**sizes, scale=1 / 16, dtype=torch.bfloat16, cache=cache, head_norm=Norm(1e-6))
+    outcomes = testing.examine("rdna3", ["interpreted", "compiled"], [testing.Case("wide", spec)])
+    assert [each for each in outcomes if each.result != "passed"] == []
 
 
 @pytest.mark.matrix

@@ -70,6 +70,7 @@ class Chip:
             f"{_DOTS}:dequantize_cut" if self.tiles.cut_bf16 else f"{_DOTS}:dequantize_rounded",
             self.functions.widen_fp8 or (_CAST_FP8 if self.casts_fp8 else _FP8_BY_BITS),
             self.functions.widen_fp8_pairs or "engine_kernels.triton_casts:widen_fp8_pairs",
+            self.functions.score_keys or "engine_kernels.attention.triton_scores:score_keys",
             backend="engine_kernels.triton_nvidia" if self.nvidia else "engine_kernels.triton_amd",
         )
 

@@ -38,6 +38,8 @@ class Functions:
     """`widen_fp8(codes, dtype, FNUZ)`, the exact cast of a tile. None, with `fp8_matmul` tiles: the compiler's."""
     widen_fp8_pairs: str | None = None
     """In place of `triton_casts.widen_fp8_pairs`, for an MLA cache on a chip without an FP8 cast."""
+    score_keys: str | None = None
+    """In place of `attention.triton_scores.score_keys`: a tile of GQA's queries times a tile of its keys."""
     assembly: tuple[str, ...] = ()
     """The fields whose functions hold inline assembly. On another family's GPU, the shared ones stand in."""
 
@@ -73,6 +75,7 @@ class Resolved:
     dequantize: Any
     widen_fp8: Any
     widen_fp8_pairs: Any
+    score_keys: Any
     # Those of Triton's back end, whichever family's tiles it compiles:
     load_streaming: Any
     load_tokens: Any

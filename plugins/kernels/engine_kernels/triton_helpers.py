@@ -1,5 +1,6 @@
 """The Triton functions that a family's own code may call. Unlike the top of the package, this module imports Triton."""
 
+from engine_kernels.attention.triton_scores import dot_in_steps, score_keys
 from engine_kernels.gemm.triton_dot import dequantize_dot
 from engine_kernels.gemm.triton_gemv import load_columns, load_run_scales, split_runs
 from engine_kernels.gemm.triton_int4 import group_sums_dot, halves, scale_group_sums
@@ -15,16 +16,25 @@ from engine_kernels.gemm.triton_weights import (
     unpack_scales,
     unpack_zero_points,
 )
-from engine_kernels.triton_casts import load_inside, split_bytes, split_pairs, widen_fp8_by_bits, widen_fp8_once
+from engine_kernels.triton_casts import (
+    join_pairs,
+    load_inside,
+    split_bytes,
+    split_pairs,
+    widen_fp8_by_bits,
+    widen_fp8_once,
+)
 
 __all__ = [
     "FP16_MAGIC",
     "FP16_MAGIC_PAIR",
     "MXFP4_FACTOR",
     "dequantize_dot",
+    "dot_in_steps",
     "group_sums_dot",
     "halves",
     "interleave4",
+    "join_pairs",
     "load_columns",
     "load_inside",
     "load_run_scales",
@@ -32,6 +42,7 @@ __all__ = [
     "opaque_one",
     "reorder_columns",
     "scale_group_sums",
+    "score_keys",
     "split_bytes",
     "split_pairs",
     "split_runs",

@@ -61,6 +61,7 @@ plugin = TritonPlugin(
         delta=DeltaTile(tokens=16, columns=16, warps=8, step_warps=16),
         functions=Functions(
             widen_fp8="engine_rdna3.triton_fp8:widen_fp8",
+            score_keys="engine_rdna3.triton_fp8:score_wide_keys",
             widen_fp8_pairs="engine_kernels.triton_packed:widen_fp8_pairs",
             assembly=("widen_fp8_pairs",),
         ),

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from engine_kernels.attention.triton_kernels import _clamped_positions
+from engine_kernels.attention.triton_scores import dot_in_steps
 from engine_kernels.attention.triton_softmax import NO_SCORE
 from engine_kernels.triton_casts import (
     cut_to_bf16,
@@ -19,7 +20,6 @@ from engine_kernels.triton_casts import (
     join_pairs,
     load_inside,
     split_bytes,
-    split_pairs,
     swap_middle_columns,
 )
 
@@ -126,24 +126,6 @@ def _flat(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _alternate(words: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The even and the odd columns. A thread has both, so nothing moves."""
-    evens, odds = tl.split(tl.reshape(words, (words.shape[0], words.shape[1] // 2, 2)))
-    return evens, odds
-
-
-@triton.jit
-def _dot_in_steps(queries: tl.tensor, keys: tl.tensor, scores: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
-    """scores + queries · keysᵀ, BLOCK_K columns at a time. Both are pairs of fp16 numbers."""
-    if 2 * queries.shape[1] > BLOCK_K:
-        even_queries, odd_queries = _alternate(queries)
-        even_keys, odd_keys = _alternate(keys)
-        return _dot_in_steps(odd_queries, odd_keys, _dot_in_steps(even_queries, even_keys, scores, BLOCK_K), BLOCK_K)
-    else:
-        return tl.dot(split_pairs(queries), split_pairs(keys).T, scores)
-
-
-@triton.jit
 def attend_sliced(
     query_starts: tl.tensor,
     rope_starts: tl.tensor,
@@ -192,7 +174,7 @@ def attend_sliced(
             scores = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
             if SHAPE.rope_dim > 0:
                 scores = tl.dot(_flat(rope_queries), _flat(k_pe).T, scores)
-            scores = _dot_in_steps(query_pairs, join_pairs(_flat(latents)), scores, BLOCK_K)
+            scores = dot_in_steps(query_pairs, join_pairs(_flat(latents)), scores, tl.float16, BLOCK_K)
         else:
             parts = tl.zeros((SLICES, BLOCK_M, BLOCK_N), tl.float32)
             if SHAPE.rope_dim > 0:

@@ -1,0 +1,36 @@
+"""The scores of one tile of keys. A family may replace `score_keys`: see `Functions`."""
+
+import triton
+import triton.language as tl
+
+from engine_kernels.attention.triton_softmax import dot
+from engine_kernels.triton_casts import from_cache, split_pairs
+
+
+@triton.jit
+def score_keys(
+    queries: tl.tensor, stored: tl.tensor, first: tl.tensor, SHAPE: tl.constexpr, TRANSPOSED: tl.constexpr
+) -> tl.tensor:
+    """queries · keysᵀ, unscaled, for the keys from position `first` as the cache stores them."""
+    return dot(queries, from_cache(stored, queries.dtype, SHAPE).T, None, TRANSPOSED)
+
+
+@triton.jit
+def _alternate(words: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The even and the odd columns. A thread has both, so nothing moves."""
+    evens, odds = tl.split(tl.reshape(words, (words.shape[0], words.shape[1] // 2, 2)))
+    return evens, odds
+
+
+@triton.jit
+def dot_in_steps(
+    queries: tl.tensor, keys: tl.tensor, scores: tl.tensor, dtype: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tl.tensor:
+    """scores + queries · keysᵀ, BLOCK_K columns at a time, to save registers. Both come as `join_pairs` gives them."""
+    if 2 * queries.shape[1] > BLOCK_K:
+        even_queries, odd_queries = _alternate(queries)
+        even_keys, odd_keys = _alternate(keys)
+        scores = dot_in_steps(even_queries, even_keys, scores, dtype, BLOCK_K)
+        return dot_in_steps(odd_queries, odd_keys, scores, dtype, BLOCK_K)
+    else:
+        return tl.dot(split_pairs(queries, dtype), split_pairs(keys, dtype).T, scores)
