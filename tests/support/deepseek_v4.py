@@ -194,4 +194,7 @@ def _load(folder, dtype):
     eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
     model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True, **eager)
     assert not any(report.values()), report
+    for module in model.modules():  # in fp16, transformers keeps some in fp32, and then cannot run them
+        if isinstance(module, torch.nn.Linear):
+            module.to(dtype)
     return break_ties_by_position(model)
