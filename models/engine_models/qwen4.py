@@ -11,7 +11,6 @@ from engine.layers import (
     Config,
     Context,
     DecoderNames,
-    GatedDeltaNetNames,
     Model,
     RmsNorm,
     Rope,
@@ -21,6 +20,7 @@ from engine.layers import (
 from engine_models.gated_streams import GatedStreams
 from engine_models.mrope import multimodal_rope
 from engine_models.ngram_embedding import NgramEmbedding
+from engine_models.qwen3_5 import _DELTA_NET
 from engine_models.qwen4_mtp import StreamPredictor
 from engine_models.qwen_moe import NO_EXPERTS, QwenNextConfig
 from engine_models.sparse_attention import SparseAttention, pooled_indexer
@@ -31,7 +31,6 @@ _TEXT = "model.language_model"
 _FRAME = DecoderNames(
     embedding=f"{_TEXT}.embed_tokens", blocks=f"{_TEXT}.layers", final_norm=f"{_TEXT}.hyper_connection_mixer.hc_norm"
 )
-_DELTA_NET = GatedDeltaNetNames(in_projs=("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"))
 _INDEXER = {"indexer_head_dim": 256, "indexer_budget": 2048, "indexer_compress_ratio": 4}
 
 
