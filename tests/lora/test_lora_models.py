@@ -129,9 +129,15 @@ def test_over_a_quantized_base_on_a_familys_kernels(family, quantized):
     assert_on_family(family, plain, adapters, served=packed)
 
 
+# Asked for a dense MLP of these models, PEFT also adapts their experts.
+_TARGETS_EXPERTS = ("qwen3_moe", "deepseek_v3", "deepseek_v3_fp8", "glm4_moe", "glm4_moe_lite")
+
+
 def for_every_module(source, folder, runner):
     """Two adapters on all the modules that the engine offers, under their names in transformers."""
     modules = [name for layer in runner.plan.layers if isinstance(layer, Lora) for name in layer.modules]
+    if source.folder.parent.name in _TARGETS_EXPERTS:
+        modules = [name for name in modules if ".mlp." not in name]
     settings = ALL | {"target_modules": rf"(model\.|language_model\.)+({'|'.join(modules)})"}
     adapters = {name: write_adapter(folder / name, source.load(), settings) for name in ("one", "two")}
     return adapters, modules
@@ -139,7 +145,7 @@ def for_every_module(source, folder, runner):
 
 @pytest.mark.parametrize("name", in_ci(list(MODELS), "qwen3_next_fp8"))
 def test_each_model(name, tmp_path):
-    source = Tiny(name, tmp_path)
+    source = Tiny(name, tmp_path / name)
     engine = inprocess.start(source.folder, language_model_only=True, **LORA | SMALL | EXACT)
     adapters, modules = for_every_module(source, tmp_path, engine.runner)
     judges = {name: Adapted(source, adapters.get(name)).load() for name in (None, *adapters)}
