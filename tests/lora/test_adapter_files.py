@@ -92,7 +92,7 @@ def test_hub_names_must_agree_but_for_quantization():
     [
         ({"use_new_method": True}, "'use_new_method', an unknown option"),
         ({"use_rslora ": True}, "Did you mean 'use_rslora'"),
-        ({"peft_type": "IA3"}, "peft_type is IA3"),
+        ({"peft_type": "IA3"}, "peft_type is 'IA3'"),
         ({"lora_bias": True}, "lora_bias"),
         ({"target_parameters": ["experts.down_proj"]}, "experts"),
         ({"r": 4}, "not of rank 4"),

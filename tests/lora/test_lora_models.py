@@ -12,6 +12,7 @@ from support.drafting import Bench, graphed
 from support.families import with_fp8_inputs
 from support.matrix import in_ci
 from support.plugins import FAMILIES, ON_GPU
+from support.predictors import Predicting
 from support.tiny import MODELS, Tiny
 
 LORA = {"enable_lora": True, "max_loras": 2}
@@ -152,3 +153,25 @@ def test_each_model(name, tmp_path):
     assert sum(name.endswith("lora_A") for name, _ in judges["one"].named_modules()) == len(set(modules))
     names = ["one", None, "two"]
     assert_each_exact(judges, names, run(engine, keys_of(engine, adapters), names, random_prompts(5, 9, 35), 4))
+
+
+@pytest.mark.parametrize("method", in_ci(["mtp", "draft_model"], "mtp"))
+def test_a_drafter_on_the_device_takes_no_adapter(method, tiny, adapters, tmp_path):
+    source, config = tiny, {"method": method, "num_speculative_tokens": 2}
+    if method == "mtp":
+        source = Predicting("qwen3_next", tmp_path)
+        adapter = write_adapter(tmp_path / "adapter", source.load(), ALL | {"target_modules": ["q_proj", "out_proj"]})
+    else:
+        adapter = adapters["all"]
+        config["model"] = str(write_checkpoint(tmp_path, "Qwen3", num_hidden_layers=1))
+    folder = getattr(source, "folder", source)
+    engine = inprocess.start(folder, speculative_config=config, **LORA | SMALL | EXACT)
+    layers, without = (
+        [layer.modules for layer in each.runner.plan.layers if isinstance(layer, Lora)]
+        for each in (engine, inprocess.start(folder, **LORA | SMALL | EXACT))
+    )
+    assert layers == without
+    judges = {"one": Adapted(source, adapter).load(), None: Adapted(source, None).load()}
+    runs = run(engine, keys_of(engine, {"one": adapter}), list(judges), random_prompts(5, 9), 8)
+    assert_each_exact(judges, list(judges), runs)
+    assert engine.scheduler.stats.draft_tokens

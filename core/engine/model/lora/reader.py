@@ -55,7 +55,9 @@ def read_weights(path: Path, settings: AdapterSettings, base: AdapterBase) -> Ad
         tensors[b_name] = (pair["B"].float() * settings.scale(module)).to(dtype)
         # A kernel multiplies other tokens' zeros by them, too.
         if not (tensors[a_name].isfinite().all() and tensors[b_name].isfinite().all()):
-            raise EngineError(f"Its weights for {module} are NaN, or too large for {base.dtype}. Check its training.")
+            raise EngineError(
+                f"Its weights for {module} are NaN, or too large for {base.dtype}. Check them and its alpha."
+            )
     _check_depth(max(map(layer_index, pairs)), settings, base)
     return _serialized(tensors)
 

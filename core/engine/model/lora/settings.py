@@ -101,7 +101,7 @@ def _by_pattern(patterns: Mapping[str, _T], module: str, default: _T) -> _T:
 def read_settings(path: Path, max_rank: int) -> AdapterSettings:
     values = {key: value for key, value in read_object(path).items() if value is not None}
     if (kind := values.get("peft_type", "LORA")) != "LORA":
-        raise EngineError(f"Its peft_type is {kind}, and only LORA is supported. {MERGE}")
+        raise EngineError(f"Its peft_type is {kind!r}, not 'LORA'. Correct that if it is a slip. Otherwise: {MERGE}")
     _refuse_other_keys(values)
     try:
         settings = msgspec.convert(values, AdapterSettings)
