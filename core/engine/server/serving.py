@@ -179,6 +179,7 @@ class Serving:
         adapter, weights = adapters.named[name], None
         if not adapters.is_on_host(adapter):
             async with self.reading_adapter:
+                adapter = adapters.named.get(name, adapter)  # it may have been replaced meanwhile
                 if not adapters.is_on_host(adapter):
                     weights = await self.in_thread(adapters.read, adapter)
             self.check_model()
