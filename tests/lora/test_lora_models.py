@@ -144,7 +144,7 @@ def for_every_module(source, folder, runner):
     return adapters, modules
 
 
-@pytest.mark.parametrize("name", in_ci(list(MODELS), "qwen3_next_fp8"))
+@pytest.mark.parametrize("name", in_ci(list(MODELS)))
 def test_each_model(name, tmp_path):
     source = Tiny(name, tmp_path / name)
     engine = inprocess.start(source.folder, language_model_only=True, **LORA | SMALL | EXACT)
