@@ -27,6 +27,7 @@ from engine.worker.structured.vocabulary import read_vocabulary
 from engine_models import formats
 from engine_models.kimi_tools import declare_tools
 from support.checkpoints import END
+from support.matrix import in_ci
 from support.plugins import install
 from support.wire import DSML, MINIMAX, QUOTE, TAGS, WIRE, wire
 
@@ -48,6 +49,8 @@ PAIRS = {
     "deepseek_v4": "deepseek_v4",
     "minimax_m3": "minimax_m3",
 }
+# DeepSeek-V3.2's format is V4's but for one tag.
+DISTINCT = in_ci(list(WIRE), *(name for name in WIRE if name != "deepseek_v32"))
 NAMES = ["get_weather", "files.write-2"]
 FUNCTIONS = {name: {"name": name} for name in NAMES}
 ASK = {"role": "user", "content": "Hi"}
@@ -171,7 +174,7 @@ def assert_valid_history(template, message):
     assert [name for _, name in made] == [call["function"]["name"] for call in calls] * 2
 
 
-@pytest.mark.parametrize("name", WIRE)
+@pytest.mark.parametrize("name", DISTINCT)
 def test_any_chunks_give_the_same_message_and_it_is_valid_history(name, tokenizer):
     generator, template = random.Random(name), demanding(tokenizer, name)
     for _ in range(100):
@@ -189,7 +192,7 @@ def test_any_chunks_give_the_same_message_and_it_is_valid_history(name, tokenize
             assert_valid_history(template, whole)
 
 
-@pytest.mark.parametrize("name", WIRE)
+@pytest.mark.parametrize("name", DISTINCT)
 def test_a_long_call_cut_at_every_offset_in_linear_time(name):
     def seconds(size):
         calls = [(NAMES[0], "{}"), (NAMES[1], json.dumps({"text": 'if (a) { "<b>" }\n' * (size // 20)}))]
@@ -299,7 +302,7 @@ def test_history_from_elsewhere(name, tokenizer):
 
 
 @pytest.mark.parametrize("single_tokens", [True, False])
-@pytest.mark.parametrize("name", WIRE)
+@pytest.mark.parametrize("name", DISTINCT)
 def test_a_grammar_forces_what_the_parser_reads(name, single_tokens, tiny):
     tokenizer = AutoTokenizer.from_pretrained(tiny)
     tokenizer.add_tokens([AddedToken(marker, special=True) for marker in TOKENS if single_tokens])
