@@ -7,24 +7,34 @@ from engine.utils.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from engine.config.lora import LoRARequest
+    from engine.config.pooling import PoolingParams
     from engine.config.sampling_params import SamplingParams, StructuredOutputsParams
     from engine.frontend.llm import LLM
-    from engine.frontend.outputs import CompletionOutput, Logprob, RequestOutput
+    from engine.frontend.outputs import (
+        CompletionOutput,
+        EmbeddingRequestOutput,
+        Logprob,
+        RequestOutput,
+        ScoringRequestOutput,
+    )
     from engine.utils.errors import EngineError, RequestError
 
 __all__ = [
     "LLM",
     "CompletionOutput",
+    "EmbeddingRequestOutput",
     "EngineError",
     "LoRARequest",
     "Logprob",
+    "PoolingParams",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "ScoringRequestOutput",
     "StructuredOutputsParams",
 ]
 
-_HOMES = ("utils.errors", "frontend.outputs", "config.sampling_params", "config.lora", "frontend.llm")
+_HOMES = ("utils.errors", "frontend.outputs", "config.sampling_params", "config.pooling", "config.lora", "frontend.llm")
 
 
 def __getattr__(name: str) -> object:

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from engine.layers import Architecture, Config, Context, Count, Decoder, DecoderConfig, Model, RmsNorm, Rope, Sublayer
+from engine_models.last_token import QWEN3_RERANKER_TEMPLATE, LastTokenModel
 
 
 class QwenConfig(DecoderConfig, kw_only=True):
@@ -41,10 +42,15 @@ def build_qwen2(config: Config, context: Context) -> Model:
 
 
 def build_qwen3(config: Config, context: Context) -> Model:
-    return _build(config.with_defaults(head_dim=128), context, head_norm=True)
+    decoder = _build(config.with_defaults(head_dim=128), context, head_norm=True)
+    if context.pooling:
+        return LastTokenModel(decoder, config, context, context.pooling, QWEN3_RERANKER_TEMPLATE)
+    return decoder
 
 
 ARCHITECTURES = [
     Architecture("Qwen2ForCausalLM", build_qwen2),
-    Architecture("Qwen3ForCausalLM", build_qwen3),
+    Architecture("Qwen3ForCausalLM", build_qwen3, tasks=("generate", "embed", "score")),
+    Architecture("Qwen3Model", build_qwen3, tasks=("embed",)),
+    Architecture("Qwen3ForSequenceClassification", build_qwen3, tasks=("score",)),
 ]

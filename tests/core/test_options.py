@@ -74,7 +74,7 @@ def read(command):
                 "hf_overrides": {"rope_scaling": {"factor": 4, "rope_type": "yarn"}},
                 "default_chat_template_kwargs": {"enable_thinking": False},
             },
-            {"--optimization-level", "--compilation-config", "--runner", "--enable-moe-shared-loras"},
+            {"--optimization-level", "--compilation-config", "--enable-moe-shared-loras"},
         ),
         (
             "serve m --max-model-len -1 --load-format mistral --nnodes 2 --node-rank 1 --headless",

@@ -23,7 +23,7 @@ def test_each_line_gets_its_own_result_as_it_finishes(tiny, tmp_path):
         line("chat", "/v1/chat/completions", messages=HI, max_tokens=1),
         "",
         '{"custom_id": "cut',
-        line("route", "/v1/embeddings"),
+        line("route", "/v1/audio/speech"),
         line("hot", "/v1/completions", prompt="a", temperature=-1),
         line("stream", "/v1/completions", prompt="a", stream=True),
     ]

@@ -10,6 +10,7 @@ from msgspec import Meta
 
 from engine.config.lora import read_lora_modules
 from engine.config.media import check_media_options, image_limit
+from engine.config.pooling import asked_task, read_pooler_config
 from engine.config.speculative import Speculation, note_unused, read_speculation
 from engine.config.vllm_flags import UNSUPPORTED, flag, note, without_unsupported
 from engine.utils.errors import EngineError
@@ -36,6 +37,18 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     hf_overrides: Annotated[dict[str, Any], _help("JSON that is merged into config.json. null removes a key.")] = {}
     rope_scaling: Annotated[dict[str, Any], _help("Short for that key of --hf-overrides.")] = {}
     rope_theta: Annotated[float | None, _help("Short for that key of --hf-overrides.")] = None
+    runner: Annotated[
+        Literal["auto", "generate", "pooling"], _help("pooling embeds or scores. auto goes by the checkpoint's files.")
+    ] = "auto"
+    convert: Annotated[
+        Literal["auto", "none", "embed", "classify"], _help("Makes a language model only embed, or only score pairs.")
+    ] = "auto"
+    task: Annotated[
+        Literal["auto", "generate", "embed", "embedding", "classify", "score"], _help("The older form of those two.")
+    ] = "auto"
+    pooler_config: Annotated[
+        dict[str, Any], _help('JSON that wins over the pooling files, such as {"pooling_type": "MEAN"}.')
+    ] = {}
     generation_config: Annotated[
         str,
         _help("Where sampling defaults come from: auto for the model's, vllm for the neutral ones, or a folder."),
@@ -315,6 +328,8 @@ def parse_options(values: dict[str, Any]) -> Options:
     if options.speculation:
         note_unused(options.speculative_config)
     _check_lora(options)
+    asked_task(options.runner, options.task, options.convert)
+    read_pooler_config(options.pooler_config)
     check_media_options(options.limit_mm_per_prompt, options.media_io_kwargs)
     return options
 

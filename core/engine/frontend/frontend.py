@@ -21,6 +21,7 @@ from engine.frontend.media.loading import load_reader
 from engine.frontend.media.parts import Picture
 from engine.frontend.media.prompt import PlacedImages, PromptPictures
 from engine.frontend.media.reader import PictureReader
+from engine.frontend.pooling.jobs import PoolingJobs
 from engine.frontend.reply import Reply
 from engine.frontend.structured.checker import Checker
 from engine.frontend.structured.rules import bad_sequences, thinking_budget, token_rules
@@ -65,6 +66,8 @@ class Frontend:
             vocabulary = self._tokenizer and read_vocabulary(self._tokenizer.original.backend_tokenizer)
             ready = self.engine.wait_until_ready()
             self.adapters.start(ready.adapter_base)
+            self._generates = ready.pooled is None
+            self.pooling = PoolingJobs(self, options, ready.pooled)
             self._why_no_images = ready.why_no_images
             self._reader: PictureReader | None = None
             if ready.why_no_images is None:
@@ -86,7 +89,7 @@ class Frontend:
         listed = [token for end in ends for token in (end if isinstance(end, list) else [end])]
         self._ends = frozenset(token for token in listed if isinstance(token, int) and 0 <= token < self.vocab_size)
         self._checker = None
-        if vocabulary and self._ends:
+        if vocabulary and self._ends and self._generates:
             vocabulary = vocabulary.for_model(self.vocab_size, self._ends)
             self._checker = Checker(vocabulary)
             self.engine.send_vocabulary(vocabulary)
@@ -106,8 +109,16 @@ class Frontend:
 
     @property
     def chat(self) -> ChatTemplate:
+        self.require_generation()
         _ = self.tokenizer
         return self._chat
+
+    def require_generation(self) -> None:
+        if not self._generates:
+            raise RequestError(
+                "This model makes embeddings or scores, and generates no text. Use it to embed, rerank or score.",
+                "model",
+            )
 
     @property
     def stats(self) -> Stats:
@@ -175,15 +186,13 @@ class Frontend:
         grammar begins after the first of those tokens is sampled. `thinking`: the prompts end inside reasoning.
         `placed` has the pictures of a single prompt.
         """
+        self.require_generation()
         fitted = [self._fit(prompt, params, cut_to_fit) for prompt in prompts]
         images = placed.after_truncation(len(prompts[0]) - len(fitted[0][0])) if placed else []
         for name in ("logprobs", "prompt_logprobs"):
             if (getattr(params, name) or 0) > (most := self._options.max_logprobs):
                 raise RequestError(f"At most {most} {name} are allowed. Ask for fewer, or raise --max-logprobs.", name)
-        if cache_salt is not None and not (isinstance(cache_salt, str) and cache_salt):
-            raise RequestError("cache_salt must be a string that is not empty.", "cache_salt")
-        if not isinstance(priority, numbers.Integral) or not -(2**63) <= int(priority) < 2**63:
-            raise RequestError("priority must be an integer that fits 64 bits.", "priority")
+        blank = self.blank_request(cache_salt, priority)
         if params.stop:
             _ = self.tokenizer
         stop_tokens = frozenset(self.checked(params.stop_token_ids or [], "stop_token_ids"))
@@ -193,16 +202,12 @@ class Frontend:
         if grammar and params.allowed_token_ids is not None:
             raise RequestError("allowed_token_ids cannot be combined with a grammar. Give one.", "allowed_token_ids")
         rules = self._token_rules(params, sampling.banned, thinking)
-        shared = Request(
+        shared = replace(
+            blank,
             masked=rules is not None,
-            id=-1,
-            prompt=[],
-            max_tokens=0,
             # Nothing can follow the end of a grammar.
             stop_tokens=stop_tokens if params.ignore_eos and not grammar else stop_tokens | self._ends,
             prompt_logprobs=params.prompt_logprobs,
-            salt=salt_key(cache_salt) if cache_salt else b"",
-            priority=int(priority),
             grammar=grammar,
             reasoning_ends=frozenset(reasoning_ends),
             images=images,
@@ -212,10 +217,22 @@ class Frontend:
             for index in range(params.n):
                 seed = self._seeds.getrandbits(64) if params.seed is None else (params.seed + index) % 2**64
                 own = replace(sampling, seed=seed, banned_before=len(tokens) + params.min_tokens)
-                request = replace(shared, id=next(self._ids), prompt=tokens, max_tokens=max_tokens, sampling=own)
+                request = replace(shared, id=self.next_id(), prompt=tokens, max_tokens=max_tokens, sampling=own)
                 replies.append(Reply(request, index, params, self._tokenizer))
                 replies[-1].rules = rules
         return replies
+
+    def blank_request(self, cache_salt: str | None, priority: int) -> Request:
+        """Checks what every kind of request has, and returns one that has nothing else."""
+        if cache_salt is not None and not (isinstance(cache_salt, str) and cache_salt):
+            raise RequestError("cache_salt must be a string that is not empty.", "cache_salt")
+        if not isinstance(priority, numbers.Integral) or not -(2**63) <= int(priority) < 2**63:
+            raise RequestError("priority must be an integer that fits 64 bits.", "priority")
+        salt = salt_key(cache_salt) if cache_salt else b""
+        return Request(id=-1, prompt=[], max_tokens=0, salt=salt, priority=int(priority))
+
+    def next_id(self) -> int:
+        return next(self._ids)
 
     def _token_rules(self, params: SamplingParams, banned: list[int], thinking: bool) -> TokenRules | None:
         allowed = params.allowed_token_ids and self.checked(params.allowed_token_ids, "allowed_token_ids")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from engine.config.lora import LoRARequest
 from engine.config.options import parse_options
+from engine.config.pooling import PoolingParams
 from engine.config.sampling_params import SamplingParams
 from engine.frontend.adapters import Adapter
 from engine.frontend.chat import template
@@ -20,7 +21,8 @@ from engine.frontend.frontend import Frontend
 from engine.frontend.media.parts import pictures_in_data
 from engine.frontend.media.prompt import PlacedImages, PromptPictures
 from engine.frontend.media.reader import DECODING_THREADS, MAX_QUEUED_BYTES
-from engine.frontend.outputs import CompletionOutput, RequestOutput
+from engine.frontend.outputs import CompletionOutput, EmbeddingRequestOutput, RequestOutput, ScoringRequestOutput
+from engine.frontend.pooling import offline
 from engine.frontend.reply import Reply
 from engine.frontend.tokenizer.escaping import unescaped
 from engine.utils.console import progress
@@ -121,6 +123,47 @@ class LLM:
             prompts.append(_Tokenized(unescaped(text), tokens, thinking=thinking, pictures=pictures))
         return self._run(prompts, sampling_params, use_tqdm, lora_request)
 
+    def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """Embeds each prompt: a string, {"prompt": text} or {"prompt_token_ids": ids}."""
+        params = offline.read_params(pooling_params, truncate_prompt_tokens)
+        job = self._frontend.pooling.embed(offline.read_inputs(prompts), params)
+        self._pool(job.replies, use_tqdm)
+        return offline.embedding_outputs(job)
+
+    def score(
+        self,
+        data_1: Prompt | Sequence[Prompt],
+        data_2: Prompt | Sequence[Prompt],
+        /,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | None = None,
+        instruction: str | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """Scores each text of `data_2` against its own query in `data_1`, or against the only one."""
+        params = offline.read_params(pooling_params, truncate_prompt_tokens)
+        queries, documents = offline.read_texts(data_1), offline.read_texts(data_2)
+        job = self._frontend.pooling.score(queries, documents, params, instruction=instruction)
+        self._pool(job.replies, use_tqdm)
+        return offline.scoring_outputs(job)
+
+    def _require_awake(self) -> None:
+        if self._frontend.control.asleep:
+            raise EngineError("The engine is asleep. Call wake_up() first.")
+
+    def _pool(self, replies: list[Reply], show_progress: bool) -> None:
+        with self._lock:
+            self._require_awake()
+            self._complete(([reply] for reply in replies), len(replies), show_progress, "Encoding")
+
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer."""
         return self._frontend.tokenizer.original
@@ -197,8 +240,7 @@ class LLM:
             if prompt.pictures:
                 prompt.pictures.check_count(prompt.tokens)
         with self._lock, ThreadPoolExecutor(DECODING_THREADS) as threads:
-            if self._frontend.control.asleep:
-                raise EngineError("The engine is asleep. Call wake_up() first.")
+            self._require_awake()
             adapters = self._frontend.adapters.for_prompts(lora_request, len(prompts))
             prepared = map(self._prepare, prompts, self._with_pictures(prompts, threads), each, priorities, adapters)
             groups = self._complete(prepared, sum(one.n for one in each), show_progress)
@@ -262,13 +304,15 @@ class LLM:
         output.text = "".join(text for kind, text in pieces if kind == "content")
         output.reasoning = "".join(text for kind, text in pieces if kind == "reasoning") or None
 
-    def _complete(self, prepared: Iterator[list[Reply]], total: int, show_progress: bool) -> list[list[Reply]]:
+    def _complete(
+        self, prepared: Iterator[list[Reply]], total: int, show_progress: bool, label: str = "Generating"
+    ) -> list[list[Reply]]:
         """Runs each prompt's replies. Prompts are prepared and submitted as far as the memory for pictures allows."""
         groups: list[list[Reply]] = []
         shares: dict[Reply, int] = {}  # the bytes of pictures that each open reply holds
         held = 0
         try:
-            with progress("Generating", total) if show_progress else nullcontext(None) as advance:
+            with progress(label, total) if show_progress else nullcontext(None) as advance:
                 while True:
                     wave: list[Reply] = []
                     while held < MAX_QUEUED_BYTES and (group := next(prepared, None)):

@@ -1,4 +1,4 @@
-"""What `LLM.generate` and `LLM.chat` return. The names are vLLM's."""
+"""What the methods of `LLM` return. The names are vLLM's."""
 
 from dataclasses import dataclass
 
@@ -39,3 +39,35 @@ class RequestOutput:
     num_cached_tokens: int
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
     """For each token of the prompt: itself first, then the likeliest. The first token has None."""
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+@dataclass
+class EmbeddingRequestOutput:
+    request_id: str
+    outputs: EmbeddingOutput
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+    finished: bool = True
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+@dataclass
+class ScoringRequestOutput:
+    request_id: str
+    outputs: ScoringOutput
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+    finished: bool = True

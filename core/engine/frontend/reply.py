@@ -26,6 +26,8 @@ class Reply:
         self.rules: TokenRules | None = None
         self.dead_end = False
         """Whether it failed because its grammar or token rules allowed no next token."""
+        self.vector: bytes | None = None
+        """A pooling model's result, in fp32."""
         self.cached_tokens = 0
         self.submitted_at = 0.0
         self.scheduled_at: float | None = None
@@ -61,6 +63,9 @@ class Reply:
         if update.finish_reason == "error":
             output.stop_reason = update.error or _NOT_NUMBERS
             self.dead_end = update.error is not None
+            return
+        if update.vector is not None:
+            self.vector = update.vector
             return
         output.token_ids.append(update.token)
         if update.logprobs and output.logprobs is not None:

@@ -4,6 +4,7 @@ A layer declares its spec and its tensors when it is made, and holds no weights 
 So a model can be planned for a GPU that is not there.
 """
 
+from engine.config.pooling import Pooling
 from engine.model.checkpoint.stored import Reader, Stored
 from engine.model.layers.attention import Attention, AttentionNames
 from engine.model.layers.base import Context, Layer, RmsNorm
@@ -20,6 +21,7 @@ from engine.model.layers.model import Model
 from engine.model.layers.moe import Moe, MoeNames, SharedExpert
 from engine.model.layers.mtp import Predictor
 from engine.model.layers.parallel import Parallel
+from engine.model.layers.pooling import Pooler, PoolingModel
 from engine.model.layers.reduce import Reduce
 from engine.model.layers.rope import Rope
 from engine.model.layers.sublayer import Sublayer
@@ -68,6 +70,9 @@ __all__ = [
     "Moe",
     "MoeNames",
     "Parallel",
+    "Pooler",
+    "Pooling",
+    "PoolingModel",
     "Predictor",
     "PredictorNames",
     "ProcessedImage",

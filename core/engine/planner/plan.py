@@ -10,16 +10,19 @@ import torch
 
 from engine.config.options import Options
 from engine.config.parallel import spreads_experts
+from engine.config.pooling import Pooling
 from engine.model.layers.base import Context, Layer
 from engine.model.layers.config import Config
 from engine.model.layers.embedding import Head
 from engine.model.layers.model import Model
 from engine.model.layers.moe import Moe
 from engine.model.layers.parallel import Parallel, Replicas
+from engine.model.layers.pooling import PoolingModel
 from engine.model.lora.attach import attach_lora
 from engine.model.quantization.settings import Quantization, with_named_method
 from engine.planner.drafter import PlannedDrafter, choose_drafter
 from engine.planner.operation import Operation
+from engine.planner.pooling import check_encoder, pooling_of
 from engine.planner.ranking import rank
 from engine.planner.tuning import table
 from engine.planner.vision import NO_TOWER, PlannedVision, ProcessorSettings, only_text, plan_vision, wants_vision
@@ -72,6 +75,17 @@ class Plan:
     vision: PlannedVision | None = None
     why_no_images: str | None = NO_TOWER
     """None if it has `vision`."""
+    pooling: Pooling | None = None
+    """None if the model generates text."""
+
+    @property
+    def is_encoder(self) -> bool:
+        return _is_encoder(self.model)
+
+    @property
+    def logits_size(self) -> int:
+        """The width of the head's result. For a pooling model, that is its vector."""
+        return self.model.head.size if isinstance(self.model, PoolingModel) else self.vocab_size
 
     @property
     def tower_layers(self) -> list[Layer]:
@@ -84,7 +98,7 @@ class Plan:
     @property
     def step_specs(self) -> list[Spec]:
         """The specs of the operations that steps run, each once."""
-        return list(dict.fromkeys([*(layer.spec for layer in self.layers if layer.spec), self.sampling]))
+        return list(dict.fromkeys(filter(None, [*(layer.spec for layer in self.layers), self.sampling])))
 
     @property
     def spread_layers(self) -> list[Moe]:
@@ -148,7 +162,7 @@ class Plan:
 
     @property
     def sampling(self) -> Any:
-        """The spec of the sampler."""
+        """The spec of the sampler. None for a pooling model."""
         return self.model.sampling
 
     @property
@@ -185,6 +199,10 @@ class Plan:
     @property
     def _model_operations(self) -> list[Operation]:
         return [self.operations[spec] for spec in self.step_specs if spec != self.sampling]
+
+
+def _is_encoder(model: Model) -> bool:
+    return isinstance(model, PoolingModel) and model.is_encoder
 
 
 def launched_variants(plan: Plan, spec: Spec) -> list[int]:
@@ -237,6 +255,7 @@ def build_model(
     method = with_named_method(options.quantization, config.values.get("quantization_config"))
     quantization = Quantization(method, tensors, registry.weight_formats())
     context = Context(dtype, cache_dtype, options.block_size, quantization, parallel or Parallel())
+    context.pooling = pooling_of(config, architecture)
     if drafter:
         drafter.configure(context)
     vision = why_no_images = None
@@ -287,6 +306,8 @@ def _build(architecture: Architecture, config: Config, context: Context, registr
         model = architecture.build(config, context)
     if not isinstance(model, Model) or not all(hasattr(model, name) for name in ("embedding", "head", "max_length")):
         raise EngineError(f"{culprit}: it returned {model!r}, not a Model with an embedding, a head and a max_length.")
+    if isinstance(model, PoolingModel) != bool(context.pooling):
+        raise EngineError(f"{culprit}: it must return a PoolingModel if `context.pooling` is set, and only then.")
     try:
         _require_ops(context.layers, registry)
     except EngineError as error:
@@ -307,7 +328,7 @@ def make_plan(
     notes = [*placement.notes, *(f"Skipped plugin {name}: {why}." for name, why in registry.skipped.items())]
     architecture = registry.architecture(config.architectures)
     family = placement.family.family if placement.family else None
-    dtype = _choose_dtype(options, config, placement, notes)
+    dtype = _choose_dtype(options, config, placement, notes, pools=bool(pooling_of(config, architecture)))
     cache_dtype = dtype if options.kv_cache_dtype == "auto" else family.fp8 if family else torch.float8_e4m3fn
     only_checks = placement.device.type == "meta"
     built = build_model(
@@ -325,7 +346,7 @@ def make_plan(
         )
 
     layers = [*context.layers, *(vision.layers if vision else ())]
-    specs = dict.fromkeys([*(layer.spec for layer in layers if layer.spec), model.sampling])
+    specs = dict.fromkeys(filter(None, [*(layer.spec for layer in layers), model.sampling]))
     plugins = _kernel_plugins(options, registry, placement, notes)
     tuned = table.Tuned.load(placement.target, registry)
     if tuned.problem:
@@ -338,7 +359,15 @@ def make_plan(
     if vision and not model.splits_images and wanted_budget < vision.max_features:
         wanted_budget = vision.max_features
         notes.append(f"Raised --max-num-batched-tokens to {wanted_budget}: a picture's tokens must share a step.")
+    trained_length = context.pooling.max_length if context.pooling else None
+    max_length = options.max_model_len or min(trained_length or model.max_length, model.max_length)
+    if _is_encoder(model) and wanted_budget < max_length:
+        wanted_budget = max_length
+        notes.append(f"Raised --max-num-batched-tokens to {wanted_budget}: an encoder takes each prompt whole.")
     budget = _capped("--max-num-batched-tokens", wanted_budget, widest, notes)
+    if _is_encoder(model):
+        check_encoder(options, config)
+        max_length = min(max_length, budget)
     if budget <= context.drafts:
         raise EngineError(
             f"A step of {budget} tokens cannot verify {context.drafts} drafts. Raise --max-num-batched-tokens."
@@ -366,7 +395,7 @@ def make_plan(
         model=model,
         layers=context.layers,
         operations=operations,
-        max_length=options.max_model_len or model.max_length,
+        max_length=max_length,
         page_size=options.block_size,
         max_num_seqs=max_num_seqs,
         snapshots=snapshots,
@@ -377,6 +406,7 @@ def make_plan(
         offloads=options.kv_offloading_bytes > 0,
         vision=vision,
         why_no_images=why_no_images,
+        pooling=context.pooling,
     )
 
 
@@ -428,7 +458,9 @@ def _capped(flag: str, wanted: int, bytes_each: int, notes: list[str]) -> int:
     return min(wanted, most)
 
 
-def _choose_dtype(options: Options, config: Config, placement: Placement, notes: list[str]) -> torch.dtype:
+def _choose_dtype(
+    options: Options, config: Config, placement: Placement, notes: list[str], *, pools: bool
+) -> torch.dtype:
     family = placement.family.family if placement.family else None
     on_cpu = placement.device.type == "cpu"
     if options.dtype != "auto":
@@ -439,4 +471,6 @@ def _choose_dtype(options: Options, config: Config, placement: Placement, notes:
     if on_cpu:
         return torch.float16 if family else torch.float32
     fast = family.dtypes if family else (torch.bfloat16, torch.float16)
+    if pools and config.dtype in (None, torch.float32) and torch.float16 in fast:
+        return torch.float16  # three more bits than bf16, and similarities are compared closely
     return config.dtype if config.dtype and config.dtype in fast else fast[0]

@@ -20,6 +20,8 @@ def describe(plan: Plan) -> str:
         f"{plan.max_num_seqs} requests and {plan.token_budget} tokens a step",
         f"  graphs: {_graphs(plan)}",
     ]
+    if plan.pooling:
+        lines.append(f"  it {plan.pooling.describe()}")
     if plan.host_bytes:
         lines.append(f"  {size(plan.host_bytes)} more of weights stay in the host's memory")
     if speculation := plan.speculation:

@@ -30,6 +30,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     """The tokens that end reasoning. If there are any, the grammar applies only after the first of them."""
     images: list[PromptImage] = []
     """In the order of the prompt."""
+    second_segment: int = 0
+    """For a cross-encoder: the position at which the tokens of type 1 begin. 0 if there are none."""
     adapter: bytes = b""
     """The key of its LoRA adapter, if it has one. Every rank holds that adapter until the request has ended."""
 
@@ -54,3 +56,5 @@ class Update(msgspec.Struct, frozen=True, array_like=True):
     first_token: FirstToken | None = None
     error: str | None = None
     """Why its grammar could not go on. None with the finish reason "error" means that the logits were NaN."""
+    vector: bytes | None = None
+    """A pooling model's result, in fp32. It comes in place of a token, and ends the request."""

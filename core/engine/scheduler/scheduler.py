@@ -24,7 +24,7 @@ from engine.scheduler.sequence import Sequence, Status
 from engine.scheduler.shared_prefix import PrefixWaiters
 from engine.scheduler.speculation import SpeculationPolicy
 from engine.scheduler.stats import Stats
-from engine.scheduler.step import Admission, Logprobs, NewBlocks, PromptLogprobs, Row, Sampled, Step
+from engine.scheduler.step import Admission, NewBlocks, PromptLogprobs, Row, Sampled, Step
 from engine.scheduler.waiting import WaitingQueue
 from engine.spec.cache_group import STATE, CacheGroup
 from engine.spec.image_span import ImageSpan
@@ -59,14 +59,19 @@ class Scheduler:
         encoder_cache: EncoderCache | None = None,
         host_sizes: Mapping[CacheGroup, HostSize] | None = None,
         adapter_slots: int = 0,
+        whole_prompts: bool = False,
     ) -> None:
-        """`blocks` is the size of each cache group. The state group's slots after `max_num_seqs` hold snapshots."""
+        """`blocks` is the size of each cache group. The state group's slots after `max_num_seqs` hold snapshots.
+
+        With `whole_prompts`, for an encoder, no prompt is split. None may then be longer than the token budget.
+        """
         self.blocks = blocks
         self.policy = speculation
         self._block_size = block_size
         self._token_budget = token_budget
         self._prefix_caching = prefix_caching
         self._stages = stages
+        self._whole_prompts = whole_prompts
         self._encoder_cache = encoder_cache
         self._unsent_blocks: list[NewBlocks] = []
         """Those that were allocated for a step which came to have no row."""
@@ -241,6 +246,8 @@ class Scheduler:
                 self._waiting.remove(sequence)
                 sequence.status = Status.WAITING_FOR_ADAPTER
                 continue
+            if self._whole_prompts and not self._fits_whole(sequence, step, budget):
+                return
             resident = self.cache.longest_prefix(sequence)
             if self._prefix_waiters.try_add(sequence, resident, self.running.values()):
                 self._waiting.pop()
@@ -261,6 +268,11 @@ class Scheduler:
             self._admit(sequence, hit, step)
             self._allocate_chunk(sequence, step, budget)
             budget.tokens -= self._add_row(sequence, budget.tokens, step)
+
+    def _fits_whole(self, sequence: Sequence, step: Step, budget: _Budget) -> bool:
+        """A step takes at most half of `max_num_seqs`, or the next could not be scheduled while it runs."""
+        max_num_seqs = len(self.running) + len(self._free_req_indices)
+        return sequence.length <= budget.tokens and 2 * len(step.rows) < max_num_seqs
 
     def _admission_chances(self) -> list[int]:
         """Numbers of which one must rise before a refused request can fit: prompts served, and free blocks."""
@@ -293,6 +305,7 @@ class Scheduler:
                 prompt,
                 output,
                 images=images,
+                second_segment=request.second_segment,
                 adapter=request.adapter,
                 adapter_slot=sequence.adapter_slot,
             )
@@ -395,7 +408,7 @@ class Scheduler:
                     sequence.cacheable = False
                 for own in range(logits_index, logits_index + 1 + accepted):
                     if sequence.status is not Status.FINISHED:
-                        updates.append(self._append_token(sequence, sampled.tokens[own], sampled.logprobs.get(own)))
+                        updates.append(self._append_token(sequence, sampled, own))
                 logits_index += logits_per_row
             full_blocks = min(written, len(sequence.tokens) - self._lookahead) // self._block_size
             if full_blocks > sequence.num_committed_blocks and sequence.cacheable:
@@ -416,7 +429,8 @@ class Scheduler:
             self._totals.draft_tokens += drafts
             self._totals.accepted_tokens += sequence.num_accepted_drafts
 
-    def _append_token(self, sequence: Sequence, token: int, logprobs: Logprobs | None) -> Update:
+    def _append_token(self, sequence: Sequence, sampled: Sampled, index: int) -> Update:
+        token, logprobs = sampled.tokens[index], sampled.logprobs.get(index)
         request = sequence.request
         first_token = None
         if len(sequence.tokens) == len(request.prompt):
@@ -424,8 +438,11 @@ class Scheduler:
             first_token = FirstToken(time.monotonic() - sequence.first_scheduled_at, sequence.prompt_logprobs)
             sequence.prompt_logprobs = []
         reason: FinishReason | None = None
+        vector = None
         if token < 0:
             reason = "error"
+        elif sampled.vectors:
+            reason, vector = "stop", sampled.vectors[index]
         else:
             sequence.tokens.append(token)
             self._totals.generated_tokens += 1
@@ -435,7 +452,7 @@ class Scheduler:
                 reason = "length"
         if reason:
             self._finish(sequence)
-        return Update(request.id, token, logprobs, reason, sequence.num_cached_tokens or 0, first_token)
+        return Update(request.id, token, logprobs, reason, sequence.num_cached_tokens or 0, first_token, vector=vector)
 
     def _enqueue(self, sequence: Sequence, *, paused: bool = False) -> None:
         if paused:

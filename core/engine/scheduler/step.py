@@ -42,6 +42,7 @@ class Admission(msgspec.Struct, frozen=True):
     snapshot: int | None = None
     """On a prefix hit, the slot whose recurrent state is copied to the request's own before the step."""
     images: list[ImageSpan] = []
+    second_segment: int = 0
     adapter: bytes = b""
     adapter_slot: int = 0
     """The slot that its LoRA adapter is to be in. 0 without one."""
@@ -192,3 +193,5 @@ class Sampled(msgspec.Struct, frozen=True):
     """One list for each entry of `Step.prompt_logprobs`."""
     accepted: list[int] = []
     """In a verify step, the number of draft tokens that each row accepted."""
+    vectors: list[bytes] = []
+    """A pooling model's rows of logits, in fp32. Its tokens only tell whether those are numbers."""

@@ -18,6 +18,7 @@ from engine.server.dispatch import Dispatcher
 from engine.server.openai.adapters import load_lora_adapter, unload_lora_adapter
 from engine.server.openai.chat import create_chat_completion
 from engine.server.openai.completions import create_completion
+from engine.server.openai.pooling import create_embedding, create_score, rerank
 from engine.server.openai.responses import create_response
 from engine.server.openai.tokenize import detokenize, tokenize
 from engine.server.protocol.errors import Json, handle_error, json_response
@@ -31,6 +32,9 @@ POST_ROUTES: dict[str, Callable[[Serving, Any], Coroutine[Any, Any, Response]]] 
     "/v1/responses": create_response,
     "/v1/messages": create_message,
     "/v1/messages/count_tokens": count_tokens,
+    "/v1/embeddings": create_embedding,
+    **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), rerank),
+    **dict.fromkeys(("/score", "/v1/score"), create_score),
     "/tokenize": tokenize,
     "/detokenize": detokenize,
 }

@@ -28,6 +28,7 @@ from engine.server.protocol.turn import ChatPrompt, ChatTurn
 from engine.server.protocol.writer import Writer
 from engine.server.response import GenerationResponse
 from engine.utils.console import log
+from engine.utils.errors import EngineError
 
 _LOGGED = ("n", "max_tokens", "temperature", "top_p", "top_k", "seed")
 _FETCHING_THREADS = 16
@@ -164,14 +165,29 @@ class Serving:
                 reply.show_markers(chat.markers)
         if (name := self.name_for(body)) != self.model_name:
             await self._assign_adapter(replies, name)  # nothing may be awaited between this and `submit`
-        # One request that is larger than the whole queue may still run alone.
-        queued, most = self._dispatcher.count_open(), self._settings.max_num_queued_reqs
-        if queued and queued + len(replies) > most:
-            raise queue_full(most)
+        self._check_queue(replies)
         if self._settings.enable_log_requests:
             settings = {name: getattr(params, name) for name in _LOGGED}
             log.info("Request %s: %d prompt tokens, %s", context.id, sum(map(len, prompts)), settings)
         return self._dispatcher.submit(replies)
+
+    async def complete(self, replies: Sequence[Reply]) -> None:
+        """Submits the replies of a pooling model, and waits for them all."""
+        self._check_queue(replies)
+        if self._settings.enable_log_requests:
+            tokens = sum(len(reply.request.prompt) for reply in replies)
+            log.info("Request %s: %d prompt tokens in %d prompts", current_request.get().id, tokens, len(replies))
+        try:
+            async for _ in self._dispatcher.submit(replies):
+                pass
+        except EngineError as error:
+            raise HTTPException(503 if self._dispatcher.failure else 500, str(error)) from None
+
+    def _check_queue(self, replies: Sequence[Reply]) -> None:
+        """One request that is larger than the whole queue may still run alone."""
+        queued, most = self._dispatcher.count_open(), self._settings.max_num_queued_reqs
+        if queued and queued + len(replies) > most:
+            raise queue_full(most)
 
     async def _assign_adapter(self, replies: Sequence[Reply], name: str) -> None:
         adapters = self.frontend.adapters

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from engine.config.pooling import PoolingMode, Task
 from engine.spec.vision import Vision
 
 
@@ -21,3 +22,7 @@ class Architecture:
     """Its image processor and vision tower, if it has them."""
     refusal: str = ""
     """For a model that is known and cannot be served: why not. It is then not listed, and `build` is never called."""
+    tasks: tuple[Task, ...] = ("generate",)
+    """What it can be built for; the first is the default. To embed or score, `build` reads `Context.pooling`."""
+    pooling_mode: PoolingMode = "lasttoken"
+    """For a checkpoint whose files name none."""

@@ -28,6 +28,9 @@ class StepInput(ABC):
     def admit(self, req_index: int, images: Sequence[ImageSpan]) -> None:  # noqa: B027
         """Takes note of the request that has `req_index` from now on: of the pictures in its prompt, if any."""
 
+    def admit_pair(self, req_index: int, second_segment: int) -> None:  # noqa: B027
+        """Follows `admit`, with the position at which the second text of a cross-encoder's pair begins, or else 0."""
+
     @abstractmethod
     def values(self, req_indices: NDArray[np.int64], positions: NDArray[np.int64]) -> ArrayLike:
         """The entries for these tokens, or for the rows that start at these positions: [len(positions), *shape].

@@ -55,7 +55,7 @@ class Buckets:
     @classmethod
     def for_plan(cls, plan: Plan, *, prefill: bool) -> Self:
         return cls(
-            decode_rows=_up_to(_DECODE_ROWS, min(plan.max_num_seqs, MAX_DECODE_ROWS)),
+            decode_rows=_up_to(_DECODE_ROWS, 1 if plan.pooling else min(plan.max_num_seqs, MAX_DECODE_ROWS)),
             verify_rows=_up_to(_VERIFY_ROWS, plan.verified_rows) if plan.drafts else (),
             prefill_tokens=_up_to(_PREFILL_TOKENS, min(plan.token_budget, MAX_PREFILL_TOKENS)) if prefill else (),
             logits_rows=_up_to(_DECODE_ROWS, plan.max_num_seqs) if prefill else (),

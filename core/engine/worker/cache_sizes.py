@@ -52,7 +52,8 @@ def size_cache(plan: Plan, options: Options, ranks: Sequence[RankMemory]) -> Cac
     windows = "".join(
         f"; {group.describe()}: {count * plan.page_size} tokens" for group, count in blocks.items() if group.window
     )
-    log.info("KV cache: %d tokens in %s%s", count_tokens(blocks, plan), size(own.bytes_of(blocks)), windows)
+    if not plan.is_encoder:
+        log.info("KV cache: %d tokens in %s%s", count_tokens(blocks, plan), size(own.bytes_of(blocks)), windows)
     return cache
 
 
@@ -75,6 +76,8 @@ def without_tower(ranks: Sequence[RankMemory]) -> list[RankMemory]:
 
 def divide(ranks: Sequence[RankMemory], plan: Plan, options: Options) -> Blocks:
     """The blocks of each cache group, such that they fit on every rank. `plan` is that of any one rank."""
+    if plan.is_encoder:  # its blocks hold nothing, and must never run out
+        return {FULL: plan.max_num_seqs * -(-plan.max_length // plan.page_size)}
     groups = {group for rank in ranks for group in rank.block_bytes}
     paged = [group for group in groups if group.paged] or [FULL]  # a step always has a block table
     sizer = _Sizer(paged, ranks, plan, options)

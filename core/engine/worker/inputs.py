@@ -146,6 +146,7 @@ class InputBuilder:
         for admission in step.admissions:
             for each in self.declared:
                 each.admit(admission.req_index, admission.images)
+                each.admit_pair(admission.req_index, admission.second_segment)
         if step.drafts:
             rows = zip(step.rows, step.drafts, strict=True)
             spans = [(row.req_index, row.position, 1 + draft.size) for row, draft in rows]

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from engine.config.lora import AdapterBase
 from engine.config.options import Options
 from engine.config.parallel import RankInfo
+from engine.config.pooling import Pooling
 from engine.scheduler.request import Request, Update
 from engine.scheduler.stats import Stats
 from engine.scheduler.step import Step
@@ -124,6 +125,15 @@ class Loaded(msgspec.Struct):
         return self.nbytes / self.seconds / 1e9
 
 
+class Pooled(msgspec.Struct):
+    """What the frontend must know of a model that embeds or scores."""
+
+    settings: Pooling
+    size: int
+    """Of a vector."""
+    pair_template: str | None
+
+
 class Ready(msgspec.Struct, tag=True):
     max_length: int
     vocab_size: int
@@ -134,6 +144,7 @@ class Ready(msgspec.Struct, tag=True):
     """None if it takes images."""
     max_image_features: int = 0
     """The most that one picture may have."""
+    pooled: Pooled | None = None
     adapter_base: AdapterBase | None = None
     """None without --enable-lora."""
 

@@ -21,6 +21,7 @@ from engine.worker.host_cache import HostCache
 from engine.worker.image_encoder import ImageEncoder
 from engine.worker.inputs import InputBuilder, Inputs
 from engine.worker.pipeline import receive_from_previous_stage, send_to_next_stage
+from engine.worker.pooling import NoSampler, read_vectors
 from engine.worker.replays import GraphKey, Replays, graph_key
 from engine.worker.sampler import Sampler, SamplerOutput, SamplingMetadata
 
@@ -65,10 +66,14 @@ class InFlight:
     output: SamplerOutput | None
     prompt_logprobs: list[logprobs.Report]
     done: torch.cuda.Event | None
+    vectors: Tensor | None = None
+    """A pooling model's, in place of `output`."""
 
     def wait(self) -> Sampled:
         if self.done:
             self.done.synchronize()
+        if self.vectors is not None:
+            return read_vectors(self.vectors)
         prompt_logprobs = [
             logprobs.read(report, [wanted.num_logprobs] * len(wanted.targets))
             for wanted, report in zip(self.step.prompt_logprobs, self.prompt_logprobs, strict=False)  # last stage only
@@ -93,8 +98,8 @@ class ModelRunner:
         self.buckets = Buckets(drafts=plan.drafts)
         self.replays = Replays()
         self.builder = InputBuilder(plan, device)
-        self.sampler = Sampler(plan, self.builder, device)
-        self.logits = torch.empty(plan.max_logits, plan.vocab_size, dtype=torch.float32, device=device)
+        self.sampler = NoSampler() if plan.pooling else Sampler(plan, self.builder, device)
+        self.logits = torch.empty(plan.max_logits, plan.logits_size, dtype=torch.float32, device=device)
         self.adapters = Adapters(plan, device)
         self.drafting = None
         if plan.speculation and plan.speculation.drafter.on_device:
@@ -111,7 +116,7 @@ class ModelRunner:
         # Graphs need their input from the stage before, and their output, at fixed addresses.
         self._received = self._hidden_buffer(0 if plan.parallel.first_stage else plan.token_budget, for_head=False)
         most_tokens = max(plan.max_logits, min(plan.token_budget, MAX_PREFILL_TOKENS))
-        for_head = plan.parallel.last_stage and not plan.model.returns_streams
+        for_head = plan.parallel.last_stage and not plan.model.returns_streams and not plan.pooling
         self._hidden_states = self._hidden_buffer(most_tokens, for_head=for_head)
         self._unfinished: deque[torch.cuda.Event] = deque(maxlen=2)
         self._stateful: list[Any] = [layer for layer in plan.layers if layer.cache_group == STATE]
@@ -193,8 +198,10 @@ class ModelRunner:
     def sample(self, forward: Forward, masks: Masks | None = None) -> InFlight:
         """Finishes a step. It must come before the next `forward`, which overwrites the logits and the inputs."""
         inputs, sampling = forward.inputs, forward.sampling
-        output = None
-        if sampling.num_logits and self.plan.parallel.last_stage:
+        output = vectors = None
+        if self.plan.pooling:
+            vectors = self._to_host(self.logits[: sampling.num_logits])
+        elif sampling.num_logits and self.plan.parallel.last_stage:
             logits = self.logits[: inputs.bucket.logits if inputs.bucket else sampling.num_logits]
             tokens, accepted, report = self.sampler.sample(logits, sampling, inputs, masks)
             output = SamplerOutput(
@@ -207,7 +214,7 @@ class ModelRunner:
             self._unfinished.append(done)
         if self.drafting:
             self.drafting.observe(inputs, forward.hidden_states)
-        return InFlight(forward.step, sampling, output, prompt_logprobs, done)
+        return InFlight(forward.step, sampling, output, prompt_logprobs, done, vectors)
 
     def serve_other_replicas(self, padded_tokens: int) -> None:
         """Takes part in a step of the other replicas, with only the experts that they need."""

@@ -15,6 +15,7 @@ from engine.model.checkpoint.source import Source
 from engine.model.checkpoint.stored import Reader
 from engine.model.layers.cached import CachedLayer, StatefulLayer
 from engine.model.layers.config import Config
+from engine.planner.pooling import holding
 from engine.platform.registry import Registry
 from engine.spec.cache_group import CacheGroup
 from engine.utils.console import log, size
@@ -122,7 +123,7 @@ class Residency:
         plan, options = self._plan, self._options
         if not source:
             return DummyReader(self._device, plan.max_length)
-        config = Config(self._original.read_config(options.hf_overrides))
+        config = Config(holding(self._original.read_config(options.hf_overrides), plan.pooling))
         check_checkpoint(options, config, Registry.load(), plan, source, always=True)
         reader = FileReader(source.weight_files(options.download_dir), self._device, plan.max_length)
         check_tensors(reader.headers, (part for layer in self._reloaded for part in layer.stored), ("*",))

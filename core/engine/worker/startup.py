@@ -11,8 +11,10 @@ from engine.config.options import Options
 from engine.config.parallel import RankInfo
 from engine.model.checkpoint.source import Source
 from engine.model.layers.config import Config
+from engine.model.layers.pooling import PoolingModel
 from engine.planner import report
 from engine.planner.plan import Plan, make_plan, parallel_for
+from engine.planner.pooling import with_pooling
 from engine.planner.selftest.agreement import agree_on_kernels
 from engine.planner.selftest.trials import self_test
 from engine.planner.vision import only_text, processor_settings_if_wanted
@@ -32,7 +34,7 @@ from engine.worker.channel import WorkerChannel
 from engine.worker.distributed.process_group import ProcessGroup, init_process_group
 from engine.worker.drafting.host import HostDrafting
 from engine.worker.loading import check_checkpoint, fetches, load_checkpoint, tower_problem
-from engine.worker.messages import Ready
+from engine.worker.messages import Pooled, Ready
 from engine.worker.model_runner import ModelRunner
 from engine.worker.residency import Residency
 
@@ -105,7 +107,8 @@ def start(options: Options, rank_info: RankInfo | None = None, channel: WorkerCh
         block_size=plan.page_size,
         max_num_seqs=plan.max_num_seqs,
         token_budget=plan.token_budget,
-        prefix_caching=options.enable_prefix_caching,
+        prefix_caching=options.enable_prefix_caching and not plan.is_encoder,
+        whole_prompts=plan.is_encoder,
         stages=plan.parallel.stages,
         speculation=_speculation_policy(runner, blocks, channel),
         encoder_cache=_encoder_cache(plan),
@@ -115,12 +118,14 @@ def start(options: Options, rank_info: RankInfo | None = None, channel: WorkerCh
     features = plan.vision.max_features if plan.vision else 0
     ready = Ready(max_length, plan.vocab_size, scheduler.stats, loaded, plan.why_no_images, features)
     ready.adapter_base = agree_on_base(plan, options, channel)
+    if plan.pooling and isinstance(plan.model, PoolingModel):
+        ready.pooled = Pooled(plan.pooling, plan.logits_size, plan.model.pair_template)
     return Rank(scheduler, runner, process_group, ready, Residency(runner, blocks, options, rank_info, source, channel))
 
 
 def _plan(options: Options, source: Source, rank_info: RankInfo) -> Plan:
     registry = Registry.load()
-    config = Config(source.read_config(options.hf_overrides))
+    values = source.read_config(options.hf_overrides)
     may_share = options.distributed_backend == "gloo"
     demand = Demand(rank_info.local_rank, rank_info.local_ranks, options.tensor_parallel_size, may_share=may_share)
     placement = place(detect(), registry, plugin=options.plugin, on_cpu=options.device == "cpu", demand=demand)
@@ -128,6 +133,7 @@ def _plan(options: Options, source: Source, rank_info: RankInfo) -> Plan:
     parallel = parallel_for(options, rank_info.rank)
     dummy = options.load_format == "dummy"
     tensors = frozenset() if dummy else source.tensor_names(options.download_dir)
+    config = Config(with_pooling(values, options, registry, source, tensors))
     settings = processor_settings_if_wanted(options, registry.architecture(config.architectures), source)
     plan = make_plan(options, config, registry, placement, tensors, parallel, settings)
     log.info("%s", report.describe(plan))
@@ -167,7 +173,8 @@ def _encoder_cache(plan: Plan) -> EncoderCache | None:
 
 
 def _agree_on_abilities(plan: Plan, channel: WorkerChannel) -> _Abilities:
-    own = (warmup.variants(plan), not plan.why_eager, not plan.why_eager_prefill, plan.sampler.capturable)
+    samples_in_graphs = not plan.pooling and plan.sampler.capturable
+    own = (warmup.variants(plan), not plan.why_eager, not plan.why_eager_prefill, samples_in_graphs)
     variants, *flags = zip(*channel.all_gather_object(own), strict=True)
     return _Abilities(sorted({count for counts in variants for count in counts}), *map(all, flags))
 

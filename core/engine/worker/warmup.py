@@ -15,7 +15,9 @@ _COSTLIEST = Sampling(temperature=1, top_k=2, top_p=0.9, presence_penalty=1, log
 
 def variants(plan: Plan) -> list[int]:
     """The numbers of tokens at which any kernel starts to launch another compiled form."""
-    factors = {(layer.spec, layer.token_factor) for layer in plan.layers if layer.spec} | {(plan.sampling, 1)}
+    factors = {(layer.spec, layer.token_factor) for layer in plan.layers if layer.spec}
+    if plan.sampling:
+        factors.add((plan.sampling, 1))
     return sorted({-(-count // factor) for spec, factor in factors for count in plan.kernel(spec).variants})
 
 

@@ -17,7 +17,8 @@ _EXAMPLE_TOKENS = 150  # at least: a kernel's loop over the keys must go round, 
 class EncoderAttentionSpec(Spec, frozen=True, kw_only=True):
     """softmax(scale × q · kᵀ) · v, where a token sees every token of its own sequence.
 
-    A call is `(qkv, sequences, rope, head_norm)`, and returns [tokens, heads × head_size].
+    A call is `(qkv, sequences, rope, head_norm)`, and returns [tokens, heads × head_size]. The rows of tokens that
+    follow the last sequence may hold anything.
 
     - `qkv` is a contiguous [tokens, 3 × heads × head_size]: the queries, the keys, then the values. It may be
       overwritten.
@@ -53,8 +54,9 @@ class Sequences(NamedTuple):
     cu_seqlens: Tensor
     """int32, on the device."""
     bounds: tuple[int, ...]
-    """The same on the host."""
+    """The same on the host, without any empty sequences that pad a graph. A kernel that reads it is not capturable."""
     max_seqlen: int
+    """No sequence is longer. In a graph, that holds for every replay."""
 
     @classmethod
     def equal(cls, count: int, length: int, device: torch.device) -> "Sequences":
@@ -78,7 +80,7 @@ class Reference(Kernel[EncoderAttentionSpec]):
 
     def __call__(self, qkv: Tensor, sequences: Sequences, rope: Tensor | None, head_norm: Tensor | None) -> Tensor:
         spec = self.spec
-        out = qkv.new_empty(len(qkv), spec.heads, spec.head_size)
+        out = qkv.new_zeros(len(qkv), spec.heads, spec.head_size)
         if qkv.is_meta:
             return out.flatten(1)
         by_head = qkv.view(len(qkv), 3, spec.heads, spec.head_size)

@@ -91,11 +91,11 @@ def _claim(folder: Path, name: str, won: set[str]) -> bool:
 
 
 def _count(runner: ModelRunner) -> dict[int, int]:
-    """Empty if some kernel cannot run on meta tensors."""
+    """Empty if the model does not decode, or some kernel cannot run on meta tensors."""
     plan = runner.plan
     family = plan.placement.family
     kernels: list[Any] = [each.kernel for operation in plan.operations.values() for each in operation.in_use]
-    if not family or not family.toolchain or any(kernel.idle for kernel in kernels):
+    if plan.pooling or not family or not family.toolchain or any(kernel.idle for kernel in kernels):
         return {}
     family.toolchain.share_work(lambda _: False)
     for kernel in kernels:

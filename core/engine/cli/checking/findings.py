@@ -12,6 +12,7 @@ from engine.model.checkpoint.source import Source
 from engine.model.layers.config import Config
 from engine.planner.operation import Operation
 from engine.planner.plan import Plan
+from engine.planner.pooling import with_pooling
 from engine.planner.vision import processor_settings_if_wanted
 from engine.platform.placement import ready_toolchain
 from engine.platform.registry import Registry
@@ -68,6 +69,7 @@ def check(options: Options, settings: ServerOptions, card: str) -> Findings:
         raise EngineError("--gpu names the card to check for. Leave out --device cpu.")
     source, registry = Source(options.model, options.revision, headers_only=True), Registry.load()
     config, tensors = source.read_config(options.hf_overrides), preflight.tensor_names(options, source)
+    config = with_pooling(config, options, registry, source, tensors or ())
     processor = processor_settings_if_wanted(options, registry.architecture(Config(config).architectures), source)
     setup, unchecked = Setup(options, card, config, tensors or [], processor_settings=processor), []
     if not preflight.check_frontend(options, settings, source, has_weights=tensors is not None):
@@ -86,7 +88,8 @@ def check(options: Options, settings: ServerOptions, card: str) -> Findings:
     findings = Findings(options, [first, *others], unchecked)
     try:
         cache = fit.estimate_cache(findings.plans, options)
-        findings.kv_tokens, findings.kv_bytes = cache.tokens, cache.nbytes
+        if not first.is_encoder:
+            findings.kv_tokens, findings.kv_bytes = cache.tokens, cache.nbytes
         findings.host_kv_tokens = cache.host_tokens
         findings.context = fit_max_length(cache.blocks, first, options)
     except EngineError as error:

@@ -69,7 +69,7 @@ def estimate_room(plan: Plan, options: Options) -> Room:
                 widest_dense = max(widest_dense, layer.token_bytes)
     # At a step's peak, the widest activation is live beside the input and the output of a dense layer.
     working = plan.token_budget * (widest + 2 * widest_dense)
-    working += _LIVE_LOGITS * plan.max_logits * plan.vocab_size * torch.float32.itemsize + memory.set_aside(plan)
+    working += _LIVE_LOGITS * plan.max_logits * plan.logits_size * torch.float32.itemsize + memory.set_aside(plan)
     working += image_encoder.cache_bytes(plan) + aux_bytes(plan)
     states = (plan.max_num_seqs + plan.snapshots) * plan.block_bytes.get(STATE, 0)
     return Room(plan.weight_bytes, states, working, _allowed(plan, options) - plan.weight_bytes - states - working)
@@ -127,6 +127,8 @@ def _fullest_ranks(setup: Setup, registry: Registry) -> list[Plan]:
 
 def speed_ceiling(plans: Sequence[Plan]) -> float | None:
     """Tokens a second for one short request, if only reading the weights took time. Stages take turns."""
+    if plans[0].pooling:
+        return None
     stages: dict[int, float] = {}
     for plan in plans:
         read = 0.0

@@ -51,7 +51,7 @@ def _load(source: Source) -> Any:
             f"{source.name} has a tiktoken.model, which does not say how to split text, and its "
             f"tokenizer_config.json marks it as no kind that a plugin knows. Add a tokenizer.json. {_FIX}"
         )
-    elif not (source.find("tokenizer.model") or source.find("vocab.json")):  # transformers would make up an empty one
+    elif not any(map(source.find, ("tokenizer.model", "vocab.json", "vocab.txt"))):  # transformers would make one up
         raise NoTokenizerError(f"{source.name} has no tokenizer. {_FIX}")
     return _load_by_class(source, config)
 

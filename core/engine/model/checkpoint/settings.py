@@ -10,9 +10,9 @@ from engine.utils.console import log
 from engine.utils.errors import EngineError
 
 
-def read_object(path: Path) -> dict[str, Any]:
+def read_value(path: Path) -> Any:
     try:
-        values = json.loads(read_bytes(path), object_pairs_hook=_without_conflicts, parse_float=_number)
+        return json.loads(read_bytes(path), object_pairs_hook=_without_conflicts, parse_float=_number)
     except UnicodeDecodeError as error:
         raise not_utf8(path, error) from None
     except json.JSONDecodeError as error:
@@ -22,6 +22,10 @@ def read_object(path: Path) -> dict[str, Any]:
         ) from None
     except ValueError as error:
         raise EngineError(f"{path}: {error}") from None
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    values = read_value(path)
     if not isinstance(values, dict):
         raise EngineError(f"{path} does not hold a JSON object. Correct it.")
     ends = values.get("eos_token_id")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from engine.config.pooling import Pooling
 from engine.model.checkpoint.stored import Reader, Stored
 from engine.model.layers.parallel import Parallel
 from engine.model.quantization.settings import Quantization
@@ -35,6 +36,8 @@ class Context:
     """Whether prompts may hold pictures. Otherwise a model can leave out what only they need, such as M-RoPE."""
     drafting: bool = False
     """Whether the layers that are made from now on are a drafter's. Each replica runs those when it likes."""
+    pooling: Pooling | None = None
+    """If set, the architecture builds a `PoolingModel`."""
 
     @property
     def residual_dtype(self) -> torch.dtype:

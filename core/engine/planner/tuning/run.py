@@ -5,6 +5,7 @@ from engine.config.parallel import ranks_in_step
 from engine.model.checkpoint.source import Source
 from engine.model.layers.config import Config
 from engine.planner.plan import make_plan, parallel_for
+from engine.planner.pooling import with_pooling
 from engine.planner.selftest.pool import Pool, count_children
 from engine.planner.tuning import search, table
 from engine.planner.vision import processor_settings_if_wanted
@@ -21,7 +22,7 @@ def tune_model(options: Options, rounds: int, only: str) -> None:
         raise EngineError("Tuning times kernels on a GPU, and none is in use. `engine check` needs no card.")
     ready_toolchain(placement)
     source = Source(options.model, options.revision)
-    config = Config(source.read_config(options.hf_overrides))
+    config = Config(with_pooling(source.read_config(options.hf_overrides), options, registry, source, ()))
     settings = processor_settings_if_wanted(options, registry.architecture(config.architectures), source)
     plans = [
         make_plan(options, config, registry, placement, (), parallel_for(options, rank), settings)

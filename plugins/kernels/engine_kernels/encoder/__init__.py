@@ -1,1 +1,1 @@
-"""An encoder's kernels: non-causal flash attention, add-and-norm, and GELU."""
+"""An encoder's kernels: non-causal flash attention, add-and-norm, GELU and pooling."""

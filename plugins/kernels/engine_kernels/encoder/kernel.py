@@ -14,11 +14,19 @@ from engine_kernels.encoder import triton_attention, triton_rows
 from engine_kernels.launcher import launch
 from engine_kernels.tiles import ceil_div, dot_size, next_power_of_two, shrunk
 from engine_kernels.tuning import MANY_TOKENS, Tiled
-from engine_ops.encoder import AddNormSpec, AddNormWeights, EncoderAttentionSpec, EncoderGeluSpec, Sequences
+from engine_ops.encoder import (
+    AddNormSpec,
+    AddNormWeights,
+    EncoderAttentionSpec,
+    EncoderGeluSpec,
+    EncoderPoolSpec,
+    Sequences,
+)
 
 _TILE_HEAD_BYTES = 256  # a prefill tile is stated for heads of 128, in 16 bits
 _ROPE_PAIRS = 1024  # in a program
 _GELU_BLOCK = 1024
+_POOL_ROWS, _POOL_COLUMNS = 32, 128
 _ELEMENTS_PER_LANE = 16  # of a row that a norm holds
 
 
@@ -43,7 +51,7 @@ def _split_head(size: int) -> tuple[int, int]:
 
 class EncoderAttention(Tiled, Kernel[EncoderAttentionSpec]):
     name = "encoder attention"
-    capturable = False  # its grid follows the longest sequence
+    captures_prefill = True
 
     def __init__(self, spec: EncoderAttentionSpec, chip: Chip) -> None:
         super().__init__(spec)
@@ -77,7 +85,7 @@ class EncoderAttention(Tiled, Kernel[EncoderAttentionSpec]):
         out = qkv.new_empty(len(qkv), spec.width)
         launch(
             triton_attention.attention,
-            (ceil_div(sequences.max_seqlen, tile.queries), spec.heads, len(sequences.bounds) - 1),
+            (ceil_div(sequences.max_seqlen, tile.queries), spec.heads, len(sequences.cu_seqlens) - 1),
             *(qkv, sequences.cu_seqlens, out),
             SHAPE=self._shape,
             BLOCK_M=tile.queries,
@@ -128,6 +136,23 @@ class Gelu(Kernel[EncoderGeluSpec]):
         return out
 
 
+class Pool(Kernel[EncoderPoolSpec]):
+    name = "pool"
+    captures_prefill = True
+
+    def __call__(self, hidden_states: Tensor, sequences: Sequences, out: Tensor) -> None:
+        spec = self.spec
+        launch(
+            triton_rows.pool,
+            (len(sequences.cu_seqlens) - 1, ceil_div(spec.size, _POOL_COLUMNS)),
+            *(hidden_states, sequences.cu_seqlens, out),
+            SIZE=spec.size,
+            MODE=spec.mode,
+            BLOCK_M=_POOL_ROWS,
+            BLOCK_N=_POOL_COLUMNS,
+        )
+
+
 def offer(spec: Spec, layout: KVLayout | None, chip: Chip) -> Kernel[Any] | Refusal | None:
     if isinstance(spec, EncoderAttentionSpec):
         if spec.head_norm and spec.head_size % 2:
@@ -135,4 +160,6 @@ def offer(spec: Spec, layout: KVLayout | None, chip: Chip) -> Kernel[Any] | Refu
         return EncoderAttention(spec, chip)
     if isinstance(spec, AddNormSpec):
         return AddNorm(spec, chip)
+    if isinstance(spec, EncoderPoolSpec):
+        return Pool(spec)
     return Gelu(spec) if isinstance(spec, EncoderGeluSpec) else None

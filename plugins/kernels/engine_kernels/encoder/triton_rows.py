@@ -1,4 +1,4 @@
-"""An encoder's row-wise kernels: the residual add with the next norm, and GELU."""
+"""An encoder's row-wise kernels: the residual add with the next norm, GELU and pooling."""
 
 import math
 
@@ -74,3 +74,53 @@ def gelu(
     else:
         result = act_and_mul(gate, up, TANH)
     tl.store(out + tl.program_id(0) * SIZE + columns, result, inside)
+
+
+@triton.jit
+def pool(
+    x: tl.tensor,
+    cu_seqlens: tl.tensor,
+    out: tl.tensor,
+    SIZE: tl.constexpr,
+    MODE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """Pools each sequence of x [tokens, SIZE] into its last token's row of `out`.
+
+    The grid is (sequences, blocks of a row). Rows are combined elementwise in a tile, so that lanes exchange values
+    only once, at the end.
+    """
+    start = tl.load(cu_seqlens + tl.program_id(0))
+    length = tl.load(cu_seqlens + tl.program_id(0) + 1) - start
+    if length == 0:
+        return
+    columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    inside = columns < SIZE
+    x += start * SIZE
+    if MODE == "cls":
+        result = tl.load(x + columns, inside, 0)
+    elif MODE == "lasttoken":
+        result = tl.load(x + (length - 1) * SIZE + columns, inside, 0)
+    else:
+        NEUTRAL: tl.constexpr = -float("inf") if MODE == "max" else 0.0
+        tile = tl.full((BLOCK_M, BLOCK_N), NEUTRAL, tl.float32)
+        for first in range(0, length, BLOCK_M):
+            rows = first + tl.arange(0, BLOCK_M)[:, None]
+            values = tl.load(x + rows * SIZE + columns[None, :], (rows < length) & inside[None, :], NEUTRAL)
+            if MODE == "max":
+                tile = tl.maximum(tile, values.to(tl.float32))
+            elif MODE == "weightedmean":
+                tile += values.to(tl.float32) * (rows + 1)
+            else:
+                tile += values.to(tl.float32)
+        count = length.to(tl.float32)
+        if MODE == "max":
+            result = tl.max(tile, 0)
+        elif MODE == "weightedmean":
+            result = tl.sum(tile, 0) / (count * (count + 1) / 2)
+        elif MODE == "mean":
+            result = tl.sum(tile, 0) / count
+        else:
+            result = tl.sum(tile, 0) * tl.rsqrt(count)
+    tl.store(out + (start + length - 1) * SIZE + columns, result, inside)

@@ -1,0 +1,1 @@
+"""Embeddings and scores: from texts to prompts, and from the engine's vectors to results."""
