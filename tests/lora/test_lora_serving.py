@@ -181,3 +181,14 @@ def test_bench_with_dummy_adapters(tiny):
     flags = ["--load-format", "dummy", "--enable-lora", "--max-loras", 2, "--lora-modules", "a=1", "b=2", "c=3"]
     done = run_engine("bench", tiny, "--device", "cpu", "--workload", "decode-16", "--repeats", 1, "--json", *flags)
     assert json.loads(done.stdout)["decode-16"]["tokens_per_second"] > 0
+
+
+@pytest.mark.matrix
+def test_adapters_outlive_sleep(tiny, adapters, judges):
+    requests = [LoRARequest("all", 1, adapters["all"]), None]
+    with LLM(tiny, enable_lora=True, enable_sleep_mode=True, **SMALL) as llm:
+        generate(llm, requests)
+        for level in (1, 2):
+            llm.sleep(level)
+            llm.wake_up()
+            assert_each_exact(judges, ["all", None], generate(llm, requests))
