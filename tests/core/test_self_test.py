@@ -136,6 +136,9 @@ def tiled_cases(fp8):
 def test_every_tiled_kernel_falls_to_a_portable_one_that_keeps_graphs(name):
     for case in tiled_cases(family(name).family.fp8):
         operation = after_demotion(name, case.spec)
+        if operation.chosen.is_oracle:  # for a kernel that the tiles do not change
+            assert not case.name.startswith(("linear", "experts", "attention", "latent", "delta", "sparse", "indexer"))
+            continue
         assert operation.label.startswith(f"{name}/portable "), case.name
         assert operation.kernel.capturable
         assert operation.kernel.captures_prefill

@@ -120,22 +120,26 @@ class TritonPlugin:
     @hookimpl
     def engine_fallback_kernel(self, target: Target, spec: Spec, layout: KVLayout | None) -> Kernel[Any] | None:
         """The shared kernel with portable tiles, without what a subclass puts in its place."""
-        portable = TritonPlugin(self.family, portable_tiles(self.tiles))
-        kernel: Answer[Kernel[Any]]
-        if isinstance(spec, LinearSpec):
-            kernel = portable.engine_quantization(target, spec)
-        elif isinstance(spec, MoeSpec):
-            kernel = portable.engine_moe(target, spec)
-        elif isinstance(spec, LoraSpec):
-            kernel = portable.engine_kernel(target, spec)
-        else:
-            kernel = portable.engine_attention(target, spec, layout)
-            kernel = kernel or portable.engine_kernel_for_models(target, spec, layout)
-        if not isinstance(kernel, Kernel):
-            return None
+        kernel = TritonPlugin(self.family, portable_tiles(self.tiles))._shared_kernel(target, spec, layout)
+        own = TritonPlugin(self.family, self.tiles)._shared_kernel(target, spec, layout)
+        if not (kernel and own) or (type(self) is TritonPlugin and kernel.describe() == own.describe()):
+            return None  # the same build would only fail again
         kernel.name = f"portable {kernel.name}"
         kernel.priority = _PORTABLE_PRIORITY
         return kernel
+
+    def _shared_kernel(self, target: Target, spec: Spec, layout: KVLayout | None) -> Kernel[Any] | None:
+        """For an operation that has tiles."""
+        kernel: Answer[Kernel[Any]]
+        if isinstance(spec, LinearSpec):
+            kernel = self.engine_quantization(target, spec)
+        elif isinstance(spec, MoeSpec):
+            kernel = self.engine_moe(target, spec)
+        elif isinstance(spec, LoraSpec):
+            kernel = self.engine_kernel(target, spec)
+        else:
+            kernel = self.engine_attention(target, spec, layout) or self.engine_kernel_for_models(target, spec, layout)
+        return kernel if isinstance(kernel, Kernel) else None
 
 
 def _unknown(name: str, *formats: WeightFormat) -> Refusal | None:
