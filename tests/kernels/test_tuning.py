@@ -121,11 +121,10 @@ def test_an_unusable_choice_is_refused_with_its_reason(stored, old, new):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_offered_choice_makes_another_kernel(name):
     plugins = [Registry.load().plugins[name]]
-    for case in (
-        case for case in testing.cases(torch.float16) if not case.name.startswith(("sampling", "reduce", "lora"))
-    ):
+    for case in testing.cases(torch.float16):
         kernel = rank(case.spec, family(name).family.cards[0], plugins).chosen.kernel
-        assert kernel.tunables(), case.name
+        if case.name.startswith(("linear", "experts", "attention", "latent attention", "delta rule")):
+            assert kernel.tunables(), case.name
         for setting in kernel.tunables():
             made = [kernel.with_tuning({setting.name: choice}).describe() for choice in setting.choices]
             assert len({kernel.describe(), *made}) == len(made) + 1 > 1, (case.name, setting.name)
