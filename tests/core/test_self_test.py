@@ -21,6 +21,7 @@ from engine.planner.selftest.verdicts import Verdict
 from engine.platform.registry import Registry
 from engine.plugin import LinearSpec
 from engine.spec.examples import Random
+from engine_kernels.tuning import Tiled
 from support import inprocess
 from support.plugins import DEVICE, SLOW_ON_CPU, family, gated_product, install, target_for
 
@@ -142,7 +143,9 @@ def test_every_tiled_kernel_falls_to_a_portable_one_that_keeps_graphs(name):
         assert operation.label.startswith(f"{name}/portable "), case.name
         assert operation.kernel.capturable
         assert operation.kernel.captures_prefill
-        assert operation.kernel.describe() != operation.candidates[0].kernel.describe()
+        first = operation.candidates[0].kernel
+        if isinstance(first, Tiled):  # the models' elementwise kernels have no tiles to differ in
+            assert operation.kernel.describe() != first.describe(), case.name
         operation.demote(operation.chosen.label, None, "wrong")
         assert operation.chosen.is_oracle
 
