@@ -10,6 +10,7 @@ from engine.spec.attention import PagedAttentionKernel, PagedAttentionSpec, Page
 from engine.spec.batch import Batch, Span
 from engine.spec.cache import CacheSpec, KVLayout
 from engine.spec.cache_group import CacheGroup
+from engine.spec.context_parallel import ContextParallelGroup
 from engine.spec.drafter import Drafter, DrafterSetup, DraftMethod, DraftPass, Observation, Proposer
 from engine.spec.examples import MismatchError, Random, require_close
 from engine.spec.exchange import CombineKernel, CombineSpec, DataParallelGroup, DispatchKernel, DispatchSpec
@@ -42,6 +43,7 @@ __all__ = [
     "ChannelDecay",
     "CombineKernel",
     "CombineSpec",
+    "ContextParallelGroup",
     "DataParallelGroup",
     "DeltaRuleKernel",
     "DeltaRuleSpec",

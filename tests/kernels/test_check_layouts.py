@@ -19,6 +19,7 @@ def test_r1_on_eight_gpus_trades_one_requests_speed_for_cache():
     }
     plain, spread = found["--tensor-parallel-size 8"], found[SPREAD]
     assert plain.kv_tokens // 65536 == 20
+    assert found["--tensor-parallel-size 8 --decode-context-parallel-size 8"].kv_tokens > 7 * plain.kv_tokens
     assert spread.kv_tokens > 5 * plain.kv_tokens
     assert spread.one_request < plain.one_request / 3
     assert spread.full_cache > 5 * plain.full_cache

@@ -52,6 +52,15 @@ def test_experts_spread_over_two_hosts(tmp_path, port):
 
 
 @pytest.mark.matrix
+def test_a_cache_sharded_over_two_hosts(tmp_path, port):
+    tiny = Tiny("deepseek_v3", tmp_path, num_attention_heads=4, num_key_value_heads=4)
+    flags = [*FLAGS, "-tp", 2, "-dcp", 2, "--nnodes", 2, "--master-port", port]
+    with launched([*ENGINE, "serve", tiny.folder, *flags, "--node-rank", 1]), serve(tiny.folder, *flags) as server:
+        runs = server.greedy(random_prompts(3, 40, 9), 6)
+    oracle.assert_exact(tiny.load(), runs)
+
+
+@pytest.mark.matrix
 def test_under_torchrun(tiny, port):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
     torchrun.append(f"--master-port={port}")

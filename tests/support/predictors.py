@@ -34,8 +34,8 @@ def rewrite(folder, tensors):
 class Predicting(Tiny):
     """The layer's block and final norm are those of a second model, of one layer, which transformers can run."""
 
-    def __init__(self, name, folder):
-        super().__init__(name, folder)
+    def __init__(self, name, folder, **shape):
+        super().__init__(name, folder, **shape)
         family = name.partition("_")[0]
         block, projection, token_norm, state_norm, final_norm = _NAMES[family]
         config, changes = json.loads((self.folder / "config.json").read_text()), _ONE_BLOCK[family]
@@ -43,7 +43,7 @@ class Predicting(Tiny):
         trunk = "model"
         if "text_config" in config:
             config, changes, trunk = config["text_config"], {"text_config": changes}, "model.language_model"
-        self._layer = Tiny(name, folder / "layer", salt="predictor.", **changes)
+        self._layer = Tiny(name, folder / "layer", salt="predictor.", **shape, **changes)
         size, generator = config["hidden_size"], torch.Generator()
         self._offset = family == "qwen3"
         self._projection = torch.randn(size, 2 * size, generator=generator.manual_seed(0)) / size**0.5

@@ -137,6 +137,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         str | None, _help("A folder whose pictures a request may name with a file: URL. Default: none.")
     ] = None
     tensor_parallel_size: Annotated[Count, _help("GPUs that share each layer.")] = 1
+    decode_context_parallel_size: Annotated[
+        Count, _help("GPUs of a tensor-parallel group that each cache a shard of every request, in place of a copy.")
+    ] = 1
     pipeline_parallel_size: Annotated[Count, _help("Groups of GPUs that each take a run of the layers.")] = 1
     data_parallel_size: Annotated[
         Count, _help("Replicas behind the one port, each with its own requests and cache.")

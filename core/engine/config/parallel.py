@@ -54,6 +54,12 @@ def resolve_hosts(options: Options) -> Options:
             master_addr=os.environ["MASTER_ADDR"],
             master_port=int(os.environ["MASTER_PORT"]),
         )
+    group, sharing = options.tensor_parallel_size, options.decode_context_parallel_size
+    if group % sharing:
+        raise EngineError(
+            f"--decode-context-parallel-size {sharing} must divide --tensor-parallel-size, which is {group}: it adds "
+            f"no GPUs. Use --tensor-parallel-size {-(-group // sharing) * sharing}, or leave it out."
+        )
     ranks, hosts = count_ranks(options), options.nnodes
     if ranks % hosts:
         raise EngineError(

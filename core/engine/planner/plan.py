@@ -16,7 +16,7 @@ from engine.model.layers.config import Config
 from engine.model.layers.embedding import Head
 from engine.model.layers.model import Model
 from engine.model.layers.moe import Moe
-from engine.model.layers.parallel import Parallel, Replicas
+from engine.model.layers.parallel import ContextRanks, Parallel, Replicas
 from engine.model.layers.pooling import PoolingModel
 from engine.model.lora.attach import attach_lora
 from engine.model.quantization.settings import Quantization, with_named_method
@@ -29,7 +29,7 @@ from engine.planner.vision import NO_TOWER, PlannedVision, ProcessorSettings, on
 from engine.platform.placement import Placement
 from engine.platform.registry import REFERENCE, Plugin, Registry
 from engine.spec.architecture import Architecture
-from engine.spec.cache_group import STATE, CacheGroup
+from engine.spec.cache_group import FULL, STATE, CacheGroup
 from engine.spec.kernel import Kernel, Spec, dtype_name
 from engine.utils.console import size
 from engine.utils.errors import EngineError
@@ -219,6 +219,7 @@ def parallel_for(options: Options, rank: int) -> Parallel:
     group, stages = options.tensor_parallel_size, options.pipeline_parallel_size
     place = (rank % group, group, rank // group % stages, stages)
     parallel = Parallel(*place, options.enable_expert_parallel, custom_all_reduce=not options.disable_custom_all_reduce)
+    parallel.dcp = ContextRanks(rank % options.decode_context_parallel_size, options.decode_context_parallel_size)
     if spreads_experts(options):
         parallel.replicas = Replicas(rank // group, options.data_parallel_size)
     return parallel
@@ -254,7 +255,8 @@ def build_model(
     drafter = choose_drafter(options, registry, reads_tensors=bool(tensors), headers_only=headers_only)
     method = with_named_method(options.quantization, config.values.get("quantization_config"))
     quantization = Quantization(method, tensors, registry.weight_formats())
-    context = Context(dtype, cache_dtype, options.block_size, quantization, parallel or Parallel())
+    parallel = parallel or Parallel()
+    context = Context(dtype, cache_dtype, options.block_size * parallel.dcp.size, quantization, parallel)
     context.pooling = pooling_of(config, architecture)
     if drafter:
         drafter.configure(context)
@@ -275,7 +277,20 @@ def build_model(
     context.drafting = True
     speculation = drafter.build(model, context, architecture.name, tensors) if drafter else None
     _drop_other_stages_ends(context, model)
+    _require_sharded_caches(context, architecture)
     return BuiltModel(model, context, speculation, vision, why_no_images)
+
+
+def _require_sharded_caches(context: Context, architecture: Architecture) -> None:
+    """With decode context parallelism, the full group's slots are those of a shard, for every layer in it."""
+    for layer in context.layers:
+        group = layer.cache_group
+        if group and group.kind == FULL.kind and getattr(layer.spec, "dcp_size", 1) != context.parallel.dcp.size:
+            raise EngineError(
+                f"{architecture.name} has attention that cannot shard its cache, as sparse and compressed attention "
+                "cannot. Leave out --decode-context-parallel-size. For more cache room, use --data-parallel-size with "
+                "--enable-expert-parallel, or --pipeline-parallel-size."
+            )
 
 
 def _culprit(architecture: Architecture, registry: Registry) -> str:
@@ -396,7 +411,7 @@ def make_plan(
         layers=context.layers,
         operations=operations,
         max_length=max_length,
-        page_size=options.block_size,
+        page_size=context.page_size,
         max_num_seqs=max_num_seqs,
         snapshots=snapshots,
         token_budget=budget,

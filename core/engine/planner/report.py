@@ -33,6 +33,8 @@ def describe(plan: Plan) -> str:
         lines.append(
             f"  this is the first of {parallel.size} tensor × {parallel.stages} pipeline ranks, over {plan.backend}"
         )
+    if parallel.dcp.size > 1:
+        lines.append(f"  KV cache: sharded over {parallel.dcp.size} ranks, in blocks of {plan.page_size} tokens")
     if plan.spread_layers:
         lines.append(f"  experts: spread over {parallel.replicas.size} replicas, which step together")
     width = max(len(operation.describe()) for operation in plan.operations.values())

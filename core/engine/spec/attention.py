@@ -11,6 +11,8 @@ from engine.spec.batch import Batch
 from engine.spec.cache import CacheSpec, KVLayout
 from engine.spec.kernel import Kernel, Norm, Spec
 
+_LSE_COLUMNS = 16  # room for the lse beside a head's partial result, and for alignment
+
 
 class PagedAttentionSpec(Spec, frozen=True, kw_only=True):
     """Grouped-query attention: query head h reads key and value head h // (heads // kv_heads)."""
@@ -45,6 +47,9 @@ class PagedAttentionSpec(Spec, frozen=True, kw_only=True):
     own. That position is in the token's row, and never falls along it. A window still counts back from the token."""
     two_way_drafts: bool = False
     """A feature: in a verify batch, a token attends up to the last real token of its row, as in a block drafter."""
+    dcp_size: int = 1
+    """A feature: decode context parallelism. So many ranks, `batch.dcp_group`, each have `heads` queries for the one
+    KV head, and cache a shard of it: see `ContextParallelGroup`. It excludes a window and two-way attention."""
 
     @property
     def width(self) -> int:
@@ -53,11 +58,13 @@ class PagedAttentionSpec(Spec, frozen=True, kw_only=True):
 
     @property
     def token_bytes(self) -> int:
-        return self.width * self.dtype.itemsize
+        exchanged = self.dcp_size * self.heads * (self.head_size + _LSE_COLUMNS) if self.dcp_size > 1 else 0
+        return max(self.width, exchanged) * self.dtype.itemsize
 
     def describe(self) -> str:
         window = f", window of {self.window}" if self.window else ""
-        return f"{self.heads}/{self.kv_heads} heads of {self.head_size}{window}, {self.cache.summary}"
+        shards = f", DCP {self.dcp_size}" if self.dcp_size > 1 else ""
+        return f"{self.heads}/{self.kv_heads} heads of {self.head_size}{window}{shards}, {self.cache.summary}"
 
 
 @dataclass(frozen=True, slots=True)

@@ -44,6 +44,9 @@ class LatentAttentionSpec(Spec, frozen=True, kw_only=True):
     query_growth: QueryGrowth | None = None
     drafts: int = 0
     """The most draft tokens that a row can have: `num_speculative_tokens`, or 0. See `Batch.drafts`."""
+    dcp_size: int = 1
+    """A feature: decode context parallelism. So many ranks, `batch.dcp_group`, each have `heads` heads, and cache a
+    shard of the entries: see `ContextParallelGroup`."""
 
     @property
     def token_bytes(self) -> int:
@@ -51,7 +54,10 @@ class LatentAttentionSpec(Spec, frozen=True, kw_only=True):
         return self.heads * max((self.latent_size + self.rotary_size) * self.dtype.itemsize, 4 * self.value_size)
 
     def describe(self) -> str:
-        return f"{self.heads} heads on a latent of {self.latent_size} + {self.rotary_size}, {self.cache.summary}"
+        shards = f", DCP {self.dcp_size}" if self.dcp_size > 1 else ""
+        return (
+            f"{self.heads} heads on a latent of {self.latent_size} + {self.rotary_size}{shards}, {self.cache.summary}"
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,6 +22,7 @@ class BlockTables:
         self.groups = sorted(own) or [FULL]
         """This rank's. A batch always has a table, even if no layer reads it."""
         self._block_size = plan.page_size
+        self._dcp = plan.parallel.dcp
         self._columns = -(-plan.max_length // plan.page_size)
         size = plan.max_num_seqs * self._columns
         self._stride = -(-size // ALIGNMENT) * ALIGNMENT
@@ -63,4 +64,8 @@ class BlockTables:
     def slot_mapping(self, table: int, req_indices: Indices, positions: Indices) -> Indices:
         columns, offsets = np.divmod(positions, self._block_size)
         blocks = self._host[table * self._stride + req_indices * self._columns + columns]
-        return np.where(positions < 0, -1, blocks * self._block_size + offsets)
+        slots = np.where(positions < 0, -1, blocks * self._block_size + offsets)
+        if self._dcp.size > 1 and self.groups[table] == FULL:
+            in_shard, ranks = np.divmod(slots, self._dcp.size)
+            return np.where(ranks == self._dcp.rank, in_shard, -1)
+        return slots

@@ -96,6 +96,7 @@ class Inputs:
             block_table=first.block_table,
             decode_context=buffers["decode_context"],
             groups=groups if len(groups) > 1 else {},
+            dcp_group=self.builder.dcp_group,
             inputs={each.name: buffers[f"{prefix}input {each.name}"] for each in self.builder.declared},
             **fields,
         )
@@ -121,6 +122,7 @@ class InputBuilder:
         self._spans_are_read = not all(plan.kernel(layer.spec).capturable for layer in plan.layers if layer.spec)
         self.declared = _declared_inputs(plan)
         self.block_tables = BlockTables(plan, device)
+        self.dcp_group = plan.parallel.dcp if plan.parallel.dcp.size > 1 else None
         self.token_table = torch.arange(self._vocab_size + self._spare + 1, dtype=torch.int32, device=device)
         """Every token id, then `last_tokens`. One gather from it gives a step's tokens, known to the host or not."""
         self.last_tokens = self.token_table[self._vocab_size :].zero_()

@@ -70,14 +70,18 @@ class TritonPlugin:
 
     @hookimpl
     def engine_attention(self, target: Target, spec: Spec, layout: KVLayout | None) -> Kernel[Any] | None:
+        from engine_kernels.attention.context_parallel import ShardedAttention
         from engine_kernels.attention.kernel import PagedAttention
         from engine_kernels.gdn.kernel import DeltaRule
+        from engine_kernels.mla.context_parallel import ShardedLatentAttention
         from engine_kernels.mla.kernel import LatentAttention
 
         if isinstance(spec, PagedAttentionSpec) and isinstance(layout, HeadMajor):
-            return PagedAttention(spec, layout, self._chip(target))
+            attention = ShardedAttention if spec.dcp_size > 1 else PagedAttention
+            return attention(spec, layout, self._chip(target))
         if isinstance(spec, LatentAttentionSpec) and isinstance(layout, HeadMajor):
-            return LatentAttention(spec, layout, self._chip(target))
+            latent_attention = ShardedLatentAttention if spec.dcp_size > 1 else LatentAttention
+            return latent_attention(spec, layout, self._chip(target))
         return DeltaRule(spec, self._chip(target)) if isinstance(spec, DeltaRuleSpec) else None
 
     @hookimpl

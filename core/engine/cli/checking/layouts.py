@@ -16,6 +16,7 @@ FEW_CONTEXTS = 32
 
 _PLAIN: dict[str, Any] = {
     "tensor_parallel_size": 1,
+    "decode_context_parallel_size": 1,
     "pipeline_parallel_size": 1,
     "data_parallel_size": 1,
     "enable_expert_parallel": False,
@@ -36,13 +37,18 @@ class Layout(NamedTuple):
 
 def compare(setup: Setup, registry: Registry) -> list[Layout]:
     """The layouts that fit, with the largest cache first."""
-    layouts = []
-    for changes in _candidates(setup.options):
+
+    def attempt(changes: dict[str, Any]) -> Layout | None:
         try:
-            if layout := _estimate(setup.with_options(**_PLAIN | changes), registry, fit.as_flags(changes)):
-                layouts.append(layout)
+            return _estimate(setup.with_options(**_PLAIN | changes), registry, fit.as_flags(changes))
         except EngineError:
-            continue  # it does not fit, or cannot work for this model
+            return None  # it does not fit, or cannot work for this model
+
+    widest, *others = _candidates(setup.options)
+    group = widest["tensor_parallel_size"]
+    sharded = (widest | {"decode_context_parallel_size": size} for size in range(group, 1, -1) if group % size == 0)
+    most_sharded = next(filter(None, map(attempt, sharded)), None)
+    layouts = filter(None, [attempt(widest), most_sharded, *map(attempt, others)])
     return sorted(layouts, key=lambda layout: -layout.kv_tokens)
 
 

@@ -15,6 +15,7 @@ from engine.config.vllm_flags import SHORT_FLAGS, UNSUPPORTED, flag
 
 _ALIASES = {
     "tensor_parallel_size": ["-tp"],
+    "decode_context_parallel_size": ["-dcp"],
     "pipeline_parallel_size": ["-pp"],
     "data_parallel_size": ["-dp"],
     "enable_expert_parallel": ["-ep"],

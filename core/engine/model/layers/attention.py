@@ -84,6 +84,14 @@ class Attention(CachedLayer, Sublayer):
                 raise EngineError(f"config.json: the sliding window of {name} is {window}. Make it 1 or more.")
             self.cache_group = CacheGroup("window", window)
         own, own_kv, spare = context.parallel.share_heads(heads, kv_heads)
+        dcp_size = 1
+        if not window:  # a window's cache is small, and stays whole
+            if (two_way or two_way_drafts) and context.parallel.dcp.size > 1:
+                fix = "serve only text with --language-model-only" if two_way else "use another drafter"
+                raise EngineError(
+                    f"{name} attends both ways, which --decode-context-parallel-size cannot do. Leave it out, or {fix}."
+                )
+            dcp_size = context.parallel.context_shards(name, heads, kv_heads)
 
         def shard(module: str, count: int, span: range) -> Stored:
             shape = (count * head_size, input_size or hidden_size)
@@ -104,7 +112,7 @@ class Attention(CachedLayer, Sublayer):
         modules = (names.q_norm, names.k_norm) if head_norm else ()
         self._norms = [RmsNorm(f"{name}.{module}", norm.epsilon, norm.offset) for module in modules]
         cache = CacheSpec(
-            vectors=2 * len(own_kv), size=head_size, page_size=context.page_size, dtype=context.cache_dtype
+            vectors=2 * len(own_kv), size=head_size, page_size=context.page_size // dcp_size, dtype=context.cache_dtype
         )
         spec = PagedAttentionSpec(
             heads=len(own),
@@ -123,6 +131,7 @@ class Attention(CachedLayer, Sublayer):
             mrope_section=rope.mrope_section if rope else None,
             two_way=two_way,
             two_way_drafts=two_way_drafts,
+            dcp_size=dcp_size,
         )
         if rope:
             self.step_inputs = [*self.step_inputs, *rope.step_inputs]

@@ -25,6 +25,7 @@ class Context:
     dtype: torch.dtype
     cache_dtype: torch.dtype
     page_size: int
+    """The tokens in a block of the block table. With decode context parallelism, that is in all ranks' shards."""
     quantization: Quantization = field(default_factory=Quantization)
     parallel: Parallel = field(default_factory=Parallel)
     layers: list["Layer"] = field(default_factory=list)

@@ -70,6 +70,7 @@ class LatentAttention(CachedLayer, Sublayer):
         qk_nope_head_dim = plain_size
         v_head_dim = value_size
         own, _, spare = context.parallel.share_heads(heads, heads)
+        dcp_size = context.parallel.context_shards(name, heads, 1)
 
         def by_head(module: str, head_size: int, in_features: int) -> Stored:
             return Stored(f"{name}.{module}.weight", (heads * head_size, in_features), head_rows(own, head_size))
@@ -102,10 +103,14 @@ class LatentAttention(CachedLayer, Sublayer):
             offset=q_lora_rank,
             dtype=context.dtype,
             cache=CacheSpec(
-                vectors=1, size=kv_lora_rank + qk_rope_head_dim, page_size=context.page_size, dtype=context.cache_dtype
+                vectors=1,
+                size=kv_lora_rank + qk_rope_head_dim,
+                page_size=context.page_size // dcp_size,
+                dtype=context.cache_dtype,
             ),
             query_growth=query_growth,
             drafts=context.drafts,
+            dcp_size=dcp_size,
         )
         super().__init__(context, spec, [self._kv_a_norm.stored(kv_lora_rank), *self._scales.stored], [self._kv_b_proj])
         self.nbytes += kv_b_proj.count * context.dtype.itemsize - self._kv_b_proj.nbytes  # it is kept dequantized

@@ -1,5 +1,6 @@
 """Tensor, expert and pipeline parallelism: which part of a model one rank holds."""
 
+import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from engine.spec.context_parallel import ContextParallelGroup
 from engine.spec.exchange import DataParallelGroup
 from engine.spec.reduce import ReduceKernel
 from engine.utils.console import log
@@ -69,6 +71,24 @@ class Replicas:
             self.group.reduce_scatter(out, partial)
 
 
+@dataclass
+class ContextRanks:
+    """A `ContextParallelGroup` of neighbours in a tensor-parallel group. On meta tensors it exchanges nothing."""
+
+    rank: int = 0
+    size: int = 1
+    group: ContextParallelGroup | None = None
+    """Set once the ranks have met."""
+
+    def all_gather_into(self, out: Tensor, own: Tensor) -> None:
+        if self.group:
+            self.group.all_gather_into(out, own)
+
+    def all_to_all(self, out: Tensor, parts: Tensor) -> None:
+        if self.group:
+            self.group.all_to_all(out, parts)
+
+
 class Heads(NamedTuple):
     """One rank's query heads and KV heads."""
 
@@ -95,6 +115,8 @@ class Parallel:
     """Whether a reduce kernel may use a transport of its own in place of `collectives`."""
     replicas: Replicas = field(default_factory=Replicas)
     """Those that divide the experts between them. Otherwise there is only one, whatever --data-parallel-size is."""
+    dcp: ContextRanks = field(default_factory=ContextRanks)
+    """Decode context parallelism: the ranks that each cache a shard of what full attention keeps."""
     _reduce_kernels: list[ReduceKernel] = field(default_factory=list, init=False, repr=False, compare=False)
 
     @property
@@ -159,6 +181,26 @@ class Parallel:
         own = _share(group, holders.index(self.rank), len(holders))
         held = own or range(1)
         return Heads(range(head * group + held.start, head * group + held.stop), range(head, head + 1), not own)
+
+    def context_shards(self, name: str, heads: int, kv_heads: int) -> int:
+        """The `dcp_size` of a full attention layer. Raises unless so many ranks have one KV head and equal shares."""
+        wanted = self.dcp.size
+        if wanted == 1:
+            return 1
+        flag = "--decode-context-parallel-size"
+        if heads % self.size == 0 and self.size % (kv_heads * wanted) == 0:
+            return wanted
+        sizes = [size for size in range(2 * kv_heads, heads + 1, kv_heads) if heads % size == 0]
+        if not sizes:
+            raise EngineError(f"No two ranks hold the same KV head of {name}, so leave out {flag}.")
+        nearest = min(sizes, key=lambda size: abs(size - self.size))
+        holders = nearest // kv_heads
+        shared = math.gcd(holders, wanted)
+        raise EngineError(
+            f"{flag} {wanted} needs groups of {wanted} ranks that hold the same KV head and equally many query heads. "
+            f"{name} has {heads} heads for {kv_heads} cached, on {self.size} ranks. Leave it out, or use "
+            f"--tensor-parallel-size {nearest} {flag} {shared if shared > 1 else holders}."
+        )
 
     def connect(self, kernel: ReduceKernel, device: torch.device) -> None:
         """Lets a reduce kernel set up its own transport, once. Every rank calls it, whichever kernel it has."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from engine.model.ops.common import NORM
+from engine.model.ops.context_parallel import vary_by_rank
 from engine.model.ops.paged import Call, PagedOp
 from engine.model.reference.attention import Attention
 from engine.spec.attention import PagedAttentionKernel, PagedAttentionSpec, PagedAttentionWeights
@@ -53,6 +54,7 @@ class PagedAttentionOp(PagedOp[PagedAttentionSpec]):
         )
 
         def call(cache: Tensor, batch: Batch) -> Tensor:
+            vary_by_rank(qkv[:, : spec.heads * spec.head_size], batch)
             if spec.mrope_section or spec.two_way:
                 batch = _with_pictures(batch)
             return kernel(qkv[: len(batch.positions)], weights, cache, batch)
@@ -82,3 +84,4 @@ class PagedAttentionOp(PagedOp[PagedAttentionSpec]):
         yield case("window of 40, no RoPE, drafts", 4, 2, 64, 16, dtype, rotary_size=0, window=40, drafts=2)
         yield case("two-way drafts", 2, 1, 64, 16, dtype, drafts=2, two_way_drafts=True)
         yield case("M-RoPE, two-way", 2, 1, 64, 16, dtype, mrope_section=(12, 10, 10), two_way=True)
+        yield case("context parallel", 2, 1, 64, 16, dtype, dcp_size=2)

@@ -81,10 +81,10 @@ def make_captured(spans: Sequence[Span], page_size: int, device: torch.device, t
     )
 
 
-def make_timed(tokens: int, page_size: int, device: torch.device) -> Batch:
+def make_timed(tokens: int, page_size: int, device: torch.device, context: int = TIMED_CONTEXT) -> Batch:
     """What `engine tune` times: many decode rows, or one chunk of a prompt, after some context."""
     rows = TIMED_DECODES if tokens == 1 else 1
-    return make_batch([Span(req_index, TIMED_CONTEXT, tokens) for req_index in range(rows)], page_size, device)
+    return make_batch([Span(req_index, context, tokens) for req_index in range(rows)], page_size, device)
 
 
 def with_blocks_moved(batch: Batch, blocks: int, page_size: int) -> Batch:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from engine.model.ops.common import NORM
+from engine.model.ops.context_parallel import vary_by_rank
 from engine.model.ops.paged import Call, PagedOp
 from engine.model.reference.mla import LatentAttention
 from engine.spec.batch import Batch
@@ -40,6 +41,7 @@ class LatentAttentionOp(PagedOp[LatentAttentionSpec]):
         packed = kernel.pack(weights)
 
         def call(cache: Tensor, batch: Batch) -> Tensor:
+            vary_by_rank(queries, batch)
             count = len(batch.positions)
             return kernel(queries[:count], projected[:count], packed, cache, batch)
 
@@ -59,3 +61,4 @@ class LatentAttentionOp(PagedOp[LatentAttentionSpec]):
         yield case("growing queries, pages of 24", 3, 256, 24, dtype, plain_size=64, query_growth=QueryGrowth(0.5, 8))
         yield case("drafts", 2, 256, 16, dtype, plain_size=64, query_growth=QueryGrowth(0.5, 8), drafts=2)
         yield case("RoPE on 16", 2, 64, 16, dtype, plain_size=32, value_size=32, rotary_size=16)
+        yield case("context parallel", 2, 64, 16, dtype, plain_size=32, value_size=32, rotary_size=16, dcp_size=2)

@@ -2,17 +2,21 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor
 
 from engine.model.ops import batches
 from engine.model.ops.common import count_copies, run_all
+from engine.model.ops.context_parallel import Mirror, run_ranks, shard_of
 from engine.model.reference.attention import TokenMajor
 from engine.spec.batch import Batch, Span
 from engine.spec.cache import CacheSpec, slots_of
+from engine.spec.context_parallel import ContextParallelGroup
 from engine.spec.examples import FP8_ERROR, MismatchError, Random, require_close
 from engine.spec.kernel import Phase, S
 from engine.spec.op import Op
@@ -50,12 +54,12 @@ class PagedOp(Op[S]):
         return ("decode", "prefill", "verify") if spec.drafts else ("decode", "prefill")
 
     def example(self, kernel: Any, tokens: int, random: Random) -> Callable[[], Tensor]:
-        batch = batches.make_timed(tokens, kernel.spec.cache.page_size, random.device)
-        call = self.bind(kernel, len(batch.positions), batches.TIMED_CONTEXT + tokens, random)
+        batch = _timed_batch(kernel.spec, tokens, random.device)
+        call = self.bind(kernel, len(batch.positions), batch.spans[0].position + tokens, random)
         return partial(call, kernel.layout.allocate(batch.block_table.numel(), random.device).fill_(1), batch)
 
     def timed_calls(self, kernel: Any, tokens: int, random: Random) -> list[Callable[[], object]]:
-        blocks = batches.make_timed(tokens, kernel.spec.cache.page_size, random.device).block_table.numel()
+        blocks = _timed_batch(kernel.spec, tokens, random.device).block_table.numel()
         return [self.example(kernel, tokens, random) for _ in range(count_copies(blocks * kernel.layout.page_bytes))]
 
     def compare(self, kernel: Any, tokens: int, phases: Sequence[Phase], device: torch.device) -> None:
@@ -79,7 +83,7 @@ class PagedOp(Op[S]):
         spec = kernel.spec
         memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
         offset = min(max(memory // _FAR_SHARE, _INT32_END), _INT32_END * spec.cache.dtype.itemsize)
-        most_blocks = (_INT32_END - context) // spec.cache.page_size - 1  # slots are int32
+        most_blocks = (_INT32_END - context) // spec.cache.page_size - _dcp_size(spec)  # slots are int32
         first_block = min(-(-offset // kernel.layout.page_bytes), most_blocks)
         new = {"decode": 1, "prefill": 37, "verify": 1 + spec.drafts}[phases[0]]
         if context <= new:
@@ -105,10 +109,12 @@ class PagedOp(Op[S]):
     ) -> None:
         """Compares the result and the cache with the reference's. `rows` gives each one's cached and new tokens.
 
-        The kernel's cache has `first_block` unused blocks before theirs.
+        The kernel's cache has `first_block` unused blocks before theirs. With a `dcp_size`, the kernel runs as
+        each rank of the group, on shards that lie one after another in that cache. The reference has the whole context.
         """
         spec, cache_spec = kernel.spec, kernel.spec.cache
-        page_size = cache_spec.page_size
+        ranks = _dcp_size(spec)
+        page_size = ranks * cache_spec.page_size
         spans = [Span(len(rows) - 1 - row, cached, new) for row, (cached, new) in enumerate(rows)]
         if verifying:
             batch = batches.make_verifying(spans, spec.drafts, [0] * len(spans), page_size, device)
@@ -121,22 +127,46 @@ class PagedOp(Op[S]):
         others = every[~torch.isin(every, written)]
 
         def run(attention: Any, own: Batch, skipped: int = 0) -> tuple[Tensor, Tensor, bool]:
-            random, layout, shift = Random(device), attention.layout, skipped * page_size
-            cache = layout.allocate(skipped + batch.block_table.numel(), device)
+            random, layout, shards = Random(device), attention.layout, _dcp_size(attention.spec)
+            blocks = batch.block_table.numel()
+            cache = layout.allocate(skipped + shards * blocks, device)
             if not isinstance(cache, Tensor):
                 raise MismatchError(f"its layout's `allocate` returned {type(cache).__name__}, not one tensor")
-            if skipped:  # the cache is not filled, since host memory that is never touched costs nothing
-                own = batches.with_blocks_moved(own, skipped, page_size)
-            else:
+            if not skipped:  # a large cache is not filled, since host memory that is never touched costs nothing
                 cache.fill_(torch.nan if cache.is_floating_point() else _NAN_BYTES.get(cache_spec.dtype, -1))
-            layout.write(cache, old + shift, random(len(old), cache_spec.vectors, cache_spec.size).to(cache_spec.dtype))
-            before = layout.read(cache, others + shift).float()
-            call = self.bind_for_comparison(attention, len(given.positions), max(map(sum, rows)), random)
-            result = batches.without_padding(call(cache, own), own)
-            kept = torch.allclose(layout.read(cache, others + shift).float(), before, rtol=0, atol=0, equal_nan=True)
-            return result, layout.read(cache, written + shift).float(), kept
 
-        expected, expected_cache, _ = run(self.reference(spec, TokenMajor(cache_spec)), batch)
+            def locate(slots: Tensor) -> Tensor:
+                located: Tensor = (skipped + slots % shards * blocks) * layout.spec.page_size + slots // shards
+                return located
+
+            layout.write(cache, locate(old), random(len(old), cache_spec.vectors, cache_spec.size).to(cache_spec.dtype))
+            before = layout.read(cache, locate(others)).float()
+            inputs_state = random.generator.get_state()
+
+            def run_rank(group: ContextParallelGroup | None) -> Tensor:
+                random.generator.set_state(inputs_state)
+                call = self.bind_for_comparison(attention, len(given.positions), max(map(sum, rows)), random)
+                if group and shards > 1:
+                    part, first = shard_of(own, group), skipped + group.rank * blocks
+                else:
+                    part, first = replace(own, dcp_group=group), skipped
+                part = batches.with_blocks_moved(part, first, layout.spec.page_size)
+                return batches.without_padding(call(cache, part), part)
+
+            if shards > 1:
+                result = torch.cat(run_ranks(shards, run_rank, device))
+            elif ranks > 1:
+                result = torch.cat([run_rank(Mirror(rank, ranks)) for rank in range(ranks)])
+            else:
+                result = run_rank(None)
+            kept = torch.allclose(layout.read(cache, locate(others)).float(), before, rtol=0, atol=0, equal_nan=True)
+            return result, layout.read(cache, locate(written)).float(), kept
+
+        whole = spec
+        if ranks > 1:
+            whole_cache = msgspec.structs.replace(cache_spec, page_size=page_size)
+            whole = msgspec.structs.replace(spec, cache=whole_cache, dcp_size=1)
+        expected, expected_cache, _ = run(self.reference(whole, TokenMajor(whole.cache)), batch)
         got, got_cache, kept = run(kernel, given, first_block)
         lossy = kernel.layout.tolerance
         summing = max(map(sum, rows)) * _ERROR_PER_KEY
@@ -145,6 +175,17 @@ class PagedOp(Op[S]):
         require_close("cache", got_cache, expected_cache, spec.dtype, max(_FP8_STEP * cache_spec.quantized, lossy))
         if not kept:
             raise MismatchError("it wrote to cache slots that are not the batch's")
+
+
+def _dcp_size(spec: Any) -> int:
+    return getattr(spec, "dcp_size", 1)
+
+
+def _timed_batch(spec: Any, tokens: int, device: torch.device) -> Batch:
+    """With a `dcp_size`, the first rank's batch, whose shard is as long as a context is without."""
+    ranks = _dcp_size(spec)
+    batch = batches.make_timed(tokens, ranks * spec.cache.page_size, device, ranks * batches.TIMED_CONTEXT)
+    return shard_of(batch, Mirror(0, ranks)) if ranks > 1 else batch
 
 
 def _cached_slots(batch: Batch, span: Span, page_size: int, window: int | None) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from engine.model.reference.context_parallel import attend_sharded
 from engine.model.reference.linear import rms_norm
 from engine.spec.attention import PagedAttentionKernel, PagedAttentionWeights
 from engine.spec.batch import Batch
@@ -30,6 +31,18 @@ class TokenMajor(KVLayout):
         return cache.index_select(0, slots).view(self.spec.dtype)
 
 
+def to_stored(entries: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """The entries as a cache holds them. An FP8 cache has `scales`, each for an equal run of the vectors."""
+    if scales is None:
+        return entries
+    largest = torch.finfo(dtype).max
+    return (entries.float() / _by_vector(scales, entries)).clamp(-largest, largest).to(dtype)
+
+
+def _by_vector(scales: Tensor, entries: Tensor) -> Tensor:
+    return scales.repeat_interleave(entries.shape[1] // len(scales))[:, None]
+
+
 def write_and_read(
     layout: KVLayout,
     cache: Tensor,
@@ -40,12 +53,9 @@ def write_and_read(
     last_visible: Tensor | None = None,
 ) -> Iterator[tuple[slice, Tensor]]:
     """Writes the batch's entries. Yields runs of its tokens, each with the entries that the run attends to."""
+    entries = to_stored(entries, scales, layout.spec.dtype)
     if scales is not None:
-        scales, largest = (
-            scales.repeat_interleave(entries.shape[1] // len(scales))[:, None],
-            torch.finfo(layout.spec.dtype).max,
-        )
-        entries = (entries.float() / scales).clamp(-largest, largest).to(layout.spec.dtype)
+        scales = _by_vector(scales, entries)
     start = 0
     for req_index, position, tokens in batch.spans:
         oldest = max(position + 1 - window, 0) if window else 0  # blocks behind the window may be another request's
@@ -126,10 +136,20 @@ class Attention(PagedAttentionKernel):
         rest = exact[..., spec.rotary_size :]
         rotated.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1))
 
-        out = queries.new_zeros(queries.shape)
         entries = heads[:, spec.heads : spec.heads + 2 * spec.kv_heads]
         if spec.value_norm and spec.head_norm:
             entries[:, spec.kv_heads :] = rms_norm(entries[:, spec.kv_heads :], spec.head_norm, None)
+        attend_rows = self._attend_sharded if spec.dcp_size > 1 else self._attend_whole
+        out = attend_rows(queries, entries, weights, cache, batch)
+        if spec.output_gate:
+            out *= heads[:, -spec.heads :].float().sigmoid()
+        return out.flatten(1)
+
+    def _attend_whole(
+        self, queries: Tensor, entries: Tensor, weights: PagedAttentionWeights, cache: Tensor, batch: Batch
+    ) -> Tensor:
+        spec = self.spec
+        out = queries.new_zeros(queries.shape)
         last = batch.inputs["last_visible"] if spec.two_way else None
         for run, history in write_and_read(self.layout, cache, batch, entries, weights.cache_scales, spec.window, last):
             ahead = 0 if last is None else last[run] - batch.positions[run]
@@ -140,6 +160,17 @@ class Attention(PagedAttentionKernel):
             if weights.sinks is not None:
                 result = result * _share_of_keys(queries[run], keys, weights.sinks, spec.scale, spec.window, ahead)
             out[run] = result
-        if spec.output_gate:
-            out *= heads[:, -spec.heads :].float().sigmoid()
-        return out.flatten(1)
+        return out
+
+    def _attend_sharded(
+        self, queries: Tensor, entries: Tensor, weights: PagedAttentionWeights, cache: Tensor, batch: Batch
+    ) -> Tensor:
+        spec = self.spec
+        scales = weights.cache_scales
+        stored = to_stored(entries, scales, spec.cache.dtype)
+        result, lse = attend_sharded(
+            queries, stored, self.layout, cache, batch, cache_scales=scales, scale=spec.scale, value_size=spec.head_size
+        )
+        if weights.sinks is not None:
+            result = result * torch.sigmoid(lse - weights.sinks[:, None])
+        return result.to(spec.dtype)

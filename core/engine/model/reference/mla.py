@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.model.reference.attention import attend, write_and_read
+from engine.model.reference.attention import attend, to_stored, write_and_read
+from engine.model.reference.context_parallel import attend_sharded
 from engine.model.reference.linear import rms_norm
 from engine.spec.batch import Batch
 from engine.spec.mla import LatentAttentionKernel, LatentAttentionWeights
@@ -41,6 +42,8 @@ class LatentAttention(LatentAttentionKernel):
         entries = torch.cat([rms_norm(latent, spec.norm, packed.norm), apply_rope(key)], dim=-1).to(spec.dtype)
 
         kv_b_proj = packed.expansion.view(spec.heads, -1, spec.latent_size)
+        if spec.dcp_size > 1:
+            return self._attend_sharded(queries, entries, kv_b_proj.float(), packed.cache_scales, cache, batch)
         out = projected.new_zeros(len(queries), spec.heads, spec.value_size)
         for run, history in write_and_read(self.layout, cache, batch, entries, packed.cache_scales):
             latent, key = history.float().split([spec.latent_size, spec.rotary_size], -1)
@@ -54,3 +57,18 @@ class LatentAttention(LatentAttentionKernel):
                 keys = torch.cat([keys, key.expand(-1, keys.shape[1], -1)], dim=-1)
                 out[run, heads] = attend(queries[run, heads], keys, values, spec.scale)
         return out.flatten(1)
+
+    def _attend_sharded(
+        self, queries: Tensor, entries: Tensor, kv_b_proj: Tensor, scales: Tensor | None, cache: Tensor, batch: Batch
+    ) -> Tensor:
+        """In the absorbed form, since a rank cannot expand its shard for the other ranks' heads."""
+        spec = self.spec
+        w_uk, w_uv = kv_b_proj.split([spec.plain_size, spec.value_size], dim=1)
+        q_nope, q_pe = queries.split([spec.plain_size, spec.rotary_size], dim=-1)
+        absorbed = torch.cat([torch.einsum("thd,hdl->thl", q_nope, w_uk), q_pe], dim=-1)
+        stored = to_stored(entries, scales, spec.cache.dtype)
+        size = spec.latent_size
+        o_latent, _ = attend_sharded(
+            absorbed, stored, self.layout, cache, batch, cache_scales=scales, scale=spec.scale, value_size=size
+        )
+        return torch.einsum("thl,hvl->thv", o_latent, w_uv).flatten(1).to(spec.dtype)

@@ -8,6 +8,7 @@ from engine.utils.errors import EngineError
 from engine.worker.replays import GraphKey, Replays
 
 _REPLAYS = 2
+_EXCHANGED_ROWS = 256
 
 
 class AllReduceCheck:
@@ -44,6 +45,13 @@ class AllReduceCheck:
         # A backend has other protocols for one token than for many.
         self._parallel.all_reduce(self._values[:-1])
         self._parallel.all_reduce(self._values[-1:])
+        if (dcp := self._parallel.dcp).size > 1:
+            # Some rows go to every rank, and come back from the next one.
+            rows = self._values[:_EXCHANGED_ROWS]
+            sent, received = rows.new_zeros(2, dcp.size * len(rows), rows.shape[1])
+            dcp.all_gather_into(sent, rows)
+            dcp.all_to_all(received, sent)
+            rows.copy_(received.chunk(dcp.size)[(dcp.rank + 1) % dcp.size])
         if self._replicas > 1:
             # Each rank's rows come back once from every replica.
             gathered = self._values.new_empty(self._replicas * len(self._values), self._values.shape[1])

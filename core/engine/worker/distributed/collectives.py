@@ -18,8 +18,8 @@ def stay_on_loopback() -> None:
         os.environ.setdefault(name, "lo")
 
 
-class AcrossReplicas:
-    """A `DataParallelGroup` on torch.distributed."""
+class Subgroup:
+    """A `DataParallelGroup` or a `ContextParallelGroup` on torch.distributed."""
 
     def __init__(self, group: Any) -> None:
         self._group = group
@@ -31,6 +31,9 @@ class AcrossReplicas:
 
     def reduce_scatter(self, out: Tensor, partial: Tensor) -> None:
         dist.reduce_scatter_tensor(out, partial, group=self._group)
+
+    def all_to_all(self, out: Tensor, parts: Tensor) -> None:
+        dist.all_to_all_single(out, parts, group=self._group)
 
 
 class Collectives:
@@ -44,7 +47,10 @@ class Collectives:
         self._size = tensor_size
         self._ranks = range(tensor_size * stages * replicas)
         dist.init_process_group(backend, store=store, rank=rank, world_size=len(self._ranks), timeout=_TIMEOUT)
-        self._group = self._own_group([self._ranks[first:][:tensor_size] for first in self._ranks[::tensor_size]])
+        self._group = self._neighbours(tensor_size)
+
+    def _neighbours(self, size: int) -> Any:
+        return self._own_group([self._ranks[first:][:size] for first in self._ranks[::size]])
 
     def _own_group(self, partition: list[range]) -> Any:
         """Every rank must make every group."""
@@ -53,8 +59,11 @@ class Collectives:
         groups = [dist.new_group(list(members), timeout=_TIMEOUT) for members in partition]
         return next(group for group, members in zip(groups, partition, strict=True) if self._rank in members)
 
-    def across_replicas(self) -> AcrossReplicas:
-        return AcrossReplicas(self._own_group([self._ranks[first :: self._size] for first in range(self._size)]))
+    def across_replicas(self) -> Subgroup:
+        return Subgroup(self._own_group([self._ranks[first :: self._size] for first in range(self._size)]))
+
+    def sharing_context(self, size: int) -> Subgroup:
+        return Subgroup(self._group if size == self._size else self._neighbours(size))
 
     def count_ranks(self, device: torch.device) -> int:
         """Counts the ranks with an all-reduce, as a first test of the backend."""

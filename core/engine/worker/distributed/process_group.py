@@ -68,6 +68,8 @@ def init_process_group(plan: Plan, rank_info: RankInfo, channel: WorkerChannel) 
         parallel.collectives = own = collectives.Collectives(plan.backend, store, rank=rank, **sizes)
         if plan.spread_layers:
             parallel.replicas.group = own.across_replicas()
+        if parallel.dcp.size > 1:
+            parallel.dcp.group = own.sharing_context(parallel.dcp.size)
     channel.all_gather_object(None)  # a barrier, so that the next time limit starts together
     with channel.time_limit("the first all-reduce", channel.timeout or _RENDEZVOUS_SECONDS):
         counted = own.count_ranks(plan.placement.device)

@@ -65,7 +65,7 @@ class _Metadata(NamedTuple):
 
 class PagedAttention(Tiled, PagedAttentionKernel):
     name = "attention"
-    features = ("window", "sinks", "value_norm", "mrope_section", "two_way", "two_way_drafts")
+    features: tuple[str, ...] = ("window", "sinks", "value_norm", "mrope_section", "two_way", "two_way_drafts")
     variants = (1, 2)
     verifies = True
     captures_prefill = True
@@ -154,6 +154,20 @@ class PagedAttention(Tiled, PagedAttentionKernel):
         if batch.writes_only:
             self._rope_and_cache(inputs, batch, out)
             return out
+        self._attend(inputs, weights, cache, batch, out)
+        if spec.output_gate:
+            grid = (out.shape[0], ceil_div(out.shape[1], _ELEMENTWISE_BLOCK))
+            launch(triton_kernels.gate_output, grid, qkv, out, SHAPE=self._shape, BLOCK=_ELEMENTWISE_BLOCK)
+        return out
+
+    def _attend(
+        self,
+        inputs: tuple[Tensor | None, ...],
+        weights: PagedAttentionWeights,
+        cache: Tensor,
+        batch: Batch,
+        out: Tensor,
+    ) -> None:
         kv_splits, query_blocks = batch.prepared(self)
         # Prefill goes first: in a captured step it leaves queries in the decode rows of `out`.
         if query_blocks is not None:
@@ -161,10 +175,6 @@ class PagedAttention(Tiled, PagedAttentionKernel):
             self._prefill(cache, weights, batch, query_blocks, out)
         if kv_splits is not None:
             self._decode((*inputs, weights.sinks), batch, kv_splits, out)
-        if spec.output_gate:
-            grid = (out.shape[0], ceil_div(out.shape[1], _ELEMENTWISE_BLOCK))
-            launch(triton_kernels.gate_output, grid, qkv, out, SHAPE=self._shape, BLOCK=_ELEMENTWISE_BLOCK)
-        return out
 
     def _decode(self, inputs: tuple[Tensor | None, ...], batch: Batch, splits: KVSplits, out: Tensor) -> None:
         kernel, query_tiles, split_kv, constants = self._decodes[batch.drafts]

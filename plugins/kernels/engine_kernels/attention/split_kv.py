@@ -12,7 +12,7 @@ from engine_kernels.launcher import launch
 from engine_kernels.tiles import ceil_div, next_power_of_two
 
 _NO_WINDOW = 2**30
-_MERGE_TILE = 4096  # elements
+MERGE_TILE = 4096  # elements
 _MERGE_PROGRAMS = 1024  # most have nothing to do in most steps, so they should be few
 
 
@@ -57,8 +57,11 @@ class SplitKV:
         self._max_partials = ceil_div(4 * self._target_splits, 3)
         self.workspace_bytes = 4 * self._max_partials * self._num_heads * (size + 1)
 
-    def plan(self, batch: Batch, req_indices: Tensor | None = None) -> KVSplits:
-        """Splits the decode or verify rows. Given `req_indices` [tokens], each token that has one counts as a row."""
+    def plan(self, batch: Batch, req_indices: Tensor | None = None, *, all_partial: bool = False) -> KVSplits:
+        """Splits the decode or verify rows. Given `req_indices` [tokens], each token that has one counts as a row.
+
+        With `all_partial`, a row's only split also has room for a partial result, for a kernel that gets no `out`.
+        """
         counts, num_rows = metadata.num_decodes(batch)
         max_rows = metadata.max_decode_rows(batch)
         if req_indices is not None:
@@ -77,13 +80,14 @@ class SplitKV:
             *(num_rows, self._query_len, self._new_keys, self._window),
             *(self._target_splits, max_splits, self._block_n, max_items),
         )
-        partial_lse = items.new_empty(min(max_items, self._max_partials), self._num_heads, dtype=torch.float32)
+        num_partials = max_items if all_partial else min(max_items, self._max_partials)
+        partial_lse = items.new_empty(num_partials, self._num_heads, dtype=torch.float32)
         return KVSplits(items, row_items, partial_lse.new_empty(*partial_lse.shape, self._size), partial_lse)
 
     def merge(self, splits: KVSplits, out: Tensor) -> None:
         """Writes the rows that have several splits to `out`. The attention kernel has written the others."""
         num_items = splits.partial_lse.shape[0]
-        useful = ceil_div(8 * self._num_heads * self._size, _MERGE_TILE)  # about one tile to a program
+        useful = ceil_div(8 * self._num_heads * self._size, MERGE_TILE)  # about one tile to a program
         launch(
             merge_splits,
             (min(ceil_div(_MERGE_PROGRAMS, num_items), useful), num_items),
@@ -91,5 +95,5 @@ class SplitKV:
             HEADS=self._num_heads,
             SIZE=self._size,
             BLOCK_SIZE=next_power_of_two(self._size),
-            TILE=_MERGE_TILE,
+            TILE=MERGE_TILE,
         )

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from engine_kernels.attention.triton_metadata import load_kv_split, load_num_splits
+from engine_kernels.attention.triton_records import by_rank, store_records
 
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a query that has seen no key yet gives no NaN
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -82,13 +83,13 @@ def store_split(
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
 ) -> None:
-    """Stores a split's result for some of its row's HEADS heads. A row's only split goes straight to `out`."""
+    """Stores a split's result for some of its row's HEADS heads. A row's only split goes straight to any `out`."""
     m_i, l_i, acc = state
     l_i = tl.where(l_i == 0, 1, l_i)  # no key: a padding row, or a split that is behind this query's window
     result = acc / l_i[:, None]
     columns = tl.arange(0, acc.shape[1])[None, :]
     inside = real[:, None] & (columns < SIZE)
-    if num_splits == 1:
+    if out is not None and num_splits == 1:
         tl.store(out + (row * HEADS + heads[:, None]) * SIZE + columns, result, inside)
     else:
         tl.store(partial_out + (item * HEADS + heads[:, None]) * SIZE + columns, result, inside)
@@ -103,6 +104,7 @@ def _merge_tiles(
     BLOCK_SIZE: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
     TILE: tl.constexpr,
+    RECORDS: tl.constexpr,
 ) -> None:
     """This program's tiles of one row. A tile is [BLOCK_SPLITS, heads, columns], and holds all their splits."""
     BLOCK_COLUMNS: tl.constexpr = min(TILE // BLOCK_SPLITS, BLOCK_SIZE)
@@ -117,10 +119,38 @@ def _merge_tiles(
         real = (splits < num_splits) & (heads < HEADS)
         lse = tl.load(partial_lse + splits * HEADS + heads, real, NO_SCORE)
         values = tl.load(partial_out + (splits * HEADS + heads) * SIZE + columns, real & (columns < SIZE), 0)
-        weights = tl.exp2(lse - tl.max(lse, 0, keep_dims=True))
-        weights /= tl.sum(weights, 0, keep_dims=True)
+        highest = tl.max(lse, 0, keep_dims=True)
+        weights = tl.exp2(lse - highest)
+        total = tl.sum(weights, 0, keep_dims=True)
+        weights /= total
         result = tl.sum(values * weights, 0, keep_dims=True)
-        tl.store(out + heads * SIZE + columns, result, (heads < HEADS) & (columns < SIZE))
+        if RECORDS is None:
+            tl.store(out + heads * SIZE + columns, result, (heads < HEADS) & (columns < SIZE))
+        else:
+            records, first_token, num_tokens = out
+            tokens = first_token + heads // (RECORDS.ranks * RECORDS.heads)
+            index = by_rank(tokens, heads % (RECORDS.ranks * RECORDS.heads), num_tokens, RECORDS)
+            own = records + index * RECORDS.width
+            store_records(own, columns, heads < HEADS, result, highest + tl.log2(total), RECORDS)
+
+
+@triton.jit
+def merge_row(
+    job: tl.tuple,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+    RECORDS: tl.constexpr,
+) -> None:
+    """This program's part of a row's merge. With RECORDS, the job's `out` is (records, first token, all tokens)."""
+    num_splits = job[4]
+    if num_splits <= 4:
+        _merge_tiles(job, HEADS, SIZE, BLOCK_SIZE, 4, TILE, RECORDS)
+    elif num_splits <= 16:
+        _merge_tiles(job, HEADS, SIZE, BLOCK_SIZE, 16, TILE, RECORDS)
+    else:
+        _merge_tiles(job, HEADS, SIZE, BLOCK_SIZE, MAX_SPLITS, TILE, RECORDS)
 
 
 @triton.jit
@@ -145,9 +175,4 @@ def merge_splits(
         split, row, _, _, _, _ = load_kv_split(items, item)
         first = (item - split) * HEADS
         job = (partial_out + first * SIZE, partial_lse + first, out + row * (HEADS * SIZE), split, num_splits)
-        if num_splits <= 4:
-            _merge_tiles(job, HEADS, SIZE, BLOCK_SIZE, 4, TILE)
-        elif num_splits <= 16:
-            _merge_tiles(job, HEADS, SIZE, BLOCK_SIZE, 16, TILE)
-        else:
-            _merge_tiles(job, HEADS, SIZE, BLOCK_SIZE, MAX_SPLITS, TILE)
+        merge_row(job, HEADS, SIZE, BLOCK_SIZE, TILE, None)

@@ -4,7 +4,9 @@ A captured prefill has a fixed number of chunks. The device gives them to the ro
 each token of the other rows attends as a decode row does. So any context runs in bounded memory.
 """
 
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -277,6 +279,27 @@ class LatentAttention(Tiled, LatentAttentionKernel):
         num_tokens = queries.shape[0]
         q_pe = queries.new_empty(num_tokens, spec.heads, max(spec.rotary_size, 1))  # an empty tensor has no address
         q_latent = queries.new_empty(absorbed.num_tokens if absorbed else 1, spec.heads, spec.latent_size)
+        out = self._prepare_latent(queries, projected, packed, cache, batch, absorbed, q_latent, q_pe)
+        if absorbed:
+            self._attend_absorbed(q_latent, q_pe, packed, cache, batch, absorbed, out)
+        if expanded:
+            self._attend_expanded(queries, q_pe, packed, itertools.repeat(cache), expanded, out)
+        return out
+
+    def _prepare_latent(
+        self,
+        queries: Tensor,
+        projected: Tensor,
+        packed: LatentAttentionWeights,
+        cache: Tensor,
+        batch: Batch,
+        absorbed: _Absorbed | None,
+        q_latent: Tensor,
+        q_pe: Tensor,
+    ) -> Tensor:
+        """Writes the cache, q_latent and q_pe. Returns the call's result, of which only the padding is written."""
+        spec = self.spec
+        num_tokens = queries.shape[0]
         out = queries.new_empty(num_tokens, spec.heads * spec.value_size)
         gemm_programs, gemm_arguments = self._plan_head_gemm(absorbed, batch, spec.latent_size)
         launch(
@@ -288,10 +311,6 @@ class LatentAttention(Tiled, LatentAttentionKernel):
             BLOCK_HEADS=_ROPE_HEADS,
             **self._head_gemm_constants,
         )
-        if absorbed:
-            self._attend_absorbed(q_latent, q_pe, packed, cache, batch, absorbed, out)
-        if expanded:
-            self._attend_expanded(queries, q_pe, packed, cache, expanded, out)
         return out
 
     def _plan_head_gemm(self, absorbed: _Absorbed | None, batch: Batch, columns: int) -> tuple[int, tuple[Any, ...]]:
@@ -337,6 +356,11 @@ class LatentAttention(Tiled, LatentAttentionKernel):
             )
             return
         decode.split_kv.merge(splits, o_latent)
+        self._project_values(o_latent, packed, batch, absorbed, out)
+
+    def _project_values(
+        self, o_latent: Tensor, packed: LatentAttentionWeights, batch: Batch, absorbed: _Absorbed, out: Tensor
+    ) -> None:
         programs, gemm_arguments = self._plan_head_gemm(absorbed, batch, self.spec.value_size)
         launch(
             triton_heads.project_values,
@@ -351,10 +375,11 @@ class LatentAttention(Tiled, LatentAttentionKernel):
         queries: Tensor,
         q_pe: Tensor,
         packed: LatentAttentionWeights,
-        cache: Tensor,
+        caches: Iterator[Tensor],
         expanded: _Expanded,
         out: Tensor,
     ) -> None:
+        """`caches` gives, for each chunk, the entries that its `key_slots` point into."""
         spec = self.spec
         cu_seqlens_k, key_slots, query_blocks = expanded
         max_keys = key_slots.shape[0]
@@ -369,7 +394,7 @@ class LatentAttention(Tiled, LatentAttentionKernel):
             launch(
                 triton_attention.expand_kv,
                 (min(gemm_tiles, 2 * self._chip.target.compute_units),),
-                *(cache, packed.cache_scales, packed.expansion, key_slots, cu_seqlens_k, kv, k_pe),
+                *(next(caches), packed.cache_scales, packed.expansion, key_slots, cu_seqlens_k, kv, k_pe),
                 *(cu_seqlens_k.shape[0] - 1, first_key, chunk_size),
                 SHAPE=self._shape,
                 **gemm,
