@@ -10,7 +10,7 @@ import triton.language as tl
 
 from engine_kernels.attention.triton_metadata import load_kv_split, load_num_blocks, load_num_splits, load_query_block
 from engine_kernels.attention.triton_rope import norm_and_rope, table_rows
-from engine_kernels.attention.triton_softmax import NO_SCORE, add_sinks, dot, initial_state, online_softmax, store_split
+from engine_kernels.attention.triton_softmax import NO_SCORE, add_sinks, initial_state, online_softmax, store_split
 from engine_kernels.triton_casts import from_cache, load_inside, to_cache
 
 
@@ -124,7 +124,7 @@ def _attend(
         keys = load_inside(pointers, columns < SHAPE.head_size, EVEN)
         values = load_inside(pointers + SHAPE.value_offset, columns < SHAPE.head_size, EVEN)
         block_ids = _load_block_ids(table_row, first + BLOCK_N, end, SHAPE, BLOCK_N)
-        scores = dot(queries, from_cache(keys, queries.dtype, SHAPE).T, None, TRANSPOSED)
+        scores = SHAPE.functions.score_keys(queries, keys, first, SHAPE, TRANSPOSED)
         if last_visible is not None:
             scores = tl.where(positions[None, :] <= last_visible, scores, -float("inf"))
         if first_visible is not None:
