@@ -33,3 +33,10 @@ def test_r1_passes_with_spread_experts(tmp_path):
     assert_sound(findings, "cdna3")
     assert (findings["gpus"], findings["layouts"]) == (8, [])
     assert findings["host_kv_tokens"] == 100 * 2**30 // (61 * 576 * 2 * 16) * 16
+
+
+@pytest.mark.matrix
+def test_r1_passes_with_context_parallelism(tmp_path):
+    findings = check(model_folder(tmp_path, published.DEEPSEEK_R1), "mi300x", "-tp", 8, "-dcp", 8)
+    assert_sound(findings, "cdna3")
+    assert findings["kv_tokens"] > 7 * 21 * 65536

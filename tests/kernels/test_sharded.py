@@ -17,7 +17,7 @@ from engine.plugin import (
 )
 from engine_kernels.attention import context_parallel
 from support.matrix import in_ci
-from support.plugins import DEVICE, FAMILIES, family, target_for
+from support.plugins import DEVICE, FAMILIES, ON_GPU, family, target_for
 
 GQA, MLA = PagedAttentionOp(), LatentAttentionOp()
 # The first tokens of a request find some shards empty.
@@ -127,10 +127,12 @@ def test_a_rank_that_fails_or_skips_a_collective_leaves_no_other_waiting():
 
 
 @pytest.mark.matrix
-def test_tune_times_the_tile_of_the_groups_heads():
-    kernel = mla("cdna3", 2, heads=16)
+@pytest.mark.skipif(ON_GPU, reason="another chip's GPU does not get this tile")
+@pytest.mark.parametrize(("ranks", "setting"), [(2, "latent_decode.1"), (8, "sharded_latent_decode")])
+def test_tune_times_the_tile_of_the_groups_heads(ranks, setting):
+    kernel = mla("cdna3", ranks, heads=16)
     decode, _ = kernel.tunables()
-    assert decode.name == "latent_decode.1"
+    assert decode.name == setting
     tuned = kernel.with_tuning({decode.name: decode.choices[0]})
     assert tuned.describe() != kernel.describe()
     assert MLA.example(mla("cdna3", 2), 2, Random(DEVICE))().isfinite().all()

@@ -57,6 +57,7 @@ plugin = TritonPlugin(
             LatentTile(queries=16, keys=32, warps=4, programs_per_unit=2, sliced=True),
             LatentTile(queries=32, keys=16, warps=4, programs_per_unit=2, sliced=True),
         ),
+        sharded_latent_decode=LatentTile(queries=64, keys=16, warps=4, programs_per_unit=1, sliced=True),
         latent_prefill=PrefillTile(queries=128, keys=64, warps=8),
         delta=DeltaTile(tokens=64, columns=32, warps=4, step_warps=4),
         fp8_matmul=(

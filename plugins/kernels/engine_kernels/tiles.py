@@ -206,6 +206,8 @@ class Tiles:
     experts: MatmulTile | None = None
     """For experts, in place of the last of `matmul`."""
     functions: Functions = field(default_factory=Functions)
+    sharded_latent_decode: LatentTile | None = None
+    """In place of `latent_decode`, for a context-parallel group that has at least its `queries` heads."""
 
     def select_functions(self) -> Functions:
         """`functions`, with those that `pair_dot` and `scaled_dot` select."""
@@ -262,4 +264,4 @@ class Tiles:
         latent_decode = [
             dataclasses.replace(tile, keys=max(tile.keys, 32)) if tile.sliced else tile for tile in self.latent_decode
         ]
-        return dataclasses.replace(self, dot_options={}, latent_decode=tuple(latent_decode))
+        return dataclasses.replace(self, dot_options={}, latent_decode=tuple(latent_decode), sharded_latent_decode=None)

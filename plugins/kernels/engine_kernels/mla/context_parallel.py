@@ -5,6 +5,7 @@ large as a cache entry for each head, so prefill rows move the cache instead: th
 context, and expand it for their own heads.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import msgspec
@@ -46,9 +47,16 @@ class ShardedLatentAttention(LatentAttention):
     ) -> None:
         super().__init__(spec, layout, chip, chunk_bytes)
         all_heads = msgspec.structs.replace(spec, heads=spec.dcp_size * spec.heads, query_growth=None, dcp_size=1)
-        as_group = LatentAttention(all_heads, layout, chip, chunk_bytes)
+        wide = chip.tiles.sharded_latent_decode
+        if wide and all_heads.heads >= wide.queries:
+            only_wide = replace(chip, tiles=replace(chip.tiles, latent_decode=(wide,)))
+            as_group = LatentAttention(all_heads, layout, only_wide, chunk_bytes)
+            setting = "sharded_latent_decode"
+            self._decodes = {drafts: each._replace(setting=setting) for drafts, each in as_group._decodes.items()}
+        else:
+            as_group = LatentAttention(all_heads, layout, chip, chunk_bytes)
+            self._decodes = as_group._decodes
         self._group_shape = as_group._shape
-        self._decodes = as_group._decodes
         self._exchange = ShardExchange(ranks=spec.dcp_size, heads=spec.heads, size=spec.latent_size, dtype=spec.dtype)
         # With few heads, the gathered entries would outgrow the keys and values that are made from them.
         entry_bytes = spec.cache.size * spec.cache.dtype.itemsize
