@@ -273,6 +273,21 @@ def test_a_qwen3_classifier_scores_with_the_template_that_is_given(tmp_path, loa
         load(folder, chat_template="{{ messages[0].content }}")
 
 
+def test_a_logit_score_module_names_the_tokens_and_brings_its_template(tmp_path, load):
+    folder = write_model(tmp_path, "Qwen3ForCausalLM")
+    oracle = Oracle(folder, "AutoModelForCausalLM")
+    no, yes = oracle.tokenizer.convert_tokens_to_ids(["no", "yes"])
+    (folder / "1").mkdir()
+    (folder / "1/config.json").write_text(json.dumps({"true_token_id": no, "false_token_id": yes}))
+    (folder / "modules.json").write_text(json.dumps([_module("Transformer"), _module("LogitScore", "1")]))
+    (folder / "chat_template.jinja").write_text("{% for each in messages %}{{ each.content }};{% endfor %}")
+    llm = load(folder, runner="pooling")
+    prompts = [oracle.tokenizer.encode(f"Find;{QUERY};{text};") for text in TEXTS]
+    assert_close(score(llm, QUERY, TEXTS, "Find"), [1 - oracle.yes_over_no(tokens) for tokens in prompts])
+    with pytest.raises(RequestError, match="too long for so many documents"):
+        llm.score("a" * 2**15, ["b"] * 1025, truncate_prompt_tokens=-1)
+
+
 def test_a_language_model_generates_unless_it_is_told_to_pool(tmp_path, load):
     folder = write_modules(write_model(tmp_path, "Qwen3ForCausalLM"), "lasttoken")
     llm = load(folder, num_gpu_blocks_override=8)
@@ -298,6 +313,8 @@ def test_a_prompt_whose_vector_is_not_numbers_fails_alone(tmp_path, load):
 def test_options_and_newer_files_set_the_pooling(tmp_path, load):
     folder = write_model(tmp_path, "BertModel")
     oracle = Oracle(folder)
+    (folder / "tokenizer.json").unlink()  # older checkpoints have only the list of pieces
+    (folder / "vocab.txt").write_text("\n".join(oracle.tokenizer.convert_ids_to_tokens(range(len(oracle.tokenizer)))))
     assert_close(embed(load(folder), TEXTS), oracle.embed(TEXTS, "cls"))
     write_modules(folder, "cls")
     llm = load(folder, pooler_config={"pooling_type": "MEAN", "normalize": False, "dimensions": 8})

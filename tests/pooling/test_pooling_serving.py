@@ -163,7 +163,7 @@ def test_ms_marco_minilm_on_its_real_weights():
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize(("card", "plugin"), [("MI300X", "cdna3"), ("gfx1100", "rdna3")])
+@pytest.mark.parametrize(("card", "plugin"), [("MI300X", "cdna3"), ("W7900", "rdna3")])
 def test_bert_base_compiles_without_spills(tmp_path, card, plugin):
     sizes = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
     folder = checking.model_folder(tmp_path, {"architectures": ["BertModel"], "vocab_size": 30522, **sizes})

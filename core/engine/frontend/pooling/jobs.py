@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 Floats = NDArray[np.float32]
 
 _NO_TEXT = SamplingParams(detokenize=False)
-_MOST_PAIR_CHARACTERS = 2**27  # of all pairs: a query is repeated for each document
+_MOST_REPEATED = 2**25  # characters: the instruction, and a single query, are tokenized again for each document
 _SMALLEST_NORM = 1e-12
 
 
@@ -136,7 +136,8 @@ class PoolingJobs:
         prefix = "" if self._template else settings.default_prompt
         instruction = self._text(instruction, limit, "instruction") if instruction else ""
         queries = [self._text(prefix + query, limit, "query") for query in queries]
-        if sum(len(instruction) + len(queries[owner]) for owner in owners) > _MOST_PAIR_CHARACTERS:
+        repeated = len(instruction) + (len(queries[0]) if len(queries) == 1 else 0)
+        if repeated * len(documents) > _MOST_REPEATED:
             raise RequestError("The query is too long for so many documents. Split the request up.", field)
         pairs = [
             (queries[owner], self._text(text, limit, field)) for owner, text in zip(owners, documents, strict=True)
