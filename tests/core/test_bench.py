@@ -19,6 +19,7 @@ class PacedEngine:
     """Gives each open request a token every 10 ms, by a clock of its own."""
 
     vocab_size = 100
+    adapters = SimpleNamespace(named={})
 
     def __init__(self):
         self.now, self.replies, self.batch_sizes = 0, [], []

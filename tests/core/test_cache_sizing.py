@@ -25,6 +25,7 @@ def sized(*ranks, **options):
         snapshots=3,
         drafts=0,
         unsplit_tokens=0,
+        is_encoder=False,
         parallel=SimpleNamespace(stages=len(ranks)),
         placement=SimpleNamespace(device=SimpleNamespace(type="cuda")),
     )
