@@ -10,7 +10,8 @@ import torch
 from engine import EngineError
 from engine.config.options import parse_options
 from engine.model.layers.config import Config
-from engine.planner.plan import build_model, parallel_for
+from engine.planner.build import build_model
+from engine.planner.plan import parallel_for
 from engine.platform.registry import Registry
 from engine.scheduler.step import Sampling
 from engine.worker.buckets import Buckets

@@ -10,7 +10,7 @@ from transformers import CONFIG_MAPPING
 from engine import EngineError
 from engine.config.options import Options
 from engine.layers import Config, Parallel
-from engine.planner.plan import build_model
+from engine.planner.build import build_model
 from engine.platform.registry import Registry
 from engine.worker import memory
 from engine_models import ngram_embedding

@@ -19,12 +19,13 @@ from engine.scheduler.drafts import add_drafts
 from engine.scheduler.encoder_cache import EncoderCache
 from engine.scheduler.host_tier import HostSize
 from engine.scheduler.kv_cache import KVCache, PrefixHit
-from engine.scheduler.request import FinishReason, FirstToken, Request, Update
+from engine.scheduler.outputs import append_token, ask_for_prompt_logprobs, count_drafts
+from engine.scheduler.request import Request, Update
 from engine.scheduler.sequence import Sequence, Status
 from engine.scheduler.shared_prefix import PrefixWaiters
 from engine.scheduler.speculation import SpeculationPolicy
 from engine.scheduler.stats import Stats
-from engine.scheduler.step import Admission, NewBlocks, PromptLogprobs, Row, Sampled, Step
+from engine.scheduler.step import Admission, NewBlocks, Row, Sampled, Step
 from engine.scheduler.waiting import WaitingQueue
 from engine.spec.cache_group import STATE, CacheGroup
 from engine.spec.image_span import ImageSpan
@@ -363,7 +364,7 @@ class Scheduler:
         tokens = None if sequence.num_output_placeholders else sequence.tokens[start:end]
         step.rows.append(Row(req_index, start, tokens, samples))
         if sequence.num_unscored_tokens:
-            self._add_prompt_logprobs(sequence, end, step)
+            ask_for_prompt_logprobs(sequence, end, step)
         if samples and (sequence.request.grammar or sequence.request.masked):
             step.guided[req_index] = sequence.request.id
         if sequence.num_pending_drafts:
@@ -376,14 +377,6 @@ class Scheduler:
         sequence.num_output_placeholders += samples
         sequence.steps_in_flight += 1
         return end - start
-
-    def _add_prompt_logprobs(self, sequence: Sequence, end: int, step: Step) -> None:
-        first = sequence.length - 1 - sequence.num_unscored_tokens
-        if first < end:
-            targets = sequence.tokens[first + 1 : end + 1]
-            num_logprobs = sequence.request.prompt_logprobs or 0
-            step.prompt_logprobs.append(PromptLogprobs(sequence.req_index, first, targets, num_logprobs))
-            sequence.num_unscored_tokens -= len(targets)
 
     def retire(self, step: Step, sampled: Sampled) -> list[Update]:
         """Takes a step's result, and returns the new tokens. Steps retire in the order in which they were scheduled."""
@@ -401,14 +394,16 @@ class Scheduler:
                 written += sequence.num_accepted_drafts  # by which the device moved this row on
             sequence.num_accepted_drafts = accepted
             if step.drafts:
-                self._count_drafts(sequence, step.drafts[index].size)
+                count_drafts(sequence, step.drafts[index].size, self._totals)
             if row.samples:
                 sequence.num_output_placeholders -= 1
                 if sampled.tokens[logits_index] < 0:
                     sequence.cacheable = False
                 for own in range(logits_index, logits_index + 1 + accepted):
                     if sequence.status is not Status.FINISHED:
-                        updates.append(self._append_token(sequence, sampled, own))
+                        updates.append(append_token(sequence, sampled, own, self._totals))
+                        if updates[-1].finish_reason:
+                            self._finish(sequence)
                 logits_index += logits_per_row
             full_blocks = min(written, len(sequence.tokens) - self._lookahead) // self._block_size
             if full_blocks > sequence.num_committed_blocks and sequence.cacheable:
@@ -419,40 +414,6 @@ class Scheduler:
         for sequence in finished:
             self._release(sequence)
         return updates
-
-    def _count_drafts(self, sequence: Sequence, drafts: int) -> None:
-        sequence.num_pending_drafts -= drafts
-        sequence.num_computed_tokens += sequence.num_accepted_drafts
-        if drafts and sequence.draft_history and sequence.status is not Status.FINISHED:
-            sequence.draft_history.record(sequence.num_accepted_drafts, drafts)
-            self._totals.drafts += 1
-            self._totals.draft_tokens += drafts
-            self._totals.accepted_tokens += sequence.num_accepted_drafts
-
-    def _append_token(self, sequence: Sequence, sampled: Sampled, index: int) -> Update:
-        token, logprobs = sampled.tokens[index], sampled.logprobs.get(index)
-        request = sequence.request
-        first_token = None
-        if len(sequence.tokens) == len(request.prompt):
-            self._totals.prompt_tokens += len(request.prompt)
-            first_token = FirstToken(time.monotonic() - sequence.first_scheduled_at, sequence.prompt_logprobs)
-            sequence.prompt_logprobs = []
-        reason: FinishReason | None = None
-        vector = None
-        if token < 0:
-            reason = "error"
-        elif sampled.vectors:
-            reason, vector = "stop", sampled.vectors[index]
-        else:
-            sequence.tokens.append(token)
-            self._totals.generated_tokens += 1
-            if token in request.stop_tokens:
-                reason = "stop"
-            elif len(sequence.tokens) == sequence.max_length:
-                reason = "length"
-        if reason:
-            self._finish(sequence)
-        return Update(request.id, token, logprobs, reason, sequence.num_cached_tokens or 0, first_token, vector=vector)
 
     def _enqueue(self, sequence: Sequence, *, paused: bool = False) -> None:
         if paused:

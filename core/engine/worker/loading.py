@@ -11,8 +11,9 @@ from engine.model.checkpoint.source import Source
 from engine.model.checkpoint.stored import Reader
 from engine.model.layers.config import Config
 from engine.model.quantization.settings import UNUSED
+from engine.planner.build import build_model
 from engine.planner.drafter import blaming
-from engine.planner.plan import Plan, build_model
+from engine.planner.plan import Plan
 from engine.platform.registry import Registry
 from engine.utils.console import log, progress, size
 from engine.utils.errors import EngineError
