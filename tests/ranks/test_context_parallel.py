@@ -11,7 +11,8 @@ from engine.planner.plan import make_plan, parallel_for
 from engine.platform.placement import Placement
 from engine.platform.registry import Registry
 from support import oracle, published
-from support.checkpoints import random_prompts
+from support.checkpoints import random_prompts, write_checkpoint
+from support.drafters import LAYERS, Eagle3
 from support.matrix import in_ci
 from support.mixed import assert_prompt_logprobs
 from support.predictors import Predicting
@@ -62,6 +63,20 @@ def test_an_fp8_cache_gives_what_it_gives_unsharded(name, shape, tmp_path):
             (scored,) = llm.generate({"prompt_token_ids": random_prompts(20)[0]}, wanted)
         runs.append([each.logprob for place in scored.prompt_logprobs[1:] for each in place.values()])
     assert runs[1] == pytest.approx(runs[0], abs=1e-3)
+
+
+@pytest.mark.matrix
+def test_a_drafter_with_a_checkpoint_shards_its_cache_too(tmp_path):
+    (tmp_path / "eagle").mkdir()
+    target = write_checkpoint(
+        tmp_path / "target", "Qwen3", num_hidden_layers=LAYERS, num_attention_heads=4, **ONE_KV_HEAD
+    )
+    eagle = Eagle3(tmp_path / "eagle", target, "authors")
+    drafting = {"method": "eagle3", "model": str(eagle.folder), "num_speculative_tokens": 2}
+    with LLM(target, device="cpu", skip_tokenizer_init=True, speculative_config=drafting, **{TP: 4, DCP: 2}) as llm:
+        runs = oracle.greedy(llm, random_prompts(40, 3), 8)
+        assert llm._frontend.stats.drafts
+    oracle.assert_exact(oracle.load(target), runs)
 
 
 def plan_for(config, rank=0, **layout):
