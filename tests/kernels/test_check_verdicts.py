@@ -99,10 +99,10 @@ def test_it_says_what_a_lone_config_leaves_unchecked(check, tmp_path):
 )
 def test_advice_gives_up_replicas_before_it_adds_gpus(check, tmp_path, replicas, advice):
     folder = model_folder(tmp_path, published.QWEN3_NEXT)
-    lines = report.as_text(check(folder, "mi210", "-dp", replicas, "-ep")).splitlines()
+    lines = report.as_text(check(folder, "mi210", "-dp", replicas)).splitlines()
     assert f"on {replicas} × MI210" in lines[0]
     assert lines[-2:] == [f"  {advice}", "  an INT4 checkpoint of this model"]
-    assert check(folder, "mi210", "-ep", *advice.split()[:4]).problem is None
+    assert check(folder, "mi210", *advice.split()[:4]).problem is None
 
 
 def test_no_quantized_checkpoint_is_advised_if_none_would_fit(check, tmp_path):

@@ -87,7 +87,11 @@ def host(folder, *, max_num_seqs=256, tokens=2**17):
         for owner, name, stand_in in [
             (startup, "self_test", lambda _: None),
             (ModelRunner, "allocate", lambda *_: None),
-            (ModelRunner, "_embed", lambda _, inputs: torch.empty(inputs.num_tokens, 1)),
+            (
+                ModelRunner,
+                "_embed",
+                lambda _, inputs, padded=0: (torch.empty(inputs.num_tokens, 1), inputs.make_batch()),
+            ),
             (Decoder, "__call__", lambda *_: None),
             (Decoder, "run_for_tokens", Model.run_for_tokens),
         ]:

@@ -89,4 +89,5 @@ class Grammar(Lark):
         return f"({' | '.join(map(self.spell, starts))}) {rest} | {skipped}"
 
     def opens_with_a_token(self, form: ToolFormat) -> bool:
-        return not form.bare and (form.section[0] or form.start).strip().startswith(tuple(self.tokens))
+        """Whether calls begin with a token that nothing else in a reply does."""
+        return not form.bare and (form.tag_prefix or (form.section[0] or form.start).strip()) in self.tokens
