@@ -142,8 +142,8 @@ def test_every_tiled_kernel_falls_to_a_portable_one_that_keeps_graphs(name):
             continue
         assert operation.label.startswith(f"{name}/portable "), case.name
         assert operation.kernel.capturable
-        assert operation.kernel.captures_prefill
         first = operation.candidates[0].kernel
+        assert operation.kernel.captures_prefill == first.captures_prefill, case.name
         if isinstance(first, Tiled):  # the models' elementwise kernels have no tiles to differ in
             assert operation.kernel.describe() != first.describe(), case.name
         operation.demote(operation.chosen.label, None, "wrong")

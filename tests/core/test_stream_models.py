@@ -120,6 +120,6 @@ def test_the_table_is_shared_out_and_is_not_on_the_gpu(quantization, gigabytes):
 
 
 def test_a_host_without_room_for_the_table_is_refused_before_loading(make, monkeypatch):
-    monkeypatch.setattr(memory, "_host_memory", lambda: (2**30, 1000))
+    monkeypatch.setattr(memory, "host_memory", lambda: (2**30, 1000))
     with pytest.raises(EngineError, match="stay in the host's memory, which has room for 1000 B"):
         inprocess.start(make("qwen4_exp").folder, **SMALL)

@@ -158,9 +158,13 @@ def lead(tiny):
                 tokens[update.id].append(update.token)
                 inbox.extend(filter(None, [watch(update)]))
 
-        frontend = SimpleNamespace(poll=lambda: bool(inbox), receive=lambda: inbox.pop(0))
+        def wait(sockets):
+            if not inbox:
+                raise EOFError
+
+        frontend = SimpleNamespace(poll=lambda: bool(inbox), receive=lambda: inbox.pop(0), connection=None)
         channel = SimpleNamespace(send=send, time_limit=lambda *_: nullcontext())
-        with pytest.raises(IndexError, match="pop from empty list"):
+        with mock.patch("engine.worker.loop.wait", wait), pytest.raises(EOFError):
             Leader(frontend, channel, rank).run()
         stats = rank.scheduler.stats
         assert (stats.running, stats.waiting, stats.used_blocks) == (0, 0, 0)

@@ -42,7 +42,8 @@ def show_outcomes(name: str, levels: Sequence[str] | None, *, as_json: bool) -> 
         print(f"FAILED, {each.level}: {each.case}: {each.detail}")
     for level, target in columns:
         own = [each for each in outcomes if (each.level, each.target) == (level, target)]
-        counts = ", ".join(f"{count} {result}" for result, count in Counter(each.result for each in own).items())
+        tally = Counter(each.result for each in own)
+        counts = ", ".join(f"{tally[result]} {result}" for result in sorted(tally))
         if all(each.result == "skipped" for each in own):
             print(f"{level}: skipped. {own[0].detail}")
         else:
