@@ -43,11 +43,11 @@ def start(tiny, tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.syspath_prepend(tmp_path)
 
-    def run(fault=None, **options):
+    def run(fault=None, prompts=(9,), **options):
         if fault:
             install(tmp_path, "third", STAND_IN + fault)
         with LLM(tiny, device="cpu", skip_tokenizer_init=True, num_gpu_blocks_override=40, **options) as llm:
-            runs = oracle.greedy(llm, random_prompts(9))
+            runs = oracle.greedy(llm, random_prompts(*prompts))
         log = capfd.readouterr().err
         oracle.assert_exact(oracle.load(tiny), runs)
         return log
@@ -87,6 +87,16 @@ def test_one_ranks_failed_kernel_and_wrong_replay_hold_for_all(start):
     assert log.count("loads, without the kernel") == 2
     assert "graphs: off (a captured all-reduce gave wrong sums)" in log
     assert RESTARTED not in log
+
+
+def test_a_wrong_all_to_all_costs_only_the_divided_sampling(start):
+    fault = """
+            Replays._record = lambda _, work: work
+            Collectives.all_to_all = lambda _, parts: parts
+    """
+    log = start(fault, prompts=[9] * 17, tensor_parallel_size=2)
+    assert "An all-to-all gave wrong values" in log
+    assert "graphs: off" not in log
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ def assert_prompt_logprobs(model, result, alternatives, tolerance=2e-4):
     assert len(rest) == len(prompt) - 1
 
 
-def check_mixed_batch(llm, model, tolerance=2e-4):
+def check_mixed_batch(llm, model, tolerance=2e-4, copies=1):
     """Needs the tokenizer of single bytes."""
     letters, digits = (llm.get_tokenizer().encode(text) for text in ("abcdef", "0123456789"))
     pairs, bias = StructuredOutputsParams(regex="([a-f][0-9]){9}"), {5: 3.0, 77: 3.5, END: -100, digits[3]: 2.0}
@@ -33,10 +33,10 @@ def check_mixed_batch(llm, model, tolerance=2e-4):
         {"logit_bias": {END: 100}, "min_tokens": 7},
         {"ignore_eos": True, "prompt_logprobs": 1},
     ]
-    each = [SamplingParams(temperature=0, max_tokens=20, logprobs=2, **settings) for settings in each]
-    prompts = [{"prompt_token_ids": prompt} for prompt in random_prompts(3, 50, 25, 9, 2, 1, seed=5)]
+    each = [SamplingParams(temperature=0, max_tokens=20, logprobs=2, **settings) for settings in each * copies]
+    prompts = [{"prompt_token_ids": prompt} for prompt in random_prompts(3, 50, 25, 9, 2, 1, seed=5) * copies]
     results = llm.generate(prompts, each, use_tqdm=False)
-    assert [len(result.outputs[0].token_ids) for result in results] == [20, 19, 20, 19, 8, 20]
+    assert [len(result.outputs[0].token_ids) for result in results] == [20, 19, 20, 19, 8, 20] * copies
     assert oracle.errors(model, list(map(oracle.as_run, results))).max() <= tolerance
     for params, result in zip(each, results, strict=True):
         reply = result.outputs[0].token_ids

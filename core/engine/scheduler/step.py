@@ -170,6 +170,15 @@ class Masks(msgspec.Struct, frozen=True, tag=True):
     bits: bytes
     """For each index, a bit for every token, the lowest first, padded to whole bytes."""
 
+    def within(self, rows: slice) -> "Masks":
+        """Those for a range of rows of logits."""
+        kept = [place for place, index in enumerate(self.logits_indices) if rows.start <= index < rows.stop]
+        if len(kept) == len(self.logits_indices):
+            return self
+        size = len(self.bits) // len(self.logits_indices)
+        bits = b"".join(self.bits[place * size : (place + 1) * size] for place in kept)
+        return Masks([self.logits_indices[place] for place in kept], bits)
+
 
 class Logprobs(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """One token's logprob and rank, and the most likely tokens at its position."""

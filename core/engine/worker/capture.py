@@ -18,7 +18,8 @@ from engine.utils.folders import cache_folder
 from engine.worker import graphs
 from engine.worker.buckets import Bucket, Buckets
 from engine.worker.channel import WorkerChannel
-from engine.worker.distributed.all_reduce_check import AllReduceCheck
+from engine.worker.distributed import sampled_rows
+from engine.worker.distributed.backend_checks import AllReduceCheck, AllToAllCheck
 from engine.worker.messages import Capturing
 from engine.worker.model_runner import ModelRunner
 
@@ -28,7 +29,7 @@ _RUNTIME_VARIABLES = ("NCCL_", "RCCL_", "TORCH_NCCL_", "HSA_", "HIP_", "DEBUG_CL
 
 
 def check_before_loading(plan: Plan, options: Options, channel: WorkerChannel) -> None:
-    """Recalls a failed capture, and runs and captures a full-size all-reduce. It may set `plan.graph_fault`."""
+    """Recalls a failed capture, and runs and captures full-size collectives. It may set `plan.graph_fault`."""
     earlier = None if plan.why_eager else verdicts.recall(_failure_path(plan, options))
     if failure := next(filter(None, channel.all_gather_object(earlier and earlier.failure)), None):
         plan.graph_fault = "capture failed at an earlier start"
@@ -51,7 +52,23 @@ def check_before_loading(plan: Plan, options: Options, channel: WorkerChannel) -
             log.warning("GRAPHS ARE OFF: %s. Decoding is slower.", plan.graph_fault)
         channel.send(Capturing(done=True))
     del check
+    if plan.parallel.size > 1 and not plan.pooling and plan.max_logits >= sampled_rows.MIN_ROWS:
+        _try_dividing_sampling(plan, channel, captured=wants_graphs and not plan.graph_fault)
     torch.cuda.empty_cache()
+
+
+def _try_dividing_sampling(plan: Plan, channel: WorkerChannel, *, captured: bool) -> None:
+    if captured:
+        channel.send(Capturing())
+    with channel.time_limit("an all-to-all", _SECONDS_TO_ALL_REDUCE):
+        right = AllToAllCheck(plan).is_right(captured=captured)
+    plan.parallel.divides_sampling = all(channel.all_gather_object(right))
+    if captured:
+        channel.send(Capturing(done=True))
+    if not plan.parallel.divides_sampling and plan.parallel.rank == plan.parallel.stage == 0:
+        log.warning(
+            "An all-to-all gave wrong values, so every rank gathers all logits. Large batches are a bit slower."
+        )
 
 
 def remember_failure(plan: Plan, options: Options, failure: str) -> None:

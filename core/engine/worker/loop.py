@@ -16,6 +16,7 @@ from engine.worker.call_handlers import run_call
 from engine.worker.calls import Call
 from engine.worker.channel import WorkerChannel
 from engine.worker.distributed.lockstep import Lockstep, Proposal
+from engine.worker.distributed.sampled_rows import SampledRows
 from engine.worker.messages import Abort, Submit, Updates, pack_step, unpack_step
 from engine.worker.model_runner import ModelRunner
 from engine.worker.overlap import OverlapLoop
@@ -51,8 +52,9 @@ class Leader(OverlapLoop):
         self._lockstep = Lockstep(rank.process_group.peers) if rank.process_group.peers else None
         self._all_at_call = False
         self._guides = Guides(scheduler)
-        # In a pipeline, tokens come from the first rank of the last stage.
-        self._sampler = followers[-parallel.size] if parallel.stages > 1 else None
+        self._last_stage = [None, *followers][-parallel.size :]
+        """The channels of the ranks that sample. None stands for this rank."""
+        self._sampler = self._last_stage[0]  # in a pipeline, tokens come from it
         self._reported = scheduler.stats
         self._warned_of = 0
         self._quiet_until = 0.0
@@ -154,10 +156,12 @@ class Leader(OverlapLoop):
         if self._in_flight and not self._sampler:
             self._report(self._retire())
         masks, failures = self._guides.masks(step, forward.drafts(), forward.logits_per_row)
+        rows = SampledRows(runner.plan.parallel, forward.num_logits)
         with _step_limit(self._channel, runner):
-            if self._sampler:
-                self._sampler.send(masks)
-            self._in_flight.append(runner.sample(forward, masks))
+            for rank in rows.deciding_ranks:
+                if follower := self._last_stage[rank]:
+                    follower.send(masks.within(rows.of_rank(rank)))
+            self._in_flight.append(runner.sample(forward, masks.within(rows.own)))
         self._report(failures)
 
     def _retire(self) -> list[Update]:
@@ -183,8 +187,8 @@ class Leader(OverlapLoop):
 def follow(leader: Channel, channel: WorkerChannel, rank: Rank) -> NoReturn:
     """Runs each step and each call that the leader sends.
 
-    In a pipeline, the first rank of the last stage also takes the grammar masks and sends the tokens back. The others
-    of its stage get their tokens from it.
+    A rank that samples also takes its rows' grammar masks. In a pipeline, the first rank of the last stage sends the
+    tokens back.
     """
     runner = rank.runner
     parallel = runner.plan.parallel
@@ -203,7 +207,8 @@ def follow(leader: Channel, channel: WorkerChannel, rank: Rank) -> NoReturn:
                 runner.serve_other_replicas(step.padded_tokens)
                 continue
             forward = runner.forward(step)
-            launched = runner.sample(forward, leader.receive() if reports and step.guided else None)
+            decides = parallel.last_stage and parallel.rank in SampledRows(parallel, forward.num_logits).deciding_ranks
+            launched = runner.sample(forward, leader.receive() if decides and step.guided else None)
             if not reports:
                 continue
             sampled = launched.wait()

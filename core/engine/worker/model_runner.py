@@ -16,6 +16,7 @@ from engine.spec.cache_group import STATE, CacheGroup
 from engine.worker import logprobs
 from engine.worker.adapters import Adapters
 from engine.worker.buckets import MAX_PREFILL_TOKENS, Bucket, Buckets
+from engine.worker.distributed.sampled_rows import SampledRows
 from engine.worker.drafting.device import DeviceDrafting
 from engine.worker.host_cache import HostCache
 from engine.worker.image_encoder import ImageEncoder
@@ -46,6 +47,11 @@ class Forward:
     @property
     def logits_per_row(self) -> int:
         return 1 + self.inputs.drafts
+
+    @property
+    def num_logits(self) -> int:
+        """With padding rows."""
+        return self.inputs.bucket.logits if self.inputs.bucket else self.sampling.num_logits
 
     def drafts(self) -> list[list[int]]:
         """Each row's draft tokens, if the step verifies under a grammar. This waits for the drafter, not the model."""
@@ -202,8 +208,7 @@ class ModelRunner:
         if self.plan.pooling:
             vectors = self._to_host(self.logits[: sampling.num_logits])
         elif sampling.num_logits and self.plan.parallel.last_stage:
-            logits = self.logits[: inputs.bucket.logits if inputs.bucket else sampling.num_logits]
-            tokens, accepted, report = self.sampler.sample(logits, sampling, inputs, masks)
+            tokens, accepted, report = self.sampler.sample(self.logits[: forward.num_logits], sampling, inputs, masks)
             output = SamplerOutput(
                 self._to_host(tokens),
                 None if accepted is None else self._to_host(accepted),
@@ -239,8 +244,10 @@ class ModelRunner:
                     inputs.look_up_tokens()  # a close draw must not change what is compared
         hidden_states, _ = self._run_padded(step, inputs, bucket)
         if self.plan.parallel.last_stage:
-            logits = self.logits[: sampling.num_logits]
-            results.append(logits.clone())
+            own = SampledRows(self.plan.parallel, bucket.logits).own
+            logits = torch.zeros_like(self.logits[: sampling.num_logits])
+            logits[own] = self.logits[: sampling.num_logits][own]
+            results.append(logits)
             if self.sampler.in_graphs:
                 results.append(logits.gather(1, self.sampler.tokens[: len(logits), None].clamp(min=0).long()))
         else:
@@ -275,10 +282,15 @@ class ModelRunner:
         self._logits_and_draw(self._hidden_states.index_select(0, inputs.buffers["logits_indices"]), inputs)
 
     def _logits_and_draw(self, hidden_states: Tensor, inputs: Inputs) -> None:
-        logits = self.logits[: len(hidden_states)]
-        self.plan.model.logits(hidden_states, logits)
+        logits = self._logits_to_sample(hidden_states)
         if self.sampler.in_graphs:
             self.sampler.draw(logits, inputs)
+
+    def _logits_to_sample(self, hidden_states: Tensor) -> Tensor:
+        logits = self.logits[: len(hidden_states)]
+        with SampledRows(self.plan.parallel, len(logits)).filling_own_logits():
+            self.plan.model.logits(hidden_states, logits)
+        return logits
 
     def _run_unpadded(
         self, step: Step, inputs: Inputs, num_logits: int, whole: bool
@@ -297,7 +309,7 @@ class ModelRunner:
         else:
             sampled = model.run_for_tokens(hidden_states, batch, inputs.buffers["logits_indices"])
         if num_logits:
-            model.logits(sampled, self.logits[:num_logits])
+            self._logits_to_sample(sampled)
         return hidden_states, prompt_logprobs
 
     def _embed(self, inputs: Inputs, padded_tokens: int = 0) -> tuple[Tensor, Batch]:

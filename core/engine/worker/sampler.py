@@ -18,6 +18,7 @@ from engine.scheduler.step import Admission, Masks, Step
 from engine.spec.sampling import SamplingBatch
 from engine.worker import logprobs
 from engine.worker.buckets import Bucket
+from engine.worker.distributed.sampled_rows import SampledRows
 from engine.worker.inputs import InputBuilder, Inputs, shifts
 from engine.worker.staging import Indices, Positions, upload, upload_bytes
 
@@ -200,7 +201,9 @@ class Sampler:
             self._count(tokens, inputs)
         report = None
         if raw is not None:
-            report = logprobs.report(raw, tokens[buffers["reporting"]].clamp(min=0), max(metadata.logprobs.values()))
+            rows, reporting = SampledRows(self._parallel, len(logits)), buffers["reporting"]
+            fields = logprobs.report(raw, tokens[reporting].clamp(min=0), max(metadata.logprobs.values()))
+            report = [rows.from_owners(field, reporting) for field in fields]
         return SamplerOutput(tokens, self._accepted[: len(inputs.spans)] if inputs.drafts else None, report)
 
     def draw_draft(self, logits: Tensor, inputs: Inputs, index: int) -> None:
@@ -219,9 +222,11 @@ class Sampler:
         inputs.token_ids.view_as(tokens)[:, 1:] = tokens[:, :-1].clamp(min=0)
 
     def _pick(self, logits: Tensor, filters: Tensor, keys: Tensor) -> Tensor:
-        tokens: Tensor = self._kernel(logits, SamplingBatch(filters, keys))
-        self._parallel.broadcast(tokens)  # ranks with other kernels could round a close draw differently
-        return tokens
+        rows = SampledRows(self._parallel, len(logits))
+        if rows.divided:
+            logits, filters, keys = logits[rows.own], filters[rows.own], keys[rows.own]
+        tokens = self._kernel(logits, SamplingBatch(filters, keys)) if len(logits) else self.tokens[:0]
+        return rows.share_tokens(tokens)
 
     def _accept(self, tokens: Tensor, inputs: Inputs) -> None:
         """Counts each row's accepted draft tokens. One also fails if it is padding, or if its logits are NaN."""

@@ -16,9 +16,12 @@ _COSTLIEST = Sampling(temperature=1, top_k=2, top_p=0.9, presence_penalty=1, log
 def variants(plan: Plan) -> list[int]:
     """The numbers of tokens at which any kernel starts to launch another compiled form."""
     factors = {(layer.spec, layer.token_factor) for layer in plan.layers if layer.spec}
+    counts = {-(-count // factor) for spec, factor in factors for count in plan.kernel(spec).variants}
     if plan.sampling:
-        factors.add((plan.sampling, 1))
-    return sorted({-(-count // factor) for spec, factor in factors for count in plan.kernel(spec).variants})
+        counts.update(plan.sampler.variants)
+        if plan.parallel.divides_sampling:
+            counts.update(count * plan.parallel.size for count in plan.sampler.variants if count > 1)
+    return sorted(counts)
 
 
 def warm_up(runner: ModelRunner, counts: Iterable[int]) -> None:

@@ -101,12 +101,24 @@ class Head(Linear):
         return shared if torch.equal(own.values, shared.values) else own
 
     def logits(self, stream: Tensor, out: Tensor) -> Tensor:
-        """Fills `out` with the logits of the hidden states `stream`: over the whole vocabulary, on every rank."""
-        if len(self._widths) == 1:
+        """Fills `out` with the logits of the hidden states `stream`, over the whole vocabulary.
+
+        Where the ranks divide a step's sampling, each fills only the rows that it samples.
+        """
+        parallel = self._parallel
+        if parallel.size == 1:
             return self._capped(self(stream, out))
-        own = self._capped(self(stream))
-        parts = self._parallel.all_gather(functional.pad(own, (0, max(self._widths) - self.spec.out_features)))
-        return torch.cat([part[:, :width] for part, width in zip(parts, self._widths, strict=True)], dim=1, out=out)
+        shard = self._capped(self(stream))
+        more_columns = max(self._widths) - self.spec.out_features
+        if rows := parallel.logit_rows_per_rank:
+            padded = functional.pad(shard, (0, more_columns, 0, parallel.size * rows - len(shard)))
+            filled = out[parallel.rank * rows :][:rows]
+            parts = list(parallel.all_to_all(padded.view(parallel.size, rows, -1)))
+        else:
+            filled = out
+            parts = parallel.all_gather(functional.pad(shard, (0, more_columns)))
+        torch.cat([part[: len(filled), :width] for part, width in zip(parts, self._widths, strict=True)], 1, out=filled)
+        return out
 
     def _capped(self, logits: Tensor) -> Tensor:
         return logits.tanh_().mul_(self._cap) if self._cap else logits  # the norm's weight has divided them

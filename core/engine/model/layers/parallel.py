@@ -1,5 +1,6 @@
 """Tensor, expert and pipeline parallelism: which part of a model one rank holds."""
 
+import functools
 import math
 import zlib
 from collections.abc import Sequence
@@ -25,12 +26,25 @@ def _share(count: int, index: int, parts: int) -> range:
     return range(-(-count * index // parts), -(-count * (index + 1) // parts))
 
 
+@functools.cache  # every expert of every layer asks
+def _share_columns(count: int, rank: int, size: int) -> range:
+    for unit in _UNITS:
+        largest = -(-count // (unit * size)) * unit
+        even = unit <= 8 or largest * size <= _TOLERATED_EXCESS * count
+        if unit == 1 or (count % unit == 0 and count >= unit * size and even):
+            break
+    own = _share(count // unit, rank, size)
+    return range(own.start * unit, own.stop * unit)
+
+
 class Collectives(Protocol):
     """The collectives of a tensor-parallel group, and the point-to-point transfers between pipeline stages."""
 
     def all_reduce(self, partial: Tensor) -> None: ...
 
     def all_gather(self, own: Tensor) -> list[Tensor]: ...
+
+    def all_to_all(self, parts: Tensor) -> Tensor: ...
 
     def broadcast(self, values: Tensor) -> None: ...
 
@@ -117,6 +131,10 @@ class Parallel:
     """Those that divide the experts between them. Otherwise there is only one, whatever --data-parallel-size is."""
     dcp: ContextRanks = field(default_factory=ContextRanks)
     """Decode context parallelism: the ranks that each cache a shard of what full attention keeps."""
+    divides_sampling: bool = field(default=False, init=False)
+    """Whether each rank samples a share of a large batch. Set once an all-to-all has proved right."""
+    logit_rows_per_rank: int = field(default=0, init=False)
+    """While it is not 0, the LM head fills only this rank's so many rows of logits."""
     _reduce_kernels: list[ReduceKernel] = field(default_factory=list, init=False, repr=False, compare=False)
 
     @property
@@ -147,10 +165,7 @@ class Parallel:
 
     def shares(self, count: int) -> list[range]:
         """Every rank's share of `count` experts or rows."""
-        if count < self.size:
-            raise EngineError(
-                f"{count} experts or rows cannot occupy {self.size} ranks. Use --tensor-parallel-size {count}."
-            )
+        self._require_enough(count)
         return [_share(count, rank, self.size) for rank in range(self.size)]
 
     def share_among_replicas(self, count: int) -> range:
@@ -162,13 +177,14 @@ class Parallel:
 
         It cuts at the coarsest edges that leave the ranks about even, so that few quantization groups are split.
         """
-        for unit in _UNITS:
-            largest = -(-count // (unit * self.size)) * unit
-            even = unit <= 8 or largest * self.size <= _TOLERATED_EXCESS * count
-            if unit == 1 or (count % unit == 0 and count >= unit * self.size and even):
-                break
-        own = self.shares(count // unit)[self.rank]
-        return range(own.start * unit, own.stop * unit)
+        self._require_enough(count)
+        return _share_columns(count, self.rank, self.size)
+
+    def _require_enough(self, count: int) -> None:
+        if count < self.size:
+            raise EngineError(
+                f"{count} experts or rows cannot occupy {self.size} ranks. Use --tensor-parallel-size {count}."
+            )
 
     def share_heads(self, heads: int, kv_heads: int) -> Heads:
         """This rank's heads. Ranks that outnumber the KV heads replicate them, and divide their query heads."""
@@ -232,6 +248,10 @@ class Parallel:
     def all_gather(self, own: Tensor) -> list[Tensor]:
         """Every rank's tensor, by rank."""
         return self.collectives.all_gather(own) if self.collectives else [own] * self.size
+
+    def all_to_all(self, parts: Tensor) -> Tensor:
+        """Sends parts[i] to rank i. Returns what each rank sent to this one, by rank."""
+        return self.collectives.all_to_all(parts) if self.collectives else parts
 
     def broadcast(self, values: Tensor) -> None:
         """Overwrites every rank's tensor with the first rank's."""

@@ -79,6 +79,11 @@ class Collectives:
         dist.all_gather(parts, own, group=self._group)
         return parts
 
+    def all_to_all(self, parts: Tensor) -> Tensor:
+        received = torch.empty_like(parts)
+        dist.all_to_all_single(received, parts, group=self._group)
+        return received
+
     def broadcast(self, values: Tensor) -> None:
         dist.broadcast(values, self._rank // self._size * self._size, group=self._group)
 

@@ -57,3 +57,34 @@ class AllReduceCheck:
             gathered = self._values.new_empty(self._replicas * len(self._values), self._values.shape[1])
             self._parallel.replicas.all_gather_into(gathered, self._values)
             self._parallel.replicas.reduce_scatter(self._values, gathered)
+
+
+class AllToAllCheck:
+    """Exchanges as many values as a step's logits, each of which tells its sender and its receiver."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._parallel = parallel = plan.parallel
+        count = -(-plan.max_logits * plan.vocab_size // parallel.size**2)
+        self._sent, self._received = torch.zeros(2, parallel.size, count, device=plan.placement.device)
+        self._ranks = torch.arange(parallel.size, device=plan.placement.device)[:, None]
+        self._replays = Replays()
+        self._trials = 0
+
+    def is_right(self, *, captured: bool) -> bool:
+        key = GraphKey("all-to-all", "decode", self._sent.shape[1])
+        results = [self._exchange_is_right(key)]
+        if captured:
+            with self._replays.capturing():
+                self._replays.run(key, self._exchange)
+            results += [self._exchange_is_right(key) for _ in range(_REPLAYS)]
+        return all(results)
+
+    def _exchange_is_right(self, key: GraphKey) -> bool:
+        rank, ranks = self._parallel.rank, self._parallel.size
+        self._trials += 1  # so that the last values are wrong now
+        self._sent.copy_(self._trials + rank * ranks + self._ranks)
+        self._replays.run(key, self._exchange)
+        return bool((self._received == self._trials + self._ranks * ranks + rank).all())
+
+    def _exchange(self) -> None:
+        self._received.copy_(self._parallel.all_to_all(self._sent))
