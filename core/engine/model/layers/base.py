@@ -1,5 +1,6 @@
 """The contract between a layer and the code that plans and loads it."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -93,7 +94,7 @@ class Layer(ABC):
         self._matrices = matrices
         counted = sum(part.count for part in plain if not part.optional)
         needed = [matrix for matrix in matrices if not matrix.parts[0].optional]
-        self.parameters = counted + sum(part.count for matrix in needed for part in matrix.parts)
+        self.parameters = counted + sum(math.prod(matrix.shape) for matrix in needed)
         self.nbytes = counted * context.dtype.itemsize + sum(matrix.nbytes for matrix in needed)
         self._itemsize = context.dtype.itemsize
         context.layers.append(self)

@@ -36,6 +36,15 @@ class _Fetched(Reader):
         return self._tensors[part].to(dtype or self._tensors[part].dtype)
 
 
+def _fit(form: WeightFormat, shards: Sequence[tuple[range, ...]], experts: int) -> WeightFormat:
+    """The shards' format. Blocks of scales get smaller where a cut runs through one, and no weight changes."""
+    edges = {shard[0].start for shard in shards} | {len(shard[0]) for shard in (shards if experts else shards[:-1])}
+    block_rows = 1 if any(edge % form.block_rows for edge in edges) else form.block_rows
+    starts = {shard[1].start for shard in shards}
+    group = form.group if form.scattered or not form.group else math.gcd(form.group, *starts)
+    return msgspec.structs.replace(form, block_rows=block_rows, group=group)
+
+
 class MatrixSource:
     """A matrix that may be quantized: declares its tensors, and reads them. `parts` are concatenated along their rows.
 
@@ -65,25 +74,17 @@ class MatrixSource:
         self._zero_biases = []
         if self._encoding.stores_zero_bias and not biased:
             self._zero_biases = [Stored(sibling(part, "bias"), part.shape[-2:-1], optional=True) for part in parts]
-        rows = sum(part.wanted_shape[0] for part in parts)
+        shards = [part.ranges for part in parts]
+        rows = sum(len(shard[0]) for shard in shards)
         columns = parts[0].wanted_shape[1]
         self.shape: tuple[int, ...] = (experts, rows // experts, columns) if experts else (rows, columns)
-        self.form = self._fit(self._encoding.form, experts)
+        self.form = _fit(self._encoding.form, shards, experts)
         packed = 1 if self.form.kind == "dense" else weight_kind(self.form.kind).columns_per_value
         if columns % packed or parts[0].ranges[1].start % packed:
             raise EngineError(
                 f"{parts[0].name} packs its columns in runs of {packed}, and this shard cuts through one. "
                 "Use another checkpoint, or another --tensor-parallel-size."
             )
-
-    def _fit(self, form: WeightFormat, experts: int) -> WeightFormat:
-        """The shard's format. Blocks of scales get smaller where a cut runs through one, and no weight changes."""
-        edges = [part.ranges[0].start for part in self.parts]
-        edges += [part.wanted_shape[0] for part in (self.parts if experts else self.parts[:-1])]
-        block_rows = 1 if any(edge % form.block_rows for edge in edges) else form.block_rows
-        starts = {part.ranges[1].start for part in self.parts}
-        group = form.group if form.scattered or not form.group else math.gcd(form.group, *starts)
-        return msgspec.structs.replace(form, block_rows=block_rows, group=group)
 
     @property
     def stored(self) -> list[Stored]:
