@@ -8,6 +8,10 @@ from huggingface_hub import constants
 # Triton reads this when it is imported. Without a GPU, the kernel tests run in its interpreter.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    import triton
+
+    # Some tests unset the variable. A kernel that was first imported meanwhile could never be interpreted.
+    triton.knobs.runtime.interpret = True
 pytest.register_assert_rewrite("support")
 
 
