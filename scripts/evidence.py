@@ -1,4 +1,4 @@
-"""Runs every model on every family, records the outcomes in docs/evidence.json, and writes the manual's table.
+"""Runs every model on every family, records the outcomes in docs/evidence.json, and writes the manual's tables.
 
 A machine gives the levels that it can: interpreted without a GPU, run with one, compiled on either. What another
 machine recorded for the other levels stays. The files of `engine report` fill the column "Run on AMD".
@@ -71,11 +71,25 @@ def add_card(record: Record, path: Path) -> None:
 
 
 def table(record: Record) -> str:
-    rows = [["Model", "Family", *(level[0].upper() + level[1:] for level in LEVELS)], ["---"] * (2 + len(LEVELS))]
-    for model, families in sorted(record.items()):
-        for index, (family, levels) in enumerate(sorted(families.items())):
+    rows = []
+    for model in sorted(record.keys() & {*MODEL_CASES, KIT}):
+        for index, (family, levels) in enumerate(sorted(record[model].items())):
             rows.append(["" if index else model, family, *(levels.get(level, "no") for level in LEVELS)])
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    return markdown(["Model", "Family", *(level[0].upper() + level[1:] for level in LEVELS)], rows)
+
+
+def compiled_table(record: Record) -> str:
+    """The further models, which have only that level."""
+    families = sorted({family for each in record.values() for family in each})
+    rows = [
+        [model, *(record[model].get(family, {}).get("compiled", "no") for family in families)]
+        for model in sorted(record.keys() - {*MODEL_CASES, KIT}, key=str.casefold)
+    ]
+    return markdown(["Compiled for", *families], rows)
+
+
+def markdown(header: list[str], rows: list[list[str]]) -> str:
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
 
 
 def main() -> None:
@@ -89,7 +103,7 @@ def main() -> None:
     status = 0
     with tempfile.TemporaryDirectory() as folder:
         if not arguments.verify and not arguments.reports:
-            # Some of the kit's runs are among the default tests.
+            # The kit's runs on a GPU are among the default tests.
             for index, selection in enumerate((["-m", "matrix"], ["tests/kernels/test_kit.py"])):
                 arguments.reports.append(Path(folder, f"{index}.xml"))
                 flags = [*selection, "-o", "junit_family=xunit1", f"--junitxml={arguments.reports[-1]}"]
@@ -97,6 +111,7 @@ def main() -> None:
         for report in arguments.reports:
             (add_card if report.suffix == ".json" else add_outcomes)(record, report)
     page = re.sub(r"(?m)^\| Model \|.*\n(\|.*\n)*", lambda _: table(record), PAGE.read_text())
+    page = re.sub(r"(?m)^\| Compiled for \|.*\n(\|.*\n)*", lambda _: compiled_table(record), page)
     if arguments.verify:
         sys.exit(None if page == PAGE.read_text() else f"{PAGE} is out of date. Run: make evidence")
     RECORD.write_text(json.dumps(record, indent=1, sort_keys=True, ensure_ascii=False) + "\n")

@@ -8,6 +8,7 @@ import torch
 from engine import LLM
 from support import inprocess, oracle
 from support.checkpoints import random_prompts, write_checkpoint
+from support.matrix import in_ci
 from support.plugins import install
 
 OLD_MODEL = {"architectures": ["OldLlama"]}
@@ -21,7 +22,7 @@ def _installed(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", in_ci([1, 2], 2))
 def test_the_model_serves_on_the_kernel(tmp_path, capfd, ranks):
     folder = write_checkpoint(tmp_path / "model", "Llama")
     options = {"hf_overrides": OLD_MODEL, "tensor_parallel_size": ranks, "max_num_batched_tokens": 32}

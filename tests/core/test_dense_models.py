@@ -71,7 +71,7 @@ def test_chunked_and_with_drafts(name, tmp_path):
     in_ci(
         [(name, ranks) for name in (*THE_THREE, "qwen3, windows") for ranks in (1, 2)],
         ("qwen3, windows", 1),
-        *((name, 2) for name in THE_THREE),
+        ("granite", 2),
     ),
 )
 def test_alone_and_after_prefix_hits(name, ranks, tmp_path):
@@ -112,6 +112,7 @@ def test_what_is_not_supported_is_refused_by_name(name, changes, message, tmp_pa
         inprocess.start(tmp_path, device="cpu")
 
 
+@pytest.mark.matrix
 def test_granite_on_its_real_weights():
     chat = [{"role": "user", "content": "Name the largest planet, and say what it is made of."}]
     tokenizer = AutoTokenizer.from_pretrained(GRANITE_350M)

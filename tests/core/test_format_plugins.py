@@ -13,6 +13,7 @@ from engine.platform.registry import Registry
 from engine.plugin import LinearSpec, Matrix, Random, WeightFormat, dequantize
 from support import inprocess, oracle
 from support.checkpoints import edit_json, random_prompts, write_checkpoint
+from support.matrix import in_ci
 from support.plugins import gated_product, install, target_for
 
 GROUP = 16
@@ -82,7 +83,7 @@ def quantized(tmp_path_factory):
 
 
 # Two ranks cut the experts' 48 columns through a group of 16.
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", in_ci([1, 2], 2))
 def test_it_runs_dense_and_expert_weights(add_plugin, quantized, ranks):
     add_plugin()
     folder, model = quantized

@@ -16,6 +16,7 @@ from engine.model.checkpoint.stored import Stored
 from engine.model.quantization.settings import UNUSED, Quantization
 from engine.model.quantization.source import MatrixSource
 from engine.model.reference.weights import dequantize
+from engine.platform.registry import Registry
 from engine.spec.weights import DENSE
 from engine.utils.errors import EngineError
 from support import inprocess, oracle, packers
@@ -23,6 +24,7 @@ from support.checkpoints import edit_json, random_prompts
 from support.matrix import in_ci
 
 ATTENTION, MLP, EXPERTS = "model.layers.0.self_attn", "model.layers.0.mlp", "model.layers.1.mlp.experts"
+METHODS = Registry.load().weight_formats()
 
 
 class Checkpoint:
@@ -36,7 +38,9 @@ class Checkpoint:
         return Stored(f"{module}.weight", tuple(self.weights[f"{module}.weight"].shape), rows, columns)
 
     def source(self, *parts, experts=0):
-        return MatrixSource(Quantization(self.config, self.reader.names), parts, torch.float32, experts=experts)
+        return MatrixSource(
+            Quantization(self.config, self.reader.names, METHODS), parts, torch.float32, experts=experts
+        )
 
     def assert_reads(self, *parts, experts=0):
         source = self.source(*parts, experts=experts)
@@ -81,7 +85,7 @@ def test_every_weight_and_nothing_else(checkpoint):
 
 def test_the_config_alone_gives_each_module_its_encoding(checkpoint):
     """Plans are made before the weights are downloaded."""
-    blind, informed = Quantization(checkpoint.config), Quantization(checkpoint.config, checkpoint.reader.names)
+    blind, informed = (Quantization(checkpoint.config, held, METHODS) for held in ((), checkpoint.reader.names))
     for part in (checkpoint.part(name.removesuffix(".weight")) for name in checkpoint.weights if "_proj" in name):
         assert blind.encoding(part) == informed.encoding(part), part.name
 

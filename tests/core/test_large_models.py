@@ -25,9 +25,7 @@ def cached(llm, prompt):
     return llm.generate({"prompt_token_ids": prompt}, SamplingParams(max_tokens=1))[0].num_cached_tokens
 
 
-IN_CI = ["qwen3_moe", "qwen3_next_fp8", "deepseek_v3_fp8", "mistral4_fp8", "kimi_k25_int4"]
-IN_CI += ["qwen3_5_moe_fp8"]
-IN_CI += ["gpt_oss_mxfp4", "gemma4_moe"]
+IN_CI = ["deepseek_v3_fp8", "kimi_k25_int4", "qwen3_5_moe_fp8", "gpt_oss_mxfp4", "gemma4_moe"]
 
 
 @pytest.mark.parametrize("name", in_ci(MODELS, *IN_CI))

@@ -33,7 +33,7 @@ def seeds(usual, total):
     return [pytest.param(seed, marks=[pytest.mark.matrix] * (seed >= usual)) for seed in range(total)]
 
 
-@pytest.mark.parametrize("seed", seeds(24, 60))
+@pytest.mark.parametrize("seed", seeds(10, 60))
 @pytest.mark.parametrize("kinds", ["full", "window", "full window window"])
 @pytest.mark.parametrize(("snapshots", "drafts"), [(0, 0), (3, 0), (0, 4), (3, 3)])
 def test_any_traffic_gives_each_request_what_it_gets_alone(seed, kinds, snapshots, drafts, monkeypatch):

@@ -12,7 +12,6 @@ from engine.layers import Config
 from engine_models.glm5 import IndexerSharing
 from support import frontier, inprocess, oracle, published, tiny
 from support import sparse_models as models
-from support.checking import assert_sound, check, model_folder
 from support.checkpoints import random_prompts
 from support.drafting import Bench, graphed
 from support.matrix import in_ci
@@ -184,28 +183,17 @@ def test_an_fp8_cache_is_close_and_leaves_the_index_keys_alone(name, make):
 
 
 FULL_SIZE = {
-    "DeepSeek-V3.2": (models.DEEPSEEK_V32, "672", (16, 8, 4)),
-    "GLM-5.2": (models.GLM_5_2, "743", (16, 8, 4)),
-    "MiniMax-M3": (models.MINIMAX_M3, "426", (16, 8, 4)),
+    "DeepSeek-V3.2": (models.DEEPSEEK_V32, "672"),
+    "GLM-5.2": (models.GLM_5_2, "743"),
+    "MiniMax-M3": (models.MINIMAX_M3, "426"),
 }
 
 
 @pytest.mark.parametrize("model", in_ci(FULL_SIZE, "GLM-5.2", "MiniMax-M3"))
 @pytest.mark.parametrize("family", in_ci(CDNA, "cdna3"))
 def test_full_size_plans(family, model):
-    config, billions, _ = FULL_SIZE[model]
+    config, billions = FULL_SIZE[model]
     frontier.assert_full_size_plan(config, family, billions, kv_cache_dtype="fp8")
-
-
-@pytest.mark.matrix
-@pytest.mark.timeout(3600)
-@pytest.mark.parametrize("model", FULL_SIZE)
-@pytest.mark.parametrize(("family", "card"), [("cdna2", "MI210"), ("cdna3", "MI300X"), ("cdna4", "MI355X")])
-def test_compiles(family, card, model, tmp_path):
-    config, _, gpus = FULL_SIZE[model]
-    count = gpus[CDNA.index(family)]
-    flags = ("-tp", min(count, 8), "-pp", max(count // 8, 1), "--max-model-len", 32768)
-    assert_sound(check(model_folder(tmp_path, config), card, *flags), family)
 
 
 def test_glm_5_2_has_21_indexers():

@@ -110,6 +110,7 @@ def test_the_kit_passes_all_of_it():
     assert wanted <= {each.case for each in outcomes if each.result == "passed"}
 
 
+@pytest.mark.matrix
 def test_check_compiles_its_kernels(arcee):
     findings = check(arcee[0], "mi300x", "--max-num-batched-tokens", 4, "--spec-method", "bigram")
     assert findings["ok"]

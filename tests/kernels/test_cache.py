@@ -20,6 +20,7 @@ from support.published import QWEN3_8B
 FLAGS = ("--max-num-batched-tokens", "1")
 
 
+@pytest.mark.matrix
 @pytest.mark.usefixtures("one_core")
 def test_after_a_killed_compile_two_more_start_and_a_read_only_cache_is_still_read(tmp_path, monkeypatch):
     folder, kernels = model_folder(tmp_path, QWEN3_8B | {"num_hidden_layers": 1}), tmp_path / "cache"

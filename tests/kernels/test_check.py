@@ -38,7 +38,15 @@ def scenario(name, *values, slow=False):
     ("config", "card", "plugin", "flags", "wanted"),
     [
         scenario("1", published.KIMI_K27, "mi308x", "cdna3", KIMI, {"grouped": BF16, "decode_latent": BF16}),
-        scenario("2", published.QWEN3_NEXT, "mi210", "cdna2", "-tp 4 --enforce-eager", {"grouped": "16x16x16bf16_1k"}),
+        scenario(
+            "2",
+            published.QWEN3_NEXT,
+            "mi210",
+            "cdna2",
+            "-tp 4 --enforce-eager",
+            {"grouped": "16x16x16bf16_1k"},
+            slow=True,
+        ),
         scenario(
             "3", published.QWEN3_8B, "v620", "rdna2", QWEN, {"matvec": "v_dot2_f32_f16", "decode": "v_dot2c"}, slow=True
         ),
@@ -79,6 +87,7 @@ def test_drafts(tmp_path, config, method, kernels, card, cache):
     assert kernels <= {each["name"] for each in findings["kernels"]}
 
 
+@pytest.mark.matrix
 @pytest.mark.usefixtures("one_core")
 def test_cdna4_uses_its_wide_and_scaled_instructions(tmp_path):
     mxfp4 = {"dtype": "fp4", "group_size": 32, "scale_format": "e8m0"}
@@ -135,6 +144,7 @@ def test_a_checkpoint_on_mi308x_leaves_nothing_to_compile(tmp_path, model):
     assert served["hits"] > 20
 
 
+@pytest.mark.matrix
 def test_the_launches_of_a_decode_step_are_counted(tmp_path):
     def launches(layers):
         folder = model_folder(tmp_path, published.QWEN3_8B | {"num_hidden_layers": layers})
@@ -210,6 +220,7 @@ def test_kernels_that_would_fail_on_the_card_are_named_as_fallbacks(tmp_path):
     assert "matvec" in {each["name"] for each in findings["kernels"]}
 
 
+@pytest.mark.matrix
 @pytest.mark.usefixtures("one_core")
 def test_a_mistake_inside_a_helper_is_given_as_the_reason(tmp_path):
     source = """

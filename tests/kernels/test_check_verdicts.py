@@ -94,7 +94,7 @@ def test_it_says_what_a_lone_config_leaves_unchecked(check, tmp_path):
     ("replicas", "advice"),
     [
         (8, "--tensor-parallel-size 4 --data-parallel-size 2"),
-        (2, "--tensor-parallel-size 4 --data-parallel-size 1 (4 GPUs)"),
+        pytest.param(2, "--tensor-parallel-size 4 --data-parallel-size 1 (4 GPUs)", marks=pytest.mark.matrix),
     ],
 )
 def test_advice_gives_up_replicas_before_it_adds_gpus(check, tmp_path, replicas, advice):

@@ -10,12 +10,11 @@ import torch
 
 from engine import testing
 from support import published
-from support.checking import assert_sound, check, model_folder, run
+from support.checking import CARDS, assert_compiles, run
 from support.families import assert_matches_transformers
 from support.plugins import ON_GPU, target_for
 from support.tiny import Tiny
 
-CARDS = {"cdna2": "MI210", "cdna3": "MI300X", "cdna4": "MI355X", "rdna2": "V620", "rdna3": "W7900", "rdna4": "R9700"}
 AMD = list(CARDS)
 # The published figures, a tiny checkpoint of that kind, and GPUs that hold it on each family.
 MODELS = {
@@ -34,10 +33,8 @@ def test_compiles(model, name, tmp_path, record_property):
     config, _, gpus = MODELS[model]
     count, began = gpus[AMD.index(name)], time.monotonic()
     record_property("evidence", (model, name, "compiled", f"{count} × {CARDS[name]}"))
-    flags = ("-tp", min(count, 8), "-pp", max(count // 8, 1), "--max-model-len", 32768)
-    findings = check(model_folder(tmp_path, config), CARDS[name], *flags, env={"TRITON_CACHE_DIR": str(tmp_path)})
+    assert_compiles(config, name, count, tmp_path, env={"TRITON_CACHE_DIR": str(tmp_path)})
     record_property("seconds", round(time.monotonic() - began))
-    assert_sound(findings, name)
 
 
 @pytest.mark.matrix

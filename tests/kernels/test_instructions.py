@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 SCRIPT = ROOT / "scripts" / "instruction_budget.py"
 MANUAL = (ROOT / "docs" / "kernels.md").read_text()
 CDNA = ["cdna2", "cdna3", "cdna4"]
-IN_CI = in_ci(AMD, *CDNA, "rdna2")
+IN_CI = in_ci(AMD, "cdna3", "rdna2")
 MATRIX = {
     "cdna2": {"16-bit": "v_mfma_f32_16x16x16bf16_1k"},
     "cdna3": {"16-bit": "v_mfma_f32_16x16x16_bf16", "FP8": "v_mfma_f32_16x16x32_fp8_fp8"},

@@ -26,10 +26,17 @@ def assert_all_pass(outcomes):
 
 
 @pytest.mark.skipif(ON_GPU, reason="the GPU runs them")
-@pytest.mark.parametrize("name", in_ci(AMD, "cdna3"))
+def test_the_first_case_of_each_operation_interpreted():
+    """The operations' own tests have the other shapes and families."""
+    cases = {type(case.spec): case for case in reversed(testing.cases(torch.float16))}
+    assert_all_pass(testing.examine("cdna3", ["interpreted"], list(cases.values())))
+
+
+@pytest.mark.matrix
+@pytest.mark.skipif(ON_GPU, reason="the GPU runs them")
+@pytest.mark.parametrize("name", AMD)
 @pytest.mark.timeout(1800)  # every arch of the family
 def test_interpreted(name, record_property):
-    """CI has the other families' bit operations, `dot_scaled` and `v_dot2` from test_quantized.py."""
     record_property("evidence", ("The kit", name, "interpreted", ""))
     assert_all_pass(testing.examine(name, ["interpreted"]))
 
@@ -53,7 +60,7 @@ def test_run(name, record_property):
 
 
 @pytest.mark.parametrize("size", in_ci([64, 256, 576], 576))
-@pytest.mark.parametrize("name", in_ci(AMD, "cdna3", "rdna2"))
+@pytest.mark.parametrize("name", in_ci(AMD, "rdna2"))
 def test_any_head_size_fits_lds(name, size):
     cache = CacheSpec(vectors=16, size=size, page_size=24, dtype=torch.float16)
     sizes = {"heads": 32, "kv_heads": 8, "head_size": size, "rotary_size": size}
@@ -128,6 +135,7 @@ def test_a_family_that_reads_fp8_in_the_wrong_flavour_fails(tmp_path, monkeypatc
     assert [each.result for each in outcomes] == ["failed", "passed"]
 
 
+@pytest.mark.matrix
 @pytest.mark.install
 def test_the_example_installs_is_picked_and_passes(tmp_path, monkeypatch):
     site = tmp_path / "site"

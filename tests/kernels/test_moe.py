@@ -8,7 +8,7 @@ from engine.model.ops.common import random_matrix
 from engine.model.ops.moe import MoeOp
 from engine.plugin import MoeSpec, MoeWeights, Norm, Random, Routing
 from support.matrix import in_ci
-from support.plugins import DEVICE, FORMATS, HALVES, KERNEL_FAMILIES, family, target_for
+from support.plugins import DEVICE, FORMATS, HALVES, KERNEL_FAMILIES, SLOW_ON_CPU, family, target_for
 
 GROUPED = Routing(top_k=3, scoring="sigmoid", bias=True, groups=3, top_groups=2, scale=2.5)
 
@@ -57,7 +57,7 @@ def test_routings(experts, routing, shared):
 
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("form", FORMATS)
-@pytest.mark.parametrize("name", ["cdna3", "hopper"])
+@pytest.mark.parametrize("name", ["cdna3", pytest.param("hopper", marks=SLOW_ON_CPU)])
 def test_quantized_experts(name, form, dtype):
     formats = {"gate_up_format": FORMATS[form], "down_format": FORMATS[form]}
     kernel = make(name, dtype, hidden=128, inner=128, experts=3, routing=Routing(top_k=2), **formats)
@@ -65,7 +65,7 @@ def test_quantized_experts(name, form, dtype):
         compare(kernel, tokens)
 
 
-@pytest.mark.parametrize("form", [None, "block fp8", "int4"])
+@pytest.mark.parametrize("form", in_ci([None, "block fp8", "int4"], "int4"))
 @pytest.mark.parametrize("name", in_ci(["cdna3", "hopper"], "cdna3"))
 def test_queues_that_end_on_either_side_of_half_a_tile(name, form):
     formats = dict.fromkeys(("gate_up_format", "down_format"), FORMATS[form]) if form else {}

@@ -135,7 +135,7 @@ def test_every_format_on_every_family(name, form, dtype):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", in_ci(FORMATS, "block fp8", "int4 with zero points", "mxfp4", "nvfp4"))
 def test_with_norm_gate_and_bias(form, dtype):
     kernel = make(family("hopper"), FORMATS[form], 256, 72, dtype, norm=Norm(1e-5), gated=True, bias=True)
     for tokens in kernel.variants:

@@ -12,6 +12,7 @@ FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size
 BF16 = "v_wmma_f32_16x16x16_bf16"
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize(
     ("card", "plugin", "gemm"),
     [

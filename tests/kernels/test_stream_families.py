@@ -1,16 +1,14 @@
-"""Qwen3.8-Flash-Next and GLM-5.3-Flash on the families' kernels, and their published sizes compiled."""
+"""Qwen3.8-Flash-Next and GLM-5.3-Flash on the families' kernels."""
 
 import pytest
 import torch
 
 from engine_ops.ngram.table import HostTable
 from support import frontier, inprocess, stream_models
-from support.checking import assert_sound, check, model_folder
 from support.checkpoints import random_prompts
 from support.drafting import Bench, graphed, replies
 from support.families import assert_matches_transformers
 from support.plugins import ON_GPU
-from support.stream_models import GLM_5_3_FLASH, QWEN_3_8_FLASH_NEXT
 
 BOTH = ("qwen4_exp", "glm5_next")
 SMALL = {"max_num_seqs": 2, "num_gpu_blocks_override": 40, "max_num_batched_tokens": 19, "dtype": "float32"}
@@ -49,18 +47,3 @@ def test_the_table_is_pinned_and_takes_no_gpu_memory():
     table = HostTable(range(2**16), 160, torch.bfloat16, torch.device("cuda"), 2**22)
     assert all(chunk.is_pinned() for chunk in table.chunks)
     assert torch.cuda.memory_allocated() - before < 2**12
-
-
-@pytest.mark.matrix
-@pytest.mark.parametrize(
-    ("config", "name", "card", "ranks"),
-    [
-        (QWEN_3_8_FLASH_NEXT, "cdna3", "mi300x", 2),
-        (QWEN_3_8_FLASH_NEXT, "rdna3", "w7900", 8),
-        (GLM_5_3_FLASH, "cdna3", "mi300x", 4),
-    ],
-)
-def test_published_sizes_compile(config, name, card, ranks, tmp_path):
-    findings = check(model_folder(tmp_path, config), card, "-tp", ranks)
-    assert_sound(findings, name)
-    assert round(findings["host_bytes_per_replica"] / 1e9) == (102 if config is QWEN_3_8_FLASH_NEXT else 0)

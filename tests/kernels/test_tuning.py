@@ -19,6 +19,7 @@ from engine.plugin import LinearSpec, Random
 from engine.utils.errors import EngineError
 from support.checking import check, model_folder, run
 from support.clocks import MadeUpPool
+from support.matrix import in_ci
 from support.plugins import DEVICE, FAMILIES, family, target_for
 from support.published import QWEN3_8B
 from support.servers import serve
@@ -52,6 +53,7 @@ def ranked(card):
     return rank(SPEC, card, [Registry.load().plugins["cdna3"]])
 
 
+@pytest.mark.matrix
 @pytest.mark.usefixtures("one_core")
 def test_a_table_reaches_the_compiled_kernel_of_its_own_card_alone(stored, tmp_path):
     stored.write_text(FORMAT_1)
@@ -118,7 +120,7 @@ def test_an_unusable_choice_is_refused_with_its_reason(stored, old, new):
     assert "Run `engine tune` again" in operation.refusals[0].reason
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", in_ci(FAMILIES, "cdna3", "rdna2"))
 def test_every_offered_choice_makes_another_kernel(name):
     plugins = [Registry.load().plugins[name]]
     for case in testing.cases(torch.float16):

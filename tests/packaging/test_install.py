@@ -60,7 +60,7 @@ def from_wheels(checkout, family):
 PACKAGED = [(from_git, "rdna2"), (from_wheels, "cdna2")]
 
 
-@pytest.mark.parametrize(("form", "family"), in_ci([(from_folder, "cdna3"), *PACKAGED], *PACKAGED))
+@pytest.mark.parametrize(("form", "family"), in_ci([(from_folder, "cdna3"), *PACKAGED], PACKAGED[1]))
 def test_only_the_family_asked_for_works_outside_the_checkout(checkout, tmp_path, tiny, form, family):
     environment, borrowed = tmp_path / "venv", tmp_path / "borrowed"
     venv.create(environment)

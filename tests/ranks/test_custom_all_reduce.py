@@ -87,7 +87,7 @@ def _reduce_with_delays(parallel, spec):
 CASES = [(2, torch.bfloat16), (3, torch.float16), (4, torch.bfloat16), (8, torch.float16)]
 
 
-@pytest.mark.parametrize(("ranks", "dtype"), in_ci(CASES, *CASES[:2]), ids=str)
+@pytest.mark.parametrize(("ranks", "dtype"), in_ci(CASES, CASES[1]), ids=str)
 def test_the_sum_is_rounded_once_and_is_the_same_on_every_rank(ranks, dtype, tmp_path):
     spec = spec_for(ranks, dtype)
     for results in on_ranks(ranks, tmp_path, _reduce_with_delays, spec):
@@ -180,7 +180,8 @@ def test_it_serves_a_model_and_a_killed_rank_ends_the_other(tiny, tmp_path):
     oracle.assert_within_rounding(tiny, torch.float16, runs)
 
 
-@pytest.mark.parametrize("disabled", in_ci([False, True], True))
+@pytest.mark.matrix
+@pytest.mark.parametrize("disabled", [False, True])
 def test_the_flag_turns_it_off_and_ranks_without_gpus_of_their_own_go_without(tiny, disabled):
     with serve(tiny, *TWO_RANKS, "--plugin", "hopper", *["--disable-custom-all-reduce"] * disabled) as server:
         assert ("custom all-reduce" in server.log) != disabled

@@ -86,6 +86,7 @@ def test_a_host_that_never_comes(tiny, port):
     assert "No host with --node-rank 1 came" in run_engine("serve", tiny, *FLAGS, *flags).stderr
 
 
+@pytest.mark.matrix
 def test_two_hosts_with_one_number(tiny, port):
     command = ["serve", tiny, *FLAGS, "-dp", 3, "--port", 0, "--nnodes", 3, "--master-port", port]
     other = [*ENGINE, *command, "--node-rank", 1]

@@ -35,8 +35,7 @@ LAYOUTS += [(name, {TP: 2}) for name in RECENT]
 LAYOUTS += [("minimax_m2", {TP: 8}), ("minimax_m2_fp8", {TP: 2, PP: 2} | EP), ("ministral3", {PP: 2})]
 LAYOUTS += [("gpt_oss_mxfp4", {TP: 2} | EP), ("gemma4_moe", {TP: 2} | EP), ("gemma4", {TP: 2, PP: 2})]
 EACH_WAY = [("qwen3_next_fp8", {TP: 3}), ("deepseek_v3_fp8", {TP: 3}), ("mistral4_fp8", {TP: 2} | EP)]
-EACH_WAY += [("qwen3_next", {PP: 3}), ("kimi_k25_int4", {TP: 2, PP: 2})]
-EACH_WAY += [("minimax_m2", {TP: 3}), ("gpt_oss_mxfp4", {TP: 3})]
+EACH_WAY += [("qwen3_next", {PP: 3})]
 
 
 @pytest.mark.parametrize(("name", "layout"), in_ci(LAYOUTS, *EACH_WAY), ids=str)

@@ -5,6 +5,7 @@ import time
 import psutil
 import pytest
 
+from support.matrix import in_ci
 from support.plugins import install
 from support.servers import ENGINE, run_engine, serve
 
@@ -76,6 +77,7 @@ def test_a_paused_rank_fails_requests_and_health(tiny):
         assert_gone_in_5_seconds(workers)
 
 
+@pytest.mark.matrix
 def test_a_rank_that_misses_the_first_all_reduce_is_named(tiny, tmp_path):
     source = """
         import time
@@ -107,13 +109,14 @@ def test_the_first_real_error_is_shown_once_with_its_rank(tiny, tmp_path):
     assert (done.stderr.count("Traceback"), done.stderr.count("KeyError: 'oops'")) == (1, 1)
 
 
+@pytest.mark.matrix
 def test_a_slow_start_is_no_failure(tiny, tmp_path):
     env = install(tmp_path, "slow", "import time\napi_version = 1\ntime.sleep(12)")
     with serve(tiny, *FLAGS, "--distributed-timeout-seconds", 8, env=env) as server:
         assert len(server.greedy([[1]], 2)[0][1]) == 2
 
 
-@pytest.mark.parametrize("when", ["Plan for", "Ready in"])
+@pytest.mark.parametrize("when", in_ci(["Plan for", "Ready in"], "Ready in"))
 def test_no_rank_outlives_a_killed_parent(tiny, when):
     with subprocess.Popen([*ENGINE, "serve", tiny, *FLAGS, "--port", "0"], stderr=subprocess.PIPE, text=True) as parent:
         next(line for line in parent.stderr if when in line)

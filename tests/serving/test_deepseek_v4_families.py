@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import checking, deepseek_v4, frontier
+from support import deepseek_v4, frontier
 from support.checkpoints import random_prompts
 from support.drafting import Bench, graphed, replies
 from support.families import assert_matches_transformers
@@ -34,17 +34,3 @@ def test_every_kind_of_step_is_replayed_and_exact(tmp_path, monkeypatch):
     assert phases["prefill"]
     assert phases["verify"]
     assert not phases["eager"]
-
-
-@pytest.mark.matrix
-@pytest.mark.parametrize(
-    ("model", "plugin", "card", "stages"),
-    [
-        *(("FLASH", *each, 1) for each in [("rdna2", "w6800"), ("rdna3", "w7900"), ("rdna4", "r9700")]),
-        *(("FLASH", *each, 1) for each in [("cdna2", "mi250x"), ("cdna3", "mi300x"), ("cdna4", "mi355x")]),
-        *(("PRO", *each) for each in [("cdna2", "mi250x", 3), ("cdna3", "mi300x", 1), ("cdna4", "mi355x", 1)]),
-    ],
-)
-def test_the_published_models_compile(model, plugin, card, stages, tmp_path):
-    folder = checking.model_folder(tmp_path, getattr(deepseek_v4, model))
-    checking.assert_sound(checking.check(folder, card, "-tp", "8", "-pp", str(stages)), plugin)

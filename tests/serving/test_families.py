@@ -25,6 +25,7 @@ def test_matches_transformers(tiny, name):
     oracle.assert_within_rounding(tiny, dtype, runs)
 
 
+@(pytest.mark.gpu if ON_GPU else pytest.mark.matrix)
 def test_a_wrong_attention_kernel_is_demoted_and_the_mixed_plan_serves(tiny, tmp_path):
     source = """
         import msgspec

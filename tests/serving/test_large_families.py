@@ -7,14 +7,15 @@ from safetensors.torch import load_file, save_file
 from support import inprocess, oracle
 from support.checkpoints import random_prompts
 from support.families import assert_matches_transformers
-from support.plugins import ON_GPU
+from support.plugins import ON_GPU, SLOW_ON_CPU
 from support.tiny import MODELS, Tiny
 
 # One model for each kind of attention and of quantization. The kernel tests cross formats with families.
 # test_evidence.py has every family with each of the published models.
-CASES = [("cdna2", "qwen3_next"), ("cdna3", "deepseek_v3_fp8"), ("rdna2", "deepseek_v3_fp8")]
-CASES += [("cdna2", "kimi_k25_int4"), ("cdna3", "mistral4_fp8"), ("cdna4", "qwen3_next_fp8"), ("rdna2", "qwen3_moe")]
-CASES += [("rdna2", "minimax_m2"), ("cdna3", "gpt_oss_mxfp4"), ("rdna2", "gemma4_moe")]
+CASES = [("cdna2", "qwen3_next"), ("cdna3", "deepseek_v3_fp8"), ("cdna2", "kimi_k25_int4")]
+CASES += [("cdna3", "gpt_oss_mxfp4"), ("rdna2", "gemma4_moe")]
+MORE = [("rdna2", "deepseek_v3_fp8"), ("cdna3", "mistral4_fp8"), ("cdna4", "qwen3_next_fp8"), ("rdna2", "qwen3_moe")]
+CASES += [pytest.param(*case, marks=SLOW_ON_CPU) for case in (*MORE, ("rdna2", "minimax_m2"))]
 RECENT = ("qwen3_5_moe_fp8", "glm4_moe", "glm4_moe_lite", "minimax_m2_fp8", "ministral3_fp8")
 RECENT += ("gpt_oss", "gemma3", "gemma4")
 CASES += [pytest.param(name, model, marks=pytest.mark.matrix) for name in ("cdna3", "rdna2") for model in RECENT]

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
+from support.matrix import in_ci
 from support.servers import run_engine, serve
 
 FLAGS = ("--device", "cpu", "--skip-tokenizer-init")
@@ -27,7 +28,7 @@ def test_a_dead_worker_fails_open_requests_and_the_server(tiny):
         assert "worker process was killed" in server.log
 
 
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("how", in_ci([signal.SIGTERM, signal.SIGINT, signal.SIGKILL], signal.SIGINT))
 def test_no_orphan(tiny, how):
     with serve(tiny, *FLAGS) as server, ExitStack() as streams:
         assert "tokenizer" in server.http.post("/v1/completions", json={"prompt": "text"}).json()["error"]["message"]

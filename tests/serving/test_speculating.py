@@ -58,6 +58,7 @@ def test_grammars_biases_and_stop_strings(tiny):
     assert (cut.text, cut.token_ids) == (whole.text[:20], whole.token_ids[:37])
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize(
     ("method", "layout"), [("mtp", {"tensor_parallel_size": 2}), ("ngram", {"pipeline_parallel_size": 2})], ids=str
 )

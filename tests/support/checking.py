@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 COMPILING = {"TRITON_INTERPRET": "0"}
+CARDS = {"cdna2": "MI210", "cdna3": "MI300X", "cdna4": "MI355X", "rdna2": "V620", "rdna3": "W7900", "rdna4": "R9700"}
 
 
 def run(*command, env=None):
@@ -34,6 +35,15 @@ def assert_sound(findings, plugin):
     assert findings["kernels"]
     assert [(each["name"], each["operation"]) for each in findings["kernels"] if each["scratch_bytes"]] == []
     assert max(each["lds_bytes"] for each in findings["kernels"]) <= (160 if plugin == "cdna4" else 64) * 1024
+
+
+def assert_compiles(config, family, gpus, parent, env=None):
+    """On that many of the family's cards, in stages of eight, with room for 32,768 tokens."""
+    flags = ("-tp", min(gpus, 8), "-pp", max(gpus // 8, 1), "--max-model-len", 32768)
+    findings = check(model_folder(parent, config), CARDS[family], *flags, env=env)
+    assert findings["ok"], findings["problem"]
+    assert_sound(findings, family)
+    return findings
 
 
 def instructions(findings, kernel):

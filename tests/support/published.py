@@ -115,6 +115,26 @@ QWEN3_5_35B = {
     "text_config": _QWEN3_5_TEXT
     | {"intermediate_size": None, "num_hidden_layers": 40, "num_experts": 256, "num_experts_per_tok": 8},
 }
+QWEN3_5_397B = QWEN3_5_35B | {
+    "text_config": _QWEN3_5_TEXT
+    | {"hidden_size": 4096, "intermediate_size": None, "num_hidden_layers": 60, "linear_num_value_heads": 64}
+    | {"num_attention_heads": 32, "moe_intermediate_size": 1024, "shared_expert_intermediate_size": 1024},
+}
+_MODELOPT = {"quant_method": "modelopt", "kv_cache_scheme": {"dynamic": False, "num_bits": 8, "type": "float"}}
+_W4A16 = {"quant_algo": "W4A16_NVFP4", "group_size": 16}
+_QWEN3_6_MODULES = {
+    **{f"linear_attn.{name}": {"quant_algo": "FP8"} for name in ("in_proj_qkv", "in_proj_z", "out_proj")},
+    **{f"self_attn.{name}_proj": {"quant_algo": "FP8"} for name in "qkvo"},
+    **{f"mlp.{name}_proj": _W4A16 for name in ("gate", "up", "down")},
+}
+_QWEN3_6_LAYERS = {"lm_head": _W4A16} | {
+    f"model.language_model.layers.{index}.{name}": form
+    for index in range(64)
+    for name, form in _QWEN3_6_MODULES.items()
+}
+QWEN3_6_27B_NVFP4 = QWEN3_5_27B | {
+    "quantization_config": _MODELOPT | {"quant_algo": "MIXED_PRECISION", "quantized_layers": _QWEN3_6_LAYERS}
+}
 GLM_4_5_AIR = {
     "architectures": ["Glm4MoeForCausalLM"],
     "vocab_size": 151552,
@@ -193,6 +213,7 @@ GPT_OSS_20B = {
     "max_position_embeddings": 131072,
     "quantization_config": {"quant_method": "mxfp4"},
 }
+GPT_OSS_120B = GPT_OSS_20B | {"num_hidden_layers": 36, "num_local_experts": 128}
 _GEMMA = {"hidden_size": 5376, "intermediate_size": 21504, "num_attention_heads": 32, "num_key_value_heads": 16}
 _GEMMA |= {"sliding_window": 1024, "dtype": "bfloat16"}
 GEMMA_3_27B = _GEMMA | {"architectures": ["Gemma3ForConditionalGeneration"], "num_hidden_layers": 62, "head_dim": 128}
@@ -203,6 +224,9 @@ GEMMA_4_31B = _GEMMA | {
     "attention_k_eq_v": True,
     "hidden_size_per_layer_input": 0,
     "final_logit_softcapping": 30.0,
+}
+GEMMA_4_31B_NVFP4 = GEMMA_4_31B | {
+    "quantization_config": _MODELOPT | {"quant_algo": "NVFP4", "ignore": ["lm_head", "*self_attn*"]}
 }
 GEMMA_4_26B = GEMMA_4_31B | {
     **{"num_hidden_layers": 30, "hidden_size": 2816, "intermediate_size": 2112},

@@ -31,6 +31,8 @@ GLM_5_2 = _DSA | {
     **{"n_routed_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 2048},
     **{"index_n_heads": 32, "index_topk_freq": 4, "index_skip_topk_offset": 3},
 }
+_NEW_IN_5_2 = ("quantization_config", "index_topk_freq", "index_skip_topk_offset")
+GLM_5 = {key: value for key, value in GLM_5_2.items() if key not in _NEW_IN_5_2} | {"max_position_embeddings": 202752}
 _AFTER_THREE = [0] * 3 + [1] * 57
 MINIMAX_M3 = {
     **{"architectures": ["MiniMaxM3SparseForConditionalGeneration"], "dtype": "bfloat16", "vocab_size": 200064},
