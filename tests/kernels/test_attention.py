@@ -108,6 +108,12 @@ def test_head_sizes(size, rotary):
     compare(make("cdna4", heads=2, kv_heads=1, size=size, rotary=rotary), [(50, 1), (30, 9)], DEVICE)
 
 
+@pytest.mark.parametrize("fp8", [None, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize(("name", "size"), [("rdna2", 512), ("rdna3", 256), ("rdna3", 512), ("rdna4", 320)])
+def test_the_radeons_score_wide_heads_in_parts(name, size, fp8):
+    compare(make(name, heads=2, kv_heads=1, size=size, rotary=64, fp8=fp8), [(50, 1), (30, 9)], DEVICE)
+
+
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("name", KERNEL_FAMILIES)
 def test_an_fp8_cache_in_the_chips_flavour_and_an_output_gate(name, dtype):

@@ -59,7 +59,7 @@ def test_run(name, record_property):
     assert_all_pass(testing.examine(name, ["run"]))
 
 
-@pytest.mark.parametrize("size", in_ci([64, 256, 576], 576))
+@pytest.mark.parametrize("size", in_ci([64, 256, 512, 576], 512))
 @pytest.mark.parametrize("name", in_ci(AMD, "rdna2"))
 def test_any_head_size_fits_lds(name, size):
     cache = CacheSpec(vectors=16, size=size, page_size=24, dtype=torch.float16)

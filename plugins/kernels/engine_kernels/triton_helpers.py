@@ -1,6 +1,6 @@
 """The Triton functions that a family's own code may call. Unlike the top of the package, this module imports Triton."""
 
-from engine_kernels.attention.triton_scores import dot_in_steps, score_keys
+from engine_kernels.attention.triton_scores import score_in_steps, score_keys, score_keys_in_slices
 from engine_kernels.gemm.triton_dot import dequantize_dot
 from engine_kernels.gemm.triton_gemv import load_columns, load_run_scales, split_runs
 from engine_kernels.gemm.triton_int4 import group_sums_dot, halves, scale_group_sums
@@ -17,7 +17,7 @@ from engine_kernels.gemm.triton_weights import (
     unpack_zero_points,
 )
 from engine_kernels.triton_casts import (
-    join_pairs,
+    from_cache,
     load_inside,
     split_bytes,
     split_pairs,
@@ -30,11 +30,10 @@ __all__ = [
     "FP16_MAGIC_PAIR",
     "MXFP4_FACTOR",
     "dequantize_dot",
-    "dot_in_steps",
+    "from_cache",
     "group_sums_dot",
     "halves",
     "interleave4",
-    "join_pairs",
     "load_columns",
     "load_inside",
     "load_run_scales",
@@ -42,7 +41,9 @@ __all__ = [
     "opaque_one",
     "reorder_columns",
     "scale_group_sums",
+    "score_in_steps",
     "score_keys",
+    "score_keys_in_slices",
     "split_bytes",
     "split_pairs",
     "split_runs",

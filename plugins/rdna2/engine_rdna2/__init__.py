@@ -61,6 +61,7 @@ plugin = TritonPlugin(
             int4_dot="engine_rdna2.triton_int4:int4_dot",
             mxfp4_dot="engine_rdna2.triton_mxfp4:mxfp4_dot",
             fp16_gemv="engine_rdna2.triton_gemv:dot2_gemv",
+            score_keys="engine_rdna2.triton_scores:score_wide_keys",
             widen_fp8_pairs="engine_kernels.triton_packed:widen_fp8_pairs",
             assembly=("mxfp4_dot", "fp16_gemv", "widen_fp8_pairs"),
         ),

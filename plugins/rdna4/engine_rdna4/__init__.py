@@ -45,7 +45,7 @@ plugin = TritonPlugin(
             MatmulTile(tokens=128, rows=128, depth=32, warps=8),
         ),
         library_from=65,
-        decode=DecodeTile(keys=16, warps=4, programs_per_unit=4),
+        decode=DecodeTile(keys=16, warps=4, programs_per_unit=4, wide_warps=8),
         prefill=PrefillTile(queries=64, keys=32, warps=8),
         latent_decode=(LatentTile(queries=16, keys=16, warps=8, programs_per_unit=2, sliced=True),),
         latent_prefill=PrefillTile(queries=32, keys=16, warps=8),
@@ -59,6 +59,7 @@ plugin = TritonPlugin(
         # The chip has FP8 casts, but Triton does not use them, and its own cost 27 instructions a value.
         functions=Functions(
             widen_fp8="engine_kernels.triton_helpers:widen_fp8_once",
+            score_keys="engine_kernels.triton_helpers:score_keys_in_slices",
             widen_fp8_pairs="engine_kernels.triton_packed:widen_fp8_pairs",
             assembly=("widen_fp8_pairs",),
         ),

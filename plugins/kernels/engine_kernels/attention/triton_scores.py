@@ -4,7 +4,10 @@ import triton
 import triton.language as tl
 
 from engine_kernels.attention.triton_softmax import dot
-from engine_kernels.triton_casts import from_cache, split_pairs
+from engine_kernels.triton_casts import from_cache, join_pairs, split_pairs
+
+_WIDEST_WHOLE_HEAD = tl.constexpr(256)
+_SLICES = tl.constexpr(8)
 
 
 @triton.jit
@@ -34,3 +37,26 @@ def dot_in_steps(
         return dot_in_steps(odd_queries, odd_keys, scores, dtype, BLOCK_K)
     else:
         return tl.dot(split_pairs(queries, dtype), split_pairs(keys, dtype).T, scores)
+
+
+@triton.jit
+def score_keys_in_slices(
+    queries: tl.tensor, stored: tl.tensor, first: tl.tensor, SHAPE: tl.constexpr, TRANSPOSED: tl.constexpr
+) -> tl.tensor:
+    """`score_keys` for WMMA. Queries of 512 would fill a wave's registers, so each wave scores a slice of them."""
+    if stored.shape[1] > _WIDEST_WHOLE_HEAD:
+        WIDTH: tl.constexpr = stored.shape[1] // _SLICES
+        keys = tl.reshape(from_cache(stored, queries.dtype, SHAPE), (stored.shape[0], _SLICES, WIDTH))
+        slices = tl.permute(tl.reshape(queries, (queries.shape[0], _SLICES, WIDTH)), (1, 0, 2))
+        return tl.sum(tl.dot(slices, tl.permute(keys, (1, 2, 0)), input_precision="ieee"), 0)
+    else:
+        return score_keys(queries, stored, first, SHAPE, TRANSPOSED)
+
+
+@triton.jit
+def score_in_steps(queries: tl.tensor, keys: tl.tensor, first: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
+    """queries · keysᵀ in 16 bits. The queries pass through LDS again for each tile, BLOCK_K columns at a time."""
+    key_pairs = join_pairs(keys)
+    query_pairs = join_pairs(queries) ^ first >> 31  # a zero that seems to change keeps their loads in the loop
+    scores = tl.zeros((queries.shape[0], keys.shape[0]), tl.float32)
+    return dot_in_steps(query_pairs, key_pairs, scores, queries.dtype, BLOCK_K)
