@@ -63,7 +63,7 @@ def test_gemms_use_wide_loads_and_the_chips_own_instructions(name):
             assert "v_dot2_f32_f16" in loop["instructions"], title
 
 
-@pytest.mark.parametrize("name", CDNA)
+@pytest.mark.parametrize("name", in_ci(CDNA, "cdna3"))
 def test_int4_stays_packed_in_lds_and_takes_at_most_4_4_instructions_a_byte(name):
     for title, loop in loops(name, "int4"):
         assert loop["per_byte"] <= 4.4, title
@@ -78,7 +78,12 @@ def test_fp8_weights_stay_packed_in_lds_on_cdna2_and_bypass_it_on_cdna3():
 
 
 @pytest.mark.parametrize(
-    ("name", "pattern"), [*((name, "Latent") for name in (*CDNA, "rdna2")), ("cdna4", "Attention")]
+    ("name", "pattern"),
+    in_ci(
+        [*((name, "Latent") for name in (*CDNA, "rdna2")), ("cdna4", "Attention")],
+        ("cdna3", "Latent"),
+        ("rdna2", "Latent"),
+    ),
 )
 def test_a_pipelined_loop_waits_for_memory_once_a_pass(name, pattern):
     for title, loop in loops(name, pattern):
