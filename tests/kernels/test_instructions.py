@@ -70,11 +70,11 @@ def test_int4_stays_packed_in_lds_and_takes_at_most_4_4_instructions_a_byte(name
         assert loop["lds_bytes"] <= 64 * 256 // 2, title
 
 
-def test_fp8_weights_stay_packed_in_lds_on_cdna2_and_bypass_it_on_cdna3():
+@pytest.mark.parametrize("name", in_ci(["cdna2", "cdna3"], "cdna3"))
+def test_fp8_weights_stay_packed_in_lds_on_cdna2_and_bypass_it_on_cdna3(name):
     tile_bytes = 64 * 128
-    for name, most in (("cdna2", tile_bytes), ("cdna3", tile_bytes // 2)):
-        for title, loop in loops(name, r"FP8 weights, \d+ tokens"):
-            assert loop["lds_bytes"] <= most, (name, title)
+    for title, loop in loops(name, r"FP8 weights, \d+ tokens"):
+        assert loop["lds_bytes"] <= (tile_bytes if name == "cdna2" else tile_bytes // 2), title
 
 
 @pytest.mark.parametrize(

@@ -65,8 +65,10 @@ def test_any_head_size_fits_lds(name, size):
     cache = CacheSpec(vectors=16, size=size, page_size=24, dtype=torch.float16)
     sizes = {"heads": 32, "kv_heads": 8, "head_size": size, "rotary_size": size}
     case = testing.Case(str(size), PagedAttentionSpec(**sizes, scale=1, dtype=torch.float16, cache=cache))
-    (outcome,) = testing.examine(name, ["compiled"], [case])
-    assert outcome.result == "passed" or (size == 576 and "scratch" in outcome.detail)  # slow, but it runs
+    outcomes = testing.examine(name, ["compiled"], [case])
+    assert outcomes
+    for outcome in outcomes:
+        assert outcome.result == "passed" or (size == 576 and "scratch" in outcome.detail)  # slow, but it runs
 
 
 def test_a_wrong_plugin_fails(tmp_path):

@@ -41,7 +41,8 @@ def cases_of(tiny, model, chats):
 
 def run(bench, cases, tokens):
     images = [placed(bench, prompt, pictures) for prompt, _, pictures in cases]
-    return bench.run([prompt for prompt, _, _ in cases], tokens, images=images)
+    # A random model can write the image token, for which transformers would then want another feature.
+    return bench.run([prompt for prompt, _, _ in cases], tokens, stop_tokens=frozenset([IMAGE]), images=images)
 
 
 def assert_exact(cases, runs):
