@@ -19,7 +19,7 @@ from engine.planner.ranking import rank
 from engine.planner.selftest import pool, trials
 from engine.planner.selftest.verdicts import Verdict
 from engine.platform.registry import Registry
-from engine.plugin import LinearSpec
+from engine.plugin import LatentAttentionSpec, LinearSpec
 from engine.spec.examples import Random
 from engine_kernels.tuning import Tiled
 from support import inprocess
@@ -143,7 +143,8 @@ def test_every_tiled_kernel_falls_to_a_portable_one_that_keeps_graphs(name):
         assert operation.label.startswith(f"{name}/portable "), case.name
         assert operation.kernel.capturable
         first = operation.candidates[0].kernel
-        assert operation.kernel.captures_prefill == first.captures_prefill, case.name
+        sharded_mla = isinstance(case.spec, LatentAttentionSpec) and case.spec.dcp_size > 1
+        assert operation.kernel.captures_prefill == first.captures_prefill == (not sharded_mla), case.name
         if isinstance(first, Tiled):  # the models' elementwise kernels have no tiles to differ in
             assert operation.kernel.describe() != first.describe(), case.name
         operation.demote(operation.chosen.label, None, "wrong")

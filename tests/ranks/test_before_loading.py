@@ -92,7 +92,7 @@ def test_one_ranks_failed_kernel_and_wrong_replay_hold_for_all(start):
 def test_a_wrong_all_to_all_costs_only_the_divided_sampling(start):
     fault = """
             Replays._record = lambda _, work: work
-            Collectives.all_to_all = lambda _, parts: parts
+            Collectives.all_to_all = lambda _, out, parts: out.copy_(parts)
     """
     log = start(fault, prompts=[9] * 17, tensor_parallel_size=2)
     assert "An all-to-all gave wrong values" in log

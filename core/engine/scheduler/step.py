@@ -171,7 +171,7 @@ class Masks(msgspec.Struct, frozen=True, tag=True):
     """For each index, a bit for every token, the lowest first, padded to whole bytes."""
 
     def within(self, rows: slice) -> "Masks":
-        """Those for a range of rows of logits."""
+        """The bitmasks for a range of rows of logits."""
         kept = [place for place, index in enumerate(self.logits_indices) if rows.start <= index < rows.stop]
         if len(kept) == len(self.logits_indices):
             return self

@@ -207,8 +207,11 @@ def follow(leader: Channel, channel: WorkerChannel, rank: Rank) -> NoReturn:
                 runner.serve_other_replicas(step.padded_tokens)
                 continue
             forward = runner.forward(step)
-            decides = parallel.last_stage and parallel.rank in SampledRows(parallel, forward.num_logits).deciding_ranks
-            launched = runner.sample(forward, leader.receive() if decides and step.guided else None)
+            masks = None
+            if step.guided and parallel.last_stage:
+                rows = SampledRows(parallel, forward.num_logits)
+                masks = leader.receive() if parallel.rank in rows.deciding_ranks else None
+            launched = runner.sample(forward, masks)
             if not reports:
                 continue
             sampled = launched.wait()

@@ -50,7 +50,7 @@ class Forward:
 
     @property
     def num_logits(self) -> int:
-        """With padding rows."""
+        """The step's rows of logits, padding included."""
         return self.inputs.bucket.logits if self.inputs.bucket else self.sampling.num_logits
 
     def drafts(self) -> list[list[int]]:

@@ -13,7 +13,7 @@ _STEP_COLUMNS = tl.constexpr(64)
 def score_wide_keys(
     queries: tl.tensor, stored: tl.tensor, first: tl.tensor, SHAPE: tl.constexpr, TRANSPOSED: tl.constexpr
 ) -> tl.tensor:
-    """Without matrix instructions each thread needs a query's whole row, and one of 512 is all of its registers."""
+    """`score_keys`, in steps for heads over 256. Without matrix instructions, a whole query would spill registers."""
     if stored.shape[1] > _WIDEST_WHOLE_HEAD and queries.dtype == tl.float16:
         return score_in_steps(queries, from_cache(stored, queries.dtype, SHAPE), first, _STEP_COLUMNS)
     else:

@@ -113,7 +113,9 @@ class Head(Linear):
         if rows := parallel.logit_rows_per_rank:
             padded = functional.pad(shard, (0, more_columns, 0, parallel.size * rows - len(shard)))
             filled = out[parallel.rank * rows :][:rows]
-            parts = list(parallel.all_to_all(padded.view(parallel.size, rows, -1)))
+            received = torch.empty_like(padded)
+            parallel.all_to_all(received, padded)
+            parts = list(received.split(rows))
         else:
             filled = out
             parts = parallel.all_gather(functional.pad(shard, (0, more_columns)))

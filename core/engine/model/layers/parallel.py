@@ -44,7 +44,7 @@ class Collectives(Protocol):
 
     def all_gather(self, own: Tensor) -> list[Tensor]: ...
 
-    def all_to_all(self, parts: Tensor) -> Tensor: ...
+    def all_to_all(self, out: Tensor, parts: Tensor) -> None: ...
 
     def broadcast(self, values: Tensor) -> None: ...
 
@@ -132,9 +132,9 @@ class Parallel:
     dcp: ContextRanks = field(default_factory=ContextRanks)
     """Decode context parallelism: the ranks that each cache a shard of what full attention keeps."""
     divides_sampling: bool = field(default=False, init=False)
-    """Whether each rank samples a share of a large batch. Set once an all-to-all has proved right."""
+    """Whether each rank samples a share of a large batch. Set once the all-to-all has passed its check."""
     logit_rows_per_rank: int = field(default=0, init=False)
-    """While it is not 0, the LM head fills only this rank's so many rows of logits."""
+    """The rows of logits that each rank receives from the LM head's all-to-all. 0: all ranks gather all rows."""
     _reduce_kernels: list[ReduceKernel] = field(default_factory=list, init=False, repr=False, compare=False)
 
     @property
@@ -249,9 +249,10 @@ class Parallel:
         """Every rank's tensor, by rank."""
         return self.collectives.all_gather(own) if self.collectives else [own] * self.size
 
-    def all_to_all(self, parts: Tensor) -> Tensor:
-        """Sends parts[i] to rank i. Returns what each rank sent to this one, by rank."""
-        return self.collectives.all_to_all(parts) if self.collectives else parts
+    def all_to_all(self, out: Tensor, parts: Tensor) -> None:
+        """Sends parts[i] to rank i, and receives out[i] from it."""
+        if self.collectives:
+            self.collectives.all_to_all(out, parts)
 
     def broadcast(self, values: Tensor) -> None:
         """Overwrites every rank's tensor with the first rank's."""

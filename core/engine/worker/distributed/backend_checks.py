@@ -60,7 +60,7 @@ class AllReduceCheck:
 
 
 class AllToAllCheck:
-    """Exchanges as many values as a step's logits, each of which tells its sender and its receiver."""
+    """Checks an all-to-all of the size of a step's logits. Each value encodes its sender and its receiver."""
 
     def __init__(self, plan: Plan) -> None:
         self._parallel = parallel = plan.parallel
@@ -87,4 +87,4 @@ class AllToAllCheck:
         return bool((self._received == self._trials + self._ranks * ranks + rank).all())
 
     def _exchange(self) -> None:
-        self._received.copy_(self._parallel.all_to_all(self._sent))
+        self._parallel.all_to_all(self._received, self._sent)

@@ -79,10 +79,8 @@ class Collectives:
         dist.all_gather(parts, own, group=self._group)
         return parts
 
-    def all_to_all(self, parts: Tensor) -> Tensor:
-        received = torch.empty_like(parts)
-        dist.all_to_all_single(received, parts, group=self._group)
-        return received
+    def all_to_all(self, out: Tensor, parts: Tensor) -> None:
+        dist.all_to_all_single(out, parts, group=self._group)
 
     def broadcast(self, values: Tensor) -> None:
         dist.broadcast(values, self._rank // self._size * self._size, group=self._group)

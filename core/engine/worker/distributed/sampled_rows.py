@@ -17,7 +17,7 @@ _ROW_MULTIPLE = 4  # a rank's first row then lies on 16 bytes in any 32-bit tens
 
 
 class SampledRows:
-    """This rank's rows, of the `count` that a step samples. If they are not `divided`, every rank has them all."""
+    """How a step's `count` rows of logits are split among the ranks. Unless `divided`, every rank has them all."""
 
     def __init__(self, parallel: Parallel, count: int) -> None:
         self._parallel = parallel
@@ -36,7 +36,7 @@ class SampledRows:
 
     @contextmanager
     def filling_own_logits(self) -> Iterator[None]:
-        """Meanwhile, the LM head leaves the other ranks' rows of logits as they are."""
+        """Within this context, the LM head writes only this rank's rows of logits."""
         self._parallel.logit_rows_per_rank = self._per_rank if self.divided else 0
         try:
             yield
@@ -44,7 +44,7 @@ class SampledRows:
             self._parallel.logit_rows_per_rank = 0
 
     def share_tokens(self, own: Tensor) -> Tensor:
-        """Every row's token, the same on all ranks, from the tokens of this rank's rows."""
+        """All-gathers the sampled tokens, or broadcasts the first rank's if the rows are not divided."""
         if not self.divided:
             self._parallel.broadcast(own)  # ranks with other kernels could round a close draw differently
             return own
@@ -53,7 +53,7 @@ class SampledRows:
         return torch.cat(self._parallel.all_gather(own))[: self._count]
 
     def from_owners(self, values: Tensor, rows: Tensor) -> Tensor:
-        """`values` has an entry for each of `rows`. Returns each as the rank that has that row computed it."""
+        """All-gathers `values`, one for each of `rows`, and keeps each from the rank that sampled its row."""
         if not self.divided:
             return values
         by_rank = torch.stack(self._parallel.all_gather(values.contiguous()))
