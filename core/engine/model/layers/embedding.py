@@ -11,6 +11,10 @@ from engine.model.layers.base import Context, Layer, RmsNorm
 from engine.model.layers.linear import Linear
 from engine.spec.weights import DENSE, Matrix
 
+# Gives dummy embeddings a variance of 1. Smaller ones drown in what attention adds to all of a sequence's tokens alike,
+# and those tokens then go to the same few experts.
+_DUMMY_GAIN = 58
+
 
 class Embedding(Layer):
     """Token ids to hidden states in the residual's dtype, multiplied by `scale`."""
@@ -27,6 +31,8 @@ class Embedding(Layer):
 
     def load(self, reader: Reader, kernel: None) -> None:
         self.table = reader.read(self.stored, self._table_dtype)
+        if reader.invents:
+            self.table.mul_(_DUMMY_GAIN / self.scale)
 
     def __call__(self, tokens: Tensor) -> Tensor:
         if self._parallel.size == 1:

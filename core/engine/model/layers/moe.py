@@ -172,6 +172,8 @@ class Moe(Layer, Sublayer):
             gate_up_bias, down_bias = torch.cat([gate, up], dim=1), down * self._adds_down_bias
         by_expert = (self._bias, self._logit_bias, self._scales)
         bias, logit_bias, scales = (reader.read(each, torch.float32) if each else None for each in by_expert)
+        if reader.invents and bias is not None:
+            bias.zero_()  # a trained one evens out the experts' loads, and a random one would skew them
         size = self.spec.hidden_size
         weights = MoeWeights(
             self._norm.read(reader, size) if self._norm else torch.ones(size, device=reader.device),
