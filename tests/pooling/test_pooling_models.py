@@ -8,6 +8,9 @@ import torch
 
 from engine import LLM, EngineError, PoolingParams, RequestError
 from engine.frontend import frontend
+from engine.scheduler.encoder import EncoderScheduler
+from engine.scheduler.request import Request
+from engine.scheduler.step import Sampled
 from engine.worker import graphs
 from engine.worker.buckets import Buckets
 from engine.worker.overlap import OverlapLoop
@@ -122,7 +125,7 @@ def test_an_encoders_prompts_are_packed_whole_into_steps_that_overlap(tmp_path, 
     rows = [step.rows for step in llm.engine.steps]
     assert all(row.position == 0 and row.samples for own in rows for row in own)
     assert max(sum(row.length for row in own) for own in rows) == 64
-    assert max(map(len, rows)) == 3
+    assert max(map(len, rows)) == 6
     with pytest.raises(RequestError, match=r"context length is 64 tokens\. Item 1 of input makes a prompt of 65"):
         llm.embed(["a", "X" * 63])
 
@@ -357,3 +360,20 @@ def test_what_cannot_be_honoured_is_refused_by_name(tmp_path, file, contents, op
         (folder / file).write_text(json.dumps(contents))
     with pytest.raises(EngineError, match=message):
         inprocess.start(folder, device="cpu", **options)
+
+
+def test_an_encoder_takes_urgent_prompts_first_and_drops_aborted_ones():
+    scheduler = EncoderScheduler(max_num_seqs=2, token_budget=8)
+    for id_, priority in enumerate([0, 0, 0, -1]):
+        scheduler.add(Request(id=id_, prompt=[id_] * 3, max_tokens=1, priority=priority))
+    first = scheduler.schedule()
+    assert (scheduler.stats.running, scheduler.stats.waiting) == (2, 2)
+    scheduler.abort(3)
+    scheduler.abort(1)
+    second = scheduler.schedule()
+    assert [[row.tokens[0] for row in step.rows] for step in (first, second)] == [[3, 0], [2]]
+    updates = scheduler.retire(first, Sampled([0, 0], vectors=[b"three", b"zero"]))
+    assert not scheduler.idle
+    updates += scheduler.retire(second, Sampled([0], vectors=[b"two"]))
+    assert [(update.id, update.vector) for update in updates] == [(0, b"zero"), (2, b"two")]
+    assert scheduler.idle

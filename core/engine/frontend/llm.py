@@ -33,6 +33,8 @@ Conversation = Sequence[dict[str, Any]]
 LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
 _Expanded = tuple[Sequence[int], PlacedImages | None]
 
+_POOLED_AT_ONCE = 256  # prompts in a message, so that the first are encoded while the others are sent
+
 # A picture's own hash names it, so `multi_modal_uuids` changes nothing.
 _PROMPT_KEYS = {
     "prompt",
@@ -134,8 +136,10 @@ class LLM:
         """Embeds each prompt: a string, {"prompt": text} or {"prompt_token_ids": ids}."""
         params = offline.read_params(pooling_params, truncate_prompt_tokens)
         job = self._frontend.pooling.embed(offline.read_inputs(prompts), params)
-        self._pool(job.replies, use_tqdm)
-        return offline.embedding_outputs(job)
+        outputs: dict[Reply, EmbeddingRequestOutput] = {}
+        # Making lists of floats takes as long as encoding short texts, so it goes on beside the next steps.
+        self._pool(job.replies, use_tqdm, lambda finished: outputs.update(offline.embedding_outputs(job, finished)))
+        return [outputs[reply] for reply in job.replies]
 
     def score(
         self,
@@ -159,10 +163,24 @@ class LLM:
         if self._frontend.control.asleep:
             raise EngineError("The engine is asleep. Call wake_up() first.")
 
-    def _pool(self, replies: list[Reply], show_progress: bool) -> None:
-        with self._lock:
+    def _pool(
+        self, replies: list[Reply], show_progress: bool, on_finished: Callable[[list[Reply]], None] | None = None
+    ) -> None:
+        left = len(replies)
+        with self._lock, progress("Encoding", left) if show_progress else nullcontext(None) as advance:
             self._require_awake()
-            self._complete(([reply] for reply in replies), len(replies), show_progress, "Encoding")
+            try:
+                for first in range(0, left, _POOLED_AT_ONCE):
+                    self._frontend.submit(replies[first : first + _POOLED_AT_ONCE])
+                while left:
+                    finished = self._frontend.receive()
+                    left -= len(finished)
+                    if finished and on_finished:
+                        on_finished(finished)
+                    if advance:
+                        advance(len(finished))
+            finally:
+                self._frontend.abort(replies)
 
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer."""
@@ -304,15 +322,13 @@ class LLM:
         output.text = "".join(text for kind, text in pieces if kind == "content")
         output.reasoning = "".join(text for kind, text in pieces if kind == "reasoning") or None
 
-    def _complete(
-        self, prepared: Iterator[list[Reply]], total: int, show_progress: bool, label: str = "Generating"
-    ) -> list[list[Reply]]:
+    def _complete(self, prepared: Iterator[list[Reply]], total: int, show_progress: bool) -> list[list[Reply]]:
         """Runs each prompt's replies. Prompts are prepared and submitted as far as the memory for pictures allows."""
         groups: list[list[Reply]] = []
         shares: dict[Reply, int] = {}  # the bytes of pictures that each open reply holds
         held = 0
         try:
-            with progress(label, total) if show_progress else nullcontext(None) as advance:
+            with progress("Generating", total) if show_progress else nullcontext(None) as advance:
                 while True:
                     wave: list[Reply] = []
                     while held < MAX_QUEUED_BYTES and (group := next(prepared, None)):

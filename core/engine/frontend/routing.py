@@ -14,13 +14,17 @@ class Router:
     """Balances load, and prefers the replica that last saw a prompt's prefix. A wrong guess only costs time."""
 
     def __init__(self, replicas: int, *, by_prefix: bool) -> None:
-        self._by_prefix = by_prefix and replicas > 1
+        self._by_prefix = by_prefix
         self._loads = [0] * replicas
         self._seen: list[OrderedDict[int, None]] = [OrderedDict() for _ in range(replicas)]
         self._replica_of: dict[int, int] = {}
         self._latest: Sequence[int] = ()
 
     def assign(self, id_: int, prompt: Sequence[int], salt: bytes = b"", images: Sequence[PromptImage] = ()) -> int:
+        if len(self._loads) == 1:
+            self._replica_of[id_] = 0
+            self._loads[0] += 1
+            return 0
         keys: list[int] = []
         # A request's further choices go by load alone: each replica computes their prompt only once.
         compared = min(len(prompt), _TOKENS_COMPARED) if self._by_prefix and prompt is not self._latest else 0

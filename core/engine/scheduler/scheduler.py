@@ -60,19 +60,14 @@ class Scheduler:
         encoder_cache: EncoderCache | None = None,
         host_sizes: Mapping[CacheGroup, HostSize] | None = None,
         adapter_slots: int = 0,
-        whole_prompts: bool = False,
     ) -> None:
-        """`blocks` is the size of each cache group. The state group's slots after `max_num_seqs` hold snapshots.
-
-        With `whole_prompts`, for an encoder, no prompt is split. None may then be longer than the token budget.
-        """
+        """`blocks` is the size of each cache group. The state group's slots after `max_num_seqs` hold snapshots."""
         self.blocks = blocks
         self.policy = speculation
         self._block_size = block_size
         self._token_budget = token_budget
         self._prefix_caching = prefix_caching
         self._stages = stages
-        self._whole_prompts = whole_prompts
         self._encoder_cache = encoder_cache
         self._unsent_blocks: list[NewBlocks] = []
         """Those that were allocated for a step which came to have no row."""
@@ -247,8 +242,6 @@ class Scheduler:
                 self._waiting.remove(sequence)
                 sequence.status = Status.WAITING_FOR_ADAPTER
                 continue
-            if self._whole_prompts and not self._fits_whole(sequence, step, budget):
-                return
             resident = self.cache.longest_prefix(sequence)
             if self._prefix_waiters.try_add(sequence, resident, self.running.values()):
                 self._waiting.pop()
@@ -269,11 +262,6 @@ class Scheduler:
             self._admit(sequence, hit, step)
             self._allocate_chunk(sequence, step, budget)
             budget.tokens -= self._add_row(sequence, budget.tokens, step)
-
-    def _fits_whole(self, sequence: Sequence, step: Step, budget: _Budget) -> bool:
-        """A step takes at most half of `max_num_seqs`, or the next could not be scheduled while it runs."""
-        max_num_seqs = len(self.running) + len(self._free_req_indices)
-        return sequence.length <= budget.tokens and 2 * len(step.rows) < max_num_seqs
 
     def _admission_chances(self) -> list[int]:
         """Numbers of which one must rise before a refused request can fit: prompts served, and free blocks."""

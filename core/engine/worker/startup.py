@@ -21,7 +21,9 @@ from engine.planner.vision import only_text, processor_settings_if_wanted
 from engine.platform.machine import detect
 from engine.platform.placement import Demand, bind_to_numa_node, limit_threads, place, ready_toolchain
 from engine.platform.registry import Registry
+from engine.scheduler.encoder import EncoderScheduler
 from engine.scheduler.encoder_cache import EncoderCache
+from engine.scheduler.host_tier import HostSize
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.speculation import SpeculationPolicy, estimate_costs
 from engine.spec.cache_group import CacheGroup
@@ -102,19 +104,7 @@ def start(options: Options, rank_info: RankInfo | None = None, channel: WorkerCh
         log.info("Host tier of the prefix cache: %d tokens", cache_sizes.count_host_tokens(host_sizes, plan))
     if abilities.graphs:
         capture.capture_and_check(runner, Buckets.for_plan(plan, prefill=abilities.prefill_graphs), blocks, channel)
-    scheduler = Scheduler(
-        blocks,
-        block_size=plan.page_size,
-        max_num_seqs=plan.max_num_seqs,
-        token_budget=plan.token_budget,
-        prefix_caching=options.enable_prefix_caching and not plan.is_encoder,
-        whole_prompts=plan.is_encoder,
-        stages=plan.parallel.stages,
-        speculation=_speculation_policy(runner, blocks, channel),
-        encoder_cache=_encoder_cache(plan),
-        adapter_slots=options.max_loras,
-        host_sizes=host_sizes,
-    )
+    scheduler = _make_scheduler(runner, options, blocks, host_sizes, channel)
     features = plan.vision.max_features if plan.vision else 0
     ready = Ready(max_length, plan.vocab_size, scheduler.stats, loaded, plan.why_no_images, features)
     ready.adapter_base = agree_on_base(plan, options, channel)
@@ -163,6 +153,30 @@ def _agree_on_vision(plan: Plan, channel: WorkerChannel) -> None:
     reason = next(filter(None, channel.all_gather_object(plan.why_no_images)), None)
     if reason and plan.vision:
         _serve_only_text(plan, reason)
+
+
+def _make_scheduler(
+    runner: ModelRunner,
+    options: Options,
+    blocks: Mapping[CacheGroup, int],
+    host_sizes: Mapping[CacheGroup, HostSize] | None,
+    channel: WorkerChannel,
+) -> Scheduler:
+    plan = runner.plan
+    if plan.is_encoder:
+        return EncoderScheduler(max_num_seqs=plan.max_num_seqs, token_budget=plan.token_budget)
+    return Scheduler(
+        blocks,
+        block_size=plan.page_size,
+        max_num_seqs=plan.max_num_seqs,
+        token_budget=plan.token_budget,
+        prefix_caching=options.enable_prefix_caching,
+        stages=plan.parallel.stages,
+        speculation=_speculation_policy(runner, blocks, channel),
+        encoder_cache=_encoder_cache(plan),
+        adapter_slots=options.max_loras,
+        host_sizes=host_sizes,
+    )
 
 
 def _encoder_cache(plan: Plan) -> EncoderCache | None:

@@ -7,6 +7,7 @@ from typing import Any
 from engine.config.pooling import PoolingParams
 from engine.frontend.outputs import EmbeddingOutput, EmbeddingRequestOutput, ScoringOutput, ScoringRequestOutput
 from engine.frontend.pooling.jobs import Job
+from engine.frontend.reply import Reply
 from engine.utils.errors import RequestError
 
 
@@ -41,14 +42,15 @@ def read_texts(prompts: Any) -> list[str]:
     return texts
 
 
-def embedding_outputs(job: Job) -> list[EmbeddingRequestOutput]:
-    embeddings = job.results().tolist() if job.replies else []
-    return [
-        EmbeddingRequestOutput(
+def embedding_outputs(job: Job, finished: list[Reply]) -> dict[Reply, EmbeddingRequestOutput]:
+    """For some of a job's replies."""
+    embeddings = Job(finished, job.read).results().tolist()
+    return {
+        reply: EmbeddingRequestOutput(
             str(reply.request.id), EmbeddingOutput(values), reply.request.prompt, reply.cached_tokens
         )
-        for reply, values in zip(job.replies, embeddings, strict=True)
-    ]
+        for reply, values in zip(finished, embeddings, strict=True)
+    }
 
 
 def scoring_outputs(job: Job) -> list[ScoringRequestOutput]:
