@@ -155,7 +155,9 @@ def build_minimax_m3(config: Config, context: Context) -> Model:
 
     def feed_forward(index: int, block: str, norm: RmsNorm) -> Sublayer:
         if not m3.has_experts(index):
-            name = f"{block}.mlp"
+            name = f"{block}.block_sparse_moe"  # as transformers 5.17 saves it
+            if not context.holds(f"{name}.down_proj.weight"):
+                name = f"{block}.mlp"
             sizes = {"inner_size": m3.dense_intermediate_size, "bias": False}
             return m3.mlp(context, name, norm, names=mlp_names(name), activation=activation, **sizes)
         name = f"{block}.block_sparse_moe"

@@ -197,4 +197,6 @@ def _load(folder, dtype):
     for module in model.modules():  # in fp16, transformers keeps some in fp32, and then cannot run them
         if isinstance(module, torch.nn.Linear):
             module.to(dtype)
+        elif type(module).__name__.endswith("RMSNorm"):  # and in 5.17, their fp32 weights widen the norms' results
+            module.register_forward_hook(lambda _, given, result: result.to(given[0].dtype))
     return break_ties_by_position(model)

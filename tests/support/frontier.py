@@ -37,7 +37,17 @@ def break_ties_by_position(model):
     module = sys.modules[type(model).__module__]
     if hasattr(module, "select_topk_indices"):
         module.select_topk_indices = partial(module.select_topk_indices, deterministic=True)
+        return model
+    for indexer in model.modules():  # transformers 5.17 has no such switch
+        if type(indexer).__name__.endswith("Indexer"):
+            indexer.forward = mock.patch.object(torch.Tensor, "topk", _stable_top_k)(indexer.forward)
     return model
+
+
+def _stable_top_k(scores, k, dim=-1):
+    return torch.return_types.topk(
+        [each.narrow(dim, 0, k) for each in scores.sort(dim=dim, descending=True, stable=True)]
+    )
 
 
 def assert_exact(source, runs):
