@@ -32,6 +32,8 @@ _SPECS = {
         torch.float32, runs=((24, 0), (24, 0)), gated=True, activation=Activation("gelu_tanh"), norm=Norm(1e-2)
     ),
     "wide ranks": make_spec(torch.bfloat16, runs=((130, 0), (7, 1), (16, 2)), rank=32),
+    "more ranks than a dot takes": make_spec(torch.float32, runs=((20, 0), (20, 1)), gated=True, rank=80, slots=2),
+    "more slots than a dot takes": make_spec(torch.float16, rank=48, slots=5, residual=True),
 }
 
 
@@ -41,6 +43,7 @@ def test_one_program_for_all_of_a_tiles_slots(name, monkeypatch):
     kernel = kernel_for(_SPECS[name])
     monkeypatch.setattr(kernel, "_compute_units", 1)
     monkeypatch.setattr("engine_kernels.lora.kernel._PROGRAMS_PER_UNIT", 1)
+    monkeypatch.setattr("engine_kernels.lora.kernel._LAUNCHED_PER_UNIT", 1)
     testing.compare(kernel, DEVICE)
 
 

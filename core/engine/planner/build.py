@@ -68,6 +68,7 @@ def build_model(
         vision = None
         why_no_images = str(error).removesuffix(".")
     context.images = vision is not None
+    context.adapters = options.enable_lora
     model = _build(architecture, config, context, registry)
     if vision and not (context.parallel.first_stage or model.reads_image_features):
         vision.leave_to_other_stages()

@@ -40,6 +40,8 @@ class Context:
     """Whether the layers that are made from now on are a drafter's. Each replica runs those when it likes."""
     pooling: Pooling | None = None
     """If set, the architecture builds a `PoolingModel`."""
+    adapters: bool = False
+    """Whether linear layers will get slots for LoRA."""
 
     @property
     def residual_dtype(self) -> torch.dtype:

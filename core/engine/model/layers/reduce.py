@@ -12,12 +12,14 @@ class Reduce(Layer):
     """residual += post_norm(all_reduce(update)), and then the next sublayer's norm. The frame sets both norms.
 
     On one rank and without a post-norm it is folded into the GEMMs before and after it, and is not in the plan.
+    With LoRA it never is, so that a GEMM and its adapters share one normalised input.
     """
 
     def __init__(self, context: Context, hidden_size: int) -> None:
         super().__init__(context, None, [])
         self._context = context
         self._hidden_size = hidden_size
+        self._may_fold = context.parallel.size == 1 and (context.drafting or not context.adapters)
         self._post_norm: RmsNorm | None = None
         self._norm: RmsNorm | None = None
         self._scale: list[Stored] = []
@@ -40,7 +42,7 @@ class Reduce(Layer):
 
     def _declare(self) -> None:
         context = self._context
-        self.folded = context.parallel.size == 1 and self._post_norm is None and not self._scale
+        self.folded = self._may_fold and self._post_norm is None and not self._scale
         """Whether the sublayer adds its update straight to the residual, and this is never called."""
         if self.folded:
             return

@@ -1,6 +1,7 @@
-"""Launches LoRA's two kernels, in one form for a decode batch and another for larger ones."""
+"""Launches LoRA's two kernels, in three forms: for a decode batch, a short prompt and a large step."""
 
 import math
+from bisect import bisect_right
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -12,14 +13,17 @@ from engine.plugin import LoraKernel, LoraSpec, LoraWeights
 from engine_kernels.chip import Chip
 from engine_kernels.launcher import launch
 from engine_kernels.lora import triton_kernels
-from engine_kernels.tiles import SMALLEST_DOT, ceil_div, dot_size
+from engine_kernels.tiles import SMALLEST_DOT, ceil_div, dot_size, next_power_of_two
 
-_FEW_TOKENS = 128
-_BLOCK_N = 128
-_THREADS = 256  # in a program with a large tile
-_ROW_BYTES = 256  # of a tile of x, at most
+_FEW_TOKENS = 64
+_SOME_TOKENS = 1024
+_FEWEST_STEPS = 4  # of a split of `shrink`, since `expand` must sum the splits
+_MOST_RESIDENT_RANKS = 64
+_ROW_BYTES = 256  # of a dot's operand, at most
 _WIDEST_UNIT = 16  # rows; no load is wider
-_PROGRAMS_PER_UNIT = 16  # up to which `expand` gives slots programs of their own
+_SPANS = (64, 128, 256, 512, 1024)  # the rows that a program of `expand` may take
+_PROGRAMS_PER_UNIT = 2  # that `expand` keeps busy, if it can
+_LAUNCHED_PER_UNIT = 16  # up to which it gives groups of slots programs of their own
 
 
 @dataclass(frozen=True)
@@ -53,13 +57,14 @@ class _Tiling(NamedTuple):
 
 class _Packed(NamedTuple):
     weights: LoraWeights
-    tiles: Tensor
+    spans: list[Tensor]
+    """`expand`'s table for each of `_SPANS`."""
 
 
 class Lora(LoraKernel):
     name = "lora"
     captures_prefill = True
-    variants = (1, _FEW_TOKENS + 1)
+    variants = (1, _FEW_TOKENS + 1, _SOME_TOKENS + 1)
 
     def __init__(self, spec: LoraSpec, chip: Chip) -> None:
         super().__init__(spec)
@@ -77,26 +82,29 @@ class Lora(LoraKernel):
             residual=spec.residual,
             first_slot=int(spec.in_place),
         )
-        self._few = _choose_tiling(spec, chip, few=True)
-        self._many = _choose_tiling(spec, chip, few=False)
-        self.workspace_bytes = 4 * _FEW_TOKENS * self._few.split_k * (self._shape.width + 1)
+        self._tilings = [_choose_tiling(spec, chip, tokens) for tokens in self.variants]
+        self.workspace_bytes = 4 * _SOME_TOKENS * self._tilings[1].split_k * (self._shape.width + 1)
 
     def describe(self) -> str:
-        return f"{self._few} {self._many}"
+        return str(self._tilings)
 
     def pack(self, weights: LoraWeights) -> _Packed:
-        """Adds the table of `expand`'s tiles, none of which crosses from one module's rows into another's."""
+        return _Packed(weights, [self._list_spans(length, weights.lora_a.device) for length in _SPANS])
+
+    def _list_spans(self, length: int, device: torch.device) -> Tensor:
+        """None crosses from one module's rows into another's."""
         runs = self.spec.runs[:1] if self.spec.gated else self.spec.runs
         unit = self._shape.unit
-        tiles = []
+        spans = []
         for (rows, module), end in zip(runs, accumulate(rows for rows, _ in runs), strict=True):
-            tiles += [(first // unit, end // unit, module) for first in range(end - rows, end, _BLOCK_N)]
-        return _Packed(weights, torch.tensor(tiles, dtype=torch.int32, device=weights.lora_a.device))
+            for first in range(end - rows, end, length):
+                spans.append((first // unit, min(first + length, end) // unit, module))
+        return torch.tensor(spans, dtype=torch.int32, device=device)
 
     def __call__(self, x: Tensor, base: Tensor, token_slots: Tensor, packed: _Packed, out: Tensor) -> None:
         spec, shape, weights = self.spec, self._shape, packed.weights
         tokens = x.shape[0]
-        tiling = self._few if tokens <= _FEW_TOKENS else self._many
+        tiling = self._tilings[bisect_right(self.variants, tokens) - 1]
         partials = x.new_empty(tokens, tiling.split_k, shape.width, dtype=torch.float32)
         squares = x.new_empty(tokens, tiling.split_k, dtype=torch.float32) if spec.norm else None
         shrink_tiles = ceil_div(tokens, tiling.shrink["BLOCK_M"]) * ceil_div(shape.width, tiling.shrink["BLOCK_R"])
@@ -109,13 +117,14 @@ class Lora(LoraKernel):
             SPLIT_K=tiling.split_k,
             **tiling.shrink,
         )
-        num_pid_n = packed.tiles.shape[0]
         num_pid_m = ceil_div(tokens, tiling.expand["BLOCK_M"])
-        ways = ceil_div(_PROGRAMS_PER_UNIT * self._compute_units, num_pid_n * num_pid_m)
+        wanted = ceil_div(_PROGRAMS_PER_UNIT * self._compute_units, num_pid_m)
+        spans = next((each for each in reversed(packed.spans) if len(each) >= wanted), packed.spans[0])
+        ways = ceil_div(_LAUNCHED_PER_UNIT * self._compute_units, len(spans) * num_pid_m)
         launch(
             triton_kernels.expand,
-            (num_pid_n, num_pid_m, min(ways, spec.slots + 1 - shape.first_slot)),
-            *(partials, squares, token_slots, weights.lora_b, packed.tiles, base, out, tokens),
+            (len(spans), num_pid_m, min(ways, ceil_div(spec.slots, tiling.expand["BLOCK_S"]))),
+            *(partials, squares, token_slots, weights.lora_b, spans, base, out, tokens),
             SHAPE=shape,
             ACTIVATION=spec.activation,
             SPLIT_K=tiling.split_k,
@@ -123,27 +132,29 @@ class Lora(LoraKernel):
         )
 
 
-def _choose_tiling(spec: LoraSpec, chip: Chip, *, few: bool) -> _Tiling:
-    """The family's first GEMM tile gives the depth and the stages. Few tokens get more, smaller programs."""
+def _choose_tiling(spec: LoraSpec, chip: Chip, tokens: int) -> _Tiling:
+    """From so many tokens on. The family's first GEMM tile gives the depth and the stages."""
     first = chip.tiles.matmul[0]
     depth = min(first.depth, _ROW_BYTES // spec.input_dtype.itemsize)
-    wide = _THREADS // chip.lanes
-    if few:
-        most_splits = triton_kernels.MAX_SPLIT_K.value
+    if tokens <= _SOME_TOKENS:
+        most_splits = 24 if tokens <= _FEW_TOKENS else 16
         shrink = {"BLOCK_M": 32, "BLOCK_R": SMALLEST_DOT, "BLOCK_K": depth, "num_warps": 4}
     else:
         most_splits = 4
         ranks = min(dot_size(spec.modules * spec.rank), 64)
-        shrink = {"BLOCK_M": 64, "BLOCK_R": ranks, "BLOCK_K": max(depth // 2, SMALLEST_DOT), "num_warps": wide}
-    expand = {
-        "BLOCK_M": shrink["BLOCK_M"],
-        "BLOCK_N": _BLOCK_N,
-        "BLOCK_R": SMALLEST_DOT,
-        "num_warps": shrink["num_warps"],
-    }
-    if spec.gated:  # gate and up take twice the registers
-        expand |= {"BLOCK_M": 32, "num_warps": wide}
+        warps = 256 // chip.lanes
+        shrink = {"BLOCK_M": 64, "BLOCK_R": ranks, "BLOCK_K": max(depth // 2, SMALLEST_DOT), "num_warps": warps}
+    # A Radeon's dot keeps whole rows of its operands in every lane's registers.
+    roomy = chip.lanes == 64 or chip.nvidia
+    deepest = _ROW_BYTES // spec.dtype.itemsize if roomy else SMALLEST_DOT
+    ranks = dot_size(spec.rank) if spec.rank <= min(deepest, _MOST_RESIDENT_RANKS) else SMALLEST_DOT * (1 + roomy)
+    # Neighbours in a decode batch have different slots, and those in a prompt the same.
+    slots = min(next_power_of_two(spec.slots), deepest // ranks) if tokens <= _FEW_TOKENS else 1
+    expand = {"BLOCK_M": 32, "BLOCK_N": _SPANS[0], "BLOCK_R": ranks, "BLOCK_S": slots}
+    expand["num_warps"] = 4 if roomy else 8
+    expand["STAGES"] = first.stages if slots * ranks < deepest else min(first.stages, 2)
     steps = ceil_div(spec.in_features, shrink["BLOCK_K"])
-    split_k = ceil_div(steps, ceil_div(steps, most_splits))
+    split_k = ceil_div(steps, max(ceil_div(steps, most_splits), _FEWEST_STEPS))
+    shrink["num_stages"] = first.stages + (first.stages > 2 and tokens <= _SOME_TOKENS)  # a split's loads all at once
     options = chip.tiles.dot_options
-    return _Tiling(split_k, {**shrink, **options, "num_stages": first.stages}, {**expand, **options, "num_stages": 1})
+    return _Tiling(split_k, {**shrink, **options}, {**expand, **options, "num_stages": 1})
