@@ -8,7 +8,7 @@ from engine_ops.ngram.lookup import NgramLookupOp, NgramLookupSpec
 from engine_ops.ngram.mix import NgramMixOp, NgramMixSpec
 from engine_ops.streams.gated import StreamGateOp, StreamGateSpec, StreamNormOp, StreamNormSpec
 from engine_ops.streams.sinkhorn import HyperConnectionOp, HyperConnectionSpec
-from support.plugins import DEVICE, family, target_for
+from support.plugins import DEVICE, SLOW_ON_CPU, family, target_for
 
 NORM = Norm(1e-6)
 
@@ -44,12 +44,13 @@ def test_hyper_connection(dtype, fields):
 
 def test_hyper_connection_with_several_tiles_of_tokens_and_several_blocks_to_a_split(monkeypatch):
     kernel = make(hyper_connection(torch.float32, streams=2))
-    monkeypatch.setattr(kernel, "_blocks_per_split", lambda token_blocks: 3)
+    monkeypatch.setattr(kernel, "_blocks_per_split", lambda *_: 3)
     HyperConnectionOp().compare(kernel, 33, (), DEVICE)
 
 
-def test_hyper_connection_with_many_splits():
-    HyperConnectionOp().compare(make(hyper_connection(torch.float32, streams=2, hidden_size=330)), 1, (), DEVICE)
+@pytest.mark.parametrize("tokens", [1, pytest.param(65, marks=SLOW_ON_CPU)])
+def test_hyper_connection_with_many_splits(tokens):
+    HyperConnectionOp().compare(make(hyper_connection(torch.float32, streams=2, hidden_size=330)), tokens, (), DEVICE)
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from engine_ops.streams.sinkhorn import HyperConnectionKernel, HyperConnectionSp
 
 _MIX_TOKENS = 32
 _MOST_SPLITS = 32
+_MOST_SPLITS_OF_FEW = 128
 _PROGRAMS_PER_UNIT = 4
 _SINKHORN_TOKENS = 16
 _VALUES_PER_THREAD = 32
@@ -55,6 +56,7 @@ class _SinkhornShape:
 
 class HyperConnection(HyperConnectionKernel):
     name = "hyper-connection"
+    variants = (1, _MANY_TOKENS)
     captures_prefill = True
 
     def __init__(self, spec: HyperConnectionSpec, chip: Chip) -> None:
@@ -86,16 +88,19 @@ class HyperConnection(HyperConnectionKernel):
             terms = torch.cat([rounded, (terms - rounded).bfloat16()], dim=2)
         return replace(weights, projection=terms.contiguous())
 
-    def _blocks_per_split(self, token_blocks: int) -> int:
+    def _blocks_per_split(self, token_blocks: int, most_splits: int) -> int:
         """Few tokens are spread over the card by their columns."""
         wanted = ceil_div(self._chip.target.compute_units * _PROGRAMS_PER_UNIT, token_blocks)
-        return ceil_div(ceil_div(self.spec.hidden_size, self._block_h), min(wanted, _MOST_SPLITS))
+        return ceil_div(ceil_div(self.spec.hidden_size, self._block_h), min(wanted, most_splits))
 
     def __call__(self, streams: Tensor, update: Tensor, gates: Tensor, packed: HyperConnectionWeights) -> Tensor:
         spec = self.spec
         tokens = streams.shape[0]
         token_blocks = ceil_div(tokens, _MIX_TOKENS)
-        blocks = self._blocks_per_split(token_blocks)
+        most_splits, gate_tokens = (
+            (_MOST_SPLITS_OF_FEW, 1) if tokens < _MANY_TOKENS else (_MOST_SPLITS, _SINKHORN_TOKENS)
+        )
+        blocks = self._blocks_per_split(token_blocks, most_splits)
         splits = ceil_div(spec.hidden_size, blocks * self._block_h)
         partials = gates.new_empty(tokens, splits, self._shape.mix_block) if spec.mixes else None
         launch(
@@ -114,16 +119,19 @@ class HyperConnection(HyperConnectionKernel):
         out = torch.empty_like(update, dtype=spec.result_dtype)
         new_gates = gates if spec.reads == "sublayer" else None
         block = next_power_of_two(spec.hidden_size)
+        values = block * self._shape.stream_block
+        # Few tokens wait for the sums, and those are faster over fewer warps.
+        warps = _warps_for(values * streams.itemsize // 8 if gate_tokens == 1 else values, self._chip)
         launch(
             triton_sinkhorn.read_streams,
-            (tokens + (0 if new_gates is None else ceil_div(tokens, _SINKHORN_TOKENS)),),
+            (tokens + (0 if new_gates is None else ceil_div(tokens, gate_tokens)),),
             *(streams, partials, packed.scale, packed.base, packed.norm, new_gates, out, tokens, splits),
             SHAPE=self._shape,
             EPSILON=spec.norm.epsilon if spec.norm else 0.0,
             BLOCK=block,
-            BLOCK_T=_SINKHORN_TOKENS,
-            MOST_SPLITS=_MOST_SPLITS,
-            num_warps=_warps_for(block * self._shape.stream_block, self._chip),
+            BLOCK_T=gate_tokens,
+            MOST_SPLITS=most_splits,
+            num_warps=warps,
             num_stages=1,
         )
         return out

@@ -93,6 +93,7 @@ def _write_gates(
     real: tl.tensor,
     splits: tl.tensor,
     SHAPE: tl.constexpr,
+    MOST_SPLITS: tl.constexpr,
 ) -> None:
     """`post` and C for some tokens, as [tokens, rows, columns]: each thread has an entry, and sums stay in a warp."""
     N: tl.constexpr = SHAPE.streams
@@ -102,16 +103,26 @@ def _write_gates(
     in_matrix = (rows < N) & (columns < N)
     post_index = N + tl.minimum(columns, N - 1)
     matrix_index = 2 * N + tl.minimum(rows, N - 1) * N + tl.minimum(columns, N - 1)
-    squares = tl.zeros(tokens.shape, tl.float32)
-    post = squares + tl.zeros(columns.shape, tl.float32)
-    logits = post + tl.zeros(rows.shape, tl.float32)
-    for first in range(0, splits, UNROLLED):
-        for offset in tl.static_range(UNROLLED):
-            own = partials + (tokens * splits + first + offset) * SHAPE.mix_block
-            present = real & (first + offset < splits)
-            squares += tl.load(own + SHAPE.mixes, present, 0)
-            post += tl.load(own + post_index, present, 0)
-            logits += tl.load(own + matrix_index, present, 0)
+    if tokens.shape[0] == 1:  # its many splits take the place of the tokens
+        split = tl.arange(0, MOST_SPLITS)[:, None, None]
+        own = partials + (tokens * splits + split) * SHAPE.mix_block
+        squares = tl.load(own + SHAPE.mixes, split < splits, 0)
+        post = tl.load(own + post_index, split < splits, 0)
+        logits = tl.load(own + matrix_index, split < splits, 0)
+        squares = tl.sum(squares, 0, keep_dims=True)
+        post = tl.sum(post, 0, keep_dims=True)
+        logits = tl.sum(logits, 0, keep_dims=True)
+    else:
+        squares = tl.zeros(tokens.shape, tl.float32)
+        post = squares + tl.zeros(columns.shape, tl.float32)
+        logits = post + tl.zeros(rows.shape, tl.float32)
+        for first in range(0, splits, UNROLLED):
+            for offset in tl.static_range(UNROLLED):
+                own = partials + (tokens * splits + first + offset) * SHAPE.mix_block
+                present = real & (first + offset < splits)
+                squares += tl.load(own + SHAPE.mixes, present, 0)
+                post += tl.load(own + post_index, present, 0)
+                logits += tl.load(own + matrix_index, present, 0)
     rstd = _rstd(squares, SHAPE)
     own_gates = gates + tokens * (N + N * N)
     post = 2 * tl.sigmoid(post * rstd * tl.load(scale + post_index) + tl.load(base + post_index))
@@ -175,4 +186,4 @@ def read_streams(
         tl.store(out + token * SHAPE.hidden_size + columns, total, inside)
     elif gates is not None:
         tokens = (token - num_tokens) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None, None]
-        _write_gates(partials, scale, base, gates, tokens, tokens < num_tokens, splits, SHAPE)
+        _write_gates(partials, scale, base, gates, tokens, tokens < num_tokens, splits, SHAPE, MOST_SPLITS)
