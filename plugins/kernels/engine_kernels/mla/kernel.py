@@ -32,6 +32,7 @@ _HEAD_GEMM_COLUMNS = 64
 _MAX_EXPAND_TILE = 128
 _PROGRAMS_PER_UNIT = 8  # for kernels whose programs loop over the tiles
 _MAX_FUSED_ROWS = 4  # for `merge_and_project_values`
+_MAX_FUSED_HEADS = 64  # of all rows together
 _FUSED_COLUMNS = 32
 _FUSED_SPLITS = 16
 # In a captured prefill:
@@ -157,6 +158,7 @@ class LatentAttention(Tiled, LatentAttentionKernel):
             "BLOCK_K": max(gemm.depth * 2 // itemsize, SMALLEST_DOT),
             **compiler_options(gemm, chip),
         }
+        self._max_fused_rows = min(_MAX_FUSED_ROWS, _MAX_FUSED_HEADS // spec.heads)
         self._kv_width = spec.heads * (spec.plain_size + spec.value_size)
         self._chunk_size = max(chunk_bytes // ((self._kv_width + spec.rotary_size) * itemsize), 1)
         self._max_programs = chip.target.compute_units * _PROGRAMS_PER_UNIT
@@ -344,7 +346,7 @@ class LatentAttention(Tiled, LatentAttentionKernel):
             SHAPE=self._shape,
             **decode.constants,
         )
-        if batch.num_decodes == out.shape[0] <= _MAX_FUSED_ROWS:
+        if batch.num_decodes == out.shape[0] <= self._max_fused_rows:
             launch(
                 triton_heads.merge_and_project_values,
                 (ceil_div(self.spec.value_size, _FUSED_COLUMNS), self.spec.heads, batch.num_decodes),
