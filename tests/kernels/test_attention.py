@@ -28,6 +28,7 @@ def make(
     gate=False,
     drafts=0,
     window=None,
+    sharpness=1,
     **features,
 ):
     cache = CacheSpec(vectors=2 * kv_heads, size=size, page_size=page, dtype=fp8 or dtype)
@@ -36,7 +37,7 @@ def make(
         kv_heads=kv_heads,
         head_size=size,
         rotary_size=size if rotary is None else rotary,
-        scale=size**-0.5,
+        scale=sharpness * size**-0.5,
         dtype=dtype,
         cache=cache,
         head_norm=Norm(1e-6) if norm else None,
@@ -124,6 +125,15 @@ def test_an_fp8_cache_in_the_chips_flavour_and_an_output_gate(name, dtype):
 @pytest.mark.parametrize("size", [16, 128, 256])
 def test_an_fp8_cache_with_shallow_dots_and_the_largest_tiles(size):
     compare(make("hopper", size=size, fp8=torch.float8_e4m3fn), [(200, 1), *MIXED[3:]], DEVICE)
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered", "ignore:invalid value encountered")
+@pytest.mark.parametrize("sharpness", [8, 200])
+def test_earlier_keys_far_above_the_fixed_maximum(sharpness):
+    """At 8 the weights only grow large. At 200 they overflow, and their blocks must start again."""
+    kernel = make("hopper", torch.bfloat16, heads=2, kv_heads=1, rotary=0, norm=False, sharpness=sharpness)
+    assert "fixed_max=True" in kernel.describe()
+    compare(kernel, [(191, 3), (130, 70)], DEVICE)
 
 
 def test_fp32():

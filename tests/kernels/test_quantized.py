@@ -245,3 +245,12 @@ def test_a_gemm_that_fills_the_card_repeats_exactly(form):
             kernel(x, packed, again)
             differs |= (again != first).any()
         assert not differs, tokens
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 40])
+@pytest.mark.parametrize("name", ["cdna3", "hopper"])
+def test_mxfp4_rows_whose_scales_are_padded(name, tokens):
+    """As gpt-oss's are: 15 groups become 16, and the last step is only partly inside the row."""
+    sizes = {"in_features": 480, "out_features": 24, "weight_format": FORMATS["mxfp4"]}
+    spec = LinearSpec(**sizes, dtype=torch.bfloat16, input_dtype=torch.bfloat16, output_dtype=torch.bfloat16)
+    LinearOp().compare(family(name).engine_quantization(target_for(name), spec), tokens, (), DEVICE)

@@ -44,7 +44,7 @@ plugin = TritonPlugin(
         slices=4,
         library_from=33,
         decode=DecodeTile(keys=64, warps=4, stages=2, programs_per_unit=4),
-        prefill=PrefillTile(queries=128, keys=128, warps=8, stages=3),
+        prefill=PrefillTile(queries=128, keys=64, warps=8, stages=2, waves_per_eu=4, fixed_max=True),
         latent_decode=(
             LatentTile(queries=16, keys=64, warps=4, stages=3, programs_per_unit=2),
             LatentTile(queries=32, keys=64, warps=8, stages=3, programs_per_unit=1),
@@ -68,7 +68,17 @@ plugin = TritonPlugin(
             MatmulTile(tokens=128, rows=64, depth=64, warps=4, stages=4, programs_per_unit=3),
         ),
         int4_experts=MatmulTile(tokens=64, rows=128, depth=128, warps=4, stages=3),
-        functions=Functions(int4_dot="engine_hopper.triton_int4:int4_dot", assembly=("int4_dot",)),
+        mxfp4_matmul=(
+            MatmulTile(tokens=16, rows=64, depth=256, warps=4, stages=3, programs_per_unit=4, waves_per_eu=4),
+            MatmulTile(tokens=32, rows=128, depth=128, warps=4, stages=3, programs_per_unit=3, waves_per_eu=3),
+            MatmulTile(tokens=64, rows=128, depth=64, warps=4, stages=4, programs_per_unit=3),
+            MatmulTile(tokens=128, rows=128, depth=64, warps=4, stages=4, programs_per_unit=2),
+        ),
+        functions=Functions(
+            int4_dot="engine_hopper.triton_int4:int4_dot",
+            mxfp4_dot="engine_hopper.triton_mxfp4:mxfp4_dot",
+            assembly=("int4_dot", "mxfp4_dot"),
+        ),
         int4_k_width=2,
         dequantize_from=641,
         resident_bytes=64 << 10,

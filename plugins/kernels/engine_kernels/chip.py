@@ -90,9 +90,12 @@ class Chip:
 
     def gemm_constants(self, tile: MatmulTile) -> dict[str, int]:
         """A GEMM tile's constants, with the compiler options that this GPU's back end takes."""
-        constants = {**tile.blocks, **self.tiles.dot_options}
-        if tile.waves_per_eu and self.nvidia:
-            constants["maxnreg"] = min(_REGISTERS_PER_LANE // tile.waves_per_eu // 8 * 8, 255)
-        elif tile.waves_per_eu:
-            constants["waves_per_eu"] = tile.waves_per_eu
-        return constants
+        return {**tile.blocks, **self.tiles.dot_options, **self.register_limit(tile.waves_per_eu)}
+
+    def register_limit(self, waves_per_eu: int) -> dict[str, int]:
+        """The compiler option that makes so many waves fit on a SIMD. None for 0."""
+        if not waves_per_eu:
+            return {}
+        if self.nvidia:
+            return {"maxnreg": min(_REGISTERS_PER_LANE // waves_per_eu // 8 * 8, 255)}
+        return {"waves_per_eu": waves_per_eu}

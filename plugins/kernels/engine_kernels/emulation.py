@@ -130,6 +130,9 @@ class _Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
         if text in ("fma.rn.bf16x2 $0, $1, $2, $3;", "fma.rn.f16x2 $0, $1, $2, $3;"):
             x, y, z = (_numbers(each).astype(np.float64) for each in values)
             return _Assembled(_stored(x * y + z, values[0].dtype.scalar))
+        if text in ("mul.rn.bf16x2 $0, $1, $2;", "mul.rn.f16x2 $0, $1, $2;"):
+            x, y = (_numbers(each).astype(np.float64) for each in values)
+            return _Assembled(_stored(x * y, values[0].dtype.scalar))
         if text == "v_pk_mul_f16 $0, $1, $2":
             left, right = (_parts(each, np.float16) for each in values)
             return _Assembled(_joined(left * right, values[0]))

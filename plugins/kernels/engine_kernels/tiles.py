@@ -59,6 +59,8 @@ def shrunk(tile: T, factor: int) -> T:
     changes: dict[str, Any] = {name: max(getattr(tile, name) // max(factor, 1), SMALLEST_DOT) for name in names}
     if factor > 1 and isinstance(tile, DecodeTile | PrefillTile) and tile.wide_warps:
         changes["warps"] = tile.wide_warps
+    if factor > 1 and isinstance(tile, PrefillTile):
+        changes["waves_per_eu"] = 0
     # Once a tile can shrink no further, only fewer stages keep it within LDS.
     return dataclasses.replace(tile, **changes, stages=1 if factor > 2 else tile.stages)
 
@@ -142,6 +144,10 @@ class PrefillTile(_Tile):
     keys: int
     wide_warps: int = 0
     """As `DecodeTile.wide_warps`."""
+    fixed_max: bool = False
+    """For GQA in bf16: the keys that need no mask take no running maximum. See `triton_softmax.fixed_softmax`."""
+    waves_per_eu: int = 0
+    """As `MatmulTile.waves_per_eu`. Heads over 128 have no limit."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -208,6 +214,8 @@ class Tiles:
     functions: Functions = field(default_factory=Functions)
     sharded_latent_decode: LatentTile | None = None
     """In place of `latent_decode`, for a context-parallel group that has at least its `queries` heads."""
+    mxfp4_matmul: tuple[MatmulTile, ...] = ()
+    """In place of `matmul`, for MXFP4 weights that are dequantized. They are then packed by `int4_k_width` too."""
 
     def select_functions(self) -> Functions:
         """`functions`, with those that `pair_dot` and `scaled_dot` select."""
@@ -232,6 +240,7 @@ class Tiles:
             scaled_dot=False,
             fp8_matmul=self.fp8_matmul if has_fp8 else (),
             int4_matmul=self.int4_matmul if functions.int4_dot == self.functions.int4_dot else (),
+            mxfp4_matmul=self.mxfp4_matmul if functions.mxfp4_dot == self.functions.mxfp4_dot else (),
         )
 
     def __post_init__(self) -> None:
@@ -248,9 +257,9 @@ class Tiles:
             raise ValueError(f"Tiles.slices must be 1, 2, 4 or 8, and fit the first tile, not {self.slices!r}")
         if self.fp8_experts and self.fp8_experts.depth != FP8_GROUP:
             raise ValueError(f"Tiles.fp8_experts needs a depth of {FP8_GROUP}, not {self.fp8_experts.depth}")
-        int4 = [tile.tokens for tile in self.int4_matmul]
-        if int4 and int4 != tokens:
-            raise ValueError(f"Tiles.int4_matmul needs tiles of {tokens} tokens, as `matmul` has, not {int4}")
+        for name in ("int4_matmul", "mxfp4_matmul"):
+            if (own := [tile.tokens for tile in getattr(self, name)]) and own != tokens:
+                raise ValueError(f"Tiles.{name} needs tiles of {tokens} tokens, as `matmul` has, not {own}")
         if self.experts and self.experts.tokens != tokens[-1]:
             raise ValueError(f"Tiles.experts needs {tokens[-1]} tokens, as the last of `matmul` has")
         if self.int4_k_width not in (2, 8):

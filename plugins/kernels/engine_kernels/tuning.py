@@ -7,13 +7,13 @@ from typing import Any, Self
 
 from engine.plugin import Tunable
 from engine_kernels.chip import Chip
-from engine_kernels.tiles import SMALLEST_DOT, LatentTile, MatmulTile, MatvecTile, Tiles
+from engine_kernels.tiles import SMALLEST_DOT, LatentTile, MatvecTile, Tiles
 
 MANY_TOKENS = 4096
 """The number of tokens at which the largest tiles are timed."""
 
 _SCALED = ("rows", "columns", "depth", "queries", "keys", "warps", "wide_warps", "programs_per_unit")
-_ADDED = {"halves": "0", "waves_per_eu": "0", "narrows": "0", "sliced": "0", "wide_warps": "0"}
+_ADDED = {"halves": "0", "waves_per_eu": "0", "narrows": "0", "sliced": "0", "wide_warps": "0", "fixed_max": "0"}
 """Fields that older tables lack, with the values at which their tiles were timed."""
 
 
@@ -89,6 +89,6 @@ def _neighbours(tile: Any) -> Iterator[dict[str, Any]]:
                 if field in ("columns", "queries") or (field == "rows" and not vector):
                     yield {field: value, "warps": int(tile.warps * factor)}
     yield from ({"stages": tile.stages + step} for step in (1, -1))
-    if isinstance(tile, MatmulTile):
+    if "waves_per_eu" in values:
         yield from ({"waves_per_eu": waves} for waves in (0, 2, 4))
     yield from ({field: not value} for field, value in values.items() if isinstance(value, bool))

@@ -94,7 +94,7 @@ class PagedAttention(Tiled, PagedAttentionKernel):
         self._group = spec.heads // spec.kv_heads
         factor = self._shape.head_block * spec.dtype.itemsize // _TILE_HEAD_BYTES
         self._decode_tile = shrunk(chip.tiles.decode, factor)
-        self._prefill_tile = _shrunk_prefill(chip.tiles.prefill, factor)
+        self._prefill_tile = _fit_prefill(chip.tiles.prefill, spec, factor)
         self._prefill_options = compiler_options(self._prefill_tile, chip)
         self._decodes = {drafts: self._plan_decode(1 + drafts) for drafts in {0, spec.drafts}}
         self.workspace_bytes = max(each.split_kv.workspace_bytes for each in self._decodes.values())
@@ -213,12 +213,20 @@ class PagedAttention(Tiled, PagedAttentionKernel):
             SHAPE=self._shape,
             BLOCK_M=tile.queries,
             BLOCK_N=tile.keys,
+            FIXED_MAX=tile.fixed_max,
             **self._prefill_options,
         )
 
 
-def _shrunk_prefill(tile: PrefillTile, factor: int) -> PrefillTile:
-    """The tile for heads `factor` times as wide. Warps divide the queries, so spare keys are given up first."""
+def _fit_prefill(tile: PrefillTile, spec: PagedAttentionSpec, factor: int) -> PrefillTile:
+    """The tile for heads `factor` times as wide.
+
+    A limit on registers is given up first, and then spare keys, because warps divide the queries.
+    """
+    if spec.dtype != torch.bfloat16 or spec.window:
+        tile = replace(tile, fixed_max=False)
+    if factor > 1 and tile.waves_per_eu and spec.dtype.itemsize == 2:
+        tile, factor = replace(tile, waves_per_eu=0), factor // 2
     if factor > 1 and tile.keys >= max(tile.queries, 128):
         tile = replace(tile, queries=2 * tile.queries, keys=tile.keys // 2)
     return shrunk(tile, factor)

@@ -3,8 +3,11 @@
 from typing import Any
 
 from engine_kernels.chip import Chip
+from engine_kernels.tiles import PrefillTile
 
 
 def compiler_options(tile: Any, chip: Chip) -> dict[str, int]:
     """For a kernel with dots: the chip's options, then the tile's own. A tile's sizes are its upper-case constants."""
-    return {**chip.tiles.dot_options, **{name: value for name, value in tile.constants.items() if name.islower()}}
+    own = {name: value for name, value in tile.constants.items() if name.islower()}
+    limit = chip.register_limit(tile.waves_per_eu) if isinstance(tile, PrefillTile) else {}
+    return {**chip.tiles.dot_options, **own, **limit}

@@ -10,7 +10,15 @@ import triton.language as tl
 
 from engine_kernels.attention.triton_metadata import load_kv_split, load_num_blocks, load_num_splits, load_query_block
 from engine_kernels.attention.triton_rope import norm_and_rope, table_rows
-from engine_kernels.attention.triton_softmax import NO_SCORE, add_sinks, initial_state, online_softmax, store_split
+from engine_kernels.attention.triton_softmax import (
+    NO_SCORE,
+    add_sinks,
+    fixed_softmax,
+    initial_state,
+    may_have_overflowed,
+    online_softmax,
+    store_split,
+)
 from engine_kernels.triton_casts import from_cache, load_inside, to_cache
 
 
@@ -107,6 +115,7 @@ def _attend(
     SHAPE: tl.constexpr,
     BLOCK_N: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    FIXED_MAX: tl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Runs the online softmax over the keys from `start` up to `end`, masked by the two bounds that are not None.
 
@@ -130,7 +139,11 @@ def _attend(
         if first_visible is not None:
             scores = tl.where(positions[None, :] >= first_visible, scores, -float("inf"))
         values = from_cache(values, queries.dtype, SHAPE)
-        m_i, l_i, acc = online_softmax(m_i, l_i, acc, scores, qk_scale, values, TRANSPOSED)
+        if FIXED_MAX:
+            l_i, acc = fixed_softmax(m_i, l_i, acc, scores, qk_scale, values)
+            acc = SHAPE.functions.await_dot(acc)  # which frees the weights' registers for the next scores
+        else:
+            m_i, l_i, acc = online_softmax(m_i, l_i, acc, scores, qk_scale, values, TRANSPOSED)
     return m_i, l_i, acc
 
 
@@ -364,12 +377,16 @@ def prefill(
     SHAPE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    FIXED_MAX: tl.constexpr,
 ) -> None:
     """Flash attention for prefill rows, from the queries in `out`. The grid is (query blocks × kv_heads,).
 
     A block is BLOCK_M (token, head) pairs of one row and one KV head. Packing a group's heads fills the tile whatever
     the group size, and keeps its tokens close together, so few key tiles need a mask. KV heads vary fastest, so a card
     that deals programs to its XCDs in turn keeps each head's keys in few of their L2 caches.
+
+    With FIXED_MAX, the keys next to the queries come first, and their highest score serves for all earlier keys. If
+    those turn out to be too far above it, the block starts again with a running maximum.
     """
     GROUP: tl.constexpr = SHAPE.num_heads // SHAPE.num_kv_heads
     kv_head = tl.program_id(0) % SHAPE.num_kv_heads
@@ -410,9 +427,19 @@ def prefill(
             state = _attend_masked(state, queries, bounds, source, start, low, qk_scale, SHAPE, BLOCK_N)
         else:
             low = 0
-        block_ids = _load_block_ids(table_row, low, keys_end, SHAPE, BLOCK_N)
-        state = _attend(state, queries, None, None, source, block_ids, low, high, qk_scale, SHAPE, BLOCK_N, False)
-        state = _attend_masked(state, queries, bounds, source, high, keys_end, qk_scale, SHAPE, BLOCK_N)
+        if FIXED_MAX:
+            high = first_position // BLOCK_N * BLOCK_N  # so that every query sees one of the keys after it
+            NARROW: tl.constexpr = max(BLOCK_N // 2, 16)  # masks take registers
+            state = _attend_masked(state, queries, bounds, source, high, keys_end, qk_scale, SHAPE, NARROW)
+            ids = _load_block_ids(table_row, 0, keys_end, SHAPE, BLOCK_N)
+            state = _attend(state, queries, None, None, source, ids, 0, high, qk_scale, SHAPE, BLOCK_N, False, True)
+            if may_have_overflowed(state[1]):
+                state = initial_state(BLOCK_M, SHAPE.head_block)
+                state = _attend_masked(state, queries, bounds, source, 0, keys_end, qk_scale, SHAPE, NARROW)
+        else:
+            block_ids = _load_block_ids(table_row, low, keys_end, SHAPE, BLOCK_N)
+            state = _attend(state, queries, None, None, source, block_ids, low, high, qk_scale, SHAPE, BLOCK_N, False)
+            state = _attend_masked(state, queries, bounds, source, high, keys_end, qk_scale, SHAPE, BLOCK_N)
         own_heads = kv_head * GROUP + (block * BLOCK_M + tl.arange(0, BLOCK_M)) % GROUP
         _, l_i, acc = add_sinks(state, sinks, own_heads, own_heads >= 0)
         tl.store(pointers, acc * (value_scale / l_i)[:, None], inside)

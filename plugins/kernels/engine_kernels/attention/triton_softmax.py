@@ -176,3 +176,22 @@ def merge_splits(
         first = (item - split) * HEADS
         job = (partial_out + first * SIZE, partial_lse + first, out + row * (HEADS * SIZE), split, num_splits)
         merge_row(job, HEADS, SIZE, BLOCK_SIZE, TILE, None)
+
+
+@triton.jit
+def fixed_softmax(
+    m_i: tl.tensor, l_i: tl.tensor, acc: tl.tensor, scores: tl.tensor, qk_scale: tl.tensor, values: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """`online_softmax` that leaves m_i as it is, which saves a third of the vector instructions. Returns l_i and acc.
+
+    m_i must be one of the query's own scores. Weights may then exceed 1, but bf16 has the exponents of fp32, so they
+    lose nothing until they overflow. The caller must look for that, with `may_have_overflowed`.
+    """
+    p = tl.exp2(scores * qk_scale - m_i[:, None])
+    return l_i + tl.sum(p, 1), dot(p.to(values.dtype), values, acc, False)
+
+
+@triton.jit
+def may_have_overflowed(l_i: tl.tensor) -> tl.tensor:
+    """Whether any query's weights sum to over 2⁶⁴. One key must be e⁴⁴ times as likely as the best known to do that."""
+    return tl.max(l_i) > 2.0**64

@@ -26,6 +26,8 @@ _ROWS_WORTH_SHARING = 8  # the rows of a program share the work on x
 _MOST_WARPS = 8
 _FEWEST_STAGED_STEPS = 4
 _NEVER = 2**30
+_SCALES_AT_ONCE = 8  # a row of MXFP4's scales is padded to a multiple, so that a step's are one aligned load
+_E8M0_ONE = 127
 
 
 class Packed(NamedTuple):
@@ -54,6 +56,7 @@ class Packing:
     """Consecutive columns in a word of 4-bit codes: 8, or 2. See `Tiles.int4_k_width`."""
     group_size: int
     num_groups: int
+    """The scales in a row, with any padding."""
     scale_run: int
     """The largest power of two of columns that always share a scale."""
     block_rows: int
@@ -90,14 +93,16 @@ class Operand:
             self.matmul_setting = "fp8_matmul"
         elif plain_int4 and chip.tiles.int4_matmul:
             self.matmul_setting = "int4_matmul"
+        elif _has_mxfp4_tiles(form, in_features, dtype, chip) and not self.is_scaled:
+            self.matmul_setting = "mxfp4_matmul"
 
     def describe(self) -> str:
         return str(self.packing)
 
     def current_name(self, setting: str) -> str:
-        """Tables that were tuned before int4 weights had tiles of their own name `matmul`'s."""
-        if self.matmul_setting == "int4_matmul" and setting.startswith("matmul."):
-            return f"int4_{setting}"
+        """Tables that were tuned before 4-bit weights had tiles of their own name `matmul`'s."""
+        if self.matmul_setting in ("int4_matmul", "mxfp4_matmul") and setting.startswith("matmul."):
+            return self.matmul_setting + setting.removeprefix("matmul")
         return setting
 
     def pack(self, matrix: Matrix) -> Packed:
@@ -128,6 +133,8 @@ class Operand:
             return torch.cat([padded, matrix.extras["global_scale"].view(torch.uint8)], dim=-1)
         if packing.kind == "int4" and packing.group_size >= 128:
             return scales.float()  # a step may need one scale a row, and loads under 4 bytes are not prefetched
+        if packing.num_groups > scales.shape[-1]:
+            return functional.pad(scales, (0, packing.num_groups - scales.shape[-1]), value=_E8M0_ONE)
         return scales
 
     def sliced(self, slices: int, block_k: int) -> Packing | None:
@@ -137,7 +144,7 @@ class Operand:
         grouped = whole.num_groups > 1
         if whole.K % (slices * block_k) or whole.scale_run == 1 or (grouped and length % whole.group_size):
             return None
-        if whole.global_scale_at:
+        if whole.global_scale_at or whole.num_groups > ceil_div(whole.K, whole.group_size):
             return None
         shorter = dataclasses.replace(whole, K=length, row_stride=whole.row_stride // slices)
         if grouped:
@@ -206,6 +213,8 @@ class Operand:
             return list(tiles.fp8_matmul)
         if self.matmul_setting == "int4_matmul":
             return [self._dividing_k(tile) for tile in tiles.int4_matmul]
+        if self.matmul_setting == "mxfp4_matmul":
+            return [self._wasting_little(tile) for tile in tiles.mxfp4_matmul]
         return [self._for_this_format(tile) for tile in tiles.matmul]
 
     def _for_this_format(self, tile: MatmulTile) -> MatmulTile:
@@ -232,6 +241,12 @@ class Operand:
         """An int4 tile whose BLOCK_K divides K, if one of at least 64 does."""
         block_k = tile.depth
         while block_k > 64 and self.packing.K % block_k:
+            block_k //= 2
+        return dataclasses.replace(tile, depth=max(block_k, 32))
+
+    def _wasting_little(self, tile: MatmulTile) -> MatmulTile:
+        block_k = tile.depth
+        while block_k > 64 and not _wastes_little(self.packing.K, block_k):
             block_k //= 2
         return dataclasses.replace(tile, depth=max(block_k, 32))
 
@@ -310,15 +325,19 @@ def _choose_packing(form: WeightFormat, in_features: int, dtype: torch.dtype, ch
         dot = own.mxfp4_dot
     elif whole_blocks:
         dot = {"int4": own.int4_dot, "fp8": own.fp8_dot}.get(kind)
+    num_groups = ceil_div(in_features, group_size)
+    if form.kind == "mxfp4" and not scaled_dot and num_groups > _SCALES_AT_ONCE:
+        num_groups += -num_groups % _SCALES_AT_ONCE
+    in_lane_order = form.kind == "int4" or (_has_mxfp4_tiles(form, in_features, dtype, chip) and not scaled_dot)
     return Packing(
         kind=kind,
         K=in_features,
         pack_factor=pack_factor,
         thread_columns={"dense": 16 // dtype.itemsize, "fp8": 16, "int8": 16}.get(kind, 32),
         row_stride=ceil_div(in_features, pack_factor),
-        k_width=chip.tiles.int4_k_width if form.kind == "int4" and whole_blocks else 8,
+        k_width=chip.tiles.int4_k_width if in_lane_order and whole_blocks else 8,
         group_size=group_size,
-        num_groups=ceil_div(in_features, group_size),
+        num_groups=num_groups,
         scale_run=scale_run,
         block_rows=form.block_rows,
         zero_points=form.zero_points,
@@ -337,6 +356,10 @@ def _own_gemv(chip: Chip, kind: str, dtype: torch.dtype, scale_run: int) -> str 
 
 def _has_whole_blocks(scale_run: int, in_features: int, dtype: torch.dtype) -> bool:
     return dtype.itemsize == 2 and scale_run >= 32 and in_features % 32 == 0
+
+
+def _has_mxfp4_tiles(form: WeightFormat, in_features: int, dtype: torch.dtype, chip: Chip) -> bool:
+    return form.kind == "mxfp4" and bool(chip.tiles.mxfp4_matmul) and _has_whole_blocks(form.group, in_features, dtype)
 
 
 def _wastes_little(inputs: int, columns: int) -> bool:

@@ -130,7 +130,7 @@ def load_scale_tile(
 ) -> tl.tensor:
     """[rows, runs]: the stored scales of BLOCK_K columns from column k."""
     RUN: tl.constexpr = min(PACKING.scale_run, BLOCK_K)
-    if g_idx is None and RUN == PACKING.group_size and PACKING.K % BLOCK_K == 0:
+    if g_idx is None and RUN == PACKING.group_size and PACKING.num_groups * RUN % BLOCK_K == 0:
         # Written so that the compiler sees them as contiguous, and prefetches them with the weights.
         groups = tl.multiple_of(k // RUN, BLOCK_K // RUN) + tl.arange(0, BLOCK_K // RUN)
         stored = tl.load(scales + scale_row_offsets(rows, PACKING)[:, None] + groups[None, :])

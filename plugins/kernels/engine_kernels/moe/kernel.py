@@ -157,8 +157,9 @@ class Moe(Tiled, MoeKernel):
         return linear.Linear(spec, self._chip.untuned or self._chip)
 
     def _most_tokens(self, tile: MatmulTile) -> int:
-        """The largest batch in which an average expert's queue still leaves a third of this tile empty."""
-        return 2 * tile.tokens * self.spec.experts // (3 * self.spec.routing.top_k)
+        """The largest batch in which few experts overfill this tile. Longer queues vary less, for their length."""
+        filled = 4 / 5 if tile.tokens >= _TALL // 2 else 2 / 3
+        return int(filled * tile.tokens * self.spec.experts / self.spec.routing.top_k)
 
     def describe(self) -> str:
         operands = (self._gate_up.describe(), self._down.describe())
