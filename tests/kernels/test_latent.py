@@ -39,6 +39,10 @@ def test_any_number_of_heads(heads):
     compare(make("hopper" if ON_GPU else "cdna3", heads=heads, latent=256 if ON_GPU else 32), [(70, 1), (3, 3)], DEVICE)
 
 
+def test_glms_192_columns_without_rope_are_scored_in_three_parts():
+    compare(make("hopper" if ON_GPU else "rdna3", plain=192), [(20, 19)], DEVICE)
+
+
 @pytest.mark.parametrize("page", [1, 24, 272])
 def test_page_sizes_and_padding(page):
     compare(make("cdna2", page=page), [(0, 1), (14, 1), (272, 1)], DEVICE, padding=2)

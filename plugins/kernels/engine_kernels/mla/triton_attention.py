@@ -169,6 +169,17 @@ def expand_kv(
 
 
 @triton.jit
+def _load_nope(starts: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
+    """Queries or keys without RoPE, in parts. GLM's 192 columns take three, since padding them to 256 would spill."""
+    PART: tl.constexpr = SHAPE.nope_block // 4
+    if SHAPE.nope_dim == 3 * PART and PART >= 16:
+        first, second = _load_rows(starts, PART, PART), _load_rows(starts + PART, PART, PART)
+        return first, second, _load_rows(starts + 2 * PART, PART, PART)
+    else:
+        return (_load_rows(starts, SHAPE.nope_dim, SHAPE.nope_block),)
+
+
+@triton.jit
 def _attend(
     state: tl.tuple,
     queries: tl.tuple,
@@ -188,7 +199,10 @@ def _attend(
         keys = first + tl.arange(0, BLOCK_N)
         loaded = (keys if last_visible is None else tl.minimum(keys, end - 1))[:, None]
         entries = kv + loaded * (SHAPE.num_heads * (SHAPE.nope_dim + SHAPE.v_dim))
-        scores = dot(q_nope, _load_rows(entries, SHAPE.nope_dim, SHAPE.nope_block).T, None, False)
+        k_nope = _load_nope(entries, SHAPE)
+        scores = dot(q_nope[0], k_nope[0].T, None, False)
+        for part in tl.static_range(1, len(q_nope)):
+            scores = dot(q_nope[part], k_nope[part].T, scores, False)
         rope_keys = _load_rows(k_pe + loaded * SHAPE.rope_dim, SHAPE.rope_dim, SHAPE.rope_block)
         scores = dot(q_pe, rope_keys.T, scores, False)
         if last_visible is not None:
@@ -235,7 +249,7 @@ def prefill_latent(
             clamped = tl.minimum(tokens, query_len - 1)
             index = (first_token + clamped) * SHAPE.num_heads + head
             nope_starts = queries + index[:, None] * (SHAPE.nope_dim + SHAPE.rope_dim)
-            q_nope = _load_rows(nope_starts, SHAPE.nope_dim, SHAPE.nope_block)
+            q_nope = _load_nope(nope_starts, SHAPE)
             q = (q_nope, _load_rows(q_pe + index[:, None] * SHAPE.rope_dim, SHAPE.rope_dim, SHAPE.rope_block))
             columns = tl.arange(0, SHAPE.v_block)[None, :]
             offsets = index[:, None] * SHAPE.v_dim + columns
