@@ -1,4 +1,4 @@
-"""Times a long prefix coming back from host memory, and what offloading costs a chat workload that keeps evicting.
+"""Times a long prefix coming back from host memory, against computing it.
 
 python scripts/time_offloading.py Qwen/Qwen3-8B --load-format dummy
 """
@@ -11,11 +11,11 @@ from typing import Any
 from engine import LLM, SamplingParams
 
 
-def _seconds(llm: LLM, prompts: list[list[int]], max_tokens: int) -> tuple[float, int]:
-    """With the first prompt's cached tokens."""
-    params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, detokenize=False)
+def _seconds(llm: LLM, prompt: list[int]) -> tuple[float, int]:
+    """To the first token. With the number of cached tokens."""
+    params = SamplingParams(temperature=0, max_tokens=1, detokenize=False)
     began = time.perf_counter()
-    results = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
+    results = llm.generate({"prompt_token_ids": prompt}, params, use_tqdm=False)
     return time.perf_counter() - began, results[0].num_cached_tokens or 0
 
 
@@ -29,19 +29,12 @@ def main() -> None:
     room = arguments.prefix * 5 // 4
     options: dict[str, Any] = {"load_format": arguments.load_format, "skip_tokenizer_init": True, "max_num_seqs": 32}
     options |= {"num_gpu_blocks_override": room // 16, "max_model_len": room // 16 * 16}
-    chat_seconds = []
-    for size in (0, arguments.kv_offloading_size):
-        draw = random.Random(0)
-        first, second = (draw.choices(range(200), k=arguments.prefix) for _ in range(2))
-        chats = [draw.choices(range(200), k=draw.randint(32, min(512, room // 4))) for _ in range(160)]
-        with LLM(arguments.model, kv_offloading_size=size, **options) as llm:
-            _seconds(llm, [first], 1)
-            computed, _ = _seconds(llm, [second], 1)
-            if size:
-                restored, cached = _seconds(llm, [first], 1)
-                print(f"{cached} tokens came back in {restored:.3f} s, and are computed in {computed:.3f} s")
-            chat_seconds.append(_seconds(llm, chats, min(96, room // 4))[0])
-    print(f"32 requests at a time take {chat_seconds[0]:.2f} s, and {chat_seconds[1]:.2f} s with offloading")
+    first, second = (random.choices(range(200), k=arguments.prefix) for _ in range(2))
+    with LLM(arguments.model, kv_offloading_size=arguments.kv_offloading_size, **options) as llm:
+        _seconds(llm, first)
+        computed, _ = _seconds(llm, second)
+        restored, cached = _seconds(llm, first)
+    print(f"{cached} tokens came back in {restored:.3f} s, and are computed in {computed:.3f} s")
 
 
 if __name__ == "__main__":

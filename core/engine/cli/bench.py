@@ -6,7 +6,7 @@ import random
 import statistics
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import cycle
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -130,13 +130,20 @@ def _summary(workload: Workload, result: dict[str, Any]) -> str:
     return f"{speed:10,.1f} tokens/s  TTFT {ttft:9,.1f} ms  {tpot:<15}  ({workload.describe()})"
 
 
-def time_run(front: "Frontend", workload: Workload, generator: random.Random) -> Timing:
-    token_ids = range(min(_TOKEN_IDS, front.vocab_size))
-    unsent: deque[tuple[list[int], SamplingParams]] = deque()
-    counted = 0
+def draw_requests(
+    workload: Workload, generator: random.Random, vocab_size: int = _TOKEN_IDS
+) -> Iterator[tuple[list[int], int]]:
+    """Each request's prompt, and the length of its reply."""
+    token_ids = range(min(_TOKEN_IDS, vocab_size))
     for _ in range(workload.requests):
         prompt = generator.choices(token_ids, k=generator.randint(*workload.input_len))
-        output_len = generator.randint(*workload.output_len)
+        yield prompt, generator.randint(*workload.output_len)
+
+
+def time_run(front: "Frontend", workload: Workload, generator: random.Random) -> Timing:
+    unsent: deque[tuple[list[int], SamplingParams]] = deque()
+    counted = 0
+    for prompt, output_len in draw_requests(workload, generator, front.vocab_size):
         unsent.append((prompt, SamplingParams(temperature=0, max_tokens=output_len, ignore_eos=True, detokenize=False)))
         counted += output_len if workload.output_len[1] > 1 else len(prompt)
 
