@@ -53,7 +53,7 @@ plugin = TritonPlugin(
         dequantize_from=513,
         resident_bytes=16 << 10,
         decode=DecodeTile(keys=32, warps=1, programs_per_unit=8),
-        prefill=PrefillTile(queries=64, keys=32, warps=4),
+        prefill=PrefillTile(queries=64, keys=32, warps=4, fixed_max=True),
         latent_decode=(
             LatentTile(queries=16, keys=32, warps=4, programs_per_unit=2, sliced=True),
             LatentTile(queries=32, keys=16, warps=4, programs_per_unit=2, sliced=True),

@@ -52,7 +52,7 @@ plugin = TritonPlugin(
         dequantize_from=1025,
         resident_bytes=32 << 10,
         decode=DecodeTile(keys=64, warps=2, stages=2, programs_per_unit=4),
-        prefill=PrefillTile(queries=128, keys=64, warps=8),
+        prefill=PrefillTile(queries=128, keys=64, warps=8, fixed_max=True),
         latent_decode=(
             LatentTile(queries=16, keys=32, warps=4, programs_per_unit=2, sliced=True),
             LatentTile(queries=32, keys=16, warps=4, programs_per_unit=2, sliced=True),
