@@ -43,7 +43,7 @@ class PlannedDrafter:
 
 
 class _Checkpoint(NamedTuple):
-    """A drafter's own, before any weight is read."""
+    """A drafter's own checkpoint, before any weight is read."""
 
     source: Source
     config: Config

@@ -166,8 +166,11 @@ class Operation:
         return [assignment for _, assignment in sorted(ranked, key=lambda pair: pair[0], reverse=True)]
 
     def _merit(self, assignment: Assignment) -> tuple[int, ...]:
-        """Priority decides, decode first. But a layout that leaves the reference a phase which its own kernels
-        failed in, or cannot verify, ranks below those that do not."""
+        """An assignment's sort key: its kernels' priorities, decode first.
+
+        One that falls back to the reference, for verify or for a phase in which its own kernels were demoted, ranks
+        below those that do not.
+        """
         own = [each for each in assignment.values() if each.plugin != REFERENCE]
         fell_back = any(
             each.plugin == REFERENCE and (phase == "verify" or any(other.kernel.takes(phase) for other in own))

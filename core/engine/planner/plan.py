@@ -48,9 +48,9 @@ class Plan:
     dtype: torch.dtype
     model: Model
     layers: list[Layer]
-    """Those that steps run: the model's and the drafter's."""
+    """The layers that steps run: the model's and the drafter's."""
     operations: dict[Spec, Operation]
-    """With the vision tower's."""
+    """Each spec's ranked kernels, the vision tower's included."""
     max_length: int
     page_size: int
     max_num_seqs: int
@@ -65,7 +65,7 @@ class Plan:
     graph_fault: str | None = None
     """What start-up has found wrong with graphs on this machine."""
     loaded_attributes: dict[Layer, set[str]] = field(default_factory=dict)
-    """Those that each layer has gained by loading its weights."""
+    """The names of the attributes that `load` added to each layer. Level 2 sleep deletes them."""
     offloads: bool = False
     """Whether the prefix cache has a host tier."""
     vision: PlannedVision | None = None
@@ -103,7 +103,7 @@ class Plan:
 
     @property
     def head_specs(self) -> set[Spec]:
-        """Those of the model's head and the drafter's, which run only on the rows that have logits."""
+        """The specs of the model's LM head and the drafter's, which run only on the rows that have logits."""
         return {layer.spec for layer in (self.model.head, *self.layers) if isinstance(layer, Head)}
 
     @property

@@ -60,7 +60,7 @@ def with_pooling(
 
 
 def holding(values: dict[str, Any], pooling: Pooling | None) -> dict[str, Any]:
-    """`with_pooling`, for a pooling that is known."""
+    """The keys of config.json, with `pooling` stored where `pooling_of` reads it. None removes that key."""
     others = {key: value for key, value in values.items() if key != _KEY}
     return others | {_KEY: msgspec.to_builtins(pooling)} if pooling else others
 

@@ -47,7 +47,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class Demand:
-    """What a rank asks of its host: which of how many local ranks it is, and its tensor-parallel size."""
+    """What a rank asks of its host: its local rank, the number of local ranks, and its tensor-parallel size."""
 
     rank: int = 0
     ranks: int = 1

@@ -9,7 +9,7 @@ from engine.scheduler.sequence import Sequence
 
 
 def with_adapter_in_salt(request: Request) -> Request:
-    """An adapter changes the keys and values, so only requests with the same one may share blocks."""
+    """The request with its adapter hashed into its salt. An adapter changes the KV, so only its users share blocks."""
     if not request.adapter:
         return request
     return replace(
@@ -18,10 +18,10 @@ def with_adapter_in_salt(request: Request) -> Request:
 
 
 class AdapterSlots:
-    """Slots are numbered from 1. A sequence holds its adapter's from its first turn until it finishes.
+    """The LoRA slots, numbered from 1. A sequence holds one from when it first heads the queue until it finishes.
 
-    One whose adapter finds no slot waits here, and holds up nobody. Adapters get slots in the order in which they began
-    to wait. So that one does come free, the slot with the fewest holders takes no new ones meanwhile.
+    A sequence whose adapter finds no slot waits here, without blocking the queue. Adapters get slots first come, first
+    served. While any waits, the slot with the fewest holders is drained: it takes no new sequences.
     """
 
     def __init__(self, slots: int) -> None:
@@ -70,7 +70,10 @@ class AdapterSlots:
         return self._grant()
 
     def _grant(self) -> list[Sequence]:
-        """Runs only once the first waiting adapter can have a slot, or has left. So draining is never put off twice."""
+        """Gives slots to the waiting adapters, and picks the next slot to drain. Returns the sequences that got one.
+
+        It is called only when the first waiting adapter can have a slot or has left, so no drain is abandoned midway.
+        """
         granted = []
         for adapter in list(self._waiters):
             if slot := self._slot_for(adapter):

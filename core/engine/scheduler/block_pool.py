@@ -34,7 +34,7 @@ class BlockHasher:
         return content
 
     def hash_of(self, sequence: Sequence, index: int) -> bytes:
-        """Hashes lazily, so that a prompt that misses the cache is hashed while the device computes it."""
+        """A block's hash. It is made lazily, so that a prompt that misses the cache is hashed while the device runs."""
         hashes = sequence.block_hashes
         while len(hashes) <= index:
             previous = hashes[-1] if hashes else sequence.request.salt
@@ -55,7 +55,7 @@ class BlockPool:
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
         self.before_eviction: Callable[[], None] | None = None
-        """Called while the first of `next_evicted` is about to be."""
+        """Called just before the first block of `next_evicted` is evicted."""
 
     @property
     def num_free(self) -> int:

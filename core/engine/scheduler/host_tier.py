@@ -22,9 +22,9 @@ class HostSize(NamedTuple):
 
     slots: int
     block_bytes: int
-    """On all ranks together."""
+    """The size of one block, summed over all ranks."""
     step_blocks: int
-    """How many a step can bring back in the time that it takes anyway."""
+    """How many blocks can be copied back to the device while one step runs."""
 
 
 class _Group(NamedTuple):
@@ -107,7 +107,7 @@ class HostTier:
             if len(hashes) + group.manager.pool.count_free(resident) > group.manager.pool.num_free:
                 return True
         steps = sum(len(each.hashes) / each.group.size.step_blocks for each in wanted)
-        # If others evict what has come as fast as it comes, the rest comes at once.
+        # Without progress since the last step, other requests are evicting the prefetched blocks: load all at once.
         waits = beside_others and 1 < steps < sequence.steps_to_restore
         sequence.steps_to_restore = steps
         share = 1.0  # of a step's worth

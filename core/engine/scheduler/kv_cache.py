@@ -79,7 +79,7 @@ class KVCache:
         return [manager.pool.num_free for manager in self._paged]
 
     def longest_prefix(self, sequence: Sequence, host: HostTier | None = None) -> PrefixHit:
-        """On the device, or with `host` in both tiers together."""
+        """A sequence's longest cached prefix: on the device, or with `host` in both tiers together."""
         if not self._prefix_caching:
             return PrefixHit(0, 0, 0)
 
@@ -152,7 +152,7 @@ class KVCache:
         most = end = min(end, sequence.capacity)
         for manager in self.managers:
             end = manager.row_end(sequence, end)
-        if sequence.whole_images:  # rather do without a snapshot inside a picture
+        if sequence.whole_images:  # skip a state snapshot rather than split a picture
             end = max(end, min(sequence.least_row_end(sequence.num_computed_tokens), most))
         return end
 

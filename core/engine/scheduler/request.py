@@ -25,7 +25,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     grammar: str | None = None
     """A Lark grammar for structured output, which is known to compile."""
     masked: bool = False
-    """Whether the leader masks its logits even without a grammar."""
+    """Whether it needs a token bitmask even without a grammar, as for `bad_words` or `allowed_token_ids`."""
     reasoning_ends: frozenset[int] = frozenset()
     """The tokens that end reasoning. If there are any, the grammar applies only after the first of them."""
     images: list[PromptImage] = []

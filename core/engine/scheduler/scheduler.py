@@ -70,7 +70,7 @@ class Scheduler:
         self._stages = stages
         self._encoder_cache = encoder_cache
         self._unsent_blocks: list[NewBlocks] = []
-        """Those that were allocated for a step which came to have no row."""
+        """New block ids from a step that ended up with no rows. They are sent with the next step."""
         self._lookahead = speculation.lookahead if speculation else 0
         hasher = BlockHasher(block_size, self._lookahead)
         self.cache = KVCache(blocks, hasher, max_num_seqs=max_num_seqs, prefix_caching=prefix_caching)
@@ -268,7 +268,7 @@ class Scheduler:
         return [self._totals.prompt_tokens, *self.cache.num_free_blocks]
 
     def _is_still_refused(self, sequence: Sequence) -> bool:
-        """Spares looking up a long prompt in every step for as long as it finds no room."""
+        """Whether it was refused and nothing has improved since. This saves a prefix lookup in every step."""
         if not self._refused or self._refused[0] is not sequence:
             return False
         return all(map(operator.le, self._admission_chances(), self._refused[1]))

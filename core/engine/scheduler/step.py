@@ -139,7 +139,7 @@ class Step(msgspec.Struct, tag=True):
     snapshots: list[Snapshot] = []
     prompt_logprobs: list[PromptLogprobs] = []
     guided: dict[int, int] = {}
-    """The ids of the requests that sample under a grammar. If there are any, sampling waits for `Masks`."""
+    """The ids of the requests that have a grammar or are `masked`. If there are any, sampling waits for `Masks`."""
     drafts: list[Draft] = []
     """In a verify step, one for each row, the longest first. Its rows all have one token, and all sample."""
     pending_drafts: dict[int, int] = {}
@@ -203,4 +203,4 @@ class Sampled(msgspec.Struct, frozen=True):
     accepted: list[int] = []
     """In a verify step, the number of draft tokens that each row accepted."""
     vectors: list[bytes] = []
-    """A pooling model's rows of logits, in fp32. Its tokens only tell whether those are numbers."""
+    """A pooling model's rows of logits, in fp32. `tokens` then only flags the rows with NaN."""

@@ -120,7 +120,7 @@ class Batch(metaclass=_TakesAliases):
     image_features: Tensor | None = None
     """[tokens, `Tower.depth`, hidden_size], with zeros for text. It may be None if the step has no image token."""
     writes_only: bool = False
-    """A hint that the result is not read, so an attention kernel may return any once it has written the cache."""
+    """A hint that the result is not read, so an attention kernel need only write the cache."""
     dcp_group: ContextParallelGroup | None = None
     """For a spec with a `dcp_size`. Its `slot_mapping` is then -1 for the tokens that another rank caches."""
     _memo: dict[object, Any] = field(default_factory=dict, init=False, repr=False, compare=False)

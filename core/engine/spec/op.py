@@ -35,7 +35,7 @@ class Op(ABC, Generic[S]):
     token_arguments: ClassVar[int] = 1
     """How many of a call's first arguments have a row for each token."""
     long_context: ClassVar[int] = 0
-    """The longest context that `compare_at_scale` needs. 0: it has none."""
+    """The longest context that `compare_at_scale` needs. 0 skips that comparison."""
     reference_is_usual: ClassVar[bool] = False
     """Whether the reference is fast enough to serve with, so that `engine check` does not call it a fallback."""
 

@@ -23,7 +23,7 @@ class ReduceSpec(Spec, frozen=True, kw_only=True):
     last_base_field: ClassVar[str | None] = "norm"
     hidden_size: int
     ranks: int
-    """The size of the tensor-parallel group. It is 1 only with a `post_norm`, which a GEMM's epilogue cannot apply."""
+    """The size of the tensor-parallel group. It can be 1 with a `post_norm`, a `residual_scale` or LoRA."""
     dtype: torch.dtype
     """The model's: of what crosses ranks, and of the normalised result."""
     residual_dtype: torch.dtype
@@ -51,7 +51,7 @@ class ReduceSpec(Spec, frozen=True, kw_only=True):
 
 @dataclass(frozen=True, slots=True)
 class ReduceWeights:
-    """The norms' weights, each [hidden_size] in fp32."""
+    """One layer's constants. The norms' weights are [hidden_size], in fp32."""
 
     post_norm: Tensor | None = None
     norm: Tensor | None = None
@@ -77,9 +77,10 @@ class ReduceKernel(Kernel[ReduceSpec], ABC):
 
     @abstractmethod
     def __call__(self, update: Tensor, residual: Tensor, weights: ReduceWeights, group: TensorParallelGroup) -> Tensor:
-        """Both are [tokens, hidden_size] and contiguous. Returns the normalised residual, or without `norm` itself.
+        """Adds `update` to `residual` in place. Returns norm(residual), or `residual` if the spec has no `norm`.
 
-        It leaves `update` zeroed, so that the next sublayer can add to it without a launch to clear it.
+        Both are [tokens, hidden_size] and contiguous. It leaves `update` zeroed, so that the next sublayer can add to
+        it without a launch to clear it.
         """
 
     def connect(self, group: TensorParallelGroup, device: torch.device) -> str:

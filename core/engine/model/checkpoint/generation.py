@@ -10,7 +10,7 @@ from engine.utils.console import log
 from engine.utils.errors import EngineError, RequestError
 
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-# The operator can give any of these a default. The others shape the response, and so are the request's alone.
+# These shape the response, so only a request sets them. The operator can give any other field a default.
 _OF_THE_REQUEST = ("n", "logprobs", "prompt_logprobs", "structured_outputs", "detokenize")
 _SETTABLE = tuple(name for name in SamplingParams.__dataclass_fields__ if name not in _OF_THE_REQUEST)
 _LENGTH = "max_new_tokens"

@@ -48,7 +48,7 @@ def resolve(name: str, revision: str | None) -> str | None:
 
 
 def cached(name: str, file: str, revision: str | None, cache: str | None) -> Path | bool:
-    """A commit's file in the cache; or else whether the repository may have it."""
+    """A file's path in the cache. Otherwise True if the hub must be asked, or False if the commit lacks it."""
     if not revision or not _COMMIT.fullmatch(revision):
         return True  # a branch may have moved
     try:

@@ -106,7 +106,7 @@ class Modules:
             raise EngineError(f"{_MODULES} has the transformer in {folder}. Move its files up, and empty its path.")
 
     def mode(self) -> PoolingMode:
-        """That of its Pooling module."""
+        """The pooling mode that its Pooling module is configured with."""
         file = self._by_kind["Pooling"].file
         values = self._read_module(file)
         older = {key: value for key, value in values.items() if key not in _OTHER_POOLING_KEYS}

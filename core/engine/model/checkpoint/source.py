@@ -63,7 +63,7 @@ class Source:
         return read_object(path)
 
     def read_config(self, overrides: dict[str, Any]) -> dict[str, Any]:
-        """config.json, with the overrides merged in. They also reach into `text_config`, where they would lose."""
+        """config.json, with the overrides merged in. They also go into `text_config`, whose keys would win."""
         values = merged(self.read_json("config.json", required=True), overrides)
         for holder in (values, values.get("text_config")):
             nested = holder.get("rope_parameters") if isinstance(holder, dict) else None

@@ -37,7 +37,7 @@ class Context:
     images: bool = False
     """Whether prompts may hold pictures. Otherwise a model can leave out what only they need, such as M-RoPE."""
     drafting: bool = False
-    """Whether the layers that are made from now on are a drafter's. Each replica runs those when it likes."""
+    """Whether the layers that are made from now on are a drafter's. Replicas do not run those in lockstep."""
     pooling: Pooling | None = None
     """If set, the architecture builds a `PoolingModel`."""
     adapters: bool = False

@@ -46,7 +46,7 @@ class _DeltaLayer(StatefulLayer, Sublayer):
     _norm: RmsNorm
     _output: Linear
     _up: Sequence[MatrixSource] = ()
-    """The weights' `gate_up` and `decay_up`, if it has them."""
+    """KDA only: the sources of `DeltaRuleWeights.gate_up` and `decay_up`."""
 
     def load(self, reader: Reader, kernel: DeltaRuleKernel) -> None:
         convolution = reader.read(self._convolution, torch.float32)[:, 0].T.contiguous()
@@ -57,7 +57,6 @@ class _DeltaLayer(StatefulLayer, Sublayer):
         self._weights = DeltaRuleWeights(convolution, log_rate, bias, norm, *up)
 
     def settle(self, batch: Batch) -> None:
-        """Advances the states by their accepted draft tokens. `batch` is a verify batch that is all padding."""
         unread = batch.positions.new_empty(len(batch.positions), self.spec.width, dtype=self.spec.dtype)
         self.kernel(unread, self._weights, self.states, batch)
 

@@ -160,7 +160,7 @@ class Moe(Layer, Sublayer):
             plain.append(self._table)
         if router_norm:
             plain.append(router_norm.stored(hidden_size))
-        if norm and not self._unfused:  # which would declare the norm itself
+        if norm and not self._unfused:  # an unfused shared expert declares the norm itself
             plain.append(norm.stored(hidden_size))
         super().__init__(context, spec, plain, [self._gate_up, self._down])
         self.reduce = self._unfused.down_proj.reduce if self._unfused else Reduce(context, hidden_size)
@@ -242,7 +242,7 @@ class Moe(Layer, Sublayer):
 
 
 class _UnfusedExpert:
-    """A shared expert that runs as GEMMs of its own, because its size or format is not the routed experts'."""
+    """A shared expert that runs as GEMMs of its own, with expert parallelism, or if its size or format differs."""
 
     def __init__(
         self,

@@ -64,8 +64,9 @@ class Replicas:
     padded_tokens: int = field(default=0, init=False)
     """The number of tokens to which each replica pads its own."""
     positions: Tensor = field(init=False, repr=False)
-    """[size × padded_tokens], as in a `Batch`, like the next."""
+    """[size × padded_tokens]: all replicas' `Batch.positions`, with -1 for padding."""
     token_ids: Tensor = field(init=False, repr=False)
+    """[size × padded_tokens]: all replicas' `Batch.token_ids`, with 0 for padding."""
 
     def begin_step(self, positions: Tensor, token_ids: Tensor, padded_tokens: int) -> None:
         """Gathers what the experts need to know of each token, once for all layers."""
@@ -128,7 +129,7 @@ class Parallel:
     custom_all_reduce: bool = False
     """Whether a reduce kernel may use a transport of its own in place of `collectives`."""
     replicas: Replicas = field(default_factory=Replicas)
-    """Those that divide the experts between them. Otherwise there is only one, whatever --data-parallel-size is."""
+    """The replicas over which experts are spread. Without spread experts its size is 1, at any --data-parallel-size."""
     dcp: ContextRanks = field(default_factory=ContextRanks)
     """Decode context parallelism: the ranks that each cache a shard of what full attention keeps."""
     divides_sampling: bool = field(default=False, init=False)
@@ -199,7 +200,7 @@ class Parallel:
         return Heads(range(head * group + held.start, head * group + held.stop), range(head, head + 1), not own)
 
     def context_shards(self, name: str, heads: int, kv_heads: int) -> int:
-        """The `dcp_size` of a full attention layer. Raises unless so many ranks have one KV head and equal shares."""
+        """The `dcp_size` of a full attention layer. Each DCP group must share one KV head, and split heads evenly."""
         wanted = self.dcp.size
         if wanted == 1:
             return 1

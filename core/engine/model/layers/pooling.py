@@ -12,7 +12,7 @@ class Pooler(Layer):
     """Takes the place of the LM head. It makes a prompt's vector from the row of its last token."""
 
     size: int
-    """Of a vector: the embedding's if the model embeds, plus one if it scores."""
+    """The length of a prompt's vector: the embedding's if the model embeds, plus one if it scores."""
     tied_to: None = None
 
     @abstractmethod

@@ -11,8 +11,8 @@ from engine.spec.reduce import ReduceKernel, ReduceSpec, ReduceWeights
 class Reduce(Layer):
     """residual += post_norm(all_reduce(update)), and then the next sublayer's norm. The frame sets both norms.
 
-    On one rank and without a post-norm it is folded into the GEMMs before and after it, and is not in the plan.
-    With LoRA it never is, so that a GEMM and its adapters share one normalised input.
+    On one rank, without a post-norm or a residual scale, it is folded into the GEMMs before and after it, and is not
+    in the plan. With LoRA only a drafter's is folded, so that a GEMM and its adapters share one normalised input.
     """
 
     def __init__(self, context: Context, hidden_size: int) -> None:

@@ -82,7 +82,7 @@ class Rope:
         settings = self._settings
         pairs = torch.arange(self.size // 2, dtype=torch.float32)
         inv_freq: Tensor = 1 / settings.rope_theta ** (2 * pairs / self.size)
-        if settings.rope_type == "proportional":  # the slower pairs stand still
+        if settings.rope_type == "proportional":  # the low-frequency pairs are not rotated
             return inv_freq * (pairs < settings.partial_rotary_factor * self.size // 2) / self._factor
         # Each kind of scaling blends every frequency with itself divided by the factor.
         if settings.rope_type == "llama3":

@@ -10,7 +10,7 @@ from engine.utils.errors import EngineError
 
 
 def attach_lora(options: Options, model: Model, context: Context) -> None:
-    """It must run before a drafter adds its layers, which take no adapters. Nor does the model's own MTP layer."""
+    """Adds LoRA slots to the targeted linear layers. Call it before a drafter adds its own: they, and MTP, get none."""
     layers = context.layers[: context.layers.index(model.head)] if model.predictor else context.layers
     # A subclass, such as the head, may hold or use its weight in another way than PEFT's module does.
     linears = [layer for layer in layers if type(layer) is Linear and layer.takes_adapters]

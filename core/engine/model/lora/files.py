@@ -18,7 +18,7 @@ def is_hub_name(name: str) -> bool:
 def find_files(path: str, within: Path | None = None) -> tuple[Path, Path]:
     """An adapter's config and its weights.
 
-    With `within`, the path is a folder's, and counts from there. Neither it nor a link may lead outside.
+    With `within`, `path` is a local folder, relative to `within`. Neither it nor a symlink may lead outside.
     """
     try:
         config, weights = (_find(path, name, within) for name in (CONFIG, _WEIGHTS))

@@ -22,7 +22,7 @@ from engine.utils.errors import EngineError
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 _OTHER_BASE = "It was trained on another base model. Serve that one."
 _DUMMY_STD = 0.01
-_MOST_BYTES = 2**32 - 1  # in a message
+_MOST_BYTES = 2**32 - 1  # msgpack's limit for a bytes field
 
 
 class AdapterWeights(NamedTuple):
@@ -53,7 +53,7 @@ def read_weights(path: Path, settings: AdapterSettings, base: AdapterBase) -> Ad
         a_name, b_name = tensor_names(short_name(module))
         tensors[a_name] = pair["A"].to(dtype)
         tensors[b_name] = (pair["B"].float() * settings.scale(module)).to(dtype)
-        # A kernel multiplies other tokens' zeros by them, too.
+        # Kernels multiply other requests' zeroed rows by these weights too, so a NaN would reach those requests.
         if not (tensors[a_name].isfinite().all() and tensors[b_name].isfinite().all()):
             raise EngineError(
                 f"Its weights for {module} are NaN, or too large for {base.dtype}. Check them and its alpha."

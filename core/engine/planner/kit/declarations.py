@@ -1,4 +1,4 @@
-"""The kit's checks of what is no kernel: a plugin's models, weight formats and drafters. They run on the CPU."""
+"""The kit's checks of a plugin's models, weight formats and drafters. They run on the CPU."""
 
 from collections.abc import Callable, Iterator
 from functools import partial

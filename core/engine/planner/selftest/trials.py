@@ -73,7 +73,7 @@ def _failures(plan: Plan, paths: dict[Trial, Path]) -> dict[Trial, str]:
 
 
 def _run(paths: dict[Trial, Path], children: int) -> dict[Trial, Verdict]:
-    """Runs these trials, but for those that a rank with an identical card gets to first."""
+    """Runs these trials. Where a rank with an identical card has claimed one first, its verdict is used."""
     found: dict[Trial, Verdict] = {}
 
     def settle(trial: Trial, wait: bool) -> Verdict | None:
