@@ -13,7 +13,7 @@ from engine import LLM, EngineError
 from engine.cli.checking import findings
 from engine.config.options import ServerOptions, parse_options
 from engine.frontend.tokenizer.tokenizer import Tokenizer
-from engine.model.checkpoint.hub import why_unreachable
+from engine.model.checkpoint.hub import _probes, why_unreachable
 from engine.model.checkpoint.source import Source
 from engine.utils.console import log
 from engine.worker import startup
@@ -48,7 +48,7 @@ def hub(sharded, tmp_path, monkeypatch):
             monkeypatch.setenv(name, value)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
-        why_unreachable.cache_clear()
+        _probes.clear()
         yield hub
 
 
@@ -98,7 +98,7 @@ def test_a_mirrors_plain_404_is_a_missing_file(hub, sharded):
 @pytest.mark.parametrize("trouble", ["503", "no connection", "offline"])
 def test_without_the_hub_a_cached_model_loads_and_another_fails(trouble, hub, monkeypatch, no_backoff):
     expected = read()
-    why_unreachable.cache_clear()
+    _probes.clear()
     hub.refuse = lambda *_: (503, "")
     if trouble == "no connection":
         hub.shutdown()
@@ -192,3 +192,11 @@ def test_check_reads_headers_and_never_downloads_weights(hub, shards, monkeypatc
     assert findings.check(options, ServerOptions(), "mi300x").unchecked == ([] if gives_headers else ["weights"])
     assert hub.weights("download") == []
     assert set(hub.weights("header")) == set(shards) or not gives_headers
+
+
+def test_an_outage_is_forgotten(monkeypatch):
+    answers = iter([ConnectionError(), None])
+    monkeypatch.setattr("engine.model.checkpoint.hub._probe", lambda _: next(answers))
+    assert why_unreachable("some/adapter") is why_unreachable("some/adapter") is not None
+    monkeypatch.setattr("engine.model.checkpoint.hub._SECONDS_OF_AN_OUTAGE", -1)
+    assert why_unreachable("some/adapter") is None

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine import LLM
+from engine.layers import Config, Rope
 from engine.model.reference.moe import Moe as ReferenceMoe
 from engine.plugin import ReduceSpec
 from support import inprocess, oracle
@@ -105,3 +106,9 @@ def test_experts_that_skip_padding_get_the_positions(tmp_path, monkeypatch):
     inprocess.greedy(Tiny("qwen3_moe", tmp_path, mlp_only_layers=[]).folder, random_prompts(4), 1, device="cpu")
     # The last layer runs only on the token that is sampled from, so the batch's positions do not describe it.
     assert seen[-2:] == [[0, 1, 2, 3], None]
+
+
+@pytest.mark.parametrize("key", ["type", "rope_type"])
+def test_rope_scaling_overrides_the_type_in_rope_parameters(key):
+    values = {"max_position_embeddings": 100, "rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}
+    assert Rope(Config(values | {"rope_scaling": {key: "yarn", "factor": 4}}), 16).max_length == 400

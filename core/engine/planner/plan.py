@@ -205,9 +205,13 @@ def launched_variants(plan: Plan, spec: Spec) -> list[int]:
     """The variants of an operation's kernel that a step, or a picture, can reach."""
     if any(layer.spec == spec for layer in plan.tower_layers):
         return list(plan.kernel(spec).variants)
+    return [count for count in plan.kernel(spec).variants if count <= most_tokens(plan, spec)]
+
+
+def most_tokens(plan: Plan, spec: Spec) -> int:
+    """The most that a step gives one call of an operation."""
     most = plan.max_logits if spec in plan.head_specs else plan.token_budget
-    most *= max((layer.token_factor for layer in plan.layers if layer.spec == spec), default=1)
-    return [count for count in plan.kernel(spec).variants if count <= most]
+    return most * max((layer.token_factor for layer in plan.layers if layer.spec == spec), default=1)
 
 
 def parallel_for(options: Options, rank: int) -> Parallel:

@@ -19,11 +19,22 @@ from engine.utils.errors import EngineError
 _T = TypeVar("_T")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _FILES_AT_ONCE = 8
+_SECONDS_OF_AN_OUTAGE = 60  # after which the hub is tried again, as for an adapter that a request names
+
+_probes: dict[str, tuple[float, Exception | None]] = {}
+"""By repository: when the hub was last tried, and the error."""
 
 
-@functools.cache
 def why_unreachable(name: str) -> Exception | None:
     """The error that keeps the hub out of reach, if any. Without this, its client retries 23 s for each file."""
+    when, error = _probes.get(name, (None, None))
+    if when is None or (error and time.monotonic() - when > _SECONDS_OF_AN_OUTAGE):
+        error = _probe(name)
+        _probes[name] = time.monotonic(), error
+    return error
+
+
+def _probe(name: str) -> Exception | None:
     for pause in (0, 1):
         time.sleep(pause)
         try:

@@ -49,9 +49,9 @@ class Rope:
     def __init__(self, config: Config, head_size: int, *, whole: bool = False) -> None:
         """`whole` applies it to all of `head_size`, whatever partial_rotary_factor says."""
         sections = config.read(_Nested)
-        nested = sections.rope_parameters | sections.rope_scaling
-        if "type" in nested:
-            nested.setdefault("rope_type", nested["type"])
+        nested: dict[str, Any] = {}
+        for section in (sections.rope_parameters, sections.rope_scaling):  # the second wins, in either spelling
+            nested |= ({"rope_type": section["type"]} if "type" in section else {}) | section
         self.config = Config(config.values | nested)
         """The config with the RoPE settings at its top level, wherever they were."""
         self._settings = settings = self.config.read(_Settings)

@@ -130,7 +130,8 @@ def _examine_on(
         for case, outcome in outcomes.items():
             for trial, verdict in zip(trials[case], verdicts, strict=False):
                 if verdict.untried:
-                    outcome = outcome._replace(result="skipped", detail=verdict.failure or "")
+                    if outcome.result != "failed":
+                        outcome = outcome._replace(result="skipped", detail=verdict.failure or "")
                 elif (failure := _failure(verdict, target)) and outcome.result == "passed":
                     detail = f"{trial.label} at {trial.tokens} tokens: {failure}"
                     outcome = outcome._replace(result="failed", detail=detail)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from engine.planner.operation import Candidate, Operation
-from engine.planner.plan import Plan
+from engine.planner.plan import Plan, most_tokens
 from engine.planner.selftest.pool import Pool
 from engine.planner.selftest.verdicts import Trial
 from engine.spec.kernel import Kernel, Tunable
@@ -55,7 +55,7 @@ def shipped(operation: Operation) -> list[Candidate]:
 
 
 def _tunables(plan: Plan, operation: Operation, kernel: Kernel[Any]) -> Iterator[Tunable]:
-    most = plan.max_num_seqs if operation.spec in plan.head_specs else plan.token_budget
+    most = most_tokens(plan, operation.spec)
     for tunable in kernel.tunables():
         if max(count for count in kernel.variants if count <= tunable.tokens) <= most:  # or it is never launched
             yield msgspec.structs.replace(tunable, tokens=min(tunable.tokens, most))
