@@ -38,7 +38,7 @@ class Adapter:
 
 
 class Adapters:
-    """Only the frontend reads an adapter's files. It checks them, and sends every rank the same bytes.
+    """The registry of LoRA adapters. Only the frontend reads and checks their files; every rank gets the same bytes.
 
     `read` may run in any thread, and the other methods share that of `Frontend.submit`. Replies must be submitted
     after `assign` and before the next `trim`. Their adapter then stays until they end.
@@ -56,7 +56,7 @@ class Adapters:
         self._requested: dict[tuple[str, int, str], Adapter] = {}
         self._capacity = options.max_cpu_loras or max(options.max_loras, len(listed), _DEFAULT_ON_HOST)
         self._on_host: dict[bytes, None] = {}
-        """The least recently used first. A request that follows a call reaches the ranks after it."""
+        """Keys in LRU order. One counts once its `LoadAdapter` is sent, since later requests arrive after that."""
         self._withdrawn: set[bytes] = set()
         """Those on the host that nothing names any more."""
         for adapter in self.named.values() if options.load_format != "dummy" else ():

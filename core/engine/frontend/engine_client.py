@@ -69,7 +69,8 @@ class EngineClient:
         self._stop_hosts = weakref.finalize(self, self._hosts.stop, None) if self._hosts else None
         with self._fatal():
             self._launch()
-        self._store = serve_store(listener) if listener else None  # last: the ranks start while torch is imported
+        # The store runs while this reference lives. It comes last, so that the ranks start while torch is imported.
+        self._store = serve_store(listener) if listener else None
 
     def _launch(self, capture_failure: str | None = None) -> None:
         _close_channels(self._channels)

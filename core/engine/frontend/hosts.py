@@ -79,7 +79,7 @@ class OtherHosts:
         try:
             with listen(options.master_addr, 0 if has_store else options.master_port) as listener:
                 self.address: str = listener.getsockname()[0]
-                self._server = None if has_store else serve_store(listener)
+                self._server = None if has_store else serve_store(listener)  # it runs while this reference lives
         except OSError as error:
             raise EngineError(
                 f"Cannot listen on {options.master_addr}, port {options.master_port}: {error}. "

@@ -32,7 +32,7 @@ class Reply:
         self.submitted_at = 0.0
         self.scheduled_at: float | None = None
         self.first_token_at: float | None = None
-        """Like the two before, by `time.monotonic`. It and `scheduled_at` are set with the first token."""
+        """All three times are `time.monotonic`'s. This one and `scheduled_at` are set with the first token."""
         reporting = params.logprobs is not None
         self.output = CompletionOutput(index, "", [], 0.0 if reporting else None, [] if reporting else None, None, None)
 

@@ -26,7 +26,7 @@ class Router:
             self._loads[0] += 1
             return 0
         keys: list[int] = []
-        # A request's further choices go by load alone: each replica computes their prompt only once.
+        # With n > 1, choices after the first are routed by load alone: each replica prefills their prompt only once.
         compared = min(len(prompt), _TOKENS_COMPARED) if self._by_prefix and prompt is not self._latest else 0
         self._latest = prompt
         pictures: dict[int, bytes] = {}  # by the chunk where they begin: their tokens say nothing of them

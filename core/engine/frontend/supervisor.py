@@ -10,7 +10,7 @@ from engine.utils.process import Channel, Child
 from engine.worker.messages import Failed, FromWorker, Heartbeat
 
 _TICK_SECONDS = 1.0
-_ECHO_SECONDS = 0.5  # how long a rank's death may take to show, after another rank has tripped over it
+_ECHO_SECONDS = 0.5  # after a traceback, the wait for another rank's death that may have caused it
 
 
 @dataclass(eq=False)
@@ -25,6 +25,7 @@ class Supervisor:
     """Reads the ranks' channels, and raises EngineError that names the rank at fault."""
 
     def __init__(self, channels: list[Channel], replica_size: int, timeout: float) -> None:
+        """`replica_size` counts the ranks that step together. With expert parallelism, they span all replicas."""
         self._replica_size = replica_size
         self.ranks = [RankState(rank, channel) for rank, channel in enumerate(channels)]
         self.timeout = timeout

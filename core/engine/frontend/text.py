@@ -8,7 +8,7 @@ from engine.model.checkpoint.source import Source
 
 
 def load_text(options: Options, source: Source) -> tuple[Tokenizer, ChatTemplate] | None:
-    """None with --skip-tokenizer-init. `source` is the model's."""
+    """The tokenizer and the chat template, or None with --skip-tokenizer-init. `source` is the model's."""
     model = source
     if options.tokenizer or options.tokenizer_revision:
         source = Source(options.tokenizer or options.model, options.tokenizer_revision)

@@ -1,4 +1,4 @@
-"""The FastAPI application: the table of routes, and the small ones that need no model."""
+"""The FastAPI application: the table of POST routes, and the routes for health, version and models."""
 
 import functools
 import time

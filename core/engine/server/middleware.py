@@ -140,5 +140,5 @@ class Guards:
 
 
 def _digest(key: bytes) -> bytes:
-    """Of one length, so that the time of a comparison does not tell a key's."""
+    """A key's hash. Hashes have one length, so the time of a comparison does not reveal the key's."""
     return hashlib.sha256(key).digest()

@@ -26,7 +26,8 @@ from engine.server.shutdown import DrainingServer
 from engine.utils.console import log
 from engine.utils.process import quieten_collector
 
-# The event loop waits this long for a busy thread after each of its system calls, and makes one for each stream.
+# The GIL's switch interval. The event loop makes a system call for each stream, and after each one may wait this long
+# for a busy thread.
 _SECONDS_A_TURN = 0.0005
 
 

@@ -184,7 +184,7 @@ class Serving:
             raise HTTPException(503 if self._dispatcher.failure else 500, str(error)) from None
 
     def _check_queue(self, replies: Sequence[Reply]) -> None:
-        """One request that is larger than the whole queue may still run alone."""
+        """Raises 429 if the replies overfill the queue. A request that is larger than the queue may still run alone."""
         queued, most = self._dispatcher.count_open(), self._settings.max_num_queued_reqs
         if queued and queued + len(replies) > most:
             raise queue_full(most)

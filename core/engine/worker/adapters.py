@@ -17,7 +17,7 @@ from engine.worker.channel import WorkerChannel
 
 
 class Adapters:
-    """Adapters go by their keys. The scheduler chooses the slots, and an admission brings its adapter into one."""
+    """A rank's adapters, by key. The scheduler chooses the slots, and an admission copies its adapter into one."""
 
     def __init__(self, plan: Plan, device: torch.device) -> None:
         self._layers = [layer for layer in plan.layers if isinstance(layer, Lora)]
@@ -56,7 +56,7 @@ class Adapters:
                 self._in_slots[slot] = admission.adapter
 
     def bind(self, batch: Batch) -> None:
-        """Shows the layers the slots of the tokens that they are about to run on."""
+        """Gives the LoRA layers each token's adapter slot for this batch."""
         token_slots = self._layers[0].token_slots
         token_slots.current = batch.inputs[token_slots.name]
 

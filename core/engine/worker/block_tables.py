@@ -15,7 +15,7 @@ MAX_STAGED_BLOCKS = 4096  # a step with more new blocks sends them in a copy of 
 
 
 class BlockTables:
-    """The host's copy gives the slot mappings. The device's is kept up to date by one scatter a step."""
+    """The block tables. The host's copy gives the slot mappings, and one scatter a step updates the device's."""
 
     def __init__(self, plan: Plan, device: torch.device) -> None:
         own = {layer.cache_group for layer in plan.layers if layer.cache_group and layer.cache_group.paged}

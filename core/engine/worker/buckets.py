@@ -63,7 +63,7 @@ class Buckets:
         )
 
     def for_step(self, step: Step) -> Bucket | None:
-        """The smallest that holds the step, if any does. If replicas have agreed on a size, it must be of that."""
+        """The smallest bucket that holds the step, or that of the size that replicas agreed on. None runs eagerly."""
         bucket, tokens = self._smallest(step), step.padded_tokens
         if not (bucket and tokens) or bucket.tokens == tokens:
             return bucket
@@ -104,7 +104,7 @@ class Buckets:
         return None
 
     def to_capture(self) -> list[Bucket]:
-        """Enough to reach every graph. The largest come first, so that the others fit in the memory that those free."""
+        """Buckets that cover every graph. The largest come first, so that the others reuse their memory."""
         buckets = [Bucket("decode", rows, rows, rows) for rows in self.decode_rows]
         buckets += [self._verify(rows) for rows in self.verify_rows]
         for tokens, logits in zip_longest(self.prefill_tokens[::-1], self.logits_rows[::-1]):
@@ -142,6 +142,6 @@ def _up_to(sizes: Sequence[int], largest: int) -> list[int]:
 
 
 def _round_up(sizes: Sequence[int], count: int) -> int:
-    """0 if none is large enough."""
+    """The smallest size that holds `count`, or 0 if none does."""
     index = bisect_left(sizes, count)
     return sizes[index] if index < len(sizes) else 0

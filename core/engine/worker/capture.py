@@ -72,7 +72,7 @@ def _try_dividing_sampling(plan: Plan, channel: WorkerChannel, *, captured: bool
 
 
 def remember_failure(plan: Plan, options: Options, failure: str) -> None:
-    """Call it once a start without graphs has succeeded, which shows that they were at fault."""
+    """Records a failed capture. Call it once a start without graphs has succeeded, which shows they were at fault."""
     verdicts.remember(_failure_path(plan, options), verdicts.Verdict(failure))
 
 
@@ -81,7 +81,7 @@ def _folder() -> Path:
 
 
 def _failure_path(plan: Plan, options: Options) -> Path:
-    """Another option, kernel, card, library or setting of the runtime is worth another attempt."""
+    """The file that records a failed capture. Another option, kernel, card, library or variable gives another file."""
     toolchain = plan.placement.family.toolchain if plan.placement.family else None
     used = [each for operation in plan.operations.values() for each in operation.in_use]
     return _folder() / verdicts.digest(

@@ -1,4 +1,4 @@
-"""A rank's channel to the frontend, which supervises it, and its all-gather with the other ranks at start-up."""
+"""A rank's channel to the frontend, which supervises it, and its all-gather of objects for start-up and calls."""
 
 import functools
 import itertools
@@ -58,7 +58,7 @@ class WorkerChannel:
 
     @functools.cached_property
     def store(self) -> "Store":
-        """The replica's part of the frontend's TCPStore."""
+        """The part of the frontend's TCPStore that belongs to the ranks that step together."""
         if not self._store_address:
             raise EngineError("Several ranks need a frontend. Start them with `engine serve` or `LLM`.")
         return self._store_address.connect()

@@ -23,7 +23,10 @@ _CONTEXT_DIVISORS = (1, 16, 256)  # of the longest, for a graph's first replay a
 
 
 def capture(runner: ModelRunner, buckets: Buckets, blocks: Mapping[CacheGroup, int]) -> list[Bucket]:
-    """Returns the prefill buckets whose graphs are wrong on short prompts. It tries them all, as other ranks do."""
+    """Captures every graph, and returns the prefill buckets whose graphs are wrong on short prompts.
+
+    It does not stop at a wrong one, since all ranks must run the same collectives.
+    """
     trials = TrialSteps(runner.plan, blocks)
     # The verdicts stay on the device until the end, so that it runs one step while the host captures the next.
     checked, verdicts = [], []

@@ -137,7 +137,7 @@ class InputBuilder:
         for each in self.declared:
             words[each.per] += math.prod(each.shape) * each.dtype.itemsize // 4
         total = plan.token_budget * words["token"] + plan.max_logits * words["request"] + 3 * MAX_STAGED_BLOCKS
-        if plan.drafts:  # the model's batch and the drafter's, with an entry for each outcome and two to find it by
+        if plan.drafts:  # the model's batch and the drafter's: a word for each outcome, its offset and its request
             total += 2 * (plan.drafts + 4) * plan.max_logits * sum(words.values())
         buffers = _NUM_BUFFERS + len(self.block_tables.groups) + len(self.declared)
         return total + (1 + plan.drafts) * buffers * ALIGNMENT

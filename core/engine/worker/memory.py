@@ -132,7 +132,7 @@ def free_on_apu(free: int, total: int, meminfo: str) -> int:
 
 
 def measure_ranks(plan: Plan, options: Options, all_gather: Callable[[Any], list[Any]]) -> list[RankMemory]:
-    """Call it on every rank after the warm-up, while PyTorch still holds a step's peak memory."""
+    """Every rank's room for caches. All ranks call it after the warm-up, while PyTorch holds a step's peak memory."""
     if plan.placement.device.type == "cuda":
         room = _gpu_room(plan, options)
     else:

@@ -25,7 +25,7 @@ class Start(msgspec.Struct, tag=True):
     options: Options
     rank_info: RankInfo
     store: StoreAddress | None
-    """None if the rank is its replica's only one."""
+    """None on a single host, if no other rank steps with this one."""
     capture_failure: str | None = None
     """Why the launch before this one failed, if that was during graph capture."""
 
@@ -111,7 +111,7 @@ class Capturing(msgspec.Struct, tag=True):
     """Graph capture begins. If a rank fails between this and `Ready`, it is worth starting again without graphs."""
 
     done: bool = False
-    """Takes that back: a capture before the weights load has ended on every rank of the replica."""
+    """True when a trial capture, before the weights load, has ended on every rank. A failure is then final again."""
 
 
 class Loaded(msgspec.Struct):

@@ -257,7 +257,7 @@ class ModelRunner:
         return results
 
     def _wait_for_staging(self) -> None:
-        """A step takes the pinned buffer of the step before the last."""
+        """Waits for the step before the last, whose pinned staging buffer this step reuses."""
         if len(self._unfinished) == self._unfinished.maxlen:
             self._unfinished[0].synchronize()
 

@@ -28,7 +28,7 @@ def graph_key(part: str, bucket: Bucket | None) -> GraphKey | None:
 
 @cache
 def _capture_stream() -> torch.cuda.Stream:
-    """hipBLASLt makes a handle for each stream at its first GEMM, which it cannot do during a capture."""
+    """The stream for captures. It runs a GEMM first, since hipBLASLt cannot make a stream's handle during a capture."""
     stream = torch.cuda.Stream()
     with torch.cuda.stream(stream):
         square = torch.ones(64, 64, dtype=torch.float16, device="cuda")
@@ -38,7 +38,7 @@ def _capture_stream() -> torch.cuda.Stream:
 
 
 def _finish_collectives() -> None:
-    """No collective may be in flight during a capture."""
+    """Waits for all collectives, since none may be in flight during a capture."""
     if not torch.distributed.is_initialized():
         return
     torch.cuda.synchronize()
@@ -48,7 +48,7 @@ def _finish_collectives() -> None:
 
 
 class Replays:
-    """All graphs share one memory pool, so work with a key must leave its results in tensors that outlive it."""
+    """Graphs by key. They share one memory pool, so work with a key must leave its results in persistent tensors."""
 
     def __init__(self) -> None:
         self.graphs: dict[GraphKey, Callable[[], object]] = {}

@@ -31,7 +31,9 @@ Commit = Callable[[], None]
 
 
 class Residency:
-    """Its three public methods check what they can, change nothing, and return the function that makes the change.
+    """Moves a rank's weights and caches off the device and back, and reloads the weights.
+
+    Its three public methods check what they can, change nothing, and return the function that makes the change.
 
     Sleep shrinks storages to nothing and leaves their tensors, so no layer needs to know of it. They come back at
     other addresses, so graphs are captured again.

@@ -143,7 +143,7 @@ class Sampler:
             req_indices = req_indices.repeat(width)
             positions = (positions[:, None] + np.arange(width)).ravel()
         by_outcome = None
-        if step.pending_drafts:  # the scheduler sees to it that no shift lifts a ban
+        if step.pending_drafts:  # the scheduler ensures that no outcome moves a row past min_tokens
             by_outcome = positions + shifts(step, req_indices.tolist(), self._drafts)
         (penalized,) = self._penalized[req_indices].nonzero()
         (reporting,) = (self._num_logprobs[req_indices] >= 0).nonzero()

@@ -82,6 +82,7 @@ class _Watched:
 
 
 def _claim(folder: Path, name: str, won: set[str]) -> bool:
+    """Whether a piece of work is this child's. The first child to create its file gets it."""
     try:
         (folder / hashlib.sha256(name.encode()).hexdigest()).touch(exist_ok=False)
     except FileExistsError:
@@ -91,7 +92,7 @@ def _claim(folder: Path, name: str, won: set[str]) -> bool:
 
 
 def _count(runner: ModelRunner) -> dict[int, int]:
-    """Empty if the model does not decode, or some kernel cannot run on meta tensors."""
+    """A decode step's launches by batch size. Empty for a pooling model, or if a kernel cannot run on meta tensors."""
     plan = runner.plan
     family = plan.placement.family
     kernels: list[Any] = [each.kernel for operation in plan.operations.values() for each in operation.in_use]

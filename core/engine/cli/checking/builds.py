@@ -1,4 +1,4 @@
-"""Has child processes compile a model's kernels, and demotes those that would fail on the card."""
+"""Compiles a model's kernels in child processes, and demotes those that would fail on the card."""
 
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -49,7 +49,7 @@ class Finished(msgspec.Struct, frozen=True, tag=True):
     """A child has run all its ranks."""
 
     launches: dict[int, int] = {}
-    """From one of the children: see `Compiled`."""
+    """`Compiled.launches`, from the one child that counted them."""
 
 
 class Compiled(NamedTuple):
@@ -57,7 +57,7 @@ class Compiled(NamedTuple):
 
     builds: dict[Spec, list[Build]]
     launches: dict[int, int]
-    """By number of requests, those of the first rank's decode step. Empty if any operation falls back."""
+    """Kernel launches in the first rank's decode step, by batch size. Empty if any operation falls back."""
 
 
 def compile_ranks(setup: Setup, plans: Sequence[Plan], registry: Registry) -> Compiled:

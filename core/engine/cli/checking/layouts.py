@@ -77,7 +77,7 @@ def _estimate(setup: Setup, registry: Registry, flags: str) -> Layout | None:
     context = cache_sizes.longest_request(cache.blocks, first)
     requests = min(max(cache.tokens // context, 1), first.max_num_seqs)
     cache_read = cache.nbytes * min(requests * context / cache.tokens, 1)
-    # Stages read their weights once for each of their micro-batches. So many tokens reach about every expert.
+    # Stages read their weights once for each of their micro-batches. A full batch hits nearly every expert.
     step_bytes = min(stages, requests) * max(plan.weight_bytes for plan in plans) + cache_read
     replicas = options.data_parallel_size
     full_cache = replicas * requests * first.placement.target.bandwidth / step_bytes

@@ -23,7 +23,7 @@ _WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf")
 
 
 def tensor_names(options: Options, source: Source) -> list[str] | None:
-    """None if only the checkpoint's small files are at hand, which then stand in for it."""
+    """The names of the checkpoint's tensors. None if only its small files, such as config.json, are at hand."""
     if options.load_format == "dummy":
         return []
     folder = Path(source.name).expanduser()

@@ -1,4 +1,4 @@
-"""Keeps a number of streams open against a server, and measures what their clients would feel."""
+"""Keeps a number of streams open against a server, and measures TTFT, ITL, TPOT and throughput."""
 
 import itertools
 import statistics

@@ -27,7 +27,7 @@ from engine.spec.weights import DENSE, Matrix, WeightFormat
 from engine.utils.console import last_line
 
 _PAGE_SIZE = 16
-_LONG_CALL = 256  # tokens, from which launches hide behind the kernels and need no graph
+_LONG_CALL = 256  # tokens; from here on, launch overhead is hidden without a graph
 
 
 class Sizes(NamedTuple):

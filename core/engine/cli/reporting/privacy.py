@@ -1,4 +1,4 @@
-"""Takes out of a report what could name its machine or its user, or let anyone in."""
+"""Removes secrets from a report, and whatever could identify its machine or its user."""
 
 import ipaddress
 import os

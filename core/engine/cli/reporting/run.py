@@ -85,7 +85,7 @@ def _rows(job: Job, gpus: int, deadline: float) -> Iterator[Row]:
     elif job.part == "collectives":
         listener = listen("127.0.0.1")
         job = replace(job, ranks=gpus or 2, store=StoreAddress(*listener.getsockname()))
-        _store = serve_store(listener)
+        _store = serve_store(listener)  # it runs while this reference lives
         yield from _rows_of_children(job, deadline)
     else:
         yield from _rows_of_children(job, deadline)

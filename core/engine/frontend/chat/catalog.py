@@ -51,7 +51,7 @@ def missing_template(model_type: object) -> str | None:
 
 
 def _offered_templates() -> list[FallbackTemplate]:
-    """The last plugin's first."""
+    """The templates that plugins offer, with those of later plugins first."""
     from engine.platform.registry import Registry
 
     offered = [each for plugin in Registry.load().plugins.values() for each in plugin.ask("engine_fallback_templates")]

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 ANYTHING = "/(?s:.*)/"  # but no special token, so not the end of the reply either
-# Its complement is plainly empty. To prove that of ANYTHING's beside a large maxLength, llguidance runs out of fuel.
+# For use under `~`. With ANYTHING there and a large maxLength, llguidance runs out of fuel proving a complement empty.
 ANY_BYTES = '("" | ~"")'
 # As templates write it. With free whitespace, a weak model fills its whole reply with spaces.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

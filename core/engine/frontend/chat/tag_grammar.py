@@ -53,7 +53,7 @@ class TagGrammar:
         return self._lark.rule(" | ".join(each or '""' for each in possible))
 
     def _object(self, branch: Branch) -> str | None:
-        """None if a required argument can have no value."""
+        """The expression for one branch's arguments. None if a required one can have no value."""
         keys = self._keys(branch)
         parts = []
         for key, required in keys.items():

@@ -15,8 +15,8 @@ from engine.frontend.chat.values import StatedJson, ValueType
 from engine.spec.formats import Piece, ToolFormat
 
 KEY = r'[^\s\x1c-\x1f<>"](?:[^\n<>"]{0,254}?[^\s\x1c-\x1f<>"])?'
-"""What an argument's name must be like for tags to carry it. Those four codes are spaces to Python, not llguidance."""
-_SNIFFED = 16  # the characters of a value from which it may show to be a string
+"""What an argument's name must be like for tags to carry it. U+001C to U+001F are spaces only to Python's `re`."""
+_SNIFFED = 16  # how many of a value's first characters are examined to see if it can stream as a string
 
 
 def tag_markers(form: ToolFormat) -> tuple[str, str]:

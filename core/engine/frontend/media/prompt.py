@@ -29,7 +29,10 @@ class PlacedImages(NamedTuple):
 
 
 class PromptPictures:
-    """In order: `surround` the text, tokenize it, `check_count`, `read` and `add` each picture, and `expand`."""
+    """One prompt's pictures, and the steps that put their tokens into it.
+
+    In order: `surround` the text, tokenize it, `check_count`, `read` and `add` each picture, and `expand`.
+    """
 
     def __init__(
         self,
@@ -84,7 +87,7 @@ class PromptPictures:
         raise RequestError(f"{counts} Write {name} once for each picture.", self._field)
 
     def read(self, index: int) -> Image:
-        """Slow, and thread-safe."""
+        """Fetches, decodes and resizes one picture. Slow, and thread-safe."""
         try:
             return self._reader.read(self.pictures[index].source, self.resizer, self._cache_salt)
         except PictureError as error:

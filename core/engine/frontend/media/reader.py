@@ -70,7 +70,7 @@ class PictureReader:
         return resizer
 
     def read(self, source: Any, resizer: Resizer, cache_salt: str | None = None) -> Image:
-        """Raises PictureError."""
+        """The resized picture, from the cache if it is there. Raises PictureError."""
         digest, decode = self._open(source)
         key = (digest, resizer.key, cache_salt and hashlib.sha256(ascii(cache_salt).encode()).digest())
         if known := self._cache.get(key):

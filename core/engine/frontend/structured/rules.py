@@ -18,7 +18,7 @@ def bad_sequences(words: Sequence[str], tokenizer: Tokenizer) -> list[list[int]]
 
 
 def thinking_budget(params: SamplingParams, chat: ChatTemplate, *, opened: bool) -> ThinkingBudget | None:
-    """None if the reply cannot exceed the budget."""
+    """The request's budget for reasoning. None if it has none, or the reply cannot exceed it."""
     budget = params.thinking_token_budget
     if budget is None or budget < 0 or not chat.reasoning or (params.max_tokens and budget >= params.max_tokens):
         return None
@@ -39,7 +39,7 @@ def token_rules(
     budget: ThinkingBudget | None,
     banned_at_first: Collection[int],
 ) -> TokenRules | None:
-    """None if there is nothing to enforce. `banned_at_first` are the tokens that `min_tokens` rules out."""
+    """The worker's rules, or None if there are none. `banned_at_first` are the tokens that `min_tokens` rules out."""
     if allowed is None and not sequences and not budget:
         return None
     everything = (1 << vocab_size) - 1

@@ -41,7 +41,7 @@ class Tokenizer:
         return EscapedEncoder(self._backend)
 
     def far_exceeds(self, text: str, tokens: int) -> bool:
-        """Whether the text has far more than `tokens` tokens. It counts in chunks: a token takes 300 bytes to find."""
+        """Whether the text has far more than `tokens` tokens. It counts in chunks: encoding takes 300 bytes a token."""
         counted = 0
         for start in range(0, len(text), _CHUNK):
             if counted + len(text) - start <= tokens + _HARMLESS_EXCESS:

@@ -1,1 +1,1 @@
-"""OpenAI's API: completions, chat completions and responses, and vLLM's /tokenize."""
+"""OpenAI's API: completions, chat, responses and embeddings, and vLLM's routes for tokens, scores and LoRA."""

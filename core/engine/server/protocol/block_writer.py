@@ -1,4 +1,4 @@
-"""The reply as a row of blocks that open, grow and close, which is how responses and messages both show it."""
+"""The base writer of /v1/responses and /v1/messages: a reply as content blocks that open, grow and close."""
 
 from abc import abstractmethod
 from dataclasses import dataclass, field

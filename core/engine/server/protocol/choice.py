@@ -1,4 +1,4 @@
-"""The one stream of events that every route writes in its own format."""
+"""A reply parsed into content, reasoning and tool calls, which every route then writes in its own format."""
 
 import uuid
 from collections.abc import Sequence

@@ -50,7 +50,7 @@ def check_token_count(count: int, most: int) -> None:
 
 
 def check_repeated_prompts(prompts: Sequence[Sequence[int]], params: SamplingParams, sent_back: bool) -> None:
-    """Each choice holds its prompt's tokens, and may score them or send them back."""
+    """Bounds prompt tokens × n: each choice holds its prompt's tokens, and may score them or send them back."""
     tokens = sum(map(len, prompts)) * params.n
     if tokens > _MOST_PROMPT_TOKENS:
         raise RequestError(f"Prompt tokens × n may be at most {_MOST_PROMPT_TOKENS}. Split the request up.", "n")
@@ -64,7 +64,7 @@ def check_repeated_prompts(prompts: Sequence[Sequence[int]], params: SamplingPar
 
 
 def check_logprobs(count: int) -> None:
-    """Replies hold their logprobs until the request ends. Most stop far short of `max_tokens`, so that is no guide."""
+    """Bounds the logprobs that a request holds until it ends. `max_tokens` is no guide: most replies stop short."""
     if count > _MOST_LOGPROBS:
         raise RequestError(
             f"Output tokens of all choices × (1 + logprobs) may be at most {_MOST_LOGPROBS}. Lower n, max_tokens or "

@@ -14,7 +14,7 @@ class Writer(ABC):
     keep_alive = b": keep-alive\n\n"
     """What a stream sends when it has been silent."""
     keep_alive_seconds: float = 0
-    """For how long, unless --sse-keep-alive-interval says. 0 sends none."""
+    """The silence before `keep_alive` is sent, unless --sse-keep-alive-interval is set. 0 sends none."""
 
     @abstractmethod
     def whole(self) -> Json: ...

@@ -1,4 +1,4 @@
-"""Collectives within a tensor-parallel group, and transfers between pipeline stages, through torch.distributed."""
+"""Collectives for TP, DCP and EP, and transfers between pipeline stages, through torch.distributed."""
 
 import os
 from datetime import timedelta
@@ -53,7 +53,7 @@ class Collectives:
         return self._own_group([self._ranks[first:][:size] for first in self._ranks[::size]])
 
     def _own_group(self, partition: list[range]) -> Any:
-        """Every rank must make every group."""
+        """This rank's group in a partition of the ranks. torch.distributed needs every rank to make every group."""
         if len(partition) == 1:
             return dist.group.WORLD
         groups = [dist.new_group(list(members), timeout=_TIMEOUT) for members in partition]

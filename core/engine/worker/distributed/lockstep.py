@@ -1,4 +1,4 @@
-"""Keeps replicas with spread experts in step. Their leaders agree on each step, in rounds of one message to each.
+"""Keeps expert-parallel replicas in lockstep. Their leaders agree on each step, in rounds of one message to each.
 
 A leader begins a round when it has a step or has come to a call, and joins any that another begins. So an idle one
 sleeps on its sockets, and when all are idle nothing is sent.
@@ -28,7 +28,7 @@ class Agreement(NamedTuple):
 
 
 class Lockstep:
-    """One leader's side."""
+    """One leader's side of the rounds."""
 
     def __init__(self, peers: list[Channel]) -> None:
         self._peers = peers

@@ -1,4 +1,4 @@
-"""The TCPStore through which hosts and ranks find each other and agree at start-up. The frontend runs it."""
+"""The TCPStore through which hosts and ranks find each other and exchange objects. The frontend runs it."""
 
 import socket
 from datetime import timedelta

@@ -26,7 +26,7 @@ def aux_bytes(plan: Plan) -> int:
 
 
 class DeviceDrafting:
-    """Each pass has a graph of its own, since a step needs only as many as its longest draft."""
+    """Runs a drafter's passes. Each has a graph of its own, since a step needs only as many as its longest draft."""
 
     def __init__(
         self,

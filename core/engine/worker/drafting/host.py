@@ -17,7 +17,7 @@ class HostDrafting:
         self._reported: set[type[Exception]] = set()
 
     def proposer(self, token_ids: list[int]) -> Proposer | None:
-        """None leaves the drafts to the device."""
+        """One request's proposer, or None for a drafter that runs on the device."""
         drafter = self._planned.drafter
         if drafter.on_device:
             return None

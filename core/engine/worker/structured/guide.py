@@ -89,7 +89,7 @@ class Guide:
         self._rolls_back = True
         self._mask = b""
         self.seconds = 0.0
-        """The CPU time that its masks have lately taken: a peak that fades."""
+        """The CPU time of a mask: the recent maximum, which halves with each new one."""
 
     def advance(self, token: int) -> None:
         """Notes a sampled token. `mask` does the work."""

@@ -1,4 +1,4 @@
-"""The grammars of a leader's requests. Slow work goes to threads, and only its own request sits out meanwhile."""
+"""The grammars of a leader's requests. Slow work goes to threads, and only its own request is paused meanwhile."""
 
 import queue
 import threading
@@ -26,7 +26,7 @@ class Guides:
         self._jobs: dict[int, Future[bytes | None]] = {}
         self._done: queue.SimpleQueue[int] = queue.SimpleQueue()
         threading.stack_size(_STACK_BYTES)
-        # Apart, so that no reply under way waits for a newcomer's grammar.
+        # Two pools, so that no running request waits for a new one's grammar to compile.
         self._compiling, self._masking = ThreadPoolExecutor(_THREADS), ThreadPoolExecutor(_THREADS)
 
     def set_vocabulary(self, vocabulary: Vocabulary) -> None:
