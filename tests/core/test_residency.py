@@ -87,6 +87,16 @@ def test_an_update_that_unties_the_head_leaves_the_embedding_alone(tmp_path):
     assert bench.run(PROMPTS, 3) == make_bench(trained, "").run(PROMPTS, 3)
 
 
+@torch.inference_mode()
+def test_sleep_is_refused_while_half_awake(tiny):
+    residency = Bench(tiny, device="cpu", num_gpu_blocks_override=8, max_model_len=64).residency
+    residency.sleep(1)()
+    residency.sleep(1)()
+    residency.wake_up(["weights"])()
+    with pytest.raises(EngineError, match="Wake up its kv_cache too"):
+        residency.sleep(1)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("level", [1, 2])
 @torch.inference_mode()

@@ -91,6 +91,7 @@ def test_a_lark_grammar_as_a_regex():
     assert pattern.fullmatch('*** Begin\n@@ ab\n+x = "y"\n-\n*** End\n')
     assert not any(map(pattern.fullmatch, ["*** Begin\n*** End", "*** Begin\n@@ d\n*** End", "*** Begin\nx\n*** End"]))
     assert re.fullmatch(lark_to_regex('start: INT ("," INT)*\n%ignore " "'), "1 , 23")
+    assert re.fullmatch(lark_to_regex('start: "a" | "b"\n%ignore " "'), " b")
     with pytest.raises(ValueError, match="refers to itself"):
         lark_to_regex('start: "(" start? ")"')
 

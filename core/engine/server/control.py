@@ -1,6 +1,7 @@
 """The routes for RL loops: sleep, waking, weight updates and resetting the prefix cache. They have vLLM's names."""
 
 import asyncio
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Annotated, Any, Literal
 
@@ -18,9 +19,9 @@ class RpcBody(BaseModel):
     kwargs: dict[str, Any] = {}
 
 
-async def _done(future: Future[None]) -> None:
+async def _done(send: Callable[..., Future[None]], *arguments: Any) -> None:
     try:
-        await asyncio.wrap_future(future)
+        await asyncio.wrap_future(send(*arguments))
     except RequestError:
         raise
     except EngineError as error:
@@ -31,12 +32,12 @@ def add_control_routes(app: FastAPI, control: Control) -> None:
     @app.post("/sleep")
     async def sleep(level: int = 1, mode: Literal["wait"] = "wait") -> Response:
         """Frees the GPUs' memory, once the requests that came before have finished."""
-        await _done(control.sleep(level))
+        await _done(control.sleep, level)
         return Response()
 
     @app.post("/wake_up")
     async def wake_up(tags: Annotated[list[str] | None, Query()] = None) -> Response:
-        await _done(control.wake_up(tags))
+        await _done(control.wake_up, tags)
         return Response()
 
     @app.get("/is_sleeping")
@@ -45,11 +46,11 @@ def add_control_routes(app: FastAPI, control: Control) -> None:
 
     @app.post("/reset_prefix_cache")
     async def reset_prefix_cache() -> Response:
-        await _done(control.reset_prefix_cache())
+        await _done(control.reset_prefix_cache)
         return Response()
 
     @app.post("/collective_rpc")
     async def collective_rpc(body: RpcBody) -> Response:
         """Loads other weights, with the method `reload_weights`."""
-        await _done(control.collective_rpc(body.method, body.args, body.kwargs))
+        await _done(control.collective_rpc, body.method, body.args, body.kwargs)
         return Response()

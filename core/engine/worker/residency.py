@@ -71,6 +71,10 @@ class Residency:
         """After a sleep of level 2, and until weights are loaded."""
 
     def sleep(self, level: int) -> Commit:
+        if len(self.asleep) == 1:
+            raise EngineError(
+                f"The engine is half awake. Wake up its {min(self.asleep)} too, and then put it to sleep."
+            )
         if self.asleep:
             return lambda: None
         if level == 1 and self._device.type == "cuda":

@@ -49,7 +49,8 @@ class _Converter:
     def regex(self) -> str:
         if self._ignored:
             self._gap = f"(?:{'|'.join(self._choice(body[::-1], '') for body in self._ignored)})*"
-        return self._gap + self._symbol("start")
+        start = self._symbol("start")
+        return f"{self._gap}(?:{start})" if self._gap else start
 
     def _symbol(self, name: str) -> str:
         if name not in self._bodies:

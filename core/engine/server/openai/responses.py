@@ -147,7 +147,7 @@ class ResponsesRequest(GenerationRequest):
         """The request's tools, and then those that a tool search has found."""
         tools = list(flatten(self.tools or ()))
         known = {each.flat_name for each in tools}
-        for item in self.input:
+        for item in () if isinstance(self.input, str) else self.input:
             for found in flatten(item.tools) if isinstance(item, SearchResultItem) else ():
                 if found.flat_name not in known:
                     known.add(found.flat_name)

@@ -223,7 +223,7 @@ def _fit_prefill(tile: PrefillTile, spec: PagedAttentionSpec, factor: int) -> Pr
 
     A limit on registers is given up first, and then spare keys, because warps divide the queries.
     """
-    if spec.dtype != torch.bfloat16 or spec.window:
+    if spec.dtype != torch.bfloat16 or spec.window or spec.dcp_size > 1:
         tile = replace(tile, fixed_max=False)
     if factor > 1 and tile.waves_per_eu and spec.dtype.itemsize == 2:
         tile, factor = replace(tile, waves_per_eu=0), factor // 2

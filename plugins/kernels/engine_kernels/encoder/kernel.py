@@ -1,7 +1,7 @@
 """Launches an encoder's kernels. Each has one compiled form, whatever the number of tokens."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -57,7 +57,8 @@ class EncoderAttention(Tiled, Kernel[EncoderAttentionSpec]):
         super().__init__(spec)
         self._chip = chip
         self._shape = HeadShape(spec.heads, spec.head_size, *_split_head(spec.head_size), spec.scale / math.log(2))
-        self._tile = shrunk(chip.tiles.prefill, dot_size(spec.head_size) * spec.dtype.itemsize // _TILE_HEAD_BYTES)
+        factor = dot_size(spec.head_size) * spec.dtype.itemsize // _TILE_HEAD_BYTES
+        self._tile = shrunk(replace(chip.tiles.prefill, fixed_max=False), factor)  # so that `tune` does not time it
         self._options = compiler_options(self._tile, chip)
         self._pairs = next_power_of_two(ceil_div(spec.head_size, 2))
         self._heads = min(next_power_of_two(spec.heads), max(_ROPE_PAIRS // self._pairs, 1))

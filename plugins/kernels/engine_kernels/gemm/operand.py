@@ -211,10 +211,8 @@ class Operand:
         tiles = self._chip.tiles
         if self.matmul_setting == "fp8_matmul":
             return list(tiles.fp8_matmul)
-        if self.matmul_setting == "int4_matmul":
-            return [self._dividing_k(tile) for tile in tiles.int4_matmul]
-        if self.matmul_setting == "mxfp4_matmul":
-            return [self._wasting_little(tile) for tile in tiles.mxfp4_matmul]
+        if self.matmul_setting != "matmul":
+            return [self._fitting_k(tile) for tile in getattr(tiles, self.matmul_setting)]
         return [self._for_this_format(tile) for tile in tiles.matmul]
 
     def _for_this_format(self, tile: MatmulTile) -> MatmulTile:
@@ -231,22 +229,16 @@ class Operand:
             named["fp8_experts"] = tiles.fp8_experts
         elif self.matmul_setting == "int4_matmul" and tiles.int4_experts:
             named.popitem()
-            named["int4_experts"] = self._dividing_k(tiles.int4_experts)
+            named["int4_experts"] = self._fitting_k(tiles.int4_experts)
         elif self.matmul_setting == "matmul" and tiles.experts:
             named.popitem()
             named["experts"] = self._for_this_format(tiles.experts)
         return named
 
-    def _dividing_k(self, tile: MatmulTile) -> MatmulTile:
-        """An int4 tile whose BLOCK_K divides K, if one of at least 64 does."""
-        block_k = tile.depth
-        while block_k > 64 and self.packing.K % block_k:
-            block_k //= 2
-        return dataclasses.replace(tile, depth=max(block_k, 32))
-
-    def _wasting_little(self, tile: MatmulTile) -> MatmulTile:
-        block_k = tile.depth
-        while block_k > 64 and not _wastes_little(self.packing.K, block_k):
+    def _fitting_k(self, tile: MatmulTile) -> MatmulTile:
+        """A 4-bit tile whose BLOCK_K fits K, if one of at least 64 does. Padded scales allow a ragged last step."""
+        block_k, inputs, ragged = tile.depth, self.packing.K, self.packing.kind == "mxfp4"
+        while block_k > 64 and inputs % block_k and not (ragged and _wastes_little(inputs, block_k)):
             block_k //= 2
         return dataclasses.replace(tile, depth=max(block_k, 32))
 
