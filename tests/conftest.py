@@ -12,6 +12,7 @@ if not torch.cuda.is_available():
 
     # Some tests unset the variable. A kernel that was first imported meanwhile could never be interpreted.
     triton.knobs.runtime.interpret = True
+torch.backends.cudnn.allow_tf32 = False  # or the oracle's convolutions are not fp32 on a GPU
 pytest.register_assert_rewrite("support")
 
 

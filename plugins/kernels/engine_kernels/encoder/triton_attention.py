@@ -117,8 +117,9 @@ def attention(
     for first in range(0, whole, BLOCK_N):
         keys = qkv + WIDTH + (first + tl.arange(0, BLOCK_N)) * (3 * WIDTH)
         m_i, l_i, acc, acc_rest = _attend((m_i, l_i, acc, acc_rest), q, q_rest, keys, None, SHAPE)
-    if whole < length:
-        last = whole + tl.arange(0, BLOCK_N)
+    # At most one pass. As an `if`, Triton 3.6's ptxas gives Hopper's dot of 16 columns a wrong descriptor.
+    for first in range(whole, length, BLOCK_N):
+        last = first + tl.arange(0, BLOCK_N)
         keys = qkv + WIDTH + tl.minimum(last, length - 1) * (3 * WIDTH)
         m_i, l_i, acc, acc_rest = _attend((m_i, l_i, acc, acc_rest), q, q_rest, keys, last < length, SHAPE)
 
