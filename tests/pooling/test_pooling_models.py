@@ -49,6 +49,10 @@ class LocalEngine:
         for request in requests:
             self.rank.scheduler.add(request)
 
+    def abort(self, ids):
+        for id_ in ids:
+            self.rank.scheduler.abort(id_)
+
     @torch.inference_mode()
     def receive(self, *, wait):
         updates = self._loop.step()
@@ -128,6 +132,9 @@ def test_an_encoders_prompts_are_packed_whole_into_steps_that_overlap(tmp_path, 
     assert max(map(len, rows)) == 6
     with pytest.raises(RequestError, match=r"context length is 64 tokens\. Item 1 of input makes a prompt of 65"):
         llm.embed(["a", "X" * 63])
+    with pytest.raises(RequestError, match="Item 300 of input"):
+        llm.embed([*"a" * 300, "X" * 63])
+    assert (len(llm.embed(["a"] * 300, use_tqdm=False)), llm.embed([])) == (300, [])
 
 
 @pytest.mark.parametrize("family", ["Bert", "XLMRoberta"])

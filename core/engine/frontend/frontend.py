@@ -2,6 +2,7 @@
 
 import itertools
 import numbers
+import operator
 import random
 import threading
 import time
@@ -286,8 +287,8 @@ class Frontend:
 
     def checked(self, tokens: Sequence[int], field: str) -> list[int]:
         try:
-            plain = [token.__index__() for token in tokens]
-        except AttributeError:
+            plain = list(map(operator.index, tokens))
+        except TypeError:
             raise RequestError(f"Token ids in {field} must be integers.", field) from None
         if plain and not 0 <= min(plain) <= max(plain) < self.vocab_size:
             wrong = min(plain) if min(plain) < 0 else max(plain)

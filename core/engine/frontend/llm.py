@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any, NamedTuple, Self
@@ -23,6 +23,7 @@ from engine.frontend.media.prompt import PlacedImages, PromptPictures
 from engine.frontend.media.reader import DECODING_THREADS, MAX_QUEUED_BYTES
 from engine.frontend.outputs import CompletionOutput, EmbeddingRequestOutput, RequestOutput, ScoringRequestOutput
 from engine.frontend.pooling import offline
+from engine.frontend.pooling.jobs import Job
 from engine.frontend.reply import Reply
 from engine.frontend.tokenizer.escaping import unescaped
 from engine.utils.console import progress
@@ -33,7 +34,7 @@ Conversation = Sequence[dict[str, Any]]
 LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
 _Expanded = tuple[Sequence[int], PlacedImages | None]
 
-_POOLED_AT_ONCE = 256  # prompts in a message, so that the first are encoded while the others are sent
+_POOLED_AT_ONCE = 256  # prompts
 
 # A picture's own hash names it, so `multi_modal_uuids` changes nothing.
 _PROMPT_KEYS = {
@@ -135,11 +136,15 @@ class LLM:
     ) -> list[EmbeddingRequestOutput]:
         """Embeds each prompt: a string, {"prompt": text} or {"prompt_token_ids": ids}."""
         params = offline.read_params(pooling_params, truncate_prompt_tokens)
-        job = self._frontend.pooling.embed(offline.read_inputs(prompts), params)
+        inputs = offline.read_inputs(prompts)
+        # For short texts, tokenizing and making lists of floats take longer than the model, so both go on beside it.
+        jobs = (
+            self._frontend.pooling.embed(inputs[first : first + _POOLED_AT_ONCE], params, first_index=first)
+            for first in range(0, max(len(inputs), 1), _POOLED_AT_ONCE)
+        )
         outputs: dict[Reply, EmbeddingRequestOutput] = {}
-        # Making lists of floats takes as long as encoding short texts, so it goes on beside the next steps.
-        self._pool(job.replies, use_tqdm, lambda finished: outputs.update(offline.embedding_outputs(job, finished)))
-        return [outputs[reply] for reply in job.replies]
+        replies = self._pool(jobs, len(inputs), use_tqdm, lambda job: outputs.update(offline.embedding_outputs(job)))
+        return [outputs[reply] for reply in replies]
 
     def score(
         self,
@@ -156,7 +161,7 @@ class LLM:
         params = offline.read_params(pooling_params, truncate_prompt_tokens)
         queries, documents = offline.read_texts(data_1), offline.read_texts(data_2)
         job = self._frontend.pooling.score(queries, documents, params, instruction=instruction)
-        self._pool(job.replies, use_tqdm)
+        self._pool([job], len(job.replies), use_tqdm)
         return offline.scoring_outputs(job)
 
     def _require_awake(self) -> None:
@@ -164,23 +169,27 @@ class LLM:
             raise EngineError("The engine is asleep. Call wake_up() first.")
 
     def _pool(
-        self, replies: list[Reply], show_progress: bool, on_finished: Callable[[list[Reply]], None] | None = None
-    ) -> None:
-        left = len(replies)
-        with self._lock, progress("Encoding", left) if show_progress else nullcontext(None) as advance:
+        self, jobs: Iterable[Job], total: int, show_progress: bool, on_finished: Callable[[Job], None] | None = None
+    ) -> list[Reply]:
+        """Runs jobs that read their vectors alike. `on_finished` gets each step's replies, as a job."""
+        replies: list[Reply] = []
+        with self._lock, progress("Encoding", total) if show_progress else nullcontext(None) as advance:
             self._require_awake()
             try:
-                for first in range(0, left, _POOLED_AT_ONCE):
-                    self._frontend.submit(replies[first : first + _POOLED_AT_ONCE])
-                while left:
+                for job in jobs:
+                    replies += job.replies
+                    self._frontend.submit(job.replies)
+                    read = job.read
+                while total:
                     finished = self._frontend.receive()
-                    left -= len(finished)
+                    total -= len(finished)
                     if finished and on_finished:
-                        on_finished(finished)
+                        on_finished(Job(finished, read))
                     if advance:
                         advance(len(finished))
             finally:
                 self._frontend.abort(replies)
+        return replies
 
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer."""

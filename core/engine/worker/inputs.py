@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -184,7 +185,7 @@ class InputBuilder:
         sampled = (ends - 1)[[row.samples for row in step.rows]]
         # The head of a prefill has its own graphs, which need this at one address for every number of tokens.
         put("logits_indices", _padded(sampled, bucket.logits if bucket else len(sampled), 0), reserve=self._max_logits)
-        token_indices = [index for row in step.rows for index in self._token_indices(row)]
+        token_indices = list(chain.from_iterable(map(self._token_indices, step.rows)))
         put("token_indices", _padded(token_indices, num_tokens, 0))
         put("decode_context", [min(int(firsts[:real_decodes].sum()) + real_decodes, 2**31 - 1)])
         if bucket and bucket.phase == "decode":

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import sysconfig
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -60,7 +61,11 @@ class TritonToolchain(Toolchain):
         return launcher.count_launches()
 
     def prepare(self) -> str | None:
-        return None if self.interpreted else cache.ensure_writable(Path(_triton().knobs.cache.dir))
+        if self.interpreted:
+            return None
+        # Before its first launch Triton hashes its own library, for half a second. That can go on beside the planning.
+        threading.Thread(target=_triton().runtime.cache.triton_key).start()
+        return cache.ensure_writable(Path(_triton().knobs.cache.dir))
 
 
 def _launcher_problem() -> str | None:

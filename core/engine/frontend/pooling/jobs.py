@@ -93,8 +93,9 @@ class PoolingJobs:
         add_special_tokens: bool = True,
         cache_salt: str | None = None,
         priority: int = 0,
+        first_index: int = 0,
     ) -> Job:
-        """`inputs` are texts, or token ids that are taken as they are."""
+        """`inputs` are texts, or token ids that are taken as they are. Errors count them from `first_index`."""
         settings = self._settings
         if not settings.embeds:
             raise RequestError("This model scores pairs, and makes no embeddings. Use it to rerank or score.", "model")
@@ -102,7 +103,7 @@ class PoolingJobs:
         normalize = next(choice for choice in choices if choice is not None)
         read = partial(_embeddings, dimensions=self._dimensions(params.dimensions), normalize=normalize)
         prompts = self._encode(inputs, self._limit(params), "input", add_special_tokens=add_special_tokens)
-        return Job(self._replies(prompts, "input", cache_salt, priority), read)
+        return Job(self._replies(prompts, "input", cache_salt, priority, first_index), read)
 
     def score(
         self,
@@ -194,11 +195,13 @@ class PoolingJobs:
             raise RequestError(f"A text in {field} has far more than {most} tokens. Shorten it.", field)
         return text.lower() if self._settings.lowercase else text
 
-    def _replies(self, prompts: Iterable[Prompt], field: str, cache_salt: str | None, priority: int) -> list[Reply]:
+    def _replies(
+        self, prompts: Iterable[Prompt], field: str, cache_salt: str | None, priority: int, first_index: int = 0
+    ) -> list[Reply]:
         frontend = self._frontend
         shared = frontend.blank_request(cache_salt, priority)
         replies = []
-        for index, (tokens, second_segment) in enumerate(prompts):
+        for index, (tokens, second_segment) in enumerate(prompts, first_index):
             if not tokens:
                 raise RequestError(f"Item {index} of {field} is empty. Send at least one token.", field)
             if len(tokens) > frontend.max_length:

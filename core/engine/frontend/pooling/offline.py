@@ -42,14 +42,13 @@ def read_texts(prompts: Any) -> list[str]:
     return texts
 
 
-def embedding_outputs(job: Job, finished: list[Reply]) -> dict[Reply, EmbeddingRequestOutput]:
-    """For some of a job's replies."""
-    embeddings = Job(finished, job.read).results().tolist()
+def embedding_outputs(job: Job) -> dict[Reply, EmbeddingRequestOutput]:
+    embeddings = job.results().tolist()
     return {
         reply: EmbeddingRequestOutput(
             str(reply.request.id), EmbeddingOutput(values), reply.request.prompt, reply.cached_tokens
         )
-        for reply, values in zip(finished, embeddings, strict=True)
+        for reply, values in zip(job.replies, embeddings, strict=True)
     }
 
 

@@ -12,7 +12,7 @@ _MOST_SPLITS = 8
 _FEWEST_STEPS = 4  # of a split's loop; with fewer, its loads never overlap
 _SHORT_K = 2048
 _LONG_K = 1024
-_MULTIPLES = (1, 2, 4, 16)  # of the last tile's tokens: the batches for which a smaller tile is considered
+_MULTIPLES = (1, 2, 4, 16, 64)  # of the last tile's tokens: the batches for which a smaller tile is considered
 _TALL = 64  # tokens
 
 
