@@ -13,7 +13,7 @@ from engine import EngineError
 from engine.config.options import parse_options
 from engine.config.parallel import RankInfo
 from engine.model.checkpoint import transfer
-from engine.model.checkpoint.readers import FileReader
+from engine.model.checkpoint.readers import DummyReader, FileReader
 from engine.model.checkpoint.source import Source
 from engine.model.checkpoint.stored import Stored
 from engine.model.quantization import source
@@ -178,3 +178,12 @@ def test_bench_reports_loading_speed(tiny):
     load = json.loads(run_engine("bench", tiny, *flags).stdout)["load"]
     assert load["bytes"] == sum(tensor.nbytes for tensor in load_file(tiny / "model.safetensors").values())
     assert load["gb_per_second"] == pytest.approx(load["bytes"] / load["seconds"] / 1e9, rel=0.01)
+
+
+def test_dummy_int4_weights_have_no_mean():
+    """With one, all tokens go to the same experts, and `engine bench` shows a speed that no checkpoint has."""
+    weight = Stored(f"{PREFIX}.0.up_proj.weight", (WIDTH, HIDDEN))
+    own = source.MatrixSource(Quantization(FORMATS["int4"][1]), [weight], torch.bfloat16)
+    assert (own.form.kind, own.form.zero_points) == ("int4", False)
+    weights = dequantize(own.read(DummyReader(torch.device("cpu"), 0)), own.form, torch.float32)
+    assert weights.mean().abs() < 0.02 * weights.std()

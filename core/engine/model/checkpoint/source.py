@@ -112,7 +112,7 @@ class Source:
         """The dtype and shape of each tensor. Of a hub file that is not in the cache, only the header is fetched."""
         if self._folder:
             return merge_headers((path.name, read_header(path)[0]) for path in self.weight_files())
-        shards = self._shards()
+        shards = self._shards
 
         def header(file: str) -> dict[str, Entry]:
             is_remote = hub.cached(self.name, file, self.revision, download_dir) is True
@@ -128,6 +128,7 @@ class Source:
             raise EngineError(f"The weight_map in {_INDEX} does not name files. Download it again.")
         return index
 
+    @functools.cached_property
     def _shards(self) -> list[str]:
         """The safetensors files, by the index if there is one: repositories often hold a second copy beside it.
 
@@ -150,7 +151,7 @@ class Source:
 
     def weight_files(self, download_dir: str | None = None) -> list[Path]:
         """The paths of the safetensors files. A hub model's are downloaded first, several at once."""
-        shards = self._shards()
+        shards = self._shards
         files = shards or [_SINGLE]
         path_of = functools.partial(self._weight_file, shards=shards, download_dir=download_dir)
         remote = [] if self._folder else files

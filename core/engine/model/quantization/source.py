@@ -1,5 +1,6 @@
 """Fuses a checkpoint's weights, or this rank's shards of them, into the one `Matrix` that a kernel reads."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -43,6 +44,12 @@ def _fit(form: WeightFormat, shards: Sequence[tuple[range, ...]], experts: int) 
     starts = {shard[1].start for shard in shards}
     group = form.group if form.scattered or not form.group else math.gcd(form.group, *starts)
     return msgspec.structs.replace(form, block_rows=block_rows, group=group)
+
+
+def _center_codes(nibbles: Tensor) -> None:
+    """Turns each code of -8 into 0. Weights with a mean add one direction to all tokens, which then route alike."""
+    for bits in (0x0F, 0xF0):
+        nibbles.bitwise_or_((nibbles & bits).eq_(0).mul_(bits & 0x88))
 
 
 class MatrixSource:
@@ -107,7 +114,10 @@ class MatrixSource:
         if reader.invents:
             if matrix.values.is_meta:
                 return matrix
-            return randomize(matrix, self.form, _DUMMY_STD, generator_for(self.parts[0], reader.device))
+            randomize(matrix, self.form, _DUMMY_STD, generator_for(self.parts[0], reader.device))
+            if self.form.kind == "int4" and not self.form.zero_points:
+                _center_codes(matrix.values)
+            return matrix
         for bias in self._zero_biases:
             if reader.holds(bias.name) and reader.fetch(bias).any():
                 raise EngineError(f"{bias.name} is not zero, but config.json gives this layer no bias. Correct it.")
@@ -146,16 +156,16 @@ class MatrixSource:
         encoding, quantization = self._encoding, self._quantization
         if type(encoding) in quantization.unbatched:
             return False
-        tensors = [quantization.tensors(encoding, part) for part in parts]
-        roles = {role: tensor for role, tensor in tensors[0].items() if not tensor.optional}
+        tensors = quantization.tensors(encoding, parts[0])
+        roles = {role: tensor for role, tensor in tensors.items() if not tensor.optional}
         try:
-            stacks = [reader.fetch_stacked([each[role] for each in tensors]) for role in roles]
+            stacks = [reader.fetch_stacked(self._of_each(parts, role, tensor)) for role, tensor in roles.items()]
         except (KeyError, ValueError, torch.OutOfMemoryError):
             return False
 
         def read(*fetched: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
             given = _Fetched(reader, dict(zip(roles.values(), fetched, strict=True)))
-            piece = encoding.read(given, parts[0], tensors[0], self._dtype)
+            piece = encoding.read(given, parts[0], tensors, self._dtype)
             named = zip(("values", "scales", "zero_points", "groups"), piece.tensors, strict=True)
             return {name: own for name, own in named if own is not None}, dict(piece.extras)
 
@@ -169,6 +179,15 @@ class MatrixSource:
             quantization.unbatched.add(type(encoding))
             return False
         return not any(own.dtype == torch.float16 and own.isinf().any() for own in fields.values())
+
+    def _of_each(self, parts: Sequence[Stored], role: str, first: Stored) -> list[Stored]:
+        """One role's tensor for each part of a run. Where only the module's name can differ, the first's is renamed."""
+        module = sibling(parts[0], "")
+        if parts[0].expert is not None or not first.name.startswith(module):
+            return [self._quantization.tensors(self._encoding, part)[role] for part in parts]
+        suffix = first.name.removeprefix(module)
+        rest = dataclasses.astuple(first)[1:]
+        return [Stored(part.name.removesuffix("weight") + suffix, *rest) for part in parts]
 
     def _read_one(self, reader: Reader, flat: Matrix, row: int, part: Stored) -> None:
         tensors = self._quantization.tensors(self._encoding, part)
