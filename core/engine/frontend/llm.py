@@ -175,18 +175,22 @@ class LLM:
         replies: list[Reply] = []
         with self._lock, progress("Encoding", total) if show_progress else nullcontext(None) as advance:
             self._require_awake()
+
+            def collect(*, wait: bool) -> int:
+                finished = self._frontend.receive(wait=wait)
+                if finished and on_finished:
+                    on_finished(Job(finished, job.read))
+                if advance:
+                    advance(len(finished))
+                return len(finished)
+
             try:
                 for job in jobs:
                     replies += job.replies
                     self._frontend.submit(job.replies)
-                    read = job.read
+                    total -= collect(wait=False)
                 while total:
-                    finished = self._frontend.receive()
-                    total -= len(finished)
-                    if finished and on_finished:
-                        on_finished(Job(finished, read))
-                    if advance:
-                        advance(len(finished))
+                    total -= collect(wait=True)
             finally:
                 self._frontend.abort(replies)
         return replies
