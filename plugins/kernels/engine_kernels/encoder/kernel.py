@@ -56,9 +56,12 @@ class EncoderAttention(Tiled, Kernel[EncoderAttentionSpec]):
     def __init__(self, spec: EncoderAttentionSpec, chip: Chip) -> None:
         super().__init__(spec)
         self._chip = chip
-        self._shape = HeadShape(spec.heads, spec.head_size, *_split_head(spec.head_size), spec.scale / math.log(2))
         factor = dot_size(spec.head_size) * spec.dtype.itemsize // _TILE_HEAD_BYTES
         self._tile = shrunk(replace(chip.tiles.prefill, fixed_max=False), factor)  # so that `tune` does not time it
+        # Triton 3.6 compiles a dot of 16 columns wrongly for Hopper in a loop that it does not pipeline.
+        whole = chip.nvidia and self._tile.stages == 1
+        columns = (dot_size(spec.head_size), 0) if whole else _split_head(spec.head_size)
+        self._shape = HeadShape(spec.heads, spec.head_size, *columns, spec.scale / math.log(2))
         self._options = compiler_options(self._tile, chip)
         self._pairs = next_power_of_two(ceil_div(spec.head_size, 2))
         self._heads = min(next_power_of_two(spec.heads), max(_ROPE_PAIRS // self._pairs, 1))
