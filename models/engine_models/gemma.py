@@ -132,7 +132,7 @@ class Gemma4Config(GemmaConfig, kw_only=True):
     global_head_dim: Size = 512
     num_global_key_value_heads: Size | None = None
     per_layer_config: dict[str, _Heads] | None = None
-    """Newer files give the two before it by layer."""
+    """Newer files give each layer's head size and KV heads here, in place of the two global keys."""
     attention_k_eq_v: bool = False
     hidden_size_per_layer_input: Count = 256
     num_kv_shared_layers: Count = 0

@@ -83,7 +83,7 @@ class _PredictorLayer(msgspec.Struct, kw_only=True):
 
 
 class _PredictorKeys(msgspec.Struct, kw_only=True):
-    """Other values would need another wiring."""
+    """The MTP layer's keys. Only these values are supported."""
 
     mtp: _PredictorLayer = msgspec.field(default_factory=_PredictorLayer)
     mtp_use_dedicated_embeddings: Literal[False] = False

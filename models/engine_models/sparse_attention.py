@@ -114,8 +114,8 @@ class LatentIndexer(_Indexer):
 class SparseLatentAttention(LatentAttention):
     """MLA over the tokens that an indexer lists. `options` are `LatentAttention`'s.
 
-    `indexer` is either the keywords of a `LatentIndexer` of its own that MLA does not settle, or the layer before,
-    whose lists it then reuses.
+    `indexer` is either the keywords for a `LatentIndexer` of its own, without those that follow from `options`, or the
+    layer before, whose lists it then reuses.
     """
 
     def __init__(

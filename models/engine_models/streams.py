@@ -85,7 +85,7 @@ class StreamBlocks:
                 if own_update is None:
                     own_update = torch.zeros_like(update)
                 sublayer.add_update(hidden_states, batch, own_update)
-                sublayer.reduce(own_update, update)  # its residual is the zeroed `update`, which so becomes the sum
+                sublayer.reduce(own_update, update)  # adds the ranks' sum to `update`, which is zero
         return update, gates
 
 

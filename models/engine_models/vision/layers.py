@@ -74,7 +74,7 @@ class Dense(Layer):
 
 
 def linear(context: Context, weights: Sequence[Stored], **options: Any) -> Linear:
-    """Quantizers mostly skip a tower without listing it, so only the checkpoint's tensors can say otherwise."""
+    """A `Linear` that is dense unless its tensors are quantized: quantizers often skip a tower without listing it."""
     return Linear(context, weights, usually_dense=True, **options)
 
 

@@ -17,8 +17,8 @@ _GATHERED_AT_ONCE = 2**25  # elements
 class CompressedAttentionSpec(Spec, frozen=True, kw_only=True):
     """A token has one vector, which is both its key and its value. The paged cache holds a window of them.
 
-    Queries are normalised by head, without a weight. RoPE turns the end of every head and vector, and since the values
-    are turned too, it is undone on the result.
+    Queries are normalised by head, without a weight. RoPE applies to the end of every head and vector. Since that
+    rotates the values too, it is undone on the result.
     """
 
     heads: int

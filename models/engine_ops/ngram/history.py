@@ -1,6 +1,6 @@
 """A request's last few tokens as recurrent state: a ring of entries, indexed by position.
 
-The ring is longer than the look back by the number of draft tokens. A rejected draft's entry is so never read, and is
+The ring is longer than the look back by the number of draft tokens. So a rejected draft's entry is never read, and is
 simply overwritten: nothing has to be rolled back. Entries before position 0 are never read either.
 """
 

@@ -13,7 +13,7 @@ from engine_ops.sparse.selection import Selection, rows_of, select
 
 
 class IndexerSpec(Spec, frozen=True, kw_only=True):
-    """A key is normed, pooled and then turned by RoPE, at the position of the first token that it pools.
+    """A key is normed and pooled, and then gets RoPE at the position of the first token that it pools.
 
     Every token has a cache entry. With pooling, that is what a later step needs to finish its run: its key, any gates,
     and its cosines and sines. The run's last token has the pooled key in place of its own. So a prefix hit or a

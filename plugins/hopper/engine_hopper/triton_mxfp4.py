@@ -43,10 +43,10 @@ def _by_column(scales: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def mxfp4_dot(words: tl.tensor, stored: tl.tensor, x: tl.tensor, acc: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
-    """acc + weights · xᵀ. A code's bits are only moved, which makes a tiny number, and its factors are all exact.
+    """acc + weights · xᵀ. Moving a code's bits into 16 makes a tiny number, which powers of two then scale exactly.
 
-    The format's factor times a scale could overflow, so they take two multiplications. With few tokens in bf16, it is
-    cheaper to leave a part of that product to the sums. Scales must then be between 2⁻⁷⁷ and 2⁴⁹.
+    The format's factor times a scale could overflow, so they take two multiplications. With few tokens in bf16, one is
+    enough: it leaves out _HEADROOM, which multiplies the dot's result. Scales must then be between 2⁻⁷⁷ and 2⁴⁹.
     """
     tl.static_assert(PACKING.k_width == 2, "this dot needs Tiles.mxfp4_matmul and Tiles.int4_k_width=2")
     dtype: tl.constexpr = x.dtype

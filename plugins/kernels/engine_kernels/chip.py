@@ -93,7 +93,7 @@ class Chip:
         return {**tile.blocks, **self.tiles.dot_options, **self.register_limit(tile.waves_per_eu)}
 
     def register_limit(self, waves_per_eu: int) -> dict[str, int]:
-        """The compiler option that makes so many waves fit on a SIMD. None for 0."""
+        """The compiler option that makes so many waves fit on a SIMD. Empty for 0, which is no limit."""
         if not waves_per_eu:
             return {}
         if self.nvidia:

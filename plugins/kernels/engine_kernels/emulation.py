@@ -1,8 +1,8 @@
 """What Triton's interpreter lacks or gets wrong, so that it can run the kernels' source as it is shipped.
 
 It has no bf16 arithmetic, rounds to FP8 wrongly, and before 3.8 knows neither e4m3fnuz nor `dot_scaled`. It has no
-inline assembly. Each is supplied here from its definition, with PyTorch's number formats. Its loads and
-stores, which follow any pointer, are held to `Bounds`.
+inline assembly. Each is supplied here from its definition, with PyTorch's number formats. Its loads and stores, which
+follow any pointer, are held to `Bounds`.
 """
 
 import dataclasses

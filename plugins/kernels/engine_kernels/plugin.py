@@ -39,7 +39,7 @@ _PORTABLE_PRIORITY = 10
 
 
 class TritonPlugin:
-    """Point an entry point at an instance. Kernels are imported inside the hooks, because they need Triton."""
+    """A family's plugin, for an entry point to name. Its hooks import the kernels late, because those need Triton."""
 
     api_version = 1
 

@@ -145,7 +145,7 @@ class PrefillTile(_Tile):
     wide_warps: int = 0
     """As `DecodeTile.wide_warps`."""
     fixed_max: bool = False
-    """For GQA in bf16: the keys that need no mask take no running maximum. See `triton_softmax.fixed_softmax`."""
+    """For GQA in bf16 without a window: unmasked keys skip the running maximum. See `triton_softmax.fixed_softmax`."""
     waves_per_eu: int = 0
     """As `MatmulTile.waves_per_eu`. Heads over 128 have no limit."""
 
@@ -167,7 +167,7 @@ class Tiles:
     matvec: MatvecTile
     """The GEMV tile for dense weights."""
     packed_matvec: MatvecTile
-    """The GEMV tile for int4 weights. FP8 and MXFP4 weights get half the rows, and one stage."""
+    """The GEMV tile for int4 weights. FP8, int8 and MXFP4 weights get half the rows, and one stage."""
     matmul: tuple[MatmulTile, ...]
     """GEMM tiles by rising `tokens`. A batch, or an expert's queue, takes the first that holds it, or else the last."""
     library_from: int | None
@@ -204,7 +204,7 @@ class Tiles:
     int4_experts: MatmulTile | None = None
     """For experts, in place of the last of `int4_matmul`."""
     int4_k_width: int = 8
-    """Consecutive columns that a lane holds of a dot's operand, 8 or 2. Those weights are packed in that order."""
+    """Consecutive columns that a lane holds of a dot's operand, 8 or 2. `int4_dot` gets its weights packed so."""
     dequantize_from: int | None = None
     """From this many tokens on, weights that need dequantizing go through scratch to the vendor's GEMM. None: never."""
     resident_bytes: int = 0

@@ -28,7 +28,7 @@ def pin_layout(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def await_dot(acc: tl.tensor) -> tl.tensor:
-    """The result of a dot on dequantized weights, once their registers may be reused."""
+    """The result of a dot, once the registers of its computed operand may be reused. Only NVIDIA needs a wait."""
     return acc
 
 

@@ -1,4 +1,4 @@
-"""RDNA2's int4 dot. At 16 tokens its `v_dot2` instructions leave only 3.8 of a byte's budget for dequantizing."""
+"""RDNA2's int4 dot. At 16 tokens, `v_dot2` leaves 3.8 instructions a byte to dequantize at memory speed."""
 
 import triton
 import triton.language as tl

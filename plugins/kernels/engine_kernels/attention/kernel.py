@@ -219,10 +219,11 @@ class PagedAttention(Tiled, PagedAttentionKernel):
 
 
 def _fit_prefill(tile: PrefillTile, spec: PagedAttentionSpec, factor: int) -> PrefillTile:
-    """The tile for heads `factor` times as wide.
+    """The family's prefill tile, fitted to this spec, whose heads take `factor` times the bytes it is stated for.
 
-    A limit on registers is given up first, and then spare keys, because warps divide the queries.
+    Lifting a register limit pays for one doubling. Keys then shrink before queries, because warps divide the queries.
     """
+    # A fixed maximum needs bf16's range, and its loop has neither a window nor a sharded cache.
     if spec.dtype != torch.bfloat16 or spec.window or spec.dcp_size > 1:
         tile = replace(tile, fixed_max=False)
     if factor > 1 and tile.waves_per_eu and spec.dtype.itemsize == 2:

@@ -7,7 +7,7 @@ from engine_kernels.tiles import PrefillTile
 
 
 def compiler_options(tile: Any, chip: Chip) -> dict[str, int]:
-    """For a kernel with dots: the chip's options, then the tile's own. A tile's sizes are its upper-case constants."""
+    """The options of a kernel with dots: the chip's, the tile's warps and stages, and any register limit."""
     own = {name: value for name, value in tile.constants.items() if name.islower()}
     limit = chip.register_limit(tile.waves_per_eu) if isinstance(tile, PrefillTile) else {}
     return {**chip.tiles.dot_options, **own, **limit}

@@ -120,7 +120,7 @@ def _attend(
     """Runs the online softmax over the keys from `start` up to `end`, masked by the two bounds that are not None.
 
     Without `last_visible`, the range must be whole tiles. `block_ids` are those of the first tile. Each further tile's
-    are looked up while the keys before it are in flight.
+    are looked up while the keys before it are in flight. With FIXED_MAX, m_i stays as it is: see `fixed_softmax`.
     """
     m_i, l_i, acc = state
     cache, table_row, kv_head = source
@@ -141,7 +141,7 @@ def _attend(
         values = from_cache(values, queries.dtype, SHAPE)
         if FIXED_MAX:
             l_i, acc = fixed_softmax(m_i, l_i, acc, scores, qk_scale, values)
-            acc = SHAPE.functions.await_dot(acc)  # which frees the weights' registers for the next scores
+            acc = SHAPE.functions.await_dot(acc)  # frees p's registers for the next scores
         else:
             m_i, l_i, acc = online_softmax(m_i, l_i, acc, scores, qk_scale, values, TRANSPOSED)
     return m_i, l_i, acc
@@ -383,10 +383,10 @@ def prefill(
 
     A block is BLOCK_M (token, head) pairs of one row and one KV head. Packing a group's heads fills the tile whatever
     the group size, and keeps its tokens close together, so few key tiles need a mask. KV heads vary fastest, so a card
-    that deals programs to its XCDs in turn keeps each head's keys in few of their L2 caches.
+    that assigns programs to its XCDs round-robin keeps each head's keys in few of their L2 caches.
 
-    With FIXED_MAX, the keys next to the queries come first, and their highest score serves for all earlier keys. If
-    those turn out to be too far above it, the block starts again with a running maximum.
+    With FIXED_MAX, the masked keys on the diagonal come first, and their m_i stays fixed for all earlier keys. If those
+    score too far above it, the block starts again with a running maximum. It does not support a window.
     """
     GROUP: tl.constexpr = SHAPE.num_heads // SHAPE.num_kv_heads
     kv_head = tl.program_id(0) % SHAPE.num_kv_heads
@@ -428,7 +428,7 @@ def prefill(
         else:
             low = 0
         if FIXED_MAX:
-            high = first_position // BLOCK_N * BLOCK_N  # so that every query sees one of the keys after it
+            high = first_position // BLOCK_N * BLOCK_N  # so that every query gets its m_i from a real score
             NARROW: tl.constexpr = max(BLOCK_N // 2, 16)  # masks take registers
             state = _attend_masked(state, queries, bounds, source, high, keys_end, qk_scale, SHAPE, NARROW)
             ids = _load_block_ids(table_row, 0, keys_end, SHAPE, BLOCK_N)

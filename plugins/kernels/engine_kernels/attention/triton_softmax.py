@@ -193,5 +193,5 @@ def fixed_softmax(
 
 @triton.jit
 def may_have_overflowed(l_i: tl.tensor) -> tl.tensor:
-    """Whether any query's weights sum to over 2⁶⁴. One key must be e⁴⁴ times as likely as the best known to do that."""
+    """Whether any query's l_i is over 2⁶⁴ after `fixed_softmax`. That takes logits about 44 above the fixed one."""
     return tl.max(l_i) > 2.0**64

@@ -26,7 +26,7 @@ _ROWS_WORTH_SHARING = 8  # the rows of a program share the work on x
 _MOST_WARPS = 8
 _FEWEST_STAGED_STEPS = 4
 _NEVER = 2**30
-_SCALES_AT_ONCE = 8  # a row of MXFP4's scales is padded to a multiple, so that a step's are one aligned load
+_SCALES_AT_ONCE = 8  # rows of MXFP4 scales are padded to a multiple of this, so a step loads its own aligned
 _E8M0_ONE = 127
 
 
@@ -100,7 +100,7 @@ class Operand:
         return str(self.packing)
 
     def current_name(self, setting: str) -> str:
-        """Tables that were tuned before 4-bit weights had tiles of their own name `matmul`'s."""
+        """The name that a stored setting has today. Older tuning tables say `matmul` for the tiles of 4-bit weights."""
         if self.matmul_setting in ("int4_matmul", "mxfp4_matmul") and setting.startswith("matmul."):
             return self.matmul_setting + setting.removeprefix("matmul")
         return setting

@@ -10,6 +10,7 @@ to 1. The second has the rest: its sign is bit 0.
 
 With zero points, a group has one 32-bit entry: its scale in fp32, with the zero point in the lowest mantissa bits.
 A row of NVFP4's e4m3 scales ends with its global scale, in fp32. Any other scale of one byte is E8M0.
+A row of MXFP4's scales may be padded with ones, which `PACKING.num_groups` counts.
 """
 
 import triton

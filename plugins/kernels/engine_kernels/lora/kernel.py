@@ -23,7 +23,7 @@ _ROW_BYTES = 256  # of a dot's operand, at most
 _WIDEST_UNIT = 16  # rows; no load is wider
 _SPANS = (64, 128, 256, 512, 1024)  # the rows that a program of `expand` may take
 _PROGRAMS_PER_UNIT = 2  # that `expand` keeps busy, if it can
-_LAUNCHED_PER_UNIT = 16  # up to which it gives groups of slots programs of their own
+_LAUNCHED_PER_UNIT = 16  # programs of `expand`; up to so many, its grid also divides the groups of slots
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Lora(LoraKernel):
         return _Packed(weights, [self._list_spans(length, weights.lora_a.device) for length in _SPANS])
 
     def _list_spans(self, length: int, device: torch.device) -> Tensor:
-        """None crosses from one module's rows into another's."""
+        """`expand`'s table of spans of up to `length` rows. No span crosses from one module's rows into another's."""
         runs = self.spec.runs[:1] if self.spec.gated else self.spec.runs
         unit = self._shape.unit
         spans = []
@@ -133,7 +133,7 @@ class Lora(LoraKernel):
 
 
 def _choose_tiling(spec: LoraSpec, chip: Chip, tokens: int) -> _Tiling:
-    """From so many tokens on. The family's first GEMM tile gives the depth and the stages."""
+    """The tiling for the variant that starts at `tokens`. The family's first GEMM tile gives BLOCK_K and the stages."""
     first = chip.tiles.matmul[0]
     depth = min(first.depth, _ROW_BYTES // spec.input_dtype.itemsize)
     if tokens <= _SOME_TOKENS:

@@ -60,7 +60,7 @@ def shrink(
                 tile_sums = tl.sum(tl.reshape(wide * wide, (BLOCK_M, BLOCK_K // _RUN, _RUN)), 2)
                 sums += tile_sums
                 wide *= tl.load(norm_weight + columns, inside, 0)[None, :]
-                if dtype == tl.float16:  # whose range the values may be outside of, before the norm
+                if dtype == tl.float16:  # without rstd the values may overflow fp16, so each row is scaled to length 1
                     lengths = tl.sqrt(tl.sum(tile_sums, 1) + _TINY)[:, None]
                     acc += tl.dot((wide * (1 / lengths)).to(dtype), weights.T) * lengths
                 else:
@@ -89,7 +89,7 @@ def _spread(
 ) -> tuple[tl.tensor, tl.tensor]:
     """A dot's operand: each token's values in the columns of its own slot, and zeros elsewhere. Also its factor."""
     factor = tl.full((shrunk.shape[0], 1), 1, tl.float32)
-    if dtype == tl.float16:  # which the sums may overflow
+    if dtype == tl.float16:  # x · Aᵀ may overflow fp16, so each row is scaled to at most 1
         factor = tl.where(slots[:, None] > 0, tl.maximum(tl.max(tl.abs(shrunk), 1), _TINY)[:, None], 1)
         shrunk *= 1 / factor
     BLOCK_M: tl.constexpr = shrunk.shape[0]
@@ -154,9 +154,9 @@ def expand(
 ) -> None:
     """Multiplies the partials by each token's lora_b [rows, rank], adds base [M, rows], and applies the epilogue.
 
-    The grid is (spans of rows, tiles of tokens, ways). spans [spans, 3] has each one's first row, its end and its
-    module. A program sums its tokens' partials once, and then loops over its span. One dot takes a group of BLOCK_S
-    slots side by side, and a program takes the groups that equal its way modulo the number of ways.
+    The grid is (spans of rows, tiles of tokens, programs that take the groups of slots round-robin). spans [spans, 3]
+    has each one's first row, its end and its module. A program sums its tokens' partials once, and then loops over its
+    span for each of its groups. A group is BLOCK_S slots, which one dot takes side by side along K.
     """
     N: tl.constexpr = SHAPE.out_features
     dtype: tl.constexpr = lora_b.dtype.element_ty
@@ -170,7 +170,7 @@ def expand(
     groups = tl.where(taken, groups, _NONE)
     if BLOCK_S == 1 and tl.min(groups) == _NONE:
         return
-    wanted = tokens < M if BLOCK_S > 1 else taken  # a decode batch waits for latency, so not for its slots
+    wanted = tokens < M if BLOCK_S > 1 else taken  # decode is latency-bound, so its loads do not wait for `slots`
     rstd = tl.full((BLOCK_M, 1), 1, tl.float32)
     if squares is not None:
         sums = sum_partials(squares + tokens[:, None] * SPLIT_K, wanted[:, None], 1, SPLIT_K)

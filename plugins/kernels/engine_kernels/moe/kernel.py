@@ -157,7 +157,7 @@ class Moe(Tiled, MoeKernel):
         return linear.Linear(spec, self._chip.untuned or self._chip)
 
     def _most_tokens(self, tile: MatmulTile) -> int:
-        """The largest batch in which few experts overfill this tile. Longer queues vary less, for their length."""
+        """The largest batch in which few queues overflow this tile. Long queues vary less, so tall tiles get fuller."""
         filled = 4 / 5 if tile.tokens >= _TALL // 2 else 2 / 3
         return int(filled * tile.tokens * self.spec.experts / self.spec.routing.top_k)
 

@@ -89,7 +89,7 @@ class HyperConnection(HyperConnectionKernel):
         return replace(weights, projection=terms.contiguous())
 
     def _blocks_per_split(self, token_blocks: int, most_splits: int) -> int:
-        """Few tokens are spread over the card by their columns."""
+        """The blocks of columns that a program of `mix_streams` takes. Few tokens need more splits to fill the card."""
         wanted = ceil_div(self._chip.target.compute_units * _PROGRAMS_PER_UNIT, token_blocks)
         return ceil_div(ceil_div(self.spec.hidden_size, self._block_h), min(wanted, most_splits))
 
@@ -120,7 +120,7 @@ class HyperConnection(HyperConnectionKernel):
         new_gates = gates if spec.reads == "sublayer" else None
         block = next_power_of_two(spec.hidden_size)
         values = block * self._shape.stream_block
-        # Few tokens wait for the sums, and those are faster over fewer warps.
+        # A small batch is bound by the latency of its reductions, which are faster over fewer warps.
         warps = _warps_for(values * streams.itemsize // 8 if gate_tokens == 1 else values, self._chip)
         launch(
             triton_sinkhorn.read_streams,

@@ -103,7 +103,7 @@ def _write_gates(
     in_matrix = (rows < N) & (columns < N)
     post_index = N + tl.minimum(columns, N - 1)
     matrix_index = 2 * N + tl.minimum(rows, N - 1) * N + tl.minimum(columns, N - 1)
-    if tokens.shape[0] == 1:  # its many splits take the place of the tokens
+    if tokens.shape[0] == 1:  # one token has many splits, so the first axis loads them all at once
         split = tl.arange(0, MOST_SPLITS)[:, None, None]
         own = partials + (tokens * splits + split) * SHAPE.mix_block
         squares = tl.load(own + SHAPE.mixes, split < splits, 0)
