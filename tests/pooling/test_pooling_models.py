@@ -314,7 +314,7 @@ def test_a_prompt_whose_vector_is_not_numbers_fails_alone(tmp_path, load):
     with torch.inference_mode():
         llm.engine.rank.runner.plan.model.embedding.table[oracle.tokenizer.convert_tokens_to_ids("Z")] = torch.nan
     jobs = [llm._frontend.pooling.embed([text], PoolingParams()) for text in ("a b", "Z", "c d")]
-    llm._pool([job.replies[0] for job in jobs], False)
+    llm._pool(jobs, len(jobs), False)
     with pytest.raises(EngineError, match="not numbers"):
         jobs[1].results()
     assert_close(torch.cat([torch.tensor(job.results()) for job in jobs[::2]]), oracle.embed(["a b", "c d"], "mean"))
