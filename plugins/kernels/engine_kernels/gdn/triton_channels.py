@@ -11,7 +11,8 @@ import triton.language as tl
 
 from engine_kernels.attention.triton_metadata import load_num_blocks, load_query_block
 from engine_kernels.gdn.triton_chunks import dot_in, load_tile, store_tile
-from engine_kernels.gdn.triton_common import load_beta, softplus
+from engine_kernels.gdn.triton_common import load_beta
+from engine_kernels.gemm.triton_elementwise import softplus
 from engine_kernels.triton_layouts import computed_once
 
 

@@ -16,6 +16,8 @@ The kernels get those as `z` and `log_decays`, which are otherwise None.
 import triton
 import triton.language as tl
 
+from engine_kernels.gemm.triton_elementwise import softplus
+
 
 @triton.jit
 def causal_conv(
@@ -39,12 +41,6 @@ def causal_conv(
             inputs += tl.load(entry + channels, real & (in_row < back) & (positions >= back), 0)
         acc += inputs * tl.load(newest - back * SHAPE.conv_dim)
     return acc * tl.sigmoid(acc)
-
-
-@triton.jit
-def softplus(a: tl.tensor) -> tl.tensor:
-    small = tl.exp(-tl.abs(a))
-    return tl.maximum(a, 0) + tl.where(small < 1e-2, small * (1 - small * (1 / 2 - small / 3)), tl.log(1 + small))
 
 
 @triton.jit

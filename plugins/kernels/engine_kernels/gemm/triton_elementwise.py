@@ -59,6 +59,13 @@ def prepare_input(
 
 
 @triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(x))
+    # 1 + small would lose most of the digits of a small result.
+    return tl.maximum(x, 0) + tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
+
+
+@triton.jit
 def act_and_mul(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     """A spec's `Activation`. Both its functions are gate × sigmoid(something), since 1 + tanh(x) = 2 sigmoid(2x)."""
     if ACTIVATION.limit > 0:

@@ -6,7 +6,7 @@ A token has `slots` experts, the shared one last. A pair is one token with one o
 import triton
 import triton.language as tl
 
-from engine_kernels.gemm.triton_elementwise import sum_partials
+from engine_kernels.gemm.triton_elementwise import softplus, sum_partials
 
 _INFINITY = tl.constexpr(float("inf"))
 _NO_EXPERT = tl.constexpr(2**30)
@@ -56,13 +56,6 @@ def _top_k(
 
 
 @triton.jit
-def _softplus(x: tl.tensor) -> tl.tensor:
-    small = tl.exp(-tl.abs(x))
-    # 1 + small would lose the digits that a square root then magnifies.
-    return tl.maximum(x, 0) + tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
-
-
-@triton.jit
 def _merge_repeats(ids: tl.tensor, weights: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Gives an expert that a token names twice to the first of those slots. A queue has one place for each token."""
     slots = tl.arange(0, ids.shape[0])
@@ -98,7 +91,7 @@ def _select_experts(
         scores = tl.exp(scores - tl.max(scores))
         scores /= tl.sum(scores)
     elif ROUTER.scoring == "sqrtsoftplus":
-        scores = tl.sqrt(_softplus(scores))
+        scores = tl.sqrt(softplus(scores))
     else:
         scores = tl.sigmoid(scores)
     slots = tl.arange(0, ROUTER.slot_block)
