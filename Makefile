@@ -11,8 +11,9 @@ PROJECTS := pyproject.toml hatch_build.py $(wildcard plugins/*/pyproject.toml)
 serve: $(VENV)/.ready
 	$(VENV)/bin/engine serve $(MODEL) $(ARGS)
 
+# Run as a module, because pip adds no script for a pytest that lies beside a borrowed PyTorch.
 test: $(VENV)/.ready-dev
-	$(VENV)/bin/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(VENV)/bin/python -P -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 evidence: $(VENV)/.ready-dev
 	$(VENV)/bin/python scripts/evidence.py $(ARGS)
