@@ -56,8 +56,8 @@ class LocalEngine:
     @torch.inference_mode()
     def receive(self, *, wait):
         updates = self._loop.step()
-        assert updates is not None, "the scheduler is stuck"
-        return updates
+        assert updates is not None or not wait, "the scheduler is stuck"
+        return updates or []
 
 
 @pytest.fixture
