@@ -29,7 +29,7 @@ _ADAPTERS = 8
 
 
 def _one_rank(layers: int, **sharded: int) -> dict[str, Any]:
-    """Overrides that leave one tensor-parallel rank's share of so many layers. All these models' experts are alike."""
+    """Overrides that leave one tensor-parallel rank's share of `layers` layers, for experts 2,048 wide."""
     shares = {key: whole // _RANKS for key, whole in (sharded | {"moe_intermediate_size": 2048}).items()}
     return shares | {"num_hidden_layers": layers, "num_nextn_predict_layers": 0}
 

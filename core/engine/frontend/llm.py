@@ -171,7 +171,7 @@ class LLM:
     def _pool(
         self, jobs: Iterable[Job], total: int, show_progress: bool, on_finished: Callable[[Job], None] | None = None
     ) -> list[Reply]:
-        """Runs jobs that read their vectors alike. `on_finished` gets each step's replies, as a job."""
+        """Runs jobs that have the same pooling parameters. `on_finished` gets each step's replies, as a job."""
         replies: list[Reply] = []
         with self._lock, progress("Encoding", total) if show_progress else nullcontext(None) as advance:
             self._require_awake()

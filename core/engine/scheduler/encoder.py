@@ -37,7 +37,8 @@ class EncoderScheduler(Scheduler):
         return msgspec.structs.replace(self._totals, running=sum(map(len, self._in_flight)), waiting=len(self._waiting))
 
     def add(self, request: Request) -> None:
-        sequence = Sequence(request, request.prompt, len(request.prompt) + 1, request.priority, next(self._arrivals))
+        tokens = list(request.prompt)
+        sequence = Sequence(request, tokens, len(tokens) + 1, request.priority, next(self._arrivals))
         self._unfinished[request.id] = sequence
         self._waiting.add(sequence)
 
@@ -63,7 +64,6 @@ class EncoderScheduler(Scheduler):
                 Admission(req_index, request.sampling, [], [], second_segment=request.second_segment)
             )
             step.rows.append(Row(req_index, 0, request.prompt, True))
-            sequence.tokens = list(request.prompt)
         return step
 
     def retire(self, step: Step, sampled: Sampled) -> list[Update]:

@@ -112,14 +112,13 @@ class Source:
         """The dtype and shape of each tensor. Of a hub file that is not in the cache, only the header is fetched."""
         if self._folder:
             return merge_headers((path.name, read_header(path)[0]) for path in self.weight_files())
-        shards = self._shards
 
         def header(file: str) -> dict[str, Entry]:
             is_remote = hub.cached(self.name, file, self.revision, download_dir) is True
             remote = hub.remote_header(self.name, file, self.revision) if is_remote else None
-            return remote or read_header(self._weight_file(file, shards, download_dir))[0]
+            return remote or read_header(self._weight_file(file, download_dir))[0]
 
-        return merge_headers(hub.in_parallel(header, shards or [_SINGLE]))
+        return merge_headers(hub.in_parallel(header, self._shards or [_SINGLE]))
 
     def _weight_map(self) -> dict[str, str]:
         """From each tensor's name to its file. Empty without an index."""
@@ -140,20 +139,19 @@ class Source:
             names = mistakes.whole_set(sorted(name for name in own if not name.startswith((".", "consolidated"))))
         return names
 
-    def _weight_file(self, file: str, shards: list[str], download_dir: str | None) -> Path:
+    def _weight_file(self, file: str, download_dir: str | None) -> Path:
         if self.headers_only and not self._folder and hub.cached(self.name, file, self.revision, download_dir) is True:
             raise NotAtHandError(f"The hub did not supply the header of {file} of {self.name}.")
         if path := self.find(file, download_dir, needed=True):
             return path
-        fix = "Download it again." if shards else "Only safetensors load; convert other formats first."
-        other = self._folder and not any(map(self.find, shards)) and mistakes.other_format(self._folder)
+        fix = "Download it again." if self._shards else "Only safetensors load; convert other formats first."
+        other = self._folder and not any(map(self.find, self._shards)) and mistakes.other_format(self._folder)
         raise EngineError(other or f"{self.name} has no {file}. {fix} --load-format dummy needs no weights.")
 
     def weight_files(self, download_dir: str | None = None) -> list[Path]:
         """The paths of the safetensors files. A hub model's are downloaded first, several at once."""
-        shards = self._shards
-        files = shards or [_SINGLE]
-        path_of = functools.partial(self._weight_file, shards=shards, download_dir=download_dir)
+        files = self._shards or [_SINGLE]
+        path_of = functools.partial(self._weight_file, download_dir=download_dir)
         remote = [] if self._folder else files
         if missing := [file for file in remote if hub.cached(self.name, file, self.revision, download_dir) is True]:
             log.info(

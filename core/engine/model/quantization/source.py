@@ -181,13 +181,13 @@ class MatrixSource:
         return not any(own.dtype == torch.float16 and own.isinf().any() for own in fields.values())
 
     def _of_each(self, parts: Sequence[Stored], role: str, first: Stored) -> list[Stored]:
-        """One role's tensor for each part of a run. Where only the module's name can differ, the first's is renamed."""
+        """Each expert's tensor of one role, such as its scales. Renaming `first` is faster than asking the encoding."""
         module = sibling(parts[0], "")
         if parts[0].expert is not None or not first.name.startswith(module):
             return [self._quantization.tensors(self._encoding, part)[role] for part in parts]
         suffix = first.name.removeprefix(module)
         rest = dataclasses.astuple(first)[1:]
-        return [Stored(part.name.removesuffix("weight") + suffix, *rest) for part in parts]
+        return [Stored(sibling(part, suffix), *rest) for part in parts]
 
     def _read_one(self, reader: Reader, flat: Matrix, row: int, part: Stored) -> None:
         tensors = self._quantization.tensors(self._encoding, part)
