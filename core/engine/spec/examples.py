@@ -28,11 +28,13 @@ class Random:
     """A seeded source of example inputs on one device."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.generator = device, torch.Generator(device).manual_seed(0)
+        self.device = device
+        # PyTorch 2.11 has no generator for meta tensors, on which `engine check` runs a vision tower.
+        self.generator = torch.Generator("cpu" if torch.device(device).type == "meta" else device).manual_seed(0)
 
     def __call__(self, *shape: int, dtype: torch.dtype = torch.float32, mean: float = 0, spread: float = 1) -> Tensor:
         """Normal values, with `spread` as their standard deviation."""
-        values = torch.empty(shape, dtype=dtype, device=self.generator.device)
+        values = torch.empty(shape, dtype=dtype, device=self.device)
         return values.normal_(mean, spread, generator=self.generator)
 
     def norm_weight(self, *shape: int) -> Tensor:
