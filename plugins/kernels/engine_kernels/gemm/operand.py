@@ -202,6 +202,10 @@ class Operand:
                 rows //= 2
             else:
                 break
+        # So few programs of such wide steps leave some compute units with one more than others.
+        loads = columns // (warps * self._chip.lanes * self.packing.thread_columns)  # of a thread, in each row
+        if loads > 1 and warps >= 4 * tile.warps and rows > 2:
+            rows, columns = rows // 2, columns // 2
         stages = tile.stages if inputs > _FEWEST_STAGED_STEPS * columns else 1
         return dataclasses.replace(tile, rows=max(rows, 1 + gated), columns=columns, warps=warps, stages=stages)
 

@@ -12,7 +12,7 @@ _MOST_SPLITS = 8
 _FEWEST_STEPS = 4  # of a split's loop; with fewer, its loads never overlap
 _SHORT_K = 2048
 _LONG_K = 1024
-_MULTIPLES = (1, 2, 4, 16, 64)  # of the last tile's tokens: the batches for which a smaller tile is considered
+_MULTIPLES = (1, 1.5, 2, 4, 16, 64)  # of the last tile's tokens: the batches for which a smaller tile is considered
 _TALL = 64  # tokens
 
 
@@ -64,7 +64,7 @@ def plan_tilings(operand: Operand, spec: LinearSpec, chip: Chip) -> list[Tiling]
             programs = ceil_div(spec.weight_rows, tiles[last].rows) * multiple
             if 2 * programs >= units * tiles[last].programs_per_unit:
                 break
-            stretched = tiling(last - 1, tiles[last].tokens * multiple)
+            stretched = tiling(last - 1, int(tiles[last].tokens * multiple))
             if stretched.split_k == tilings[-1].split_k:
                 tilings.pop()
             tilings.append(stretched)
