@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support import published
+from support import published, towers
 from support.checking import assert_sound, check, instructions, model_folder, run
 from support.matrix import in_ci
 from support.plugins import install
@@ -153,6 +153,27 @@ def test_the_launches_of_a_decode_step_are_counted(tmp_path):
     one, three = launches(1), launches(3)
     assert one.keys() == {"1"}
     assert three["1"] - one["1"] == 2 * 6  # four GEMVs, attention and its merge
+
+
+@pytest.mark.matrix
+def test_a_block_of_r1_takes_few_launches(tmp_path):
+    def launches(layers):
+        folder = model_folder(tmp_path, published.DEEPSEEK_R1 | {"num_hidden_layers": layers})
+        return check(folder, "mi300x", "-tp", 8, "--max-num-batched-tokens", 16)["decode_launches"]
+
+    fewer, more = launches(4), launches(5)
+    reduces = 2  # each is also the all-reduce, where the ranks reach each other's memory
+    assert {requests: more[requests] - fewer[requests] - reduces for requests in more} == {"1": 10, "16": 14}
+
+
+@pytest.mark.parametrize("name", in_ci(list(towers.MODELS), "smolvlm"))
+def test_a_tower_is_compiled_and_counted(name, tmp_path):
+    folder = towers.TinyVision(name, tmp_path).folder
+    flags = (*FEW_KERNELS, "--max-model-len", 512)
+    findings = check(folder, "mi300x", *flags)
+    assert_sound(findings, "cdna3")
+    assert findings["why_no_images"] is None and findings["vision_bytes_per_gpu"] > 0
+    assert any(each["operation"].startswith("encoder attention") for each in findings["kernels"])
 
 
 def test_figures_and_advice_when_it_does_not_fit(tmp_path):

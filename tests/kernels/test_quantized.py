@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+import msgspec
 import pytest
 import torch
 import triton
@@ -10,9 +11,10 @@ import triton.language as tl
 
 from engine.model.ops import common
 from engine.model.ops.common import random_matrix
-from engine.model.ops.linear import LinearOp
+from engine.model.ops.linear import LinearOp, linear_weights
 from engine.model.reference.weights import dequantize
 from engine.plugin import LinearSpec, LinearWeights, Matrix, Norm, Random, WeightFormat
+from engine.spec.examples import require_close
 from engine_kernels import TritonPlugin, launch, triton_casts, triton_packed
 from engine_kernels.triton_casts import narrow_fp8, widen_fp8_by_bits
 from support.matrix import in_ci
@@ -115,14 +117,15 @@ def check(kernel, tokens, fp8=torch.float8_e4m3fn):
     matrix = random_matrix(random, spec.weight_format, spec.weight_rows, spec.in_features, dtype=spec.dtype)
     x = random(tokens, spec.in_features, dtype=spec.dtype)
     seen = x.double()
-    if kernel.rounds_inputs and tokens > 1:
+    rounds = kernel.rounds_inputs and tokens > 1 and kernel._path(tokens).packing.fp8_inputs
+    if rounds:
         groups = x.float().view(tokens, -1, 128)
         scales = groups.abs().amax(-1, keepdim=True) / torch.finfo(fp8).max
         seen = ((groups * (1 / scales)).to(fp8).double() * scales).flatten(1)
     exact, out = seen @ dequantize(matrix, spec.weight_format, torch.float64).T, x.new_empty(tokens, spec.out_features)
     kernel(x, kernel.pack(LinearWeights(matrix)), out)
     # Where a value lies half-way between two FP8 numbers, the last bit of its scale decides.
-    allowed = 0.015 if kernel.rounds_inputs else 1.5 * torch.finfo(spec.dtype).eps
+    allowed = 0.015 if rounds else 1.5 * torch.finfo(spec.dtype).eps
     assert (out - exact).abs().max() <= allowed * exact.abs().max()
 
 
@@ -194,6 +197,49 @@ def test_fp8_tiles_in_halves(form, outputs, gated):
     kernel = make(family("hopper"), common.FORMATS[form], 256, outputs, torch.float16, gated=gated)
     assert "halves=True" in kernel.describe()
     compare(kernel, 70)
+
+
+@pytest.mark.parametrize("name", ["cdna3", "cdna4"])
+def test_small_fp8_weights_take_few_tokens_as_they_are(name):
+    def rounds(tokens, outputs, **features):
+        kernel = make(family(name), common.FORMATS["block FP8"], 7168, outputs, torch.bfloat16, **features)
+        return kernel._path(tokens).packing.fp8_inputs
+
+    assert [rounds(tokens, 1024) for tokens in (2, 16, 17)] == [False, False, True]
+    assert rounds(16, 1024, norm=common.NORM)  # K is split, so no program could apply it
+    assert rounds(16, 4608)
+
+
+@pytest.mark.parametrize("tokens", [3, 16])
+@pytest.mark.parametrize("form", in_ci(["dense", "block FP8", "int4"], "block FP8"))
+def test_a_small_gemm_applies_its_norm(form, tokens):
+    weights = common.FORMATS.get(form, WeightFormat("dense"))
+    plugin = changed("cdna3", raw_input_weights=2**20)
+    kernel = make(plugin, weights, 512, 128, torch.bfloat16, norm=common.NORM, gated=True)
+    assert kernel._path(tokens).raw_input
+    expected = LinearOp().example(LinearOp().reference(kernel.spec, None), tokens, Random(DEVICE))()
+    require_close("result", LinearOp().example(kernel, tokens, Random(DEVICE))(), expected, torch.bfloat16)
+
+
+def test_a_short_rest_of_a_batch_takes_a_smaller_tile():
+    plugin, card = family("hopper"), msgspec.structs.replace(target_for("hopper"), compute_units=1)
+    spec = make(plugin, FORMATS["int4"], 64, 192, torch.float16, norm=common.NORM, residual=True).spec
+    kernel = plugin.engine_quantization(card, spec)
+    assert [kernel._short_rest(tokens) for tokens in (100, 128, 131, 192, 193)] == [0, 0, 3, 64, 0]
+    compare(kernel, 131)
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 20])
+@pytest.mark.parametrize("norm", [None, common.NORM])
+@pytest.mark.parametrize("form", [WeightFormat("dense"), common.FORMATS["block FP8"]], ids=["dense", "FP8"])
+def test_an_input_that_is_some_columns_of_another(form, norm, tokens):
+    kernel, random = make(family("cdna3"), form, 512, 16, torch.bfloat16, norm=norm), Random(DEVICE)
+    packed = kernel.pack(linear_weights(kernel.spec, random))
+    x = random(tokens, 560, dtype=torch.bfloat16)[:, :512]
+    got, expected = x.new_empty(2, tokens, 16)
+    kernel(x, packed, got)
+    kernel(x.contiguous(), packed, expected)
+    assert torch.equal(got, expected)
 
 
 def test_a_stored_choice_for_matmul_applies_to_the_int4_tile():

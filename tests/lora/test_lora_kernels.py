@@ -31,6 +31,7 @@ _SPECS = {
     "one module for gate and up": make_spec(
         torch.float32, runs=((24, 0), (24, 0)), gated=True, activation=Activation("gelu_tanh"), norm=Norm(1e-2)
     ),
+    "A in the GEMM": make_spec(torch.bfloat16, runs=((20, 0), (20, 1)), gated=True, rank=80, shrunk=True),
     "wide ranks": make_spec(torch.bfloat16, runs=((130, 0), (7, 1), (16, 2)), rank=32),
     "more ranks than a dot takes": make_spec(torch.float32, runs=((20, 0), (20, 1)), gated=True, rank=80, slots=2),
     "more slots than a dot takes": make_spec(torch.float16, rank=48, slots=5, residual=True),
@@ -89,5 +90,7 @@ def test_qwen3_8b_with_eight_adapters(tokens):
         {"runs": ((4096, 0), (1024, 1), (1024, 2)), "norm": Norm(1e-6)},
         {"runs": ((12288, 0), (12288, 1)), "norm": Norm(1e-6), "gated": True},
         {"runs": ((4096, 0),), "in_features": 12288, "residual": True},
+        {"runs": ((4096, 0), (1024, 1), (1024, 2)), "shrunk": True},
+        {"runs": ((12288, 0), (12288, 1)), "gated": True, "shrunk": True},
     ):
         LoraOp().compare(kernel_for(make_spec(torch.bfloat16, **sizes | fields)), tokens, (), DEVICE)

@@ -3,8 +3,10 @@
 import pytest
 
 from engine.config.options import parse_options
+from engine.model.checkpoint.readers import FileReader
 from engine.model.lora.layer import Lora
 from engine.spec.weights import DENSE
+from engine.worker.reloading import reload_in_place
 from support import inprocess, oracle
 from support.adapters import ALL, SOME, Adapted, assert_each_exact, greedy, load_into, write_adapter, write_quantized
 from support.checkpoints import random_prompts, write_checkpoint
@@ -18,6 +20,7 @@ from support.tiny import MODELS, Tiny
 LORA = {"enable_lora": True, "max_loras": 2}
 SMALL = {"max_num_seqs": 8, "num_gpu_blocks_override": 64, "max_num_batched_tokens": 32}
 EXACT = {"dtype": "float32", "plugin": "reference", "device": "cpu"}
+FP32 = {"dtype": "float32"}
 OPTIONS = parse_options({"model": "m", **LORA})
 
 
@@ -66,6 +69,25 @@ def test_each_familys_kernels_in_graphs_and_with_drafts(family, tmp_path, monkey
     stats = bench.scheduler.stats
     assert phases["prefill"] and phases["verify"] and phases["decode"] and not phases["eager"]
     assert 0 < stats.accepted_tokens < stats.draft_tokens
+
+
+@pytest.mark.parametrize("family", in_ci(["reference", *FAMILIES], "reference", "cdna3"))
+def test_a_in_the_gemms_of_a_wide_model(family, tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 2, "head_dim": 128}
+    base = write_checkpoint(tmp_path / "base", "Qwen2", num_hidden_layers=1, **sizes)  # it has biases
+    settings = {"all": ALL, "some": SOME, "other": ALL}
+    adapters = {name: write_adapter(tmp_path / name, oracle.load(base), own) for name, own in settings.items()}
+    judges = {name: Adapted(base, adapters.get(name)).load() for name in (None, *adapters)}
+    engine = inprocess.start(base, **LORA | SMALL | (EXACT if family == "reference" else {"plugin": family}) | FP32)
+    layers = engine.runner.plan.layers
+    assert [layer.spec.shrunk for layer in layers if isinstance(layer, Lora)] == [True] * 4
+    keys, names = keys_of(engine, adapters), ["all", None, "some", "other"]
+    assert_each_exact(judges, names, run(engine, keys, names, random_prompts(4, 3, 5, 2), 2))
+
+    reader = FileReader([base / "model.safetensors"], engine.runner.device, engine.runner.plan.max_length)
+    assert reload_in_place(engine.runner.plan, layers, reader)
+    engine.runner.adapters.forget_slots()
+    assert_each_exact(judges, ["some"], run(engine, keys, ["some"], random_prompts(6), 1))
 
 
 def test_without_the_flag_the_plan_has_nothing_of_lora(tiny):

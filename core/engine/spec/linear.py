@@ -33,6 +33,8 @@ class LinearSpec(Spec, frozen=True, kw_only=True):
     """Epilogue: the result is added to what `out` holds."""
     activation: Activation = SWIGLU
     """A feature: with `gated`, what takes the place of silu(gate) × up."""
+    spare_rows: int = 0
+    """A feature: so many last rows of a dense weight change after `pack`, which must keep the matrix itself."""
 
     @property
     def weight_rows(self) -> int:
@@ -63,10 +65,13 @@ class LinearWeights:
 class LinearKernel(Kernel[LinearSpec], ABC):
     """A weight packing and the GEMM that reads it."""
 
+    takes_strided_input: bool = False
+    """Whether x may be a range of a wider tensor's columns, which spares a copy."""
+
     def pack(self, weights: LinearWeights) -> Any:
         """Rearranges one layer's weights, once, into whatever `__call__` wants. Quantized ones may be overwritten."""
         return weights
 
     @abstractmethod
     def __call__(self, x: Tensor, packed: Any, out: Tensor) -> None:
-        """x is [tokens, in_features] and out [tokens, out_features], both contiguous."""
+        """x is [tokens, in_features] and out [tokens, out_features]. Both are contiguous, as a rule."""

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ class LoraSpec(Spec, frozen=True, kw_only=True):
     `base` is the result of a GEMM on the same x. That GEMM may fuse several modules, each with an A of its own.
     """
 
+    last_base_field: ClassVar[str | None] = "activation"
     in_features: int
     runs: tuple[tuple[int, int], ...]
     """The GEMM's rows, in order: how many, and the index of the module that they belong to."""
@@ -38,6 +39,8 @@ class LoraSpec(Spec, frozen=True, kw_only=True):
     residual: bool = False
     """Epilogue: the result is added to what `out` holds."""
     activation: Activation = SWIGLU
+    shrunk: bool = False
+    """A feature: every slot's A was part of the GEMM, so each row of `base` goes on with x · Aᵀ for all the slots."""
 
     @property
     def rows(self) -> int:
@@ -48,22 +51,26 @@ class LoraSpec(Spec, frozen=True, kw_only=True):
         return 1 + max(module for _, module in self.runs)
 
     @property
+    def base_features(self) -> int:
+        return self.rows + self.shrunk * self.slots * self.modules * self.rank
+
+    @property
     def out_features(self) -> int:
         return self.rows // 2 if self.gated else self.rows
 
     @property
     def in_place(self) -> bool:
         """Whether it has no epilogue. `out` is then `base` itself, and the base model's tokens need no work."""
-        return not (self.gated or self.residual)
+        return not (self.gated or self.residual or self.shrunk)
 
     @property
     def token_bytes(self) -> int:
-        return max(self.in_features * self.input_dtype.itemsize, self.rows * self.output_dtype.itemsize)
+        return max(self.in_features * self.input_dtype.itemsize, self.base_features * self.output_dtype.itemsize)
 
     def describe(self) -> str:
         ranks = f"{self.modules} × {self.rank}" if self.modules > 1 else str(self.rank)
         shape = f"{self.in_features} → {ranks} → {self.out_features} {dtype_name(self.dtype)}"
-        extras = [name for name in ("norm", "gated", "residual") if getattr(self, name)]
+        extras = [name for name in ("norm", "gated", "residual", "shrunk") if getattr(self, name)]
         return ", ".join([shape, f"{self.slots} slots", *extras])
 
 
@@ -72,7 +79,7 @@ class LoraWeights:
     """One layer's slots. Slot s is at index s - 1. All values are finite."""
 
     lora_a: Tensor
-    """[slots, modules × rank, in_features]"""
+    """[slots, modules × rank, in_features]. Empty if the spec is `shrunk`."""
     lora_b: Tensor
     """[slots, rows, rank], multiplied by the adapter's scale."""
     norm: Tensor | None = None
@@ -88,7 +95,7 @@ class LoraKernel(Kernel[LoraSpec], ABC):
 
     @abstractmethod
     def __call__(self, x: Tensor, base: Tensor, token_slots: Tensor, packed: Any, out: Tensor) -> None:
-        """x is [tokens, in_features], base [tokens, rows], token_slots [tokens] and out [tokens, out_features].
+        """x is [tokens, in_features], base [tokens, base_features] and out [tokens, out_features].
 
-        All are contiguous, and token_slots is int32. It may overwrite `base`.
+        token_slots is [tokens], in int32. All are contiguous. It may overwrite `base`.
         """

@@ -51,6 +51,7 @@ plugin = TritonPlugin(
         library_from=65,
         dequantize_from=1025,
         resident_bytes=32 << 10,
+        raw_input_weights=64 << 10,  # a launch takes about 4.5 µs, and so small a GEMM loses less
         decode=DecodeTile(keys=64, warps=2, stages=2, programs_per_unit=4),
         prefill=PrefillTile(queries=128, keys=64, warps=8, fixed_max=True),
         latent_decode=(

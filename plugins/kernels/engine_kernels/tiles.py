@@ -216,6 +216,11 @@ class Tiles:
     """In place of `latent_decode`, for a context-parallel group that has at least its `queries` heads."""
     mxfp4_matmul: tuple[MatmulTile, ...] = ()
     """In place of `matmul`, for MXFP4 weights that are dequantized. They are then packed by `int4_k_width` too."""
+    raw_input_weights: int = 0
+    """A layer with up to so many weights for each compute unit takes a small batch without a launch that prepares it.
+
+    The first tile then applies the norm itself, and dequantizes FP8 weights in place of quantizing the activations.
+    """
 
     def select_functions(self) -> Functions:
         """`functions`, with those that `pair_dot` and `scaled_dot` select."""

@@ -7,6 +7,7 @@ from itertools import groupby
 import msgspec
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from engine.model.checkpoint.stored import Reader, Stored
 from engine.model.layers.base import Context, Layer, RmsNorm
@@ -28,6 +29,8 @@ class Linear(Layer):
     """
 
     spec: LinearSpec
+    spare_rows: Tensor
+    """After `load`, the spec's spare rows of the weight, if it has any."""
     _lora: Lora | None = None
 
     def __init__(
@@ -87,10 +90,11 @@ class Linear(Layer):
 
     def add_lora(self, context: Context, token_slots: TokenSlots) -> None:
         """Gives it slots for adapters, whose layer takes over the epilogue. Only called last before planning."""
-        self._lora = lora = Lora(context, token_slots, self.weights, self.spec, self._norm)
+        self._lora = lora = Lora(context, token_slots, self.weights, self.spec, self._norm, self)
         self.spec = msgspec.structs.replace(
             self.spec,
-            out_features=self.spec.weight_rows,
+            out_features=lora.spec.base_features,
+            spare_rows=lora.spec.base_features - lora.spec.rows,
             gated=False,
             activation=SWIGLU,
             residual=self.spec.residual and not lora.spec.residual,
@@ -102,8 +106,13 @@ class Linear(Layer):
     def load(self, reader: Reader, kernel: LinearKernel) -> None:
         bias = reader.read(self._biases, self.spec.dtype) if self._biases else None
         norm = self._norm.read(reader, self.spec.in_features) if self._norm else None
+        matrix = self._read_matrix(reader)
+        if spare := self.spec.spare_rows:
+            matrix = Matrix(functional.pad(matrix.values, (0, 0, 0, spare)))
+            bias = None if bias is None else functional.pad(bias, (0, spare))
+            self.spare_rows = matrix.values[-spare:]
         self._kernel = kernel
-        self._packed = kernel.pack(LinearWeights(self._read_matrix(reader), bias, norm))
+        self._packed = kernel.pack(LinearWeights(matrix, bias, norm))
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:
@@ -114,8 +123,9 @@ class Linear(Layer):
 
     def _multiply(self, x: Tensor, out: Tensor) -> None:
         if not self._lora:
-            self._kernel(x, self._packed, out)
+            self._kernel(x if self._kernel.takes_strided_input else x.contiguous(), self._packed, out)
             return
+        x = x.contiguous()
         base = out if self._lora.spec.in_place else out.new_empty(x.shape[0], self.spec.out_features)
         self._kernel(x, self._packed, base)
         self._lora(x, base, out)

@@ -144,7 +144,7 @@ class LatentAttention(CachedLayer, Sublayer):
     def add_update(self, hidden_states: Tensor, batch: Batch | None, out: Tensor) -> None:
         latents = self._a_proj(hidden_states)
         q_lora_rank = self._mla.offset
-        query_inputs = latents[:, :q_lora_rank].contiguous() if q_lora_rank else hidden_states
+        query_inputs = latents[:, :q_lora_rank] if q_lora_rank else hidden_states
         batch = cast(Batch, batch).for_group(self.cache_group)
         self._o_proj.accumulate(self._attend(hidden_states, query_inputs, latents, batch), out)
 

@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from operator import itemgetter
+from typing import Protocol
 
+import msgspec
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -15,10 +17,19 @@ from engine.model.lora.names import short_name, tensor_names
 from engine.spec.linear import LinearSpec
 from engine.spec.lora import RANK_MULTIPLE, LoraKernel, LoraSpec, LoraWeights
 from engine.spec.step_inputs import StepInput
+from engine.spec.weights import DENSE
 from engine.utils.errors import EngineError
 
 Shard = tuple[Tensor, Tensor]
 """One rank's part of an adapter for one layer: A, [modules, rank, in_features], and B, [rows, rank]."""
+
+_MOST_SPARE_ROWS = 1 / 8  # of a weight's own; all slots' rows cost every token, where a launch reads only its own
+
+
+class Gemm(Protocol):
+    """The linear layer that takes the adapters."""
+
+    spare_rows: Tensor
 
 
 class TokenSlots(StepInput):
@@ -44,7 +55,8 @@ def module_of(weight: Stored) -> str:
 class Lora(Layer):
     """Adds each token's adapter to the result of a GEMM on `weights`, and then applies that GEMM's epilogue.
 
-    A is cut by the weights' columns and B by their rows, so tensor parallelism needs no further collective.
+    A is cut by the weights' columns and B by their rows, so tensor parallelism needs no further collective. Where
+    the slots are few, A is kept in spare rows of the GEMM's weight, and takes no launch of its own.
     """
 
     spec: LoraSpec
@@ -56,6 +68,7 @@ class Lora(Layer):
         weights: Sequence[Stored],
         gemm: LinearSpec,
         norm: RmsNorm | None,
+        owner: Gemm,
     ) -> None:
         self.token_slots = token_slots
         self.step_inputs = [token_slots]
@@ -63,6 +76,7 @@ class Lora(Layer):
         """The shape of each module's whole weight."""
         self._weights = weights
         self._norm = norm
+        self._owner = owner
         indices = {module: index for index, module in enumerate(self.modules)}
         runs = [(len(weight.ranges[0]), indices[module_of(weight)]) for weight in weights]
         if not gemm.gated:
@@ -81,13 +95,17 @@ class Lora(Layer):
             residual=gemm.residual and gemm.output_dtype != torch.float32,
             activation=gemm.activation,
         )
+        if _fits_in_gemm(spec, gemm):
+            spec = msgspec.structs.replace(spec, shrunk=True, residual=gemm.residual, norm=None)
+            self._norm = None
         super().__init__(context, spec, [])
         self.nbytes = spec.slots * spec.rank * (spec.modules * spec.in_features + spec.rows) * spec.dtype.itemsize
 
     def load(self, reader: Reader, kernel: LoraKernel) -> None:
         spec = self.spec
+        ranks = 0 if spec.shrunk else spec.modules * spec.rank
         self._slots = LoraWeights(
-            torch.zeros(spec.slots, spec.modules * spec.rank, spec.in_features, dtype=spec.dtype, device=reader.device),
+            torch.zeros(spec.slots, ranks, spec.in_features, dtype=spec.dtype, device=reader.device),
             torch.zeros(spec.slots, spec.rows, spec.rank, dtype=spec.dtype, device=reader.device),
             self._norm.read(reader, spec.in_features) if self._norm else None,
         )
@@ -118,7 +136,8 @@ class Lora(Layer):
     def fill(self, slot: int, shard: Shard) -> None:
         """Starts copying a shard into a slot. The copy is ordered after the steps in flight."""
         spec = self.spec
-        lora_a = self._slots.lora_a[slot - 1].view(spec.modules, spec.rank, spec.in_features)
+        all_a = self._owner.spare_rows if spec.shrunk else self._slots.lora_a
+        lora_a = all_a.view(spec.slots, spec.modules, spec.rank, spec.in_features)[slot - 1]
         lora_b = self._slots.lora_b[slot - 1]
         rank = shard[1].shape[1]
         if rank < spec.rank:
@@ -136,3 +155,10 @@ class Lora(Layer):
                 "Leave it out of --lora-target-modules."
             )
         self._kernel(x, base, slots, self._packed, out)
+
+
+def _fits_in_gemm(spec: LoraSpec, gemm: LinearSpec) -> bool:
+    """Whether the GEMM should multiply by A too. Not in fp16, which x · Aᵀ may overflow."""
+    if gemm.weight_format != DENSE or gemm.dtype == torch.float16 or gemm.input_dtype != gemm.dtype:
+        return False
+    return spec.slots * spec.modules * spec.rank <= _MOST_SPARE_ROWS * spec.rows

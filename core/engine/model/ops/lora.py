@@ -29,7 +29,7 @@ class LoraOp(Op[LoraSpec]):
 
     def example(self, kernel: LoraKernel, tokens: int, random: Random) -> Callable[[], Tensor]:
         spec = kernel.spec
-        ranks = spec.modules * spec.rank
+        ranks = 0 if spec.shrunk else spec.modules * spec.rank
         weights = LoraWeights(
             random(spec.slots, ranks, spec.in_features, dtype=spec.dtype, spread=spec.in_features**-0.5),
             random(spec.slots, spec.rows, spec.rank, dtype=spec.dtype, spread=spec.rank**-0.5),
@@ -38,7 +38,7 @@ class LoraOp(Op[LoraSpec]):
         # A wider input is there to hold values that `dtype` cannot.
         spread = 1 if spec.input_dtype == spec.dtype else 1e5
         x = random(tokens, spec.in_features, dtype=spec.input_dtype, spread=spread)
-        base = random(tokens, spec.rows, dtype=spec.output_dtype)
+        base = random(tokens, spec.base_features, dtype=spec.output_dtype)
         out = base if spec.in_place else random(tokens, spec.out_features, dtype=spec.output_dtype)
         owners = [index if index < _MIXED_TOKENS else index // _PROMPT_TOKENS for index in range(tokens)]
         slots = [spec.slots - owner % (spec.slots + 1) for owner in owners]
@@ -69,3 +69,4 @@ class LoraOp(Op[LoraSpec]):
         yield Case("lora, norm and modules", spec(in_features=136, runs=runs, norm=NORM, input_dtype=residual))
         halves = ((136, 0), (136, 1))
         yield Case("lora, gate and residual", spec(in_features=40, runs=halves, rank=32, gated=True, residual=True))
+        yield Case("lora, A in the GEMM", spec(in_features=40, runs=runs, shrunk=True))

@@ -17,9 +17,10 @@ class Lora(LoraKernel):
     def __call__(self, x: Tensor, base: Tensor, token_slots: Tensor, packed: LoraWeights, out: Tensor) -> None:
         spec = self.spec
         x = rms_norm(x, spec.norm, packed.norm) if spec.norm else x.float()
-        result = base.float()
-        for index in range(spec.slots):
-            shrunk = (x @ packed.lora_a[index].float().T).split(spec.rank, dim=1)
+        result = base[:, : spec.rows].float()
+        by_slot = base[:, spec.rows :].float() if spec.shrunk else x @ packed.lora_a.flatten(0, 1).float().T
+        for index, own in enumerate(by_slot.chunk(spec.slots, dim=1)):
+            shrunk = own.split(spec.rank, dim=1)
             by_run = packed.lora_b[index].float().split([rows for rows, _ in spec.runs])
             updates = [shrunk[module] @ lora_b.T for (_, module), lora_b in zip(spec.runs, by_run, strict=True)]
             result = torch.where(token_slots[:, None] == index + 1, result + torch.cat(updates, dim=1), result)

@@ -30,8 +30,9 @@ class Weights(NamedTuple):
 
 class Linear(Tiled, LinearKernel):
     name = "linear"
-    features = ("weight_format.new_kind", "activation")
+    features = ("weight_format.new_kind", "activation", "spare_rows")
     captures_prefill = True
+    takes_strided_input = True
 
     def __init__(self, spec: LinearSpec, chip: Chip) -> None:
         super().__init__(spec)
@@ -45,7 +46,7 @@ class Linear(Tiled, LinearKernel):
             "ACTIVATION": spec.activation,
             "RESIDUAL": spec.residual,
         }
-        self._matvec = operand.matvec_tile(spec.weight_rows, gated=spec.gated)
+        self._matvec = operand.matvec_tile(spec.weight_rows, gated=spec.gated, normed=bool(spec.norm))
         self._few_tokens = operand.few_tokens_tile(spec.weight_rows, gated=spec.gated)
         self._scratch_bytes = 0
         if spec.weight_format.kind != "dense":
@@ -116,8 +117,11 @@ class Linear(Tiled, LinearKernel):
         if path is not None and path is self._matvec:
             self._gemv(path, x, packed, packed.swizzled_norm, out)
             return
-        by_group = isinstance(path, Tiling) and path.scales_by_group
-        x, scales = self._operand.prepare(x, packed.norm, self._epsilon, scales_by_group=by_group)
+        if path is self._tilings[-1] and (rest := self._short_rest(x.shape[0])):
+            self(x[:-rest], packed, out[:-rest])
+            self(x[-rest:], packed, out[-rest:])
+            return
+        x, scales = self._prepare(path, x, packed)
         if path is None:
             self._library_gemm(x, packed, out)
         elif not isinstance(path, Tiling):
@@ -138,10 +142,29 @@ class Linear(Tiled, LinearKernel):
         split_k = path.split_k if isinstance(path, Tiling) else 1
         result = x.new_empty(x.shape[0], split_k, self.spec.out_features, dtype=torch.float32)
         if isinstance(path, Tiling):
-            self._gemm(path, *self._operand.prepare(x, packed.norm, self._epsilon), packed, result)
+            self._gemm(path, *self._prepare(path, x, packed), packed, result)
         else:
             self(x, packed, result[:, 0])
         return result
+
+    def _short_rest(self, tokens: int) -> int:
+        """The tokens after the last full tile, if a launch of a smaller tile does them sooner. Otherwise 0.
+
+        That is so for 4-bit weights, which are cheap to read again, if each row of tiles about fills the GPU.
+        """
+        tiling = self._tilings[-1]
+        full, rest = divmod(tokens, tiling.tile.tokens)
+        room = self._chip.target.compute_units * tiling.tile.programs_per_unit
+        if tiling.packing.pack_factor == 1 or 4 * tiling.num_pid_n < 3 * room:
+            return 0
+        return rest if full and 2 * rest <= tiling.tile.tokens and self._path(rest) is not tiling else 0
+
+    def _prepare(self, path: MatvecTile | Tiling | None, x: Tensor, packed: Weights) -> tuple[Tensor, Tensor | None]:
+        if not isinstance(path, Tiling):
+            return self._operand.prepare(x, packed.norm, self._epsilon)
+        if path.raw_input:
+            return x, None
+        return self._operand.prepare(x, packed.norm, self._epsilon, scales_by_group=path.scales_by_group)
 
     def _gemv(self, tile: MatvecTile, x: Tensor, packed: Weights, norm: Tensor | None, out: Tensor) -> None:
         launch(
@@ -159,7 +182,9 @@ class Linear(Tiled, LinearKernel):
         launch(
             triton_kernels.matmul,
             (ceil_div(tokens * tiling.slices, tiling.tile.tokens) * tiling.num_pid_n, tiling.split_k),
-            *(x, scales, *packed.matrix, packed.bias, out, tokens),
+            *(x, scales, *packed.matrix, packed.bias, packed.norm if tiling.raw_input else None, out),
+            *(tokens, x.stride(0) if tiling.raw_input else None),
+            EPSILON=self._epsilon if tiling.raw_input else 0.0,
             PACKING=tiling.packing,
             SLICES=tiling.slices,
             SPLIT_K=tiling.split_k,

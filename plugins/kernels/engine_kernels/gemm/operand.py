@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
+import msgspec
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -79,6 +80,7 @@ class Operand:
     """One weight matrix's format on one chip."""
 
     def __init__(self, form: WeightFormat, in_features: int, dtype: torch.dtype, chip: Chip) -> None:
+        self._form = form
         self._dtype = dtype
         self._chip = chip
         self._fp8 = torch.float8_e4m3fnuz if chip.fnuz else torch.float8_e4m3fn
@@ -98,6 +100,10 @@ class Operand:
 
     def describe(self) -> str:
         return str(self.packing)
+
+    def without_fp8_inputs(self) -> "Operand":
+        """The same packed weight, for 16-bit activations."""
+        return Operand(msgspec.structs.replace(self._form, fp8_inputs=False), self.packing.K, self._dtype, self._chip)
 
     def current_name(self, setting: str) -> str:
         """The name that a stored setting has today. Older tuning tables say `matmul` for the tiles of 4-bit weights."""
@@ -165,14 +171,22 @@ class Operand:
             return norm_weight
         return norm_weight.view(-1, self.packing.thread_columns // 4, 4).transpose(0, 1).flatten()
 
-    def matvec_tile(self, weight_rows: int, *, gated: bool) -> MatvecTile | None:
+    def matvec_tile(self, weight_rows: int, *, gated: bool, normed: bool = False) -> MatvecTile | None:
         """The GEMV tile for one token. None if the weight is packed for matrix instructions alone."""
         tiles = self._chip.tiles
         kind = self.packing.kind
         tile = tiles.matvec if kind == "dense" else tiles.packed_matvec
         if kind in ("fp8", "int8", "mxfp4"):
             tile = dataclasses.replace(tile, rows=max(tile.rows // 2, 1), stages=1)
-        return self._fitted(tile, weight_rows, gated)
+        fitted = self._fitted(tile, weight_rows, gated)
+        if fitted is None or fitted.rows <= 2:
+            return fitted
+        # Twice the programs, with one load of each row in a step, keep more loads in flight: where the rows are so
+        # few that the tile has been widened twice, and where a norm takes registers.
+        loads = fitted.columns // (fitted.warps * self._chip.lanes * self.packing.thread_columns)
+        if loads > 1 and (fitted.warps >= 4 * tile.warps or (normed and kind == "dense" and fitted == tile)):
+            return dataclasses.replace(fitted, rows=fitted.rows // 2, columns=fitted.columns // 2)
+        return fitted
 
     def few_tokens_tile(self, weight_rows: int, *, gated: bool) -> FewTokensTile | None:
         tile = self._chip.tiles.few_tokens
@@ -202,10 +216,6 @@ class Operand:
                 rows //= 2
             else:
                 break
-        # So few programs of such wide steps leave some compute units with one more than others.
-        loads = columns // (warps * self._chip.lanes * self.packing.thread_columns)  # of a thread, in each row
-        if loads > 1 and warps >= 4 * tile.warps and rows > 2:
-            rows, columns = rows // 2, columns // 2
         stages = tile.stages if inputs > _FEWEST_STAGED_STEPS * columns else 1
         return dataclasses.replace(tile, rows=max(rows, 1 + gated), columns=columns, warps=warps, stages=stages)
 
@@ -267,24 +277,25 @@ class Operand:
     ) -> tuple[Tensor, Tensor | None]:
         """A tiled GEMM's activations and, if they are FP8, their scales.
 
-        `normed` also gets them, not quantized. `counters`, a power of two of them, are zeroed in the same launch.
+        The rows of x need not be adjacent. `normed` also gets them, not quantized. `counters`, a power of two of
+        them, are zeroed in the same launch.
         """
         tokens, width = x.shape
         quantized = scales = None
         if self.packing.fp8_inputs:
-            result = quantized = torch.empty_like(x, dtype=self._fp8)
+            result = quantized = x.new_empty(x.shape, dtype=self._fp8)
             scales = x.new_empty(tokens, width // FP8_GROUP, dtype=torch.float32)
         elif norm_weight is None:
-            return x, None
+            return x.contiguous(), None
         else:
-            result = normed = torch.empty_like(x, dtype=self._dtype) if normed is None else normed
+            result = normed = x.new_empty(x.shape, dtype=self._dtype) if normed is None else normed
         block = next_power_of_two(width)
         if norm_weight is None:
             block = min(block, _ROW_BLOCK)
         launch(
             triton_elementwise.prepare_input,
             (tokens, ceil_div(width, block)),
-            *(x, norm_weight, normed, quantized, scales, counters),
+            *(x, norm_weight, normed, quantized, scales, counters, x.stride(0)),
             EPSILON=epsilon,
             K=width,
             BLOCK=block,

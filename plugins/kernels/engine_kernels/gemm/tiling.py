@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
+
 from engine.plugin import LinearSpec
 from engine_kernels.chip import Chip
 from engine_kernels.gemm.operand import Operand, Packing
@@ -27,6 +29,8 @@ class Tiling(NamedTuple):
     split_k: int
     num_pid_n: int
     most_tokens: int
+    raw_input: bool = False
+    """Whether it takes x as it is: see `Tiles.raw_input_weights`."""
 
     @property
     def scales_by_group(self) -> bool:
@@ -54,21 +58,38 @@ def plan_tilings(operand: Operand, spec: LinearSpec, chip: Chip) -> list[Tiling]
                 return Tiling(index, tile, packing, slices, split_k, num_pid_n, tokens)
             tile = replace(tile, rows=tile.rows // 2, warps=max(tile.warps // 2, 1))
 
-    tilings = []
-    slices = chip.tiles.slices
-    if slices > 1 and (sliced := operand.sliced(slices, tiles[0].depth)):
-        tilings.append(tiling(0, tiles[0].tokens // slices, sliced, slices))
-    tilings += [tiling(index, tiles[index].tokens) for index in range(last)]
+    def first_tilings(own: Operand) -> list[Tiling]:
+        found = [tiling(0, tiles[0].tokens, own.packing)] if last else []
+        slices = chip.tiles.slices
+        if slices > 1 and (sliced := own.sliced(slices, tiles[0].depth)):
+            found.insert(0, tiling(0, tiles[0].tokens // slices, sliced, slices))
+        return found
+
+    tilings = first_tilings(operand)
+    if _wants_raw_input(operand, spec, chip):
+        for index, raw in enumerate(first_tilings(operand.without_fp8_inputs())):
+            if raw.split_k == 1 or not spec.norm:  # a norm needs whole rows
+                tilings[index] = raw._replace(raw_input=True)
+    tilings += [tiling(index, tiles[index].tokens) for index in range(1, last)]
     if last > 0 and spec.in_features >= _LONG_K:
         for multiple in _MULTIPLES:
             programs = ceil_div(spec.weight_rows, tiles[last].rows) * multiple
             if 2 * programs >= units * tiles[last].programs_per_unit:
                 break
             stretched = tiling(last - 1, int(tiles[last].tokens * multiple))
-            if stretched.split_k == tilings[-1].split_k:
+            if stretched.split_k == tilings[-1].split_k and not tilings[-1].raw_input:
                 tilings.pop()
             tilings.append(stretched)
     return [*tilings, tiling(last, tiles[last].tokens)]
+
+
+def _wants_raw_input(operand: Operand, spec: LinearSpec, chip: Chip) -> bool:
+    most_weights = chip.tiles.raw_input_weights * chip.target.compute_units
+    if operand.is_scaled or spec.weight_rows * spec.in_features > most_weights:
+        return False
+    if spec.norm:
+        return spec.dtype == spec.input_dtype == torch.bfloat16  # before rstd, the values could overflow fp16
+    return operand.packing.fp8_inputs
 
 
 def _choose_split_k(tile: MatmulTile, programs: int, columns: int, units: int) -> int:

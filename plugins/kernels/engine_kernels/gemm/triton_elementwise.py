@@ -25,6 +25,7 @@ def prepare_input(
     out_fp8: tl.tensor,
     out_scales: tl.tensor,
     counters: tl.tensor,
+    x_stride: tl.tensor,
     EPSILON: tl.constexpr,
     K: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -42,7 +43,7 @@ def prepare_input(
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     offsets = token * K + columns
     mask = columns < K
-    values = tl.load(x + offsets, mask, 0).to(tl.float32)
+    values = tl.load(x + token * x_stride + columns, mask, 0).to(tl.float32)
     if norm_weight is not None:
         weight = tl.load(norm_weight + columns, mask, 0)  # before the sum, whose barrier no load is moved across
         values *= tl.rsqrt(tl.sum(values * values) / K + EPSILON) * weight

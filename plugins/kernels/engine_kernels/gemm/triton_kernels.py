@@ -64,8 +64,11 @@ def matmul(
     scales: tl.tensor,
     g_idx: tl.tensor,
     bias: tl.tensor,
+    norm_weight: tl.tensor,
     out: tl.tensor,
     M: tl.tensor,
+    x_stride: tl.tensor,
+    EPSILON: tl.constexpr,
     PACKING: tl.constexpr,
     N: tl.constexpr,
     GATED: tl.constexpr,
@@ -86,6 +89,7 @@ def matmul(
     A small batch has too few tiles to fill the GPU, hence split-K, and SLICES (see `gemm_tile`).
 
     FP8 x has x_scales [M, groups] or, if SCALES_BY_GROUP, [groups, M], where a tall tile's loads coalesce.
+    Given an `x_stride`, the rows of x are so far apart. Given a `norm_weight`, x is normalised here.
     """
     OWN_M: tl.constexpr = BLOCK_M // SLICES
     OWN_N: tl.constexpr = BLOCK_N // SLICES
@@ -99,17 +103,19 @@ def matmul(
     rows = weight_rows(pid_n, N, GATED, OWN_N, SLICES) * SLICES + tl.arange(0, BLOCK_N) % SLICES
     x_rows = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)
     clamped = tl.minimum(x_rows, M * SLICES - 1)
+    x_starts = clamped * PACKING.K if x_stride is None else clamped // SLICES * x_stride + clamped % SLICES * PACKING.K
     result = gemm_tile(
-        x,
+        x + x_starts[:, None],
         None if x_scales is None else x_scales + clamped * (1 if SCALES_BY_GROUP else PACKING.K // BLOCK_K),
         M if SCALES_BY_GROUP else 1,
-        clamped,
         x_rows < M * SLICES,
+        norm_weight,
         values,
         scales,
         g_idx,
         rows,
         split * K_SPAN,
+        EPSILON,
         PACKING,
         N,
         GATED,

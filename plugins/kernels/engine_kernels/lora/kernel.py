@@ -33,6 +33,7 @@ class Shape:
     in_features: int
     out_features: int
     rows: int
+    base_features: int
     rank: int
     width: int
     """modules × rank"""
@@ -63,6 +64,7 @@ class _Packed(NamedTuple):
 
 class Lora(LoraKernel):
     name = "lora"
+    features = ("shrunk",)
     captures_prefill = True
     variants = (1, _FEW_TOKENS + 1, _SOME_TOKENS + 1)
 
@@ -73,6 +75,7 @@ class Lora(LoraKernel):
             in_features=spec.in_features,
             out_features=spec.out_features,
             rows=spec.rows,
+            base_features=spec.base_features,
             rank=spec.rank,
             width=spec.modules * spec.rank,
             unit=math.gcd(_WIDEST_UNIT, *(rows for rows, _ in spec.runs)),
@@ -89,7 +92,7 @@ class Lora(LoraKernel):
         return str(self._tilings)
 
     def pack(self, weights: LoraWeights) -> _Packed:
-        return _Packed(weights, [self._list_spans(length, weights.lora_a.device) for length in _SPANS])
+        return _Packed(weights, [self._list_spans(length, weights.lora_b.device) for length in _SPANS])
 
     def _list_spans(self, length: int, device: torch.device) -> Tensor:
         """`expand`'s table of spans of up to `length` rows. No span crosses from one module's rows into another's."""
@@ -101,10 +104,11 @@ class Lora(LoraKernel):
                 spans.append((first // unit, min(first + length, end) // unit, module))
         return torch.tensor(spans, dtype=torch.int32, device=device)
 
-    def __call__(self, x: Tensor, base: Tensor, token_slots: Tensor, packed: _Packed, out: Tensor) -> None:
-        spec, shape, weights = self.spec, self._shape, packed.weights
+    def _shrink(
+        self, tiling: _Tiling, x: Tensor, token_slots: Tensor, weights: LoraWeights
+    ) -> tuple[Tensor, Tensor | None]:
+        spec, shape = self.spec, self._shape
         tokens = x.shape[0]
-        tiling = self._tilings[bisect_right(self.variants, tokens) - 1]
         partials = x.new_empty(tokens, tiling.split_k, shape.width, dtype=torch.float32)
         squares = x.new_empty(tokens, tiling.split_k, dtype=torch.float32) if spec.norm else None
         shrink_tiles = ceil_div(tokens, tiling.shrink["BLOCK_M"]) * ceil_div(shape.width, tiling.shrink["BLOCK_R"])
@@ -117,6 +121,13 @@ class Lora(LoraKernel):
             SPLIT_K=tiling.split_k,
             **tiling.shrink,
         )
+        return partials, squares
+
+    def __call__(self, x: Tensor, base: Tensor, token_slots: Tensor, packed: _Packed, out: Tensor) -> None:
+        spec, shape, weights = self.spec, self._shape, packed.weights
+        tokens = x.shape[0]
+        tiling = self._tilings[bisect_right(self.variants, tokens) - 1]
+        partials, squares = (None, None) if spec.shrunk else self._shrink(tiling, x, token_slots, weights)
         num_pid_m = ceil_div(tokens, tiling.expand["BLOCK_M"])
         wanted = ceil_div(_PROGRAMS_PER_UNIT * self._compute_units, num_pid_m)
         spans = next((each for each in reversed(packed.spans) if len(each) >= wanted), packed.spans[0])
@@ -154,7 +165,7 @@ def _choose_tiling(spec: LoraSpec, chip: Chip, tokens: int) -> _Tiling:
     expand["num_warps"] = 4 if roomy else 8
     expand["STAGES"] = first.stages if slots * ranks < deepest else min(first.stages, 2)
     steps = ceil_div(spec.in_features, shrink["BLOCK_K"])
-    split_k = ceil_div(steps, max(ceil_div(steps, most_splits), _FEWEST_STEPS))
+    split_k = 1 if spec.shrunk else ceil_div(steps, max(ceil_div(steps, most_splits), _FEWEST_STEPS))
     shrink["num_stages"] = first.stages + (first.stages > 2 and tokens <= _SOME_TOKENS)  # a split's loads all at once
     options = chip.tiles.dot_options
     return _Tiling(split_k, {**shrink, **options}, {**expand, **options, "num_stages": 1})

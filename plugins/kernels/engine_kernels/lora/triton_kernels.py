@@ -1,4 +1,4 @@
-"""LoRA in two launches: `shrink` multiplies by A, and `expand` by B.
+"""LoRA in two launches: `shrink` multiplies by A, and `expand` by B. The base GEMM may do the work of `shrink`.
 
 Tokens are not sorted by adapter. A program takes a tile of neighbouring tokens and one slot or a few, and masks the
 other tokens. A decode batch is about one tile, so each adapter's weights are read about once, and no load waits for a
@@ -154,6 +154,8 @@ def expand(
 ) -> None:
     """Multiplies the partials by each token's lora_b [rows, rank], adds base [M, rows], and applies the epilogue.
 
+    Without partials, each row of base goes on with the token's x · Aᵀ for all slots.
+
     The grid is (spans of rows, tiles of tokens, programs that take the groups of slots round-robin). spans [spans, 3]
     has each one's first row, its end and its module. A program sums its tokens' partials once, and then loops over its
     span for each of its groups. A group is BLOCK_S slots, which one dot takes side by side along K.
@@ -175,11 +177,15 @@ def expand(
     if squares is not None:
         sums = sum_partials(squares + tokens[:, None] * SPLIT_K, wanted[:, None], 1, SPLIT_K)
         rstd = tl.rsqrt(sums / SHAPE.in_features + SHAPE.epsilon)
-    partials += tokens * (SPLIT_K * SHAPE.width)
-    source = (partials + module * SHAPE.rank, wanted, rstd)
+    if partials is None:
+        sums_ptrs = base + tokens * SHAPE.base_features + SHAPE.rows + (slots - 1) * SHAPE.width
+        wanted = slots > 0
+    else:
+        sums_ptrs = partials + tokens * (SPLIT_K * SHAPE.width)
+    source = (sums_ptrs + module * SHAPE.rank, wanted, rstd)
     shrunk = _load_shrunk(source, 0, SHAPE, SPLIT_K, BLOCK_R)
     if SHAPE.gated:
-        up_source = (partials + SHAPE.up_module * SHAPE.rank, wanted, rstd)
+        up_source = (sums_ptrs + SHAPE.up_module * SHAPE.rank, wanted, rstd)
         up_shrunk = _load_shrunk(up_source, 0, SHAPE, SPLIT_K, BLOCK_R)
     index = tl.min(groups)
     while index < _NONE:
@@ -196,7 +202,7 @@ def expand(
             rows = tl.multiple_of(first, SHAPE.unit) + tl.arange(0, BLOCK_N)
             inside = rows < end_row
             mask = own[:, None] & inside[None, :]
-            base_ptrs = base + tokens[:, None] * SHAPE.rows + rows[None, :]
+            base_ptrs = base + tokens[:, None] * SHAPE.base_features + rows[None, :]
             b_rows = lora_b + rows * SHAPE.rank
             result = tl.load(base_ptrs, mask, 0).to(tl.float32)
             result = _add_update(result, resident, source, group, b_rows, inside, SHAPE, SPLIT_K, BLOCK_R)

@@ -72,16 +72,17 @@ def _expert_tile(
     x_rows = (pairs // SLOTS if GATED else pairs) * SLICES + tl.arange(0, BLOCK_M) % SLICES
     rows = expert * (N * (1 + GATED)) + weight_rows(pid_n, N, GATED, OWN_N, SLICES)
     result = gemm_tile(
-        x,
+        x + x_rows[:, None] * PACKING.K,
         None if x_scales is None else x_scales + x_rows * (PACKING.K // BLOCK_K),
         1,
-        x_rows,
         places < remaining,
+        None,
         values,
         scales,
         None if g_idx is None else g_idx + expert * PACKING.K,
         rows * SLICES + tl.arange(0, BLOCK_N) % SLICES,
         0,
+        0.0,
         PACKING,
         N,
         GATED,
@@ -187,7 +188,7 @@ def grouped_down(
         pair_weights = tl.load(topk_weights + pairs)[:, None]
         tiles = ()
         for step in tl.static_range(K_STEPS):
-            tile = load_activations(x, pairs, valid, step * BLOCK_K, PACKING, BLOCK_K, True)
+            tile = load_activations(x + pairs[:, None] * PACKING.K, valid, step * BLOCK_K, PACKING, BLOCK_K, True)
             # Other dots ignore the scales.
             scaled = quantize_rows(tile.to(tl.float32), PACKING.fnuz) if PACKING.fp8_inputs else (tile, pairs)
             tiles += (scaled,)  # type: ignore[assignment]
