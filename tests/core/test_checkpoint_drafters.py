@@ -75,6 +75,16 @@ def test_logits_match_plain_pytorch_with_chunks_prefix_hits_and_preemption(make,
     assert_drafts_match(bench, drafter, every=3)
 
 
+@pytest.mark.parametrize("kind", ONE_EACH)
+def test_a_drafter_keeps_up_with_drafts_that_are_verified_beside_prompts(make, target, kind):
+    prompts = random_prompts(3, 9, 2, 5)
+    bench = Bench(target, drafts=3, drafter=make(kind).folder, **SMALL)
+    bench.dictate(Bench(target, **SMALL).run(prompts, 10), "some")
+    oracle.assert_exact(oracle.load(target), bench.run(prompts, 10, gap=2))
+    bench.assert_verified_beside_prompts()
+    assert_drafts_match(bench, make(kind))
+
+
 @pytest.mark.parametrize("kind", ["eagle3 authors", "dflash speculators"])
 def test_drafts_are_sampled_from_their_logits(make, target, kind):
     """Greedy drafts are the best tokens. With the model's noise, they hit when that outweighs the logits."""

@@ -4,17 +4,20 @@ import random
 from unittest import mock
 
 import pytest
+import torch
 from transformers import AutoTokenizer
 
 from engine.scheduler.request import Request
 from engine.scheduler.scheduler import Scheduler
-from engine.scheduler.speculation import SpeculationPolicy, estimate_costs
+from engine.scheduler.speculation import DraftHistory, SpeculationPolicy, estimate_costs, estimate_mixed_costs
 from engine.scheduler.step import Sampled, Sampling
 from engine.spec.cache_group import FULL
+from engine.worker.drafting import costs
 from engine.worker.drafting.ngram import Ngram
 from engine.worker.structured.guide import Compiler, Guide
 from engine.worker.structured.vocabulary import read_vocabulary
 from support.checkpoints import END, VOCAB
+from support.drafting import Bench
 
 
 def propose(text, lengths=range(2, 5), count=4):
@@ -80,6 +83,52 @@ def test_a_large_batch_drafts_only_if_most_drafts_hit():
     assert sum(verified(sometimes, requests=60, tokens=100)) < 15
     assert len(verified(lambda _: True, requests=60, tokens=100)) == 26
     assert not any(verified(lambda _: True, requests=65, tokens=100))
+
+
+def drafts_beside_a_prompt(contexts, prompt=50, acceptance_rate=0.7):
+    """The sizes of the drafts that requests with these contexts get, when a prompt arrives after their first token."""
+    verifying = estimate_costs(64, 3)
+    mixed = estimate_mixed_costs(verifying, max_tokens=100)
+    policy = SpeculationPolicy(3, verifying, lambda _: None, mixed=mixed)
+    scheduler = Scheduler(
+        {FULL: 999}, block_size=64, max_num_seqs=9, token_budget=50_000, prefix_caching=False, speculation=policy
+    )
+    for id_, context in enumerate(contexts):
+        scheduler.add(Request(id=id_, prompt=[1] * context, max_tokens=9))
+    scheduler.retire(scheduler.schedule(), Sampled([1] * len(contexts)))
+    for sequence in scheduler.running.values():
+        sequence.draft_history = DraftHistory(None, acceptance_rate)
+    scheduler.add(Request(id=99, prompt=[1] * prompt, max_tokens=9))
+    step = scheduler.schedule()
+    sizes = {row.req_index: draft.size for row, draft in zip(step.rows, step.drafts, strict=False)}
+    return [sizes.get(req_index, 0) for req_index in range(len(contexts))]
+
+
+def test_beside_a_prompt_only_the_requests_whose_drafts_pay_get_some():
+    assert drafts_beside_a_prompt([10, 2000, 300]) == [3, 3, 3]
+    assert drafts_beside_a_prompt([10, 30_000, 300]) == [3, 0, 3]
+    assert drafts_beside_a_prompt([30_000]) == [0]
+    assert drafts_beside_a_prompt([10, 20], acceptance_rate=0.02) == [0, 0]
+
+
+def test_drafts_take_only_the_tokens_that_prompts_leave():
+    assert drafts_beside_a_prompt([30, 10, 20], prompt=93) == [0, 3, 1]
+    assert drafts_beside_a_prompt([10], prompt=200) == [0]
+
+
+def test_the_cost_of_drafts_beside_a_prompt_is_fitted_to_timed_steps(tiny, monkeypatch):
+    bench = Bench(tiny, "ngram", 3, device="cpu", max_num_seqs=4, num_gpu_blocks_override=9, max_model_len=64)
+
+    def time(runner, step):
+        """A decode step takes 2. A row with drafts adds 0.5, and 0.01 for each token of context after the first."""
+        runner.launch(step).wait()
+        rows = [row for row, draft in zip(step.rows, step.drafts, strict=False) if draft.size]
+        return 2 + 5 * (step.rows[-1].length > 1) + sum(0.5 + 0.01 * (row.position - 1) for row in rows)
+
+    monkeypatch.setattr(costs, "_time", time)
+    with torch.inference_mode():
+        mixed = costs.time_mixed(bench.runner, bench.scheduler.blocks, [1.4, 1, 1, 1], max_tokens=40)
+    assert [mixed.extra_time(rows, 100) for rows in (1, 2, 3)] == pytest.approx([0.4 + 0.5, 0.5 + 1, 0.75 + 1.5])
 
 
 @pytest.mark.parametrize(

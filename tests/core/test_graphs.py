@@ -51,16 +51,23 @@ def test_a_step_gets_the_smallest_bucket_and_a_head_for_its_sampled_rows(buckets
     assert buckets.for_step(step_of(*[1] * 513)) == Bucket("prefill", 544, 544, 600)
     assert buckets.for_step(step_of(1, 2048)) is None
     assert buckets.for_step(Step(rows=step_of(*[1] * 5).rows, drafts=[Draft(1, [])] * 5)) == Bucket("verify", 24, 6, 24)
+    mixed = Step(rows=step_of(1, 1, 14, sampling=2).rows, drafts=[Draft(size, []) for size in (0, 3, 0)], mixed=True)
+    assert buckets.for_step(mixed) == Bucket("prefill", 32, 32, 8, mixed=True)
+    assert buckets.own_size(mixed) == ("prefill", 32)
+    mixed.padded_tokens = 64
+    assert buckets.for_step(mixed) == Bucket("prefill", 64, 64, 8, mixed=True)
 
 
 def test_every_prefill_has_graphs_and_little_padding(buckets):
     captured = [bucket for bucket in buckets.to_capture() if bucket.phase == "prefill"]
-    sizes, heads = {bucket[:3] for bucket in captured}, {bucket.logits for bucket in captured}
+    sizes, heads = {bucket[:3] for bucket in captured}, {bucket.logits for bucket in captured if not bucket.mixed}
     for tokens in (*range(2, 300), *range(305, 2049, 16), 2048):
         bucket = buckets.for_step(step_of(*[1] * min(tokens - 2, 599), max(tokens - 599, 2)))
         assert bucket[:3] in sizes
         assert bucket.logits in heads
         assert tokens <= bucket.tokens < max(tokens + 16, 1.125 * tokens)
+    assert {bucket.logits for bucket in captured if bucket.mixed} == {4 * rows for rows in buckets.verify_rows}
+    assert len(captured) == len(sizes)  # the heads for drafts add no step to the capture
 
 
 def with_graphs(monkeypatch, folder, *speculation):
@@ -103,13 +110,57 @@ def test_random_mixes_are_all_replayed(name, method, tmp_path, monkeypatch):
         plain = eager.run(prompts, tokens)
         bench.dictate(plain, "some")
         bench.run(prompts[:1], 1)  # caches the prefix
-        runs = bench.run(prompts, tokens)
+        runs = bench.run(prompts, tokens, gap=2 * seed)
         assert replies(runs) == replies(plain)
         oracle.assert_exact(model, runs)
     assert not phases["eager"]
     assert phases["prefill"] >= phases["mixed"] > 0
     assert phases["verify" if method else "decode"]
     assert bench.scheduler.stats.prefix_hits or (name == "qwen3_next" and not ON_GPU)  # too short for a snapshot
+    if ON_GPU and method and name != "qwen3_next":
+        bench.assert_verified_beside_prompts()
+
+
+@pytest.mark.parametrize(
+    ("name", "method", "older"),
+    [
+        pytest.param("window", "ngram", False, marks=SLOW_ON_CPU),
+        pytest.param("deepseek_v3", "mtp", False, marks=SLOW_ON_CPU),
+        pytest.param("deepseek_v3", "ngram", True, marks=SLOW_ON_CPU),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:overflow encountered")
+def test_drafts_beside_prompts(name, method, older, tmp_path, monkeypatch):
+    """With an `older` kernel those steps are eager, and MLA then needs their rows' exact positions on the host."""
+    if older:
+        install(tmp_path, "third", gated_product("pass"))
+        monkeypatch.syspath_prepend(tmp_path)
+    (folder, model), tokens = make_model(name, tmp_path / "model"), 12 if ON_GPU else 8
+    prompts = traffic(2) if ON_GPU else random_prompts(3, 4, 5)
+    plain = Bench(folder, device="cpu", **OPTIONS).run(prompts, tokens)
+    bench, phases = with_graphs(monkeypatch, folder, method, 2)
+    bench.dictate(plain, "some")
+    oracle.assert_exact(model, bench.run(prompts, tokens, gap=2))
+    bench.assert_verified_beside_prompts()
+    assert bool(phases["eager"]) == older
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "method"), [("gqa", "ngram"), ("deepseek_v3", "mtp")])
+def test_rows_move_on_beside_prompts_without_the_host(name, method, tmp_path, monkeypatch):
+    """The drafter is left alone, so nothing waits for the step in flight. Its drafts hit when the noise decides."""
+    (folder, model), prompts = make_model(name, tmp_path), traffic(0)
+    settings = [{}, {}, {"presence_penalty": 1}]
+    samplings = [Sampling(temperature=6, seed=seed, logprobs=3, **settings[seed % 3]) for seed in range(len(prompts))]
+    plain = Bench(folder, device="cpu", **OPTIONS).run(prompts, 20, samplings)
+    bench, phases = with_graphs(monkeypatch, folder, method, 2)
+    bench.proposals = None
+    bench.dictate(plain, "some")
+    runs = bench.run(prompts, 20, samplings, gap=3)
+    assert replies(runs) == replies(plain)
+    assert oracle.errors(model, runs).max() <= 2e-4
+    bench.assert_verified_beside_prompts()
+    assert not phases["eager"]
 
 
 @pytest.mark.gpu
@@ -228,6 +279,7 @@ def test_right_graphs_are_kept(name, method, options, tmp_path, monkeypatch):
     stand_in = StandIn(monkeypatch, make_model(name, tmp_path)[0], method, 2, **options)
     assert stand_in.phases_with_graphs() == {"decode", "prefill", *["verify"] * bool(method)}
     assert stand_in.replays >= 30
+    assert any(key.part == "mixed head" for key in stand_in.runner.replays.graphs) == (name == "window")
 
 
 @pytest.mark.matrix

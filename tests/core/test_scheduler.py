@@ -87,6 +87,14 @@ def test_any_traffic_gives_each_request_what_it_gets_alone(seed, kinds, snapshot
             assert sim.prompt_logprobs[request.id] == prefixes
 
 
+def test_drafts_are_verified_beside_prompts():
+    sim = Simulation(drafts=3, token_budget=24)
+    requests = [Request(id=id_, prompt=[id_] * 5, max_tokens=5 + 3 * id_) for id_ in range(9)]
+    sim.run(*requests)
+    assert [sim.outputs[each.id] for each in requests] == list(map(expected_output, requests))
+    assert sim.accepted_beside_prompts
+
+
 @pytest.mark.parametrize("seed", seeds(8, 60))
 @pytest.mark.parametrize("drafts", [0, 3])
 def test_any_traffic_with_a_strided_group(seed, drafts, monkeypatch):

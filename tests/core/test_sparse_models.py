@@ -109,7 +109,7 @@ def test_the_kernels_in_graphs(name, make, tmp_path, monkeypatch):
     source, method = (make(name), "ngram") if name == "minimax_m3" else (predicting(name, tmp_path), "mtp")
     options = {"dtype": "float32", "max_num_seqs": 3, "max_num_batched_tokens": 24, "num_gpu_blocks_override": 64}
     options["max_model_len"] = 512
-    prompts, tokens = (random_prompts(300, 3, 70), 16) if ON_GPU else (random_prompts(3, 42), 4)
+    prompts, tokens = (random_prompts(3, 70, 300), 24) if ON_GPU else (random_prompts(3, 38), 6)
     family = {} if ON_GPU else {"plugin": "cdna3"}
     bench, phases = graphed(monkeypatch, Bench(source.folder, method, 2, **options, **family))
     assert "reference" not in {each.chosen.plugin for each in bench.runner.plan.operations.values()}
@@ -117,6 +117,7 @@ def test_the_kernels_in_graphs(name, make, tmp_path, monkeypatch):
     frontier.assert_exact(source, bench.run(prompts, tokens))
     assert not phases["eager"]
     assert phases["mixed"]
+    assert bench.beside_prompts["drafted"]
     assert phases["verify"]
 
 

@@ -75,7 +75,7 @@ def test_mtp_logits_match_plain_pytorch_with_chunks_prefix_hits_and_preemption(m
     # They part at the end of a block, whose last entry in the drafter's cache depends on the token after it.
     prompts, drafter = [stem + each for each in rest], tiny.drafter()
     plain = Bench(folder, **SMALL).run(prompts, 15)
-    sizes = {"max_model_len": 40, "num_gpu_blocks_override": 17, "max_num_batched_tokens": 15}
+    sizes = {"max_model_len": 40, "num_gpu_blocks_override": 16, "max_num_batched_tokens": 15}
     bench = Bench(folder, "mtp", 4, **SMALL | sizes)
     bench.dictate(plain, "some")
     oracle.assert_exact(model, bench.run(prompts[:1], 15) + bench.run(prompts, 15))
@@ -86,6 +86,39 @@ def test_mtp_logits_match_plain_pytorch_with_chunks_prefix_hits_and_preemption(m
     errors = [(got - drafter(text[:start], drafts)[-1]).abs().max() for text, start, drafts, got in bench.proposals]
     print(f"{len(errors)} drafts' logits are within {max(errors):.1g}")
     assert torch.stack(errors).max() <= 2e-4
+
+
+@pytest.mark.parametrize("padded", [False, True], ids=["eager", "padded"])
+@pytest.mark.parametrize(("name", "method"), [("Qwen3", "ngram"), ("deepseek_v3", "mtp")])
+def test_drafts_are_verified_in_steps_that_read_prompts(make, name, method, padded):
+    """Short prompts, chunks and prefix hits arrive while requests with every sampling option decode."""
+    folder, model, tiny = make(name)
+    stem, *rest = random_prompts(8, 3, 30, 1, 9, 26, 2, 5)
+    prompts = [stem * (index % 2) + each for index, each in enumerate(rest)]
+    settings = [
+        {"temperature": 0.8, "top_k": 20, "top_p": 0.9},
+        {"temperature": 1, "frequency_penalty": 0.4, "presence_penalty": 0.5, "logit_bias": {20: 9.0, 21: 9.0}},
+        {"repetition_penalty": 1.5, "logit_bias": dict.fromkeys(range(30, 33), 8.0)},
+        {"logit_bias": {7: 100.0}, "banned": [7], "banned_before": len(prompts[3]) + 7},
+    ]
+    samplings = [Sampling(seed=seed, logprobs=3, **settings[seed % 4]) for seed in range(len(prompts))]
+    plain = Bench(folder, **SMALL).run(prompts, 12, samplings)
+    bench = Bench(folder, method, 3, **SMALL, max_num_batched_tokens=24)
+    if padded:
+        bench.runner.buckets = Buckets.for_plan(bench.runner.plan, prefill=True)
+    bench.dictate(plain, "some")
+    runs = bench.run(prompts, 12, samplings, gap=2)
+    assert replies(runs) == replies(plain)
+    assert oracle.errors(model, runs).max() <= 2e-4
+    assert bench.scheduler.stats.prefix_hits
+    bench.assert_verified_beside_prompts()
+    drafter = tiny and tiny.drafter()
+    for text, start, drafts, logits in bench.proposals:
+        if len(drafts) == 1:  # which starts from what the drafter has observed
+            torch.testing.assert_close(logits, drafter(text[:start], drafts)[-1], atol=2e-4, rtol=0)
+    bench.dictate(plain, "all")  # a draft that reached the wrong position would only be rejected
+    assert replies(bench.run(prompts[:3], 12, samplings, gap=2)) == replies(plain[:3])
+    bench.assert_accepted("all")
 
 
 def test_a_hybrid_saves_its_state_in_the_middle_of_drafts(make):

@@ -60,7 +60,7 @@ def test_each_familys_kernels_in_graphs_and_with_drafts(family, tmp_path, monkey
     options = LORA | SMALL | {"max_num_seqs": 3, "max_num_batched_tokens": 16, "max_model_len": 32}
     bench, phases = graphed(monkeypatch, Bench(base, "ngram", 2, plugin=family, dtype="float32", **options))
     assert {operation.chosen.plugin for operation in bench.runner.plan.operations.values()} == {family}
-    names, prompts = ["all", None, "some", "other"], random_prompts(4, 3, 5, 2)
+    names, prompts = ["all", None, "some", "other"], random_prompts(4, 14, 3, 2)
     texts = [list(prompt) for prompt in prompts]
     for name, text in zip(names * 5, texts * 5, strict=True):
         text.append(int(oracle.logprobs(judges[name], text, [0]).argmax()))
@@ -69,6 +69,7 @@ def test_each_familys_kernels_in_graphs_and_with_drafts(family, tmp_path, monkey
     stats = bench.scheduler.stats
     assert phases["prefill"] and phases["verify"] and phases["decode"] and not phases["eager"]
     assert 0 < stats.accepted_tokens < stats.draft_tokens
+    assert bench.beside_prompts["accepted"]
 
 
 @pytest.mark.parametrize("family", in_ci(["reference", *FAMILIES], "reference", "cdna3"))

@@ -22,8 +22,8 @@ def test_every_kind_of_step_is_replayed_and_exact(tmp_path, monkeypatch):
     source = deepseek_v4.TinyV4(deepseek_v4.OTHER | {"index_topk": 4}, tmp_path)
     options = {"dtype": "float32", "block_size": 8, "num_gpu_blocks_override": 80, "max_model_len": 128}
     options |= {"max_num_seqs": 2, "max_num_batched_tokens": 16}
-    prompts = random_prompts(*([90, 3, 41] if ON_GPU else [2, 39]))
-    tokens = 30 if ON_GPU else 5
+    prompts = random_prompts(*([3, 90, 41] if ON_GPU else [2, 35]))
+    tokens = 30 if ON_GPU else 8
     plain = Bench(source.folder, device="cpu", **options).run(prompts, tokens)
     bench, phases = graphed(monkeypatch, Bench(source.folder, "mtp", 2, **options, **FAMILY))
     bench.dictate(plain, "some")
@@ -33,4 +33,5 @@ def test_every_kind_of_step_is_replayed_and_exact(tmp_path, monkeypatch):
     frontier.assert_exact(source, runs)
     assert phases["prefill"]
     assert phases["verify"]
+    assert bench.beside_prompts["drafted"]
     assert not phases["eager"]

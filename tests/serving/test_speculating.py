@@ -13,7 +13,8 @@ from engine.scheduler.step import Sampling
 from support import oracle
 from support.checkpoints import SMOLLM, random_prompts
 from support.drafting import WRONG_AT, Bench
-from support.mixed import check_mixed_batch
+from support.matrix import in_ci
+from support.mixed import assert_prompt_logprobs, check_mixed_batch
 from support.plugins import FAMILIES, ON_GPU, SLOW_ON_CPU, install
 from support.predictors import Predicting
 from support.servers import serve
@@ -46,14 +47,42 @@ def test_smollm_copies_and_edits_at_more_than_one_and_a_half_tokens_a_step():
     assert tokens / (tokens - accepted) > 1.5
 
 
-def test_grammars_biases_and_stop_strings(tiny):
-    with LLM(tiny, device="cpu", speculative_config=NGRAM, num_gpu_blocks_override=12) as llm:
-        check_mixed_batch(llm, oracle.load(tiny))
+WATCHING = """
+    import sys
+    from engine.scheduler.scheduler import Scheduler
+
+    api_version = 1
+
+    def retire(scheduler, step, sampled, original=Scheduler.retire):
+        if step.guided and step.prompt_logprobs and 3 in sampled.accepted:
+            print("accepted three drafts beside a prompt", file=sys.stderr, flush=True)
+        return original(scheduler, step, sampled)
+
+    Scheduler.retire = retire
+"""
+
+
+@pytest.mark.parametrize("layout", in_ci([{}, {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}], {}), ids=str)
+def test_grammars_biases_and_stop_strings(tiny, layout, tmp_path, monkeypatch, capfd):
+    install(tmp_path, "watching", WATCHING)
+    monkeypatch.syspath_prepend(tmp_path)
+    model, options = oracle.load(tiny), {"num_gpu_blocks_override": 12, "max_num_seqs": 4} | layout
+    with LLM(tiny, device="cpu", speculative_config=NGRAM, **options) as llm:
+        check_mixed_batch(llm, model)
         before, form = llm._frontend.stats, StructuredOutputsParams(regex=r"(abcd[0-9]){12}!")
         params = functools.partial(SamplingParams, seed=1, max_tokens=99, structured_outputs=form)
         (whole,) = llm.generate("Go", params())[0].outputs
         assert llm._frontend.stats.accepted_tokens > before.accepted_tokens + 10
         (cut,) = llm.generate("Go", params(stop=whole.text[20:37]))[0].outputs
+        capfd.readouterr()
+        prompts = [{"prompt_token_ids": each} for each in random_prompts(*[5] * 60)]
+        scoring = [SamplingParams(max_tokens=1 + index % 2, prompt_logprobs=2) for index in range(len(prompts))]
+        beside, *scored = llm.generate(["Go", *prompts], [params(logprobs=3), *scoring], use_tqdm=False)
+    assert capfd.readouterr().err.count("accepted three drafts beside a prompt") > 4
+    assert beside.outputs[0].token_ids == whole.token_ids
+    assert oracle.errors(model, [oracle.as_run(beside)]).max() <= 2e-4
+    for each in scored:
+        assert_prompt_logprobs(model, each, 2)
     assert re.fullmatch(form.regex, whole.text)
     assert (cut.text, cut.token_ids) == (whole.text[:20], whole.token_ids[:37])
 

@@ -1,5 +1,6 @@
 """The overlapped step loop in this process, with drafts that a test dictates."""
 
+import dataclasses
 import itertools
 from collections import Counter
 from unittest import mock
@@ -7,6 +8,8 @@ from unittest import mock
 import torch
 
 from engine.scheduler.request import Request
+from engine.scheduler.scheduler import Scheduler
+from engine.scheduler.speculation import MixedCosts
 from engine.scheduler.step import Sampling
 from engine.worker import graphs, startup
 from engine.worker.buckets import Buckets
@@ -30,6 +33,8 @@ class Bench:
 
         Reading them waits for the device. With None here, that drafter is left alone.
         """
+        self.beside_prompts = Counter()
+        """Of the steps that read a prompt: "drafted" and "accepted" tokens, and rows that "moved" by pending ones."""
         self.sizes = []
         """For each of `proposals`, how many drafts its request had in that step."""
         config = None
@@ -37,10 +42,14 @@ class Bench:
             config = {"method": method, "model": drafter and str(drafter), "num_speculative_tokens": drafts or None}
         with (
             mock.patch.object(startup, "estimate_costs", lambda rows, _: [1] * rows),
-            mock.patch.object(graphs, "time_verifying", lambda runner, _: [1] * runner.plan.verified_rows),
+            mock.patch.object(startup, "time_verifying", lambda runner, _: [1] * runner.plan.verified_rows),
         ):
             rank = inprocess.start(folder, speculative_config=config, **options)
         self.scheduler, self.runner, self.residency = rank.scheduler, rank.runner, rank.residency
+        if (policy := self.scheduler.policy) and policy.mixed:
+            free = [0] * len(policy.costs)
+            self.scheduler.policy = dataclasses.replace(policy, mixed=MixedCosts(policy.mixed.max_tokens, free, free))
+            self.scheduler.retire = self._retire
         if method == "ngram":
             self.runner.plan.speculation.drafter.proposer = self._proposer
 
@@ -71,17 +80,35 @@ class Bench:
                     (text, position - draft, fed[row, 1 : draft + 2].tolist(), logits[row].to("cpu", copy=True))
                 )
 
+    def _retire(self, step, sampled):
+        scheduler = self.scheduler
+        if step.drafts and step.rows[-1].length > 1:
+            drafted = {row.req_index for row, draft in zip(step.rows, step.drafts, strict=True) if draft.size}
+            moved = sum(
+                scheduler.running[each].num_accepted_drafts > 0 for each in drafted & step.pending_drafts.keys()
+            )
+            sizes = [draft.size for draft in step.drafts]
+            self.beside_prompts.update(drafted=sum(sizes), accepted=sum(sampled.accepted), moved=moved)
+        return Scheduler.retire(scheduler, step, sampled)
+
     @torch.inference_mode()
-    def run(self, prompts, tokens, samplings=None, stop_tokens=frozenset(), images=None):
-        """Returns runs as `oracle.greedy` does, and notes the share of drafts that were `accepted`."""
-        scheduler, runs, before = self.scheduler, {}, self.scheduler.stats
+    def run(self, prompts, tokens, samplings=None, stop_tokens=frozenset(), images=None, gap=0):
+        """Returns runs as `oracle.greedy` does, and notes the share of drafts that were `accepted`.
+
+        The prompts arrive `gap` steps apart.
+        """
+        scheduler, runs, before, requests = self.scheduler, {}, self.scheduler.stats, []
         samplings = samplings or itertools.repeat(Sampling(logprobs=5))
         for prompt, sampling, own in zip(prompts, samplings, images or itertools.repeat([]), strict=False):
             runs[id_ := next(self._ids)] = (prompt, [], [])
             fields = {"max_tokens": tokens, "sampling": sampling, "stop_tokens": stop_tokens, "images": own}
-            scheduler.add(Request(id=id_, prompt=prompt, **fields))
+            requests.append(Request(id=id_, prompt=prompt, **fields))
         with mock.patch.object(DeviceDrafting, "propose", lambda *arguments: self._propose(*arguments)):
-            for update in itertools.chain(*OverlapLoop(scheduler, self.runner).run_until_idle()):
+            loop, updates = OverlapLoop(scheduler, self.runner), []
+            for request in requests:
+                scheduler.add(request)
+                updates += [loop.step() or [] for _ in range(gap)]
+            for update in itertools.chain(*updates, *loop.run_until_idle()):
                 _, reply, steps = runs[update.id]
                 reply.append(update.token)
                 if logprobs := update.logprobs:
@@ -91,6 +118,10 @@ class Bench:
         drafted = after.draft_tokens - before.draft_tokens
         self.accepted = (after.accepted_tokens - before.accepted_tokens) / drafted if drafted else None
         return list(runs.values())
+
+    def assert_verified_beside_prompts(self):
+        assert 0 < self.beside_prompts["accepted"] < self.beside_prompts["drafted"]
+        assert self.beside_prompts["moved"]
 
     def assert_accepted(self, accepted):
         assert {0: "none", 1: "all", None: "no drafts"}.get(self.accepted, "some") == accepted

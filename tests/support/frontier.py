@@ -15,6 +15,7 @@ from engine.layers import Config
 from engine.planner.plan import make_plan
 from engine.platform.placement import Placement
 from engine.platform.registry import Registry
+from engine.spec.cache_group import STATE
 from support import oracle, tiny
 from support.checkpoints import random_prompts
 from support.drafting import Bench, replies
@@ -79,8 +80,10 @@ def check_drafts(source, *, block_size=8, drafts=3, **options):
     runs = []
     for accepted in ("some", "none", "all"):
         bench.dictate(plain, accepted)
-        runs += bench.run(prompts, 14)
+        runs += bench.run(prompts, 14, gap=2)
         bench.assert_accepted(accepted)
+    if STATE not in bench.scheduler.blocks:
+        bench.assert_verified_beside_prompts()
     assert replies(runs) == 3 * replies(plain)
     assert_exact(source, runs)
 

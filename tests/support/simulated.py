@@ -9,7 +9,7 @@ from collections import Counter
 
 from engine.scheduler.host_tier import HostSize
 from engine.scheduler.scheduler import Scheduler
-from engine.scheduler.speculation import SpeculationPolicy
+from engine.scheduler.speculation import MixedCosts, SpeculationPolicy
 from engine.scheduler.step import Sampled
 from engine.spec.cache_group import FULL, STATE, CacheGroup
 
@@ -68,6 +68,8 @@ class Simulation:
         self.drafts = min(drafts, token_budget - 1)
         self.lookahead = drafts % 2 if self.drafts else 0
         costs = [1] * (token_budget // (1 + self.drafts))
+        mixed = None if snapshots else MixedCosts(token_budget, [0] * len(costs), [0] * len(costs))
+        policy = SpeculationPolicy(self.drafts, costs, _proposer, self.lookahead, mixed)
         self.scheduler = Scheduler(
             paged | ({STATE: max_num_seqs + snapshots} if snapshots else {}),
             block_size=block_size,
@@ -75,7 +77,7 @@ class Simulation:
             token_budget=token_budget,
             prefix_caching=prefix_caching,
             stages=stages,
-            speculation=SpeculationPolicy(self.drafts, costs, _proposer, self.lookahead) if self.drafts else None,
+            speculation=policy if self.drafts else None,
             encoder_cache=encoder_cache,
             host_sizes=host and prefix_caching and dict.fromkeys([*paged, STATE], HostSize(host[0], 1, host[1])),
         )
@@ -84,7 +86,7 @@ class Simulation:
         self.entries, self.tables, self.states, self.texts, self.accepted = {}, {}, {}, {}, {}
         self.host, self.arriving = {}, []
         # What the tests look at.
-        self.prefetching_steps = 0
+        self.prefetching_steps = self.accepted_beside_prompts = 0
         self.outputs, self.cached, self.prompt_logprobs, self.computed, self.steps = {}, {}, {}, 0, 0
         self.in_flight, self.paused = [], set()
 
@@ -132,7 +134,9 @@ class Simulation:
         assert slots.keys().isdisjoint(self.scheduler.running)
 
     def _execute(self, step):
-        assert sum(row.length for row in step.rows) <= self.token_budget
+        assert sum(step.row_lengths()) <= self.token_budget
+        if step.mixed:
+            assert sorted(step.row_lengths(), key=lambda length: length > 1) == step.row_lengths()
         self.steps += 1
         self.computed += sum(row.length for row in step.rows)
         for transfer in (*self.arriving, *step.transfers):
@@ -162,6 +166,7 @@ class Simulation:
                 self.texts[row.req_index] = text + targets[: count + 1]
                 tokens += targets + [-1] * (self.drafts - size if step.drafts else 0)
                 accepted += [count] if step.drafts else []
+                self.accepted_beside_prompts += count * (step.rows[-1].length > 1)
                 text += drafts[:count]
             if self.recurrent:
                 assert self.states[row.req_index] == text[:start]
@@ -173,7 +178,10 @@ class Simulation:
             start, text = spans[req_index]
             assert start <= position <= len(text) - len(targets)
             prompt_logprobs.append([[*text[:end], target] for end, target in enumerate(targets, position + 1)])
-        return step, Sampled(tokens, {}, prompt_logprobs, accepted), *self._attend(spans, bool(step.drafts))
+        verifying = {row.req_index for row, draft in zip(step.rows, step.drafts, strict=False) if draft.size}
+        if step.drafts and not step.mixed:
+            verifying = set(spans)
+        return step, Sampled(tokens, {}, prompt_logprobs, accepted), *self._attend(spans, verifying)
 
     def _transfer(self, transfer):
         to_host, group, blocks, slots = transfer
@@ -200,7 +208,8 @@ class Simulation:
                 for index, group in enumerate(self.groups):
                     first = start
                     if blocks is read:
-                        first = max(start - self.lookahead * verifying - group.window + 1, 0) if group.window else 0
+                        behind = self.lookahead * (req_index in verifying)
+                        first = max(start - behind - group.window + 1, 0) if group.window else 0
                     for position in range(first, len(text)):
                         if group.stride and (position + 1) % group.stride:
                             continue

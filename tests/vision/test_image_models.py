@@ -70,7 +70,7 @@ def test_cold_cached_chunked_preempted_and_beside_text(name, tmp_path):
 )
 def test_in_graphs_and_with_drafts(name, family, tmp_path, monkeypatch):
     tiny = TinyVision(name, tmp_path)
-    cases = cases_of(tiny, tiny.load(device=oracle.DEVICE), [("So @", [TALL]), ("Text.", []), *CHATS * ON_GPU])
+    cases = cases_of(tiny, tiny.load(device=oracle.DEVICE), [("Text.", []), ("So @", [TALL]), *CHATS * ON_GPU])
     sizes = {"max_num_seqs": 2, "max_num_batched_tokens": 16, "num_gpu_blocks_override": 60, "max_model_len": 256}
     bench, phases = graphed(monkeypatch, Bench(tiny.folder, "ngram", 2, plugin=family, dtype="float32", **sizes))
     greedy = []
@@ -82,6 +82,7 @@ def test_in_graphs_and_with_drafts(name, family, tmp_path, monkeypatch):
     bench.dictate(greedy, "some")
     assert_exact(cases, run(bench, cases, 5))
     assert (phases["eager"], bool(phases["prefill"]), bool(phases["verify"])) == (0, True, True)
+    assert bench.beside_prompts["drafted"] or name != "qwen3_vl"  # whose picture needs a second step
 
 
 def test_a_last_chunk_of_one_image_token_is_no_decode_step(tmp_path):

@@ -372,11 +372,11 @@ class Scheduler:
             self.running[wanted.req_index].prompt_logprobs += logprobs
         updates, finished = [], []
         logits_index = 0
-        logits_per_row = len(sampled.tokens) // len(step.rows) if step.drafts else 1
+        logits_per_row = len(sampled.tokens) // len(sampled.accepted) if step.drafts else 1
         for index, row in enumerate(step.rows):
             sequence = self.running[row.req_index]
             sequence.steps_in_flight -= 1
-            accepted = sampled.accepted[index] if step.drafts else 0
+            accepted = sampled.accepted[logits_index // logits_per_row] if step.drafts and row.samples else 0
             written = row.position + row.length + accepted
             if row.req_index in step.pending_drafts:
                 written += sequence.num_accepted_drafts  # by which the device moved this row on

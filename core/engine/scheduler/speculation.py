@@ -10,6 +10,7 @@ _LEARNING_RATE = 0.3
 # takes under 1% of the time, whatever a try costs.
 _RECOVERY = 0.001
 _EFFORT = 4096  # for all the proposers of a step together: a millisecond or two
+_CONTEXT_PER_STEP = 4096  # a guess at the tokens of context that a prefill row reads in the time of a decode step
 
 
 class Proposer(Protocol):
@@ -45,6 +46,23 @@ class DraftHistory:
 
 
 @dataclass(frozen=True)
+class MixedCosts:
+    """The time that drafts add to a step that reads a prompt, over that of a decode step, for 1 row with drafts and up.
+
+    It grows with their context, because prefill attention is not made for a few queries over many keys.
+    """
+
+    max_tokens: int
+    """The most tokens in such a step, drafts included."""
+    base: Sequence[float]
+    per_context_token: Sequence[float]
+
+    def extra_time(self, rows: int, context: int) -> float:
+        """For so many rows with drafts, of which the longest has this context."""
+        return self.base[rows - 1] + self.per_context_token[rows - 1] * context
+
+
+@dataclass(frozen=True)
 class SpeculationPolicy:
     """What the scheduler knows of the drafter, and of the cost of verifying."""
 
@@ -56,6 +74,8 @@ class SpeculationPolicy:
     """Makes a request's proposer from its growing list of tokens. It returns None if the device drafts."""
     lookahead: int = 0
     """The number of tokens after a block on which the drafter's cache entries in it depend."""
+    mixed: MixedCosts | None = None
+    """None if a step that reads a prompt never verifies."""
 
     def propose(self, history: DraftHistory, tokens: list[int], rows: int) -> list[int] | None:
         """Enough draft tokens for a step in flight and the one after it, or None if the device drafts."""
@@ -79,3 +99,8 @@ class SpeculationPolicy:
 def estimate_costs(rows: int, drafts: int) -> list[float]:
     """`SpeculationPolicy.costs` where nothing was timed. A dense model becomes compute-bound at about 100 tokens."""
     return [(110 + count * (1 + drafts)) / (100 + count) for count in range(1, rows + 1)]
+
+
+def estimate_mixed_costs(costs: Sequence[float], max_tokens: int) -> MixedCosts:
+    """`SpeculationPolicy.mixed` where nothing was timed, from the `costs` of verify steps."""
+    return MixedCosts(max_tokens, [max(cost - 1, 0) for cost in costs], [1 / _CONTEXT_PER_STEP] * len(costs))

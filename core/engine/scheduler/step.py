@@ -141,7 +141,15 @@ class Step(msgspec.Struct, tag=True):
     guided: dict[int, int] = {}
     """The ids of the requests that have a grammar or are `masked`. If there are any, sampling waits for `Masks`."""
     drafts: list[Draft] = []
-    """In a verify step, one for each row, the longest first. Its rows all have one token, and all sample."""
+    """One for each row, if any has draft tokens. A row that has some has one token of its own, and samples.
+
+    In a verify step all rows are of that kind, with the longest draft first.
+    """
+    mixed: bool = False
+    """Whether it verifies drafts and also reads a prompt. The model then gets a prefill batch.
+
+    A row with its draft tokens is a short prefill row in that. Such rows follow the decode rows, the longest first.
+    """
     pending_drafts: dict[int, int] = {}
     """The number of draft tokens in a request's step in flight. The device adds those it accepts to `Row.position`."""
     accepted: dict[int, int] = {}
@@ -157,10 +165,27 @@ class Step(msgspec.Struct, tag=True):
     padded_tokens: int = 0
     """With spread experts: the size that all replicas have agreed on. A step without rows only serves the others'."""
 
+    def row_lengths(self) -> list[int]:
+        """The number of tokens in each row, with its draft tokens."""
+        if self.drafts:
+            return [row.length + draft.size for row, draft in zip(self.rows, self.drafts, strict=True)]
+        return [row.length for row in self.rows]
+
     def token_offsets(self) -> dict[int, int]:
-        """For each row of a step without drafts: a token's index in the step, less its position."""
-        starts = accumulate((row.length for row in self.rows), initial=0)
+        """For each row of a prefill batch: a token's index in the step, less its position."""
+        starts = accumulate(self.row_lengths(), initial=0)
         return {row.req_index: start - row.position for row, start in zip(self.rows, starts, strict=False)}
+
+    def drafted_rows(self) -> "Step":
+        """The rows of a mixed step that have draft tokens, as a verify step for the drafter's passes."""
+        rows = [row for row, draft in zip(self.rows, self.drafts, strict=True) if draft.size]
+        own = {row.req_index for row in rows}
+        return Step(
+            rows=rows,
+            new_blocks=[blocks for blocks in self.new_blocks if blocks.req_index in own],
+            drafts=[draft for draft in self.drafts if draft.size],
+            pending_drafts={req_index: count for req_index, count in self.pending_drafts.items() if req_index in own},
+        )
 
 
 class Masks(msgspec.Struct, frozen=True, tag=True):
@@ -192,7 +217,7 @@ class Logprobs(msgspec.Struct, frozen=True, array_like=True, gc=False):
 class Sampled(msgspec.Struct, frozen=True):
     """A step's result: one token for each row of logits. A negative one means that the logits were NaN.
 
-    A request that samples has one row of logits. In a verify step, it has one more for each draft that it may have.
+    A request that samples has one row of logits. In a step with drafts, it has `num_speculative_tokens` more.
     """
 
     tokens: list[int]
@@ -201,6 +226,6 @@ class Sampled(msgspec.Struct, frozen=True):
     prompt_logprobs: list[list[Logprobs]] = []
     """One list for each entry of `Step.prompt_logprobs`."""
     accepted: list[int] = []
-    """In a verify step, the number of draft tokens that each row accepted."""
+    """In a step with drafts, the number of draft tokens that each row accepted, for the rows that sample."""
     vectors: list[bytes] = []
     """A pooling model's rows of logits, in fp32. `tokens` then only flags the rows with NaN."""

@@ -83,7 +83,8 @@ class Batch(metaclass=_TakesAliases):
     - Captured prefill: `counts` is not None, and the host knows only the sizes of the tensors. Padding tokens follow
       the real ones, and padding rows have no tokens. Only kernels that set `captures_prefill` get one.
 
-    In the last two, the results for padding tokens are not used, but must be finite.
+    In the last two, the results for padding tokens are not used, but must be finite. In a step that reads a prompt, a
+    request's token and its draft tokens are an ordinary prefill row, unless the model has recurrent states.
     """
 
     positions: Tensor

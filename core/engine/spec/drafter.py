@@ -32,7 +32,7 @@ class Observation:
     next_token_ids: Tensor
     """[tokens]: the token after each. After a row's last accepted token, that is the one just sampled."""
     last_indices: Tensor
-    """[rows]: the index of each row's last accepted token."""
+    """[rows]: the index of each row's last accepted token. Rejected drafts may follow it, in a prefill batch too."""
     state_indices: Tensor
     """[rows]: where to keep each request's state. It is the `req_index`, or `max_num_seqs` for padding."""
     aux_hidden_states: Tensor

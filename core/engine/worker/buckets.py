@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 
 from engine.planner.plan import Plan
 from engine.scheduler.step import Step
+from engine.spec.cache_group import STATE
 from engine.spec.kernel import Phase
 
 # Above these, the device needs longer for a step than the host does to launch it.
@@ -31,10 +32,12 @@ class Bucket(NamedTuple):
     rows: int
     logits: int
     """Rows of logits. In a prefill they have a graph of their own, so that the head runs only for rows that sample."""
+    mixed: bool = False
+    """Whether it is a prefill that verifies drafts. Only the head's graph then differs."""
 
     @property
     def drafts(self) -> int:
-        """The draft tokens that each row has room for."""
+        """The draft tokens that each row of a verify step has room for."""
         return self.tokens // self.rows - 1 if self.phase == "verify" else 0
 
     def describe(self) -> str:
@@ -51,15 +54,20 @@ class Buckets:
     logits_rows: Sequence[int] = ()
     """For the head of a prefill. The last is `max_num_seqs`."""
     drafts: int = 0
+    mixed_rows: Sequence[int] = ()
+    """For the head of a prefill that verifies drafts: the requests that sample."""
 
     @classmethod
     def for_plan(cls, plan: Plan, *, prefill: bool) -> Self:
+        verify_rows = _up_to(_VERIFY_ROWS, plan.verified_rows) if plan.drafts else ()
+        can_mix = plan.max_num_seqs > 1 and all(layer.cache_group != STATE for layer in plan.layers)
         return cls(
             decode_rows=_up_to(_DECODE_ROWS, 1 if plan.pooling else min(plan.max_num_seqs, MAX_DECODE_ROWS)),
-            verify_rows=_up_to(_VERIFY_ROWS, plan.verified_rows) if plan.drafts else (),
+            verify_rows=verify_rows,
             prefill_tokens=_up_to(_PREFILL_TOKENS, min(plan.token_budget, MAX_PREFILL_TOKENS)) if prefill else (),
             logits_rows=_up_to(_DECODE_ROWS, plan.max_num_seqs) if prefill else (),
             drafts=plan.drafts,
+            mixed_rows=verify_rows if prefill and can_mix else (),
         )
 
     def for_step(self, step: Step) -> Bucket | None:
@@ -74,6 +82,8 @@ class Buckets:
             return Bucket("decode", tokens, tokens, tokens)
         if tokens not in self.prefill_tokens:
             return None
+        if bucket.mixed:
+            return self._prefill(tokens, bucket.logits, mixed=True)
         return self._prefill(tokens, bucket.logits and _round_up(self.logits_rows, bucket.logits))
 
     def common_size(self, sizes: Sequence[tuple[Phase, int]]) -> int:
@@ -86,11 +96,15 @@ class Buckets:
     def own_size(self, step: Step) -> tuple[Phase, int]:
         if bucket := self._smallest(step):
             return bucket.phase, bucket.tokens
-        if step.drafts:
+        if step.drafts and not step.mixed:
             return "verify", len(step.rows) * (1 + self.drafts)
-        return "prefill", sum(row.length for row in step.rows)
+        return "prefill", sum(step.row_lengths())
 
     def _smallest(self, step: Step) -> Bucket | None:
+        if step.mixed:
+            tokens = _round_up(self.prefill_tokens, sum(step.row_lengths()))
+            rows = _round_up(self.mixed_rows, sum(row.samples for row in step.rows))
+            return self._prefill(tokens, rows * (1 + self.drafts), mixed=True) if tokens and rows else None
         if step.drafts:
             rows = _round_up(self.verify_rows, len(step.rows))
             return self._verify(rows) if rows else None
@@ -107,16 +121,19 @@ class Buckets:
         """Buckets that cover every graph. The largest come first, so that the others reuse their memory."""
         buckets = [Bucket("decode", rows, rows, rows) for rows in self.decode_rows]
         buckets += [self._verify(rows) for rows in self.verify_rows]
-        for tokens, logits in zip_longest(self.prefill_tokens[::-1], self.logits_rows[::-1]):
-            buckets.append(self._prefill(tokens or self.prefill_tokens[0], logits or self.logits_rows[0]))
+        heads = [(rows, False) for rows in self.logits_rows]
+        heads += [(rows * (1 + self.drafts), True) for rows in self.mixed_rows]
+        for tokens, head in zip_longest(self.prefill_tokens[::-1], sorted(heads, reverse=True)):
+            logits, mixed = head or heads[0]
+            buckets.append(self._prefill(tokens or self.prefill_tokens[0], logits, mixed=mixed))
         return sorted(buckets, key=lambda bucket: -bucket.tokens)
 
     def _verify(self, rows: int) -> Bucket:
         tokens = rows * (1 + self.drafts)
         return Bucket("verify", tokens, rows, tokens)
 
-    def _prefill(self, tokens: int, logits: int) -> Bucket:
-        return Bucket("prefill", tokens, min(tokens, self.logits_rows[-1]), logits)
+    def _prefill(self, tokens: int, logits: int, *, mixed: bool = False) -> Bucket:
+        return Bucket("prefill", tokens, min(tokens, self.logits_rows[-1]), logits, mixed)
 
 
 def step_bytes(plan: Plan, tokens: int) -> int:

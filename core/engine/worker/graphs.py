@@ -1,22 +1,20 @@
 """Captures a graph for each bucket, and checks replays against the same steps launched eagerly."""
 
 import random
-from bisect import bisect_left
 from collections.abc import Mapping
-from itertools import compress, pairwise
+from itertools import compress
 
 import torch
 from torch import Tensor
 
 from engine.model.layers.cached import StatefulLayer
-from engine.scheduler.step import Admission, Sampling, Step
+from engine.scheduler.step import Step
 from engine.spec.cache_group import CacheGroup
 from engine.worker.buckets import Bucket, Buckets
 from engine.worker.model_runner import ModelRunner
 from engine.worker.trial_steps import MAX_LONG_PREFILL, TrialSteps
 
 _TOLERANCE = 1e-2  # of the largest logit; vendor libraries may sum in another order under capture
-_TIMED_STEPS = 3
 _DECODE_REPLAYS = 28  # at least, over the decode and verify graphs
 _PREFILL_REPLAYS = 4
 _CONTEXT_DIVISORS = (1, 16, 256)  # of the longest, for a graph's first replay and those after it
@@ -103,26 +101,3 @@ def _differ(replayed: list[Tensor], eager: list[Tensor]) -> Tensor:
 
 def _wrong(buckets: list[Bucket], verdicts: list[Tensor]) -> list[Bucket]:
     return list(compress(buckets, torch.stack(verdicts).tolist())) if verdicts else []
-
-
-def time_verifying(runner: ModelRunner, blocks: Mapping[CacheGroup, int]) -> list[float]:
-    """The time of a step that drafts and verifies over that of a plain one, for 1 row and up."""
-    plan, sizes = runner.plan, runner.buckets.verify_rows
-    trials = TrialSteps(plan, blocks)
-    costs = []
-    for rows in sizes:
-        verifying = _time(runner, trials.decode(rows, plan.drafts, position=1))
-        costs.append(verifying / _time(runner, trials.decode(rows, 0, position=1)))
-    return [costs[bisect_left(sizes, rows)] for rows in range(1, plan.verified_rows + 1)]
-
-
-def _time(runner: ModelRunner, step: Step) -> float:
-    step.admissions = [Admission(row.req_index, Sampling(), [], []) for row in step.rows]
-    ends = [torch.cuda.Event(enable_timing=True) for _ in range(1 + _TIMED_STEPS)]
-    for end in ends:
-        runner.launch(step)
-        end.record()
-        step.admissions = []
-        step.new_blocks = []
-    torch.cuda.synchronize()
-    return float(min(before.elapsed_time(after) for before, after in pairwise(ends)))

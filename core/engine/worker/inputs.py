@@ -48,7 +48,9 @@ class Inputs:
     num_tokens: int
     num_decodes: int
     drafts: int
-    """In a verify step, the draft tokens that a row has room for. Otherwise 0."""
+    """In a step with drafts, `num_speculative_tokens`: a request has so many more rows of logits. Otherwise 0."""
+    mixed: bool
+    """As in `Step`."""
     spans: Sequence[tuple[int, int, int]]
     """The fields of each real row's `Span`."""
     builder: "InputBuilder"
@@ -57,6 +59,24 @@ class Inputs:
     def token_ids(self) -> Tensor:
         """[tokens], once `look_up_tokens` has run. A drafter on the device writes its draft tokens here."""
         return self.builder.token_ids[: self.num_tokens]
+
+    @property
+    def is_verify_batch(self) -> bool:
+        return bool(self.drafts) and not self.mixed
+
+    def verified_tokens(self) -> Tensor:
+        """[requests that sample, 1 + drafts]: the token that each row of logits follows, in a step with drafts."""
+        token_ids = self.token_ids
+        if self.mixed:  # from the whole buffer, because one graph of the head serves every number of tokens
+            token_ids = self.builder.token_ids.index_select(0, self.buffers["logits_indices"])
+        return token_ids.view(-1, 1 + self.drafts)
+
+    def real_drafts(self) -> Tensor:
+        """[requests that sample, drafts]: which of the draft tokens in `verified_tokens` are not padding."""
+        if self.mixed:
+            indices = self.buffers["logits_indices"].view(-1, 1 + self.drafts)
+            return indices[:, 1:] > indices[:, :-1]
+        return self.buffers["positions"].view(-1, 1 + self.drafts)[:, 1:] >= 0
 
     def look_up_tokens(self) -> None:
         torch.index_select(self.builder.token_table, 0, self.buffers["token_indices"], out=self.token_ids)
@@ -68,10 +88,10 @@ class Inputs:
             cu_seqlens_q=buffers["cu_seqlens_q"],
             num_decodes=self.num_decodes,
             spans=tuple(map(Span._make, self.spans)),
-            drafts=self.drafts,
+            drafts=self.drafts if self.is_verify_batch else 0,
             token_ids=self.token_ids,
             image_features=image_features,
-            accepted=buffers["accepted"] if self.drafts else None,
+            accepted=buffers["accepted"] if self.is_verify_batch else None,
             counts=buffers["counts"] if self.bucket and self.bucket.phase == "prefill" else None,
         )
 
@@ -124,14 +144,18 @@ class InputBuilder:
         self.declared = _declared_inputs(plan)
         self.block_tables = BlockTables(plan, device)
         self.dcp_group = plan.parallel.dcp if plan.parallel.dcp.size > 1 else None
-        self.token_table = torch.arange(self._vocab_size + self._spare + 1, dtype=torch.int32, device=device)
-        """Every token id, then `last_tokens`. One gather from it gives a step's tokens, known to the host or not."""
-        self.last_tokens = self.token_table[self._vocab_size :].zero_()
+        self._drafted_start = self._vocab_size + self._spare + 1
+        table_size = self._drafted_start + plan.verified_rows * (1 + plan.drafts)
+        self.token_table = torch.arange(table_size, dtype=torch.int32, device=device)
+        """Every token id, `last_tokens` and `drafted`. One gather gives a step's tokens, known to the host or not."""
+        self.last_tokens = self.token_table[self._vocab_size : self._drafted_start].zero_()
         """By `req_index`: the token that was sampled last."""
+        self.drafted = self.token_table[self._drafted_start :].zero_()
+        """In a mixed step, the tokens of `Step.drafted_rows` once a drafter on the device has added its own."""
         self.accepted = torch.zeros(self._spare + 1, dtype=torch.int64, device=device)
         """By `req_index`: how many draft tokens were accepted when it last had any verified."""
         self.token_ids = torch.zeros(plan.token_budget, dtype=torch.int32, device=device)
-        self.staging = Staging(self._staging_words(plan), self.accepted)
+        self.staging = Staging(self._staging_words(plan), self.accepted, 2 if self._drafts_on_device else 1)
 
     def _staging_words(self, plan: Plan) -> int:
         words = {"token": _WORDS_PER_TOKEN + len(self.block_tables.groups), "request": _WORDS_PER_ROW}
@@ -152,27 +176,31 @@ class InputBuilder:
                 each.admit_pair(admission.req_index, admission.second_segment)
         if step.drafts:
             rows = zip(step.rows, step.drafts, strict=True)
-            spans = [(row.req_index, row.position, 1 + draft.size) for row, draft in rows]
+            spans = [(row.req_index, row.position, row.length + draft.size) for row, draft in rows]
+        else:
+            spans = [(row.req_index, row.position, row.length) for row in step.rows]
+        if step.drafts and not step.mixed:
             num_tokens = self._stage_verify(step, spans, bucket)
             num_decodes = 0
         else:
-            spans = [(row.req_index, row.position, row.length) for row in step.rows]
             num_tokens, num_decodes = self._stage_plain(step, spans, bucket)
         # Graphs read the buffers above, so those whose sizes change from step to step come after them.
         self.block_tables.stage(changed_blocks, self.staging)
         self._stage_unsettled(step)
         buffers = self.staging.send()
         self.block_tables.update_device(buffers)
-        if step.pending_drafts and self._spans_are_read:
+        # In a prefill that is not captured, any kernel may read the spans of the prefill rows.
+        if step.pending_drafts and (self._spans_are_read or (step.mixed and not bucket)):
             accepted = self.accepted.tolist()  # waits for the step in flight
             spans = [
                 (req_index, first + accepted[req_index] if req_index in step.pending_drafts else first, count)
                 for req_index, first, count in spans
             ]
-        return Inputs(buffers, bucket, num_tokens, num_decodes, self._drafts if step.drafts else 0, spans, self)
+        drafts = self._drafts if step.drafts else 0
+        return Inputs(buffers, bucket, num_tokens, num_decodes, drafts, step.mixed, spans, self)
 
     def _stage_plain(self, step: Step, spans: list[tuple[int, int, int]], bucket: Bucket | None) -> tuple[int, int]:
-        """A step without draft tokens. Returns its number of tokens, and `Batch.num_decodes`."""
+        """A decode or prefill batch. Returns its number of tokens, and `Batch.num_decodes`."""
         put = self.staging.put
         req_indices, firsts, lengths = np.array(spans, np.int64).T
         ends = lengths.cumsum()
@@ -182,10 +210,15 @@ class InputBuilder:
         num_tokens = bucket.tokens if bucket else real_tokens
         num_rows = bucket.rows if bucket else real_rows
 
-        sampled = (ends - 1)[[row.samples for row in step.rows]]
+        samples = [row.samples for row in step.rows]
+        if step.mixed:
+            sampled = self._verified_indices(step, ends)[samples].ravel()
+            token_indices = self._mixed_token_indices(step)
+        else:
+            sampled = (ends - 1)[samples]
+            token_indices = list(chain.from_iterable(map(self._token_indices, step.rows)))
         # The head of a prefill has its own graphs, which need this at one address for every number of tokens.
         put("logits_indices", _padded(sampled, bucket.logits if bucket else len(sampled), 0), reserve=self._max_logits)
-        token_indices = list(chain.from_iterable(map(self._token_indices, step.rows)))
         put("token_indices", _padded(token_indices, num_tokens, 0))
         put("decode_context", [min(int(firsts[:real_decodes].sum()) + real_decodes, 2**31 - 1)])
         if bucket and bucket.phase == "decode":
@@ -197,13 +230,20 @@ class InputBuilder:
             if bucket:
                 put("counts", [real_decodes, real_rows, real_tokens])
 
-        by_outcome = None
-        if step.pending_drafts:
-            by_outcome = firsts[:real_decodes] + shifts(step, req_indices[:real_decodes].tolist(), self._drafts)
         positions = np.arange(real_tokens) + (firsts + lengths - ends).repeat(lengths)
         owners = req_indices.repeat(lengths)
-        tokens = Positions(_padded(owners, num_tokens, 0), _padded(positions, num_tokens, -1), by_outcome)
-        rows = Positions(_padded(req_indices, num_rows, 0), _padded(firsts, num_rows, -1), by_outcome)
+        moved_rows = moved_tokens = None
+        if step.pending_drafts:
+            movable = real_decodes + sum(draft.size > 0 for draft in step.drafts)
+            moves = shifts(step, req_indices[:movable].tolist(), self._drafts)
+            moved_rows = firsts[:movable] + moves
+            moved_tokens = positions[: ends[movable - 1]] + moves.repeat(lengths[:movable], axis=1)
+            if step.mixed and not self._drafts_on_device:
+                real = np.arange(1 + self._drafts) < lengths[:movable, None]
+                by_outcome = self._proposed_indices(step, moves)[:, real]
+                self.staging.vary("token_indices", by_outcome, owners[: ends[movable - 1]])
+        tokens = Positions(_padded(owners, num_tokens, 0), _padded(positions, num_tokens, -1), moved_tokens)
+        rows = Positions(_padded(req_indices, num_rows, 0), _padded(firsts, num_rows, -1), moved_rows)
         put("req_indices", rows.req_indices)
         self._stage_batch("", tokens, rows)
         # A prefill graph is the same with and without pictures.
@@ -216,9 +256,45 @@ class InputBuilder:
                 step.next_tokens.get(row.req_index, self._vocab_size + row.req_index) for row in step.rows
             ]
             put("next_token_indices", _padded(following, num_tokens, 0))
-            put("last_indices", _padded(ends - 1, num_rows, 0))
+            put("last_indices", _padded(ends - 1, num_rows, real_tokens - 1))
             put("state_indices", _padded(req_indices, num_rows, self._spare), torch.int64)
+            if step.mixed or (bucket and bucket.phase == "prefill"):  # its graph is the same with and without drafts
+                put("draft_sizes", _padded([draft.size for draft in step.drafts], num_rows, 0))
         return num_tokens, num_decodes
+
+    def _verified_indices(self, step: Step, ends: Indices) -> Indices:
+        """[rows, 1 + drafts]: where a mixed step has each row's last own token and its drafts. Padding repeats one."""
+        sizes = np.array([draft.size for draft in step.drafts])[:, None]
+        indices: Indices = ends[:, None] - 1 - sizes + np.minimum(np.arange(1 + self._drafts), sizes)
+        return indices
+
+    def _mixed_token_indices(self, step: Step) -> list[int]:
+        """Where `token_table` has the tokens of a mixed step, if no pending draft token is accepted."""
+        indices = []
+        drafted = self._drafted_start
+        for row, (size, proposal) in zip(step.rows, step.drafts, strict=True):
+            indices += self._token_indices(row)
+            if size and self._drafts_on_device:
+                indices += range(drafted + 1, drafted + 1 + size)
+                drafted += 1 + self._drafts
+            else:
+                indices += (proposal + [0] * size)[:size]
+        return indices
+
+    def _proposed_indices(self, step: Step, moves: Indices) -> Indices:
+        """[outcomes, rows, 1 + drafts]: where `token_table` has the first rows' own and proposed tokens.
+
+        `moves` is from `shifts`. It may have padding rows.
+        """
+        width = 1 + self._drafts
+        num_rows = moves.shape[1]
+        proposed = np.zeros((num_rows, 2 * width), np.int64)
+        for own, draft in zip(proposed, step.drafts, strict=False):
+            own[1 : 1 + len(draft.tokens)] = draft.tokens
+        indices: Indices = proposed[np.arange(num_rows)[:, None], moves[..., None] + np.arange(width)]
+        rows = step.rows[:num_rows]
+        indices[:, : len(rows), 0] = [self._token_indices(row)[0] for row in rows]
+        return indices
 
     def _stage_verify(self, step: Step, spans: list[tuple[int, int, int]], bucket: Bucket | None) -> int:
         """A step whose rows all have room for the same number of draft tokens. Returns its number of tokens."""
@@ -236,16 +312,12 @@ class InputBuilder:
 
         # The arrays from here on are [outcomes, rows, width].
         columns = np.arange(width)
-        offsets = shifts(step, state_indices.tolist(), self._drafts)[..., None] + columns
-        positions = np.where(columns < lengths[:, None], firsts[:, None] + offsets, -1)
-        proposed = np.zeros((num_rows, 2 * width), np.int64)
-        for own, draft in zip(proposed, step.drafts, strict=False):
-            own[1 : 1 + len(draft.tokens)] = draft.tokens
-        token_indices = np.where(positions < 0, 0, proposed[np.arange(num_rows)[:, None], offsets])
-        token_indices[:, : len(spans), 0] = [self._token_indices(row)[0] for row in step.rows]
+        moves = shifts(step, state_indices.tolist(), self._drafts)
+        positions = np.where(columns < lengths[:, None], (firsts + moves)[..., None] + columns, -1)
+        token_indices = np.where(positions < 0, 0, self._proposed_indices(step, moves))
         owners = req_indices.repeat(width)
-        self._stage_outcomes("token_indices", token_indices.reshape(len(offsets), -1), owners)
-        tokens = _by_outcome(owners, positions.reshape(len(offsets), -1))
+        self._stage_outcomes("token_indices", token_indices.reshape(len(moves), -1), owners)
+        tokens = _by_outcome(owners, positions.reshape(len(moves), -1))
         self._stage_batch("", tokens, _by_outcome(req_indices, positions[..., 0]))
 
         if self._drafts_in_passes:

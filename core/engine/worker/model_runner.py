@@ -42,7 +42,7 @@ class Forward:
     hidden_states: Tensor
     prompt_logprobs: list[logprobs.Report]
     token_ids: _HostCopy | None
-    """For the grammars of a verify step."""
+    """For the grammars of a step with drafts."""
 
     @property
     def logits_per_row(self) -> int:
@@ -54,13 +54,13 @@ class Forward:
         return self.inputs.bucket.logits if self.inputs.bucket else self.sampling.num_logits
 
     def drafts(self) -> list[list[int]]:
-        """Each row's draft tokens, if the step verifies under a grammar. This waits for the drafter, not the model."""
+        """The draft tokens of each row that samples, under a grammar. This waits for the drafter, not the model."""
         if not self.token_ids:
             return []
         if self.token_ids.done:
             self.token_ids.done.synchronize()
-        rows = self.token_ids.tensor.view(-1, self.logits_per_row).tolist()
-        return [row[1 : 1 + draft.size] for row, draft in zip(rows, self.step.drafts, strict=False)]
+        sizes = [draft.size for row, draft in zip(self.step.rows, self.step.drafts, strict=True) if row.samples]
+        return [tokens[1 : 1 + size] for tokens, size in zip(self.token_ids.tensor.tolist(), sizes, strict=False)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -173,6 +173,8 @@ class ModelRunner:
             self.adapters.admit(step.admissions)
         if step.encodes and self.encoder:
             self.encoder.encode(step.encodes)
+        if step.mixed and self.drafting:
+            self._draft_for_mixed(step.drafted_rows())
         bucket = self.buckets.for_step(step)
         sampling = self.sampler.prepare(step, bucket)
         inputs = self.builder.build(step, bucket)
@@ -181,12 +183,12 @@ class ModelRunner:
                 layer.settle(settling)
         token_ids = None
         if step.drafts:
-            inputs.look_up_tokens()
-            if self.drafting:
-                for index in range(step.drafts[0].size):
-                    self.drafting.propose(inputs, index)
+            if not step.mixed:
+                self._draft(step, inputs)
+            elif step.guided:
+                inputs.look_up_tokens()  # the model's graph does so too late for the grammars
             if step.guided:
-                token_ids = _HostCopy(self._to_host(inputs.token_ids), self._record_event())
+                token_ids = _HostCopy(self._to_host(inputs.verified_tokens()), self._record_event())
 
         parallel = self.plan.parallel
         if not parallel.first_stage:
@@ -236,7 +238,7 @@ class ModelRunner:
         if copied := self._record_event():
             self._unfinished.append(copied)
         results = []
-        if step.drafts:
+        if inputs.is_verify_batch:
             inputs.look_up_tokens()
             if self.drafting:
                 for index in range(inputs.drafts):
@@ -251,10 +253,26 @@ class ModelRunner:
             if self.sampler.in_graphs:
                 results.append(logits.gather(1, self.sampler.tokens[: len(logits), None].clamp(min=0).long()))
         else:
-            results.append(hidden_states[: sum(row.length for row in step.rows) * (1 + inputs.drafts)].clone())
+            tokens = len(step.rows) * (1 + inputs.drafts) if inputs.is_verify_batch else sum(step.row_lengths())
+            results.append(hidden_states[:tokens].clone())
         if self.drafting:
             self.drafting.observe(inputs, hidden_states)
         return results
+
+    def _draft(self, step: Step, inputs: Inputs) -> None:
+        """Fills in the tokens of a verify batch."""
+        inputs.look_up_tokens()
+        if self.drafting:
+            for index in range(step.drafts[0].size):
+                self.drafting.propose(inputs, index)
+
+    def _draft_for_mixed(self, drafted_rows: Step) -> None:
+        """Runs the drafter on inputs of its own, so that it replays the graphs of a verify step."""
+        bucket = self.buckets.for_step(drafted_rows)
+        self.sampler.prepare(drafted_rows, bucket)
+        inputs = self.builder.build(drafted_rows, bucket)
+        self._draft(drafted_rows, inputs)
+        self.builder.drafted[: inputs.num_tokens].copy_(inputs.token_ids)
 
     def _wait_for_staging(self) -> None:
         """Waits for the step before the last, whose pinned staging buffer this step reuses."""
@@ -268,7 +286,8 @@ class ModelRunner:
             return hidden_states, []
         prompt_logprobs = self._prompt_logprobs(step, hidden_states)
         if bucket.logits:
-            self.replays.run(GraphKey("head", "prefill", bucket.logits), partial(self._head_part, inputs))
+            key = GraphKey("mixed head" if bucket.mixed else "head", "prefill", bucket.logits)
+            self.replays.run(key, partial(self._head_part, inputs))
         return hidden_states, prompt_logprobs
 
     def _model_part(self, inputs: Inputs, bucket: Bucket) -> None:
@@ -305,7 +324,9 @@ class ModelRunner:
             if not self.plan.parallel.last_stage:
                 return hidden_states, []
             prompt_logprobs = self._prompt_logprobs(step, hidden_states)
-            sampled = hidden_states if step.drafts else hidden_states.index_select(0, inputs.buffers["logits_indices"])
+            sampled = hidden_states
+            if not inputs.is_verify_batch:
+                sampled = hidden_states.index_select(0, inputs.buffers["logits_indices"])
         else:
             sampled = model.run_for_tokens(hidden_states, batch, inputs.buffers["logits_indices"])
         if num_logits:
@@ -314,7 +335,7 @@ class ModelRunner:
 
     def _embed(self, inputs: Inputs, padded_tokens: int = 0) -> tuple[Tensor, Batch]:
         """The hidden states that this stage starts from, and their batch."""
-        if not inputs.drafts:  # a verify step has them already, with its draft tokens
+        if not inputs.is_verify_batch:  # that has them already, with its draft tokens
             inputs.look_up_tokens()
         features = None
         if self.encoder and "image_slots" in inputs.buffers:

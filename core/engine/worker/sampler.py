@@ -73,7 +73,7 @@ class SamplerOutput(NamedTuple):
 
     tokens: Tensor
     accepted: Tensor | None
-    """In a verify step, the number of draft tokens that each row accepted."""
+    """As in `Sampled`."""
     logprobs: logprobs.Report | None
 
 
@@ -204,7 +204,8 @@ class Sampler:
             rows, reporting = SampledRows(self._parallel, len(logits)), buffers["reporting"]
             fields = logprobs.report(raw, tokens[reporting].clamp(min=0), max(metadata.logprobs.values()))
             report = [rows.from_owners(field, reporting) for field in fields]
-        return SamplerOutput(tokens, self._accepted[: len(inputs.spans)] if inputs.drafts else None, report)
+        accepted = self._accepted[: len(tokens) // (1 + inputs.drafts)] if inputs.drafts else None
+        return SamplerOutput(tokens, accepted, report)
 
     def draw_draft(self, logits: Tensor, inputs: Inputs, index: int) -> None:
         """Samples each row's draft token with the noise that the model's own sample will get at that position.
@@ -230,12 +231,12 @@ class Sampler:
 
     def _accept(self, tokens: Tensor, inputs: Inputs) -> None:
         """Counts each row's accepted draft tokens. One also fails if it is padding, or if its logits are NaN."""
-        fed = inputs.token_ids.view(-1, 1 + self._drafts)
+        fed = inputs.verified_tokens()
         sampled = tokens.view_as(fed)
-        valid = torch.minimum(tokens, inputs.buffers["positions"]).view_as(fed)[:, 1:] >= 0
+        valid = inputs.real_drafts() & (sampled[:, 1:] >= 0)
         accepted = self._accepted[: len(fed)]
         torch.sum(((sampled[:, :-1] == fed[:, 1:]) & valid).cumprod(1), 1, out=accepted)
-        state_indices = inputs.buffers["state_indices"]
+        state_indices = inputs.buffers["sampled_req_indices"][:: 1 + self._drafts]
         self._builder.accepted.scatter_(0, state_indices, accepted)
         self._builder.last_tokens.scatter_(0, state_indices, sampled.gather(1, accepted[:, None])[:, 0].clamp(min=0))
 
@@ -281,7 +282,7 @@ class Sampler:
         if inputs.drafts:  # a position has also seen the draft tokens before it
             width = 1 + self._drafts
             earlier = torch.arange(self._drafts, device=rows.device) < rows[:, None] % width
-            seen.scatter_add_(1, inputs.token_ids.view(-1, width)[rows // width, 1:].long(), 2 * earlier.int())
+            seen.scatter_add_(1, inputs.verified_tokens()[rows // width, 1:].long(), 2 * earlier.int())
         values = logits[rows]
         values = torch.where(seen > 0, torch.where(values > 0, values / repetition, values * repetition), values)
         counts = seen >> 1

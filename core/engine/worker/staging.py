@@ -1,6 +1,7 @@
 """Sends a step's inputs to the device as named buffers, in one copy."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -52,16 +53,18 @@ class Staging:
     The same sizes in the same order give the same addresses, which is what a graph needs.
     """
 
-    def __init__(self, num_words: int, accepted: Tensor) -> None:
+    def __init__(self, num_words: int, accepted: Tensor, copies_per_step: int = 1) -> None:
         """`accepted` holds, by `req_index`, how many draft tokens the device accepted last."""
         self._accepted = accepted
         self._words = torch.zeros(num_words, dtype=torch.int32, device=accepted.device)
-        # Two, because the copy for the step in flight may not have started when the next is written.
-        self._pinned = [torch.zeros(num_words, dtype=torch.int32, pin_memory=accepted.is_cuda) for _ in range(2)]
+        # For two steps, because the copy for the step in flight may not have started when the next is written.
+        self._pinned = deque(
+            torch.zeros(num_words, dtype=torch.int32, pin_memory=accepted.is_cuda) for _ in range(2 * copies_per_step)
+        )
         self._begin()
 
     def _begin(self) -> None:
-        self._pinned.reverse()
+        self._pinned.rotate()
         self._host = self._pinned[0].numpy()
         self._end = 0
         self._extents: dict[str, _Extent] = {}

@@ -31,6 +31,7 @@ class TrialSteps:
         self._num_groups = len(paged)
         self._num_blocks = min(paged.values())
         self._longest = min(plan.max_length, self._num_blocks * plan.page_size)
+        self.long_context = min(self._longest, _LONG_CONTEXT, _LONG_CONTEXT_BLOCKS * plan.page_size)
         # Long steps use the last blocks of each pool, whose offsets are the largest.
         rows = min(plan.max_num_seqs, MAX_DECODE_ROWS)
         wanted = _HISTORY_BLOCKS + rows * (self._blocks_for(2 + plan.drafts) + 1) + self._blocks_for(MAX_LONG_PREFILL)
@@ -68,7 +69,27 @@ class TrialSteps:
                 tokens += length
                 blocks += self._blocks_for(length)
         step.rows.sort(key=lambda row: row.length > 1)
-        step.rows[-bucket.logits :] = [row._replace(samples=True) for row in step.rows[-bucket.logits :]]
+        sampling = bucket.logits // (1 + self._plan.drafts) if bucket.mixed else bucket.logits
+        step.rows[-sampling:] = [row._replace(samples=True) for row in step.rows[-sampling:]]
+        if bucket.mixed:
+            step.mixed = True
+            step.drafts = [Draft(0, [])] * len(step.rows)
+        return step
+
+    def beside_prompt(self, rows: int, drafts: int, position: int, prompt: int) -> Step:
+        """Decode rows, with `drafts` each, and a chunk of a prompt. They share blocks, so only its time is of use."""
+        step = Step()
+        for req_index in range(rows):
+            first, *proposed = self._tokens((1 + drafts) * req_index, 1 + drafts)
+            step.rows.append(Row(req_index, position, [first], True))
+            step.drafts.append(Draft(drafts, proposed))
+        step.rows.append(Row(rows, 0, self._tokens((1 + drafts) * rows, prompt), False))
+        step.drafts = [*step.drafts, Draft(0, [])] if drafts else []
+        step.mixed = bool(drafts)
+        for row, length in zip(step.rows, step.row_lengths(), strict=True):
+            block_ids = (row.req_index + np.arange(self._blocks_for(row.position + length))) % self._num_filled
+            for group, first in enumerate(self._first_filled.values()):
+                step.new_blocks.append(NewBlocks(row.req_index, group, 0, (first + block_ids).tolist()))
         return step
 
     def fill_caches(self, device: torch.device) -> None:
@@ -90,8 +111,7 @@ class TrialSteps:
         that every part weighs in the result. It leaves out the rows that the cache has no room for.
         """
         page_size = self._plan.page_size
-        longest = min(self._longest, _LONG_CONTEXT, _LONG_CONTEXT_BLOCKS * page_size)
-        context = draw.randint(3 * longest // 4, longest) // divisor
+        context = draw.randint(3 * self.long_context // 4, self.long_context) // divisor
         if bucket.phase == "prefill":
             short = self.prefill(bucket, mixed=True)
         else:
@@ -115,6 +135,7 @@ class TrialSteps:
             tokens = self._tokens(draw.randrange(self._plan.vocab_size), row.length)
             step.rows.insert(0, Row(req_index, position, tokens, row.samples))
         step.drafts = short.drafts[: len(step.rows)]
+        step.mixed = short.mixed
         return step
 
     def _tokens(self, first: int, count: int) -> list[int]:

@@ -92,13 +92,18 @@ class DeviceDrafting:
     def _observe(self, inputs: Inputs, hidden_states: Tensor) -> None:
         batch = inputs.make_batch()
         state_indices = inputs.buffers["state_indices"]
-        if inputs.drafts:
+        if inputs.is_verify_batch:
             last_indices = batch.cu_seqlens_q[:-1] + self._builder.accepted.index_select(0, state_indices)
             next_token_ids = inputs.token_ids.roll(-1)
             next_token_ids.scatter_(0, last_indices, self._builder.last_tokens.index_select(0, state_indices))
         else:
             last_indices = inputs.buffers["last_indices"]
             next_token_ids = self._builder.token_table.index_select(0, inputs.buffers["next_token_indices"])
+            if "draft_sizes" in inputs.buffers:  # a row that rejected draft tokens ends before them
+                accepted = self._builder.accepted.index_select(0, state_indices)
+                following = next_token_ids.index_select(0, last_indices)
+                last_indices = last_indices - (inputs.buffers["draft_sizes"] - accepted).clamp(min=0).int()
+                next_token_ids.scatter_(0, last_indices.long(), following)
         aux = self._aux[: inputs.num_tokens]
         step = Observation(batch, hidden_states, inputs.token_ids, next_token_ids, last_indices, state_indices, aux)
         with blaming(self._label):
