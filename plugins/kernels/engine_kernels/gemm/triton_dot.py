@@ -224,6 +224,7 @@ def _fp8_in_halves(
     scales: tl.tensor,
     rows: tl.tensor,
     PACKING: tl.constexpr,
+    N: tl.constexpr,
     GATED: tl.constexpr,
 ) -> tl.tensor:
     """`gemm_tile` for a tall FP8 tile and all of K, with half of the rows at a time: the gate's, then the up's.
@@ -233,7 +234,10 @@ def _fp8_in_halves(
     """
     BLOCK_M: tl.constexpr = x_rows.shape[0]
     HALF: tl.constexpr = rows.shape[0] // 2
-    first_row, second_row = tl.min(rows), tl.max(rows) - (HALF - 1)
+    first_row = tl.min(rows)
+    second_row = first_row + (N if GATED else HALF)
+    if not GATED and N % (2 * HALF) != 0:
+        second_row = tl.max(rows) - (HALF - 1)
     rows1, rows2 = first_row + tl.arange(0, HALF), second_row + tl.arange(0, HALF)
     source = (x_scale_ptrs, x_scale_stride, scales, first_row, second_row)
     acc1 = tl.zeros((BLOCK_M, HALF), tl.float32)
@@ -289,7 +293,7 @@ def gemm_tile(
     TALL_FP8: tl.constexpr = PACKING.fp8_inputs and BLOCK_M >= PACKING.x_left_from and K_SPAN == PACKING.K
     SCALE_A_HALF: tl.constexpr = PACKING.num_groups == 1 or PACKING.block_rows % HALF == 0
     if HALVES and TALL_FP8 and SCALE_A_HALF and N % HALF == 0 and SLICES == 1:
-        return _fp8_in_halves(x_rows, x_scale_ptrs, x_scale_stride, values, scales, rows, PACKING, GATED)
+        return _fp8_in_halves(x_rows, x_scale_ptrs, x_scale_stride, values, scales, rows, PACKING, N, GATED)
     else:
         first_row = tl.min(rows)
         acc = zero_acc(BLOCK_M, rows.shape[0], PACKING)
