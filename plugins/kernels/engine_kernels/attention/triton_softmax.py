@@ -15,6 +15,7 @@ from engine_kernels.attention.triton_records import by_rank, store_records
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a query that has seen no key yet gives no NaN
 _LOG2_E = tl.constexpr(math.log2(math.e))
 MAX_SPLITS = tl.constexpr(128)
+_FEW_SPLITS = tl.constexpr(16)
 
 
 @triton.jit
@@ -97,6 +98,56 @@ def store_split(
 
 
 @triton.jit
+def _average_few(
+    lse_ptrs: tl.tensor,
+    value_ptrs: tl.tensor,
+    masks: tl.tuple,
+    num_splits: tl.tensor,
+    LSE_STRIDE: tl.constexpr,
+    STRIDE: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The average of a few splits, and its lse. A thread loads all splits of its columns, and needs no barrier."""
+    real_heads, inside = masks
+    lses, values = (), ()
+    highest = tl.full(lse_ptrs.shape, NO_SCORE, tl.float32)
+    for split in tl.static_range(BLOCK_SPLITS):
+        lse = tl.load(lse_ptrs + split * LSE_STRIDE, real_heads & (split < num_splits), NO_SCORE)
+        highest = tl.maximum(highest, lse)
+        lses += (lse,)  # type: ignore[assignment]
+        part = tl.load(value_ptrs + split * STRIDE, inside & (split < num_splits), 0)
+        values += (part,)  # type: ignore[assignment]
+    total = tl.zeros(lse_ptrs.shape, tl.float32)
+    result = tl.zeros(value_ptrs.shape, tl.float32)
+    for split in tl.static_range(BLOCK_SPLITS):
+        weight = tl.exp2(lses[split] - highest)
+        total += weight
+        result += values[split] * weight
+    return result * (1 / total), highest + tl.log2(total)
+
+
+@triton.jit
+def _average_many(
+    lse_ptrs: tl.tensor,
+    value_ptrs: tl.tensor,
+    masks: tl.tuple,
+    num_splits: tl.tensor,
+    LSE_STRIDE: tl.constexpr,
+    STRIDE: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """As `_average_few`, with the splits divided among the threads."""
+    real_heads, inside = masks
+    splits = tl.arange(0, BLOCK_SPLITS)[:, None, None]
+    lse = tl.load(lse_ptrs + splits * LSE_STRIDE, real_heads & (splits < num_splits), NO_SCORE)
+    values = tl.load(value_ptrs + splits * STRIDE, inside & (splits < num_splits), 0)
+    highest = tl.max(lse, 0, keep_dims=True)
+    weights = tl.exp2(lse - highest)
+    total = tl.sum(weights, 0, keep_dims=True)
+    return tl.sum(values * (weights / total), 0, keep_dims=True), highest + tl.log2(total)
+
+
+@triton.jit
 def _merge_tiles(
     job: tl.tuple,
     HEADS: tl.constexpr,
@@ -108,30 +159,27 @@ def _merge_tiles(
 ) -> None:
     """This program's tiles of one row. A tile is [BLOCK_SPLITS, heads, columns], and holds all their splits."""
     BLOCK_COLUMNS: tl.constexpr = min(TILE // BLOCK_SPLITS, BLOCK_SIZE)
-    BLOCK_HEADS: tl.constexpr = min(TILE // BLOCK_SPLITS // BLOCK_COLUMNS, 2)  # more would go through LDS
+    BLOCK_HEADS: tl.constexpr = TILE // BLOCK_SPLITS // BLOCK_COLUMNS
     COLUMN_TILES: tl.constexpr = (SIZE + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
     partial_out, partial_lse, out, split, num_splits = job
     program = split * tl.num_programs(0) + tl.program_id(0)
-    splits = tl.arange(0, BLOCK_SPLITS)[:, None, None]
     for tile in range(program, tl.cdiv(HEADS, BLOCK_HEADS) * COLUMN_TILES, num_splits * tl.num_programs(0)):
         heads = tile // COLUMN_TILES * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[None, :, None]
         columns = tile % COLUMN_TILES * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, None, :]
-        real = (splits < num_splits) & (heads < HEADS)
-        lse = tl.load(partial_lse + splits * HEADS + heads, real, NO_SCORE)
-        values = tl.load(partial_out + (splits * HEADS + heads) * SIZE + columns, real & (columns < SIZE), 0)
-        highest = tl.max(lse, 0, keep_dims=True)
-        weights = tl.exp2(lse - highest)
-        total = tl.sum(weights, 0, keep_dims=True)
-        weights /= total
-        result = tl.sum(values * weights, 0, keep_dims=True)
+        masks = (heads < HEADS, (heads < HEADS) & (columns < SIZE))
+        source = (partial_lse + heads, partial_out + heads * SIZE + columns, masks, num_splits)
+        if BLOCK_SPLITS <= _FEW_SPLITS:
+            result, lse = _average_few(*source, HEADS, HEADS * SIZE, BLOCK_SPLITS)
+        else:
+            result, lse = _average_many(*source, HEADS, HEADS * SIZE, BLOCK_SPLITS)
         if RECORDS is None:
-            tl.store(out + heads * SIZE + columns, result, (heads < HEADS) & (columns < SIZE))
+            tl.store(out + heads * SIZE + columns, result, masks[1])
         else:
             records, first_token, num_tokens = out
             tokens = first_token + heads // (RECORDS.ranks * RECORDS.heads)
             index = by_rank(tokens, heads % (RECORDS.ranks * RECORDS.heads), num_tokens, RECORDS)
             own = records + index * RECORDS.width
-            store_records(own, columns, heads < HEADS, result, highest + tl.log2(total), RECORDS)
+            store_records(own, columns, heads < HEADS, result, lse, RECORDS)
 
 
 @triton.jit
@@ -145,8 +193,8 @@ def merge_row(
 ) -> None:
     """This program's part of a row's merge. With RECORDS, the job's `out` is (records, first token, all tokens)."""
     num_splits = job[4]
-    if num_splits <= 4:
-        _merge_tiles(job, HEADS, SIZE, BLOCK_SIZE, 4, TILE, RECORDS)
+    if num_splits <= 8:
+        _merge_tiles(job, HEADS, SIZE, BLOCK_SIZE, 8, TILE, RECORDS)
     elif num_splits <= 16:
         _merge_tiles(job, HEADS, SIZE, BLOCK_SIZE, 16, TILE, RECORDS)
     else:
