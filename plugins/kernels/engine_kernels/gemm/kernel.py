@@ -46,7 +46,8 @@ class Linear(Tiled, LinearKernel):
             "ACTIVATION": spec.activation,
             "RESIDUAL": spec.residual,
         }
-        self._matvec = operand.matvec_tile(spec.weight_rows, gated=spec.gated, normed=bool(spec.norm))
+        matvec = operand.matvec_tile(spec.weight_rows, gated=spec.gated)
+        self._matvec = matvec and operand.finer(matvec, spec.weight_rows, normed=bool(spec.norm))
         self._few_tokens = operand.few_tokens_tile(spec.weight_rows, gated=spec.gated)
         self._scratch_bytes = 0
         if spec.weight_format.kind != "dense":

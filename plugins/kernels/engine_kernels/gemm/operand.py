@@ -171,22 +171,30 @@ class Operand:
             return norm_weight
         return norm_weight.view(-1, self.packing.thread_columns // 4, 4).transpose(0, 1).flatten()
 
-    def matvec_tile(self, weight_rows: int, *, gated: bool, normed: bool = False) -> MatvecTile | None:
+    def matvec_tile(self, weight_rows: int, *, gated: bool) -> MatvecTile | None:
         """The GEMV tile for one token. None if the weight is packed for matrix instructions alone."""
         tiles = self._chip.tiles
         kind = self.packing.kind
         tile = tiles.matvec if kind == "dense" else tiles.packed_matvec
         if kind in ("fp8", "int8", "mxfp4"):
             tile = dataclasses.replace(tile, rows=max(tile.rows // 2, 1), stages=1)
-        fitted = self._fitted(tile, weight_rows, gated)
-        if fitted is None or fitted.rows <= 2:
-            return fitted
-        # Twice the programs, with one load of each row in a step, keep more loads in flight: where the rows are so
-        # few that the tile has been widened twice, and where a norm takes registers.
-        loads = fitted.columns // (fitted.warps * self._chip.lanes * self.packing.thread_columns)
-        if loads > 1 and (fitted.warps >= 4 * tile.warps or (normed and kind == "dense" and fitted == tile)):
-            return dataclasses.replace(fitted, rows=fitted.rows // 2, columns=fitted.columns // 2)
-        return fitted
+        return self._fitted(tile, weight_rows, gated)
+
+    def finer(self, tile: MatvecTile, weight_rows: int, *, normed: bool) -> MatvecTile:
+        """A linear layer's fitted GEMV tile, or a quarter of it where that keeps more loads in flight.
+
+        That takes a tile in which a thread loads a row twice a step. It pays for a tall dense weight, whose norm
+        takes registers, and for a short quantized one, whose tile was widened twice, unless its rows share a norm.
+        """
+        tiles = self._chip.tiles
+        if self.packing.kind == "dense":
+            pays = normed and tile == tiles.matvec and weight_rows > self.packing.K
+        else:
+            pays = not normed and tile.warps >= 4 * tiles.packed_matvec.warps
+        loads = tile.columns // (tile.warps * self._chip.lanes * self.packing.thread_columns)
+        if pays and loads > 1 and tile.rows > 2:
+            return dataclasses.replace(tile, rows=tile.rows // 2, columns=tile.columns // 2)
+        return tile
 
     def few_tokens_tile(self, weight_rows: int, *, gated: bool) -> FewTokensTile | None:
         tile = self._chip.tiles.few_tokens
