@@ -27,6 +27,7 @@ MISTRAL = """--max-model-len 32768 --gpu-memory-utilization 0.90 --port 8000 --t
     --enable-chunked-prefill --max-num-seqs 128 --max-num-batched-tokens 8192 --swap-space 8 --enable-auto-tool-choice
     --tool-call-parser mistral"""
 R1 = "--host 0.0.0.0 --port 30001 --trust-remote-code --tensor-parallel-size 8 --max-model-len 65536"
+TOWERS = {"KimiK25ForConditionalGeneration": "Kimi-K2.7", "Mistral3ForConditionalGeneration": "Mistral-Small-4"}
 BF16, FNUZ = "v_mfma_f32_16x16x16_bf16", "v_mfma_f32_16x16x32_fp8_fp8"
 
 
@@ -61,9 +62,14 @@ def scenario(name, *values, slow=False):
 )
 def test_scenario(tmp_path, config, card, plugin, flags, wanted, record_property):
     began, empty = time.monotonic(), {"TRITON_CACHE_DIR": str(tmp_path / "cache")}
-    findings = check(model_folder(tmp_path, config), card, *flags.split(), env=empty)
+    tower, settings = towers.PUBLISHED.get(TOWERS.get(config["architectures"][0]), ({}, None))
+    folder = model_folder(tmp_path, tower | config)
+    if settings:
+        (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+    findings = check(folder, card, *flags.split(), env=empty)
     record_property("seconds", round(time.monotonic() - began))
     assert_sound(findings, plugin)
+    assert bool(findings["vision_bytes_per_gpu"]) == bool(tower), findings["why_no_images"]
     assert findings["dtype"] == ("float16" if plugin == "rdna2" else "bfloat16")
     for kernel, instruction in wanted.items():
         assert all(instruction in each for each in instructions(findings, kernel)), kernel

@@ -74,4 +74,7 @@ class LinearKernel(Kernel[LinearSpec], ABC):
 
     @abstractmethod
     def __call__(self, x: Tensor, packed: Any, out: Tensor) -> None:
-        """x is [tokens, in_features] and out [tokens, out_features]. Both are contiguous, as a rule."""
+        """x is [tokens, in_features] and out [tokens, out_features].
+
+        Both are contiguous, unless it `takes_strided_input`.
+        """
