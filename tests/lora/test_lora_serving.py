@@ -7,7 +7,7 @@ from unittest import mock
 import openai
 import pytest
 
-from engine import LLM, LoRARequest, RequestError, SamplingParams
+from engine import LLM, EngineError, LoRARequest, RequestError, SamplingParams
 from engine.config.options import ServerOptions, parse_options
 from engine.frontend.adapters import Adapter, Adapters
 from engine.model.lora.reader import AdapterWeights
@@ -192,3 +192,10 @@ def test_adapters_outlive_sleep(tiny, adapters, judges):
             llm.sleep(level)
             llm.wake_up()
             assert_each_exact(judges, ["all", None], generate(llm, requests))
+
+
+@pytest.mark.matrix
+def test_a_mistyped_target_is_refused_with_pipeline_stages(tiny):
+    """No stage knows all modules, but the check of the checkpoint builds the whole model."""
+    with pytest.raises(EngineError, match="qkv takes no adapters"):
+        LLM(tiny, enable_lora=True, lora_target_modules=["o_proj", "qkv"], pipeline_parallel_size=2, **SMALL)
