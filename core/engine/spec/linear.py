@@ -34,7 +34,7 @@ class LinearSpec(Spec, frozen=True, kw_only=True):
     activation: Activation = SWIGLU
     """A feature: with `gated`, what takes the place of silu(gate) × up."""
     spare_rows: int = 0
-    """A feature: so many last rows of a dense weight change after `pack`, which must keep the matrix itself."""
+    """A feature: the last rows of a dense weight that hold LoRA's A. They change later, so `pack` must not copy it."""
 
     @property
     def weight_rows(self) -> int:

@@ -40,7 +40,7 @@ class LoraSpec(Spec, frozen=True, kw_only=True):
     """Epilogue: the result is added to what `out` holds."""
     activation: Activation = SWIGLU
     shrunk: bool = False
-    """A feature: every slot's A was part of the GEMM, so each row of `base` goes on with x · Aᵀ for all the slots."""
+    """A feature: the base GEMM has done LoRA's shrink. The last columns of `base` hold x · Aᵀ for every slot."""
 
     @property
     def rows(self) -> int:
@@ -49,6 +49,11 @@ class LoraSpec(Spec, frozen=True, kw_only=True):
     @property
     def modules(self) -> int:
         return 1 + max(module for _, module in self.runs)
+
+    @property
+    def lora_a_rows(self) -> int:
+        """The rows of one slot in `LoraWeights.lora_a`."""
+        return 0 if self.shrunk else self.modules * self.rank
 
     @property
     def base_features(self) -> int:

@@ -217,9 +217,9 @@ class Tiles:
     mxfp4_matmul: tuple[MatmulTile, ...] = ()
     """In place of `matmul`, for MXFP4 weights that are dequantized. They are then packed by `int4_k_width` too."""
     raw_input_weights: int = 0
-    """A layer with up to so many weights for each compute unit takes a small batch without a launch that prepares it.
+    """The largest N × K, for each compute unit, at which the first tile needs no norm or quantization launch.
 
-    The first tile then applies the norm itself, and dequantizes FP8 weights in place of quantizing the activations.
+    It then fuses the RMSNorm, and runs FP8 weights as W8A16.
     """
 
     def select_functions(self) -> Functions:

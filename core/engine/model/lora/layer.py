@@ -23,7 +23,7 @@ from engine.utils.errors import EngineError
 Shard = tuple[Tensor, Tensor]
 """One rank's part of an adapter for one layer: A, [modules, rank, in_features], and B, [rows, rank]."""
 
-_MOST_SPARE_ROWS = 1 / 8  # of a weight's own; all slots' rows cost every token, where a launch reads only its own
+_MOST_SPARE_ROWS = 1 / 8  # of the weight's rows, because every token is then multiplied by every slot's A
 
 
 class Gemm(Protocol):
@@ -103,9 +103,8 @@ class Lora(Layer):
 
     def load(self, reader: Reader, kernel: LoraKernel) -> None:
         spec = self.spec
-        ranks = 0 if spec.shrunk else spec.modules * spec.rank
         self._slots = LoraWeights(
-            torch.zeros(spec.slots, ranks, spec.in_features, dtype=spec.dtype, device=reader.device),
+            torch.zeros(spec.slots, spec.lora_a_rows, spec.in_features, dtype=spec.dtype, device=reader.device),
             torch.zeros(spec.slots, spec.rows, spec.rank, dtype=spec.dtype, device=reader.device),
             self._norm.read(reader, spec.in_features) if self._norm else None,
         )

@@ -29,9 +29,8 @@ class LoraOp(Op[LoraSpec]):
 
     def example(self, kernel: LoraKernel, tokens: int, random: Random) -> Callable[[], Tensor]:
         spec = kernel.spec
-        ranks = 0 if spec.shrunk else spec.modules * spec.rank
         weights = LoraWeights(
-            random(spec.slots, ranks, spec.in_features, dtype=spec.dtype, spread=spec.in_features**-0.5),
+            random(spec.slots, spec.lora_a_rows, spec.in_features, dtype=spec.dtype, spread=spec.in_features**-0.5),
             random(spec.slots, spec.rows, spec.rank, dtype=spec.dtype, spread=spec.rank**-0.5),
             random.norm_weight(spec.in_features) if spec.norm else None,
         )

@@ -10,7 +10,7 @@ from engine.plugin import LinearKernel, LinearSpec, LinearWeights
 from engine_kernels.chip import Chip
 from engine_kernels.gemm import triton_elementwise, triton_kernels
 from engine_kernels.gemm.operand import Operand, Packed
-from engine_kernels.gemm.tiling import Tiling, plan_tilings
+from engine_kernels.gemm.tiling import Tiling, plan_tilings, splits_off_rest
 from engine_kernels.launcher import launch
 from engine_kernels.tiles import MatvecTile, ceil_div
 from engine_kernels.tuning import MANY_TOKENS, Tiled
@@ -54,6 +54,7 @@ class Linear(Tiled, LinearKernel):
             self._scratch_bytes = spec.weight_rows * spec.in_features * spec.dtype.itemsize
         self._library_from = self._find_library_from()
         self._tilings = plan_tilings(operand, spec, chip)
+        self._splits_off_rest = splits_off_rest(self._tilings[-1], chip)
         self.variants = self._find_variants()
         self._paths = [self._choose_path(tokens) for tokens in self.variants]
         partials = [each.most_tokens * each.split_k for each in self._tilings if each.split_k > 1]
@@ -149,15 +150,11 @@ class Linear(Tiled, LinearKernel):
         return result
 
     def _short_rest(self, tokens: int) -> int:
-        """The tokens after the last full tile, if a launch of a smaller tile does them sooner. Otherwise 0.
-
-        That is so for 4-bit weights, which are cheap to read again, if each row of tiles about fills the GPU.
-        """
+        """The tokens after the last full BLOCK_M, if they should get a launch with a smaller tile. Otherwise 0."""
+        if not self._splits_off_rest:
+            return 0
         tiling = self._tilings[-1]
         full, rest = divmod(tokens, tiling.tile.tokens)
-        room = self._chip.target.compute_units * tiling.tile.programs_per_unit
-        if tiling.packing.pack_factor == 1 or 4 * tiling.num_pid_n < 3 * room:
-            return 0
         return rest if full and 2 * rest <= tiling.tile.tokens and self._path(rest) is not tiling else 0
 
     def _prepare(self, path: MatvecTile | Tiling | None, x: Tensor, packed: Weights) -> tuple[Tensor, Tensor | None]:

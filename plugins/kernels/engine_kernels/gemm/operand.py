@@ -181,10 +181,10 @@ class Operand:
         return self._fitted(tile, weight_rows, gated)
 
     def finer(self, tile: MatvecTile, weight_rows: int, *, normed: bool) -> MatvecTile:
-        """A linear layer's fitted GEMV tile, or a quarter of it where that keeps more loads in flight.
+        """The GEMV tile with half the rows and half the columns, for the shapes where that was faster on Hopper.
 
-        That takes a tile in which a thread loads a row twice a step. It pays for a tall dense weight, whose norm
-        takes registers, and for a short quantized one, whose tile was widened twice, unless its rows share a norm.
+        Those are dense weights with a fused norm and N > K, and quantized ones without a norm whose small N got them
+        four times the family's warps. Other shapes, and tiles with one 128-bit load a thread and row, keep `tile`.
         """
         tiles = self._chip.tiles
         if self.packing.kind == "dense":

@@ -83,6 +83,15 @@ def plan_tilings(operand: Operand, spec: LinearSpec, chip: Chip) -> list[Tiling]
     return [*tilings, tiling(last, tiles[last].tokens)]
 
 
+def splits_off_rest(tiling: Tiling, chip: Chip) -> bool:
+    """Whether a last BLOCK_M that is half empty is worth a second launch, which reads the weight again.
+
+    It is for 4-bit weights, if the programs of one BLOCK_M make about a whole wave.
+    """
+    wave = chip.target.compute_units * tiling.tile.programs_per_unit
+    return tiling.packing.pack_factor > 1 and 4 * tiling.num_pid_n >= 3 * wave
+
+
 def _wants_raw_input(operand: Operand, spec: LinearSpec, chip: Chip) -> bool:
     most_weights = chip.tiles.raw_input_weights * chip.target.compute_units
     if operand.is_scaled or spec.weight_rows * spec.in_features > most_weights:
