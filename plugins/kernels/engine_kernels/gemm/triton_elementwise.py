@@ -44,17 +44,17 @@ def prepare_input(
     offsets = token * K + columns
     mask = columns < K
     values = tl.load(x + token * x_stride + columns, mask, 0).to(tl.float32)
-    if norm_weight is not None:
-        weight = tl.load(norm_weight + columns, mask, 0)  # before the sum, whose barrier no load is moved across
-        values *= tl.rsqrt(tl.sum(values * values) / K + EPSILON) * weight
+    weight = 1.0 if norm_weight is None else tl.load(norm_weight + columns, mask, 0)
+    if out_fp8 is not None:  # rstd changes only the scales, so the codes need not wait for its sum
+        quantized, scales = quantize_rows(tl.reshape(values * weight, (BLOCK // GROUP_SIZE, GROUP_SIZE)), FNUZ)
+        tl.store(out_fp8 + offsets, tl.reshape(quantized, BLOCK), mask)
+    rstd = 1.0 if norm_weight is None else tl.rsqrt(tl.sum(values * values) / K + EPSILON)
     if out is not None:
-        tl.store(out + offsets, values, mask)
+        tl.store(out + offsets, values * (rstd * weight), mask)
     if out_fp8 is not None:
-        quantized, scales = quantize_rows(tl.reshape(values, (BLOCK // GROUP_SIZE, GROUP_SIZE)), FNUZ)
         groups = tl.program_id(1) * (BLOCK // GROUP_SIZE) + tl.arange(0, BLOCK // GROUP_SIZE)
         places = groups * tl.num_programs(0) + token if SCALES_BY_GROUP else token * (K // GROUP_SIZE) + groups
-        tl.store(out_scales + places, scales, groups < K // GROUP_SIZE)
-        tl.store(out_fp8 + offsets, tl.reshape(quantized, BLOCK), mask)
+        tl.store(out_scales + places, scales * rstd, groups < K // GROUP_SIZE)
     if counters is not None:
         tl.store(counters + tl.arange(0, NUM_COUNTERS), 0, token == 0)
 
