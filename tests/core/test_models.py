@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine import LLM, SamplingParams
-from engine.layers import Decoder, GatedMlp
+from engine.layers import Attention, Decoder, GatedMlp
 from support import inprocess, oracle
 from support.checkpoints import edit_json, random_prompts, write_checkpoint
 
@@ -63,6 +63,22 @@ def test_the_last_feed_forward_takes_only_the_tokens_that_are_sampled_from(tiny,
     monkeypatch.setattr(GatedMlp, "add_update", lambda mlp, x, *rest: (sizes.append(len(x)), whole(mlp, x, *rest)))
     _, runs = inprocess.greedy(tiny, random_prompts(50, 7), 1, device="cpu", max_num_batched_tokens=32)
     assert sizes == [32, 25, 2]
+    oracle.assert_exact(oracle.load(tiny), runs)
+
+
+def test_only_the_last_attention_is_told_which_tokens_are_read(tiny, monkeypatch):
+    hints, whole = [], Attention._attend
+
+    def attend(layer, x, batch):
+        result = whole(layer, x, batch)
+        hints.append(None if batch.read_tokens is None else batch.read_tokens.tolist())
+        if hints[-1] is not None:  # as a kernel may
+            result[[token for token in range(len(x)) if token not in hints[-1]]] = 7
+        return result
+
+    monkeypatch.setattr(Attention, "_attend", attend)
+    _, runs = inprocess.greedy(tiny, random_prompts(50, 7), 1, device="cpu", max_num_batched_tokens=32)
+    assert hints == [None, [], None, [17, 24]]
     oracle.assert_exact(oracle.load(tiny), runs)
 
 

@@ -1,10 +1,13 @@
 """The reference is the oracle here; the model tests hold it to transformers."""
 
+import dataclasses
+
 import pytest
 import torch
 
 from engine.model.ops.attention import PagedAttentionOp
-from engine.plugin import CacheSpec, Norm, PagedAttentionSpec, PagedAttentionWeights
+from engine.model.ops.batches import make_batch
+from engine.plugin import CacheSpec, Norm, PagedAttentionSpec, PagedAttentionWeights, Random, Span
 from engine_kernels.attention import split_kv
 from support.matrix import in_ci
 from support.offsets import far_page_equals_first
@@ -60,6 +63,22 @@ def test_mixed_batch(name, dtype):
 @pytest.mark.parametrize("name", KERNEL_FAMILIES)
 def test_one_long_row_among_short_ones_and_padding(name, dtype):
     compare(make(name, dtype, heads=2, kv_heads=1), [(3, 1), (700, 1), (128, 1)], DEVICE, padding=2)
+
+
+@pytest.mark.parametrize("window", [None, 40])
+def test_tokens_that_are_not_read_are_cached_and_finite_but_not_computed(window):
+    kernel = make("hopper", window=window)
+    batch = make_batch([Span(0, 9, 1), Span(1, 20, 150), Span(2, 0, 70)], 16, DEVICE)
+    call = PagedAttentionOp().bind(kernel, 221, 170, Random(DEVICE))
+    cache = kernel.layout.allocate(batch.block_table.numel(), DEVICE).normal_()
+    other = cache.clone()
+    read = batch.positions.new_tensor([0, 150])
+    whole, hinted = call(cache, batch), call(other, dataclasses.replace(batch, read_tokens=read))
+    assert torch.equal(hinted[read], whole[read])
+    assert torch.equal(other, cache)
+    assert hinted.isfinite().all()
+    assert not torch.equal(hinted[1], whole[1])
+    assert not torch.equal(hinted[-1], whole[-1])
 
 
 def test_rows_of_many_few_and_two_splits_are_merged_by_fewer_programs_than_tiles(monkeypatch):

@@ -64,3 +64,19 @@ def test_query_blocks(captured):
     items = list_query_blocks(batch, 64, group=3)
     assert items[: len(expected), 1:7].tolist() == expected
     assert items[:, 0].tolist() == [len(expected)] * len(expected) + [0] * (len(items) - len(expected))
+
+
+@pytest.mark.parametrize(
+    ("read", "expected"),
+    [
+        ([], []),
+        ([0], []),
+        ([100], [(1, 4)]),
+        ([180, 65, 0, 70], [(1, 4), (1, 3), (3, 1), (3, 0)]),
+        ([22], [(1, 4), (1, 3), (1, 2), (1, 1), (1, 0)]),  # its three queries straddle two blocks
+    ],
+)
+def test_query_blocks_before_the_first_token_that_is_read_are_left_out(read, expected):
+    batch = make([(7, 1), (40, 100), (0, 60), (3, 30)], captured=False)
+    items = list_query_blocks(batch, 64, 3, batch.positions.new_tensor(read)).tolist()
+    assert [(row, block) for count, block, row, *_ in items if count] == expected

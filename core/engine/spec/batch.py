@@ -124,6 +124,8 @@ class Batch(metaclass=_TakesAliases):
     """A hint that the result is not read, so an attention kernel need only write the cache."""
     dcp_group: ContextParallelGroup | None = None
     """For a spec with a `dcp_size`. Its `slot_mapping` is then -1 for the tokens that another rank caches."""
+    read_tokens: Tensor | None = None
+    """A hint that only the results of the tokens at these indices are read. The others must still be finite."""
     _memo: dict[object, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     slots = _alias("slots")
@@ -164,6 +166,7 @@ class Batch(metaclass=_TakesAliases):
                 inputs={name: values[:first] for name, values in self.inputs.items()},
                 token_ids=None,
                 image_features=None,
+                read_tokens=None,
             )
             # Copies, because a slice would lose the alignment.
             prefill = replace(
@@ -177,6 +180,7 @@ class Batch(metaclass=_TakesAliases):
                 inputs={name: values[first:].clone() for name, values in self.inputs.items()},
                 token_ids=None,
                 image_features=None,
+                read_tokens=None,
             )
             self._memo["split"] = decode, prefill
         parts: tuple[Batch, Batch] = self._memo["split"]

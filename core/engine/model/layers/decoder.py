@@ -218,10 +218,13 @@ class Decoder(Model):
         _run(self._sublayers, residual, residual, batch, self._kept)
 
     def run_for_tokens(self, stream: Tensor, batch: Batch, wanted: Tensor) -> Tensor:
-        """Runs the last feed-forward network only on the rows that are wanted."""
+        """Runs the last feed-forward network only on the rows that are wanted, and lets the last attention do so."""
         if self._kept:
             return super().run_for_tokens(stream, batch, wanted)
-        hidden_states = _run(self._sublayers[:-1], stream, stream, batch, {})
+        hidden_states = _run(self._sublayers[:-2], stream, stream, batch, {})
+        if type(self._sublayers[-2][1]) is Attention:  # another class may go on to mix the tokens' results
+            batch = replace(batch, read_tokens=wanted.to(torch.int32))
+        hidden_states = _run(self._sublayers[-2:-1], hidden_states, stream, batch, {})
         residual = stream.index_select(0, wanted)
         if len(residual):
             hidden_states = residual if hidden_states is stream else hidden_states.index_select(0, wanted)

@@ -139,7 +139,7 @@ class PagedAttention(Tiled, PagedAttentionKernel):
         if metadata.max_decode_rows(batch):
             kv_splits = self._decodes[batch.drafts].split_kv.plan(batch)
         if metadata.max_prefill_rows(batch):
-            query_blocks = metadata.list_query_blocks(batch, self._prefill_tile.queries, self._group)
+            query_blocks = metadata.list_query_blocks(batch, self._prefill_tile.queries, self._group, batch.read_tokens)
         return _Metadata(kv_splits, query_blocks)
 
     def __call__(self, qkv: Tensor, weights: PagedAttentionWeights, cache: Tensor, batch: Batch) -> Tensor:

@@ -43,16 +43,21 @@ def new_work_list(batch: Batch, max_items: int) -> Tensor:
     return batch.positions.new_empty(max_items, triton_metadata.ITEM_SIZE.value, dtype=torch.int32)
 
 
-def list_query_blocks(batch: Batch, block_m: int, group: int = 1) -> Tensor:
-    """The work list of the prefill rows' blocks of `block_m` queries. A token has `group` queries."""
+def list_query_blocks(batch: Batch, block_m: int, group: int = 1, read_tokens: Tensor | None = None) -> Tensor:
+    """The work list of the prefill rows' blocks of `block_m` queries. A token has `group` queries.
+
+    Given `Batch.read_tokens`, it may leave out the blocks that hold none of them.
+    """
     num_tokens = batch.positions.shape[0] - batch.num_decodes
     max_items = ceil_div(num_tokens * group, block_m) + max_prefill_rows(batch) - 1
     items = new_work_list(batch, max_items)
     counts, known = num_decodes(batch)
+    num_read = -1 if read_tokens is None else len(read_tokens)
     launch(
         triton_metadata.list_query_blocks,
         (1,),
-        *(batch.positions, batch.req_indices, batch.cu_seqlens_q, counts, items),
-        *(known, batch.req_indices.shape[0], group, block_m, max_items),
+        *(batch.positions, batch.req_indices, batch.cu_seqlens_q, counts),
+        *(read_tokens if num_read > 0 else batch.positions, items),
+        *(known, batch.req_indices.shape[0], num_read, group, block_m, max_items),
     )
     return items

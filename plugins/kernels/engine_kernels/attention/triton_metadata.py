@@ -136,45 +136,56 @@ def load_kv_split(
 
 
 @triton.jit
-def _load_query_lens(cu_seqlens_q: tl.tensor, rows: tl.tensor, num_rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _load_rows(source: tl.tuple, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Each row's first token, its length, the first of its blocks to list, and how many to list."""
+    cu_seqlens_q, read_tokens, num_rows, num_read, group, block_m = source
     start = tl.load(cu_seqlens_q + rows, rows < num_rows, 0)
-    return start, tl.load(cu_seqlens_q + rows + 1, rows < num_rows, 0) - start
+    query_len = tl.load(cu_seqlens_q + rows + 1, rows < num_rows, 0) - start
+    first_read = tl.where(num_read < 0, 0, query_len)
+    for index in range(num_read):
+        in_row = tl.load(read_tokens + index) - start
+        first_read = tl.where(in_row >= 0, tl.minimum(first_read, in_row), first_read)
+    first_block = first_read * group // block_m
+    num_blocks = tl.where(first_read < query_len, tl.cdiv(query_len * group, block_m) - first_block, 0)
+    return start, query_len, first_block, num_blocks
 
 
-@triton.jit(do_not_specialize=["num_decodes", "num_rows", "group", "block_m", "max_items"])
+@triton.jit(do_not_specialize=["num_decodes", "num_rows", "num_read", "group", "block_m", "max_items"])
 def list_query_blocks(
     positions: tl.tensor,
     req_indices: tl.tensor,
     cu_seqlens_q: tl.tensor,
     counts: tl.tensor,
+    read_tokens: tl.tensor,
     items: tl.tensor,
     num_decodes: tl.tensor,
     num_rows: tl.tensor,
+    num_read: tl.tensor,
     group: tl.tensor,
     block_m: tl.tensor,
     max_items: tl.tensor,
 ) -> None:
     """Lists the prefill rows' blocks of `block_m` queries, for `load_query_block`. A token has `group` queries.
 
-    One program does it all. A row's last block has the most keys, so it comes first.
+    One program does it all. A row's last block has the most keys, so it comes first. Unless `num_read` is negative,
+    a row's blocks before the first of its `read_tokens` are left out.
     """
     first_prefill = load_num_decodes(counts, num_decodes)
+    source = (cu_seqlens_q, read_tokens, num_rows, num_read, group, block_m)
     num_items = 0
     for first_row in range(first_prefill, num_rows, _ROWS):
-        query_len = _load_query_lens(cu_seqlens_q, first_row + tl.arange(0, _ROWS), num_rows)[1]
-        num_items += tl.sum(tl.cdiv(query_len * group, block_m))
+        num_items += tl.sum(_load_rows(source, first_row + tl.arange(0, _ROWS))[3])
 
     next_item = 0
     for first_row in range(first_prefill, num_rows, _ROWS):
         rows = first_row + tl.arange(0, _ROWS)
-        start, query_len = _load_query_lens(cu_seqlens_q, rows, num_rows)
+        start, query_len, first_block, num_blocks = _load_rows(source, rows)
         position = tl.load(positions + start, query_len > 0, 0)
         req_index = tl.load(req_indices + rows, query_len > 0, 0)
-        num_blocks = tl.cdiv(query_len * group, block_m)
         last_item = next_item + tl.cumsum(num_blocks, 0) - 1
         next_item += tl.sum(num_blocks)
         for block in range(tl.max(num_blocks)):
-            fields = (num_items, block, rows, req_index, position, start, query_len)
+            fields = (num_items, first_block + block, rows, req_index, position, start, query_len)
             _store_items(items, last_item - block, block < num_blocks, fields)
     _clear_items(items, num_items, max_items)
 
