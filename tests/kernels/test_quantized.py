@@ -192,11 +192,35 @@ def test_large_batches_dequantize_for_the_vendors_gemm(name, form):
 
 
 @pytest.mark.parametrize("form", ["block FP8", "channel FP8"])
-@pytest.mark.parametrize(("outputs", "gated"), [(192, False), (192, True), (136, False)])
-def test_fp8_tiles_in_halves(form, outputs, gated):
-    kernel = make(family("hopper"), common.FORMATS[form], 256, outputs, torch.float16, gated=gated)
-    assert "halves=True" in kernel.describe()
+@pytest.mark.parametrize(
+    ("outputs", "features", "in_halves"),
+    [
+        (256, {"residual": True}, True),
+        (136, {"bias": True, "residual": True}, True),
+        (192, {"gated": True, "bias": True, "norm": common.NORM}, True),
+        (136, {"gated": True}, False),
+    ],
+)
+def test_fp8_tiles_in_halves(form, outputs, features, in_halves):
+    kernel = make(family("hopper"), common.FORMATS[form], 384, outputs, torch.float16, **features)
+    path = kernel._path(70)
+    assert (path.in_halves, path.tile.warps) == (in_halves, 4 if in_halves else 8)
     compare(kernel, 70)
+    compare(kernel, 150)
+
+
+def test_scales_for_each_row_and_group_do_not_run_in_halves():
+    kernel = make(family("hopper"), WeightFormat("fp8", 128, fp8_inputs=True), 256, 128, torch.float16)
+    assert not kernel._path(70).in_halves
+    compare(kernel, 70)
+
+
+@pytest.mark.parametrize("name", ["cdna4", "rdna4", *([] if ON_GPU else ["cdna3"])])  # Hopper has no FNUZ
+def test_tuning_may_turn_on_halves_for_any_fp8_family(name):
+    kernel = make(family(name), common.FORMATS["block FP8"], 256, 192, torch.bfloat16, gated=True)
+    tuned = kernel.with_tuning({kernel.tunables()[-1].name: "halves=1"})
+    assert tuned._path(150).in_halves
+    compare(tuned, 150)
 
 
 @pytest.mark.parametrize("name", ["cdna3", "cdna4"])

@@ -56,9 +56,7 @@ plugin = TritonPlugin(
             MatmulTile(tokens=16, rows=64, depth=128, warps=4, stages=5, programs_per_unit=3),
             MatmulTile(tokens=32, rows=64, depth=128, warps=4, stages=4, programs_per_unit=3),
             MatmulTile(tokens=64, rows=128, depth=128, warps=4, stages=4, programs_per_unit=2),
-            MatmulTile(
-                tokens=128, rows=128, depth=128, warps=8, stages=3, programs_per_unit=2, halves=True, waves_per_eu=4
-            ),
+            MatmulTile(tokens=128, rows=128, depth=128, warps=4, stages=3, programs_per_unit=2, halves=True),
         ),
         fp8_experts=MatmulTile(tokens=64, rows=128, depth=128, warps=4, stages=4),
         int4_matmul=(

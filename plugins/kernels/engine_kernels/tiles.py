@@ -97,7 +97,7 @@ class MatmulTile(_Tile):
     programs_per_unit: int = 1
     """Split-K grows until each compute unit has up to this many programs."""
     halves: bool = False
-    """Whether each step takes half of the rows at a time. An FP8 tile then needs fewer registers."""
+    """Whether a linear layer's FP8 tile of 64 tokens or more takes half of them at a time, to save registers."""
     waves_per_eu: int = 0
     """The compiler limits registers so that this many waves fit on a SIMD. 0: no limit."""
     narrows: bool = False
@@ -107,7 +107,7 @@ class MatmulTile(_Tile):
     def blocks(self) -> dict[str, int]:
         """`constants`, under the names that the GEMM kernels use."""
         sizes = {"BLOCK_M": self.tokens, "BLOCK_N": self.rows, "BLOCK_K": self.depth, "STAGES": self.stages}
-        return sizes | {"HALVES": self.halves, "num_warps": self.warps, "num_stages": self.stages}
+        return sizes | {"num_warps": self.warps, "num_stages": self.stages}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from engine.plugin import LinearKernel, LinearSpec, LinearWeights
 from engine_kernels.chip import Chip
-from engine_kernels.gemm import triton_elementwise, triton_kernels
+from engine_kernels.gemm import triton_elementwise, triton_fp8, triton_kernels
 from engine_kernels.gemm.operand import Operand, Packed
-from engine_kernels.gemm.tiling import Tiling, plan_tilings, splits_off_rest
+from engine_kernels.gemm.tiling import Tiling, plan_tilings, splits_off_rest, square_group_m
 from engine_kernels.launcher import launch
 from engine_kernels.tiles import MatvecTile, ceil_div
 from engine_kernels.tuning import MANY_TOKENS, Tiled
@@ -128,6 +128,8 @@ class Linear(Tiled, LinearKernel):
             self._library_gemm(x, packed, out)
         elif not isinstance(path, Tiling):
             self._gemv(path, x, packed, None, out)
+        elif path.in_halves:
+            self._gemm_in_halves(path, x, scales, packed, out)
         elif path.split_k == 1:
             self._gemm(path, x, scales, packed, out)
         else:
@@ -190,6 +192,21 @@ class Linear(Tiled, LinearKernel):
             NUM_XCDS=self._chip.num_xcds,
             **self._constants,
             **self._chip.gemm_constants(tiling.tile),
+        )
+
+    def _gemm_in_halves(self, tiling: Tiling, x: Tensor, scales: Tensor | None, packed: Weights, out: Tensor) -> None:
+        tile = tiling.tile
+        constants = self._chip.gemm_constants(tile)
+        del constants["BLOCK_K"], constants["STAGES"]
+        launch(
+            triton_fp8.matmul_in_halves,
+            (ceil_div(x.shape[0], tile.tokens) * tiling.num_pid_n,),
+            *(x, scales, packed.matrix.values, packed.matrix.scales, packed.bias, out, x.shape[0]),
+            PACKING=tiling.packing,
+            NUM_XCDS=self._chip.num_xcds,
+            GROUP_M=square_group_m(tile, self._chip),
+            **self._constants,
+            **constants,
         )
 
     def _library_gemm(self, x: Tensor, packed: Weights, out: Tensor) -> None:

@@ -1,5 +1,6 @@
 """Chooses a linear layer's tile and split-K for each range of token counts."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ _SHORT_K = 2048
 _LONG_K = 1024
 _MULTIPLES = (1, 1.5, 2, 4, 16, 64)  # of the last tile's tokens: the batches for which a smaller tile is considered
 _TALL = 64  # tokens
+_MOST_WARPS = 8
 
 
 class Tiling(NamedTuple):
@@ -31,6 +33,8 @@ class Tiling(NamedTuple):
     most_tokens: int
     raw_input: bool = False
     """Whether it takes x as it is: see `Tiles.raw_input_weights`."""
+    in_halves: bool = False
+    """Whether it is `triton_fp8.matmul_in_halves`."""
 
     @property
     def scales_by_group(self) -> bool:
@@ -80,7 +84,8 @@ def plan_tilings(operand: Operand, spec: LinearSpec, chip: Chip) -> list[Tiling]
             if stretched.split_k == tilings[-1].split_k and not tilings[-1].raw_input:
                 tilings.pop()
             tilings.append(stretched)
-    return [*tilings, tiling(last, tiles[last].tokens)]
+    tilings.append(tiling(last, tiles[last].tokens))
+    return [_choose_halves(each, spec) for each in tilings]
 
 
 def splits_off_rest(tiling: Tiling, chip: Chip) -> bool:
@@ -90,6 +95,25 @@ def splits_off_rest(tiling: Tiling, chip: Chip) -> bool:
     """
     wave = chip.target.compute_units * tiling.tile.programs_per_unit
     return tiling.packing.pack_factor > 1 and 4 * tiling.num_pid_n >= 3 * wave
+
+
+def _choose_halves(tiling: Tiling, spec: LinearSpec) -> Tiling:
+    """Honours a tile's `halves` if the weight suits `triton_fp8`. Otherwise twice the warps hold its registers."""
+    tile, packing = tiling.tile, tiling.packing
+    if not (tile.halves and packing.kind == "fp8" and tiling.scales_by_group):
+        return tiling
+    outputs = tile.rows // (1 + spec.gated)
+    in_one_block = packing.num_groups == 1 or packing.block_rows % outputs == 0
+    whole_gates = not spec.gated or spec.out_features % outputs == 0
+    if in_one_block and whole_gates and tiling.split_k == 1 and spec.weight_rows * packing.row_stride < 2**31:
+        return tiling._replace(in_halves=True)
+    return tiling._replace(tile=replace(tile, warps=min(2 * tile.warps, _MOST_WARPS)))
+
+
+def square_group_m(tile: MatmulTile, chip: Chip) -> int:
+    """The GROUP_M with which the programs that run at once on an XCD read the fewest bytes: they cover a square."""
+    programs = chip.target.compute_units // chip.num_xcds * tile.programs_per_unit
+    return max(math.isqrt(programs * tile.rows // tile.tokens), 1)
 
 
 def _wants_raw_input(operand: Operand, spec: LinearSpec, chip: Chip) -> bool:

@@ -23,12 +23,10 @@ from engine_kernels.gemm.triton_weights import (
     unpack_scales,
     unpack_zero_points,
 )
-from engine_kernels.tiles import FP8_GROUP
 from engine_kernels.triton_casts import cut_to_bf16, split_pairs, tiny_fp8
 
 # Truncating a value that was raised by this much errs by at most 0.71 ulp of bf16, where rounding errs by 0.5.
 _NUDGE = tl.constexpr(1 + 2.0**-8.5)
-_FP8_GROUP = tl.constexpr(FP8_GROUP)
 
 
 @triton.jit
@@ -205,58 +203,6 @@ def _sum_slices(acc: tl.tensor, SLICES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _step_scales(source: tl.tuple, k: tl.tensor, PACKING: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """For the step of `_fp8_in_halves` at column k: the tokens' scales, and each half's one scale."""
-    x_scale_ptrs, x_scale_stride, scales, first_row, second_row = source
-    x_scales = tl.load(x_scale_ptrs + k // _FP8_GROUP * x_scale_stride)
-    if PACKING.num_groups == 1:  # `finish_acc` applies them
-        return x_scales, 1.0, 1.0
-    else:
-        return x_scales, _fp8_scales(scales, first_row, k, PACKING), _fp8_scales(scales, second_row, k, PACKING)
-
-
-@triton.jit
-def _fp8_in_halves(
-    x_rows: tl.tensor,
-    x_scale_ptrs: tl.tensor,
-    x_scale_stride: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor,
-    rows: tl.tensor,
-    PACKING: tl.constexpr,
-    N: tl.constexpr,
-    GATED: tl.constexpr,
-) -> tl.tensor:
-    """`gemm_tile` for a tall FP8 tile and all of K, with half of the rows at a time: the gate's, then the up's.
-
-    An FP8 dot's result is scaled before it is added, so it needs registers of its own. Halves save a quarter of them.
-    The loop has no masks, and loads its scales a step ahead into registers, so that only the operands go through LDS.
-    """
-    BLOCK_M: tl.constexpr = x_rows.shape[0]
-    HALF: tl.constexpr = rows.shape[0] // 2
-    first_row = tl.min(rows)
-    second_row = first_row + (N if GATED else HALF)
-    if not GATED and N % (2 * HALF) != 0:
-        second_row = tl.max(rows) - (HALF - 1)
-    rows1, rows2 = first_row + tl.arange(0, HALF), second_row + tl.arange(0, HALF)
-    source = (x_scale_ptrs, x_scale_stride, scales, first_row, second_row)
-    acc1 = tl.zeros((BLOCK_M, HALF), tl.float32)
-    acc2 = tl.zeros((BLOCK_M, HALF), tl.float32)
-    x_scales, scale1, scale2 = _step_scales(source, 0, PACKING)
-    for k in range(0, PACKING.K, _FP8_GROUP):
-        columns = k + tl.arange(0, _FP8_GROUP)[None, :]
-        x = tl.load(x_rows + columns)
-        weights1 = tl.load(values + rows1[:, None] * PACKING.row_stride + columns).to(x.dtype, bitcast=True)
-        weights2 = tl.load(values + rows2[:, None] * PACKING.row_stride + columns).to(x.dtype, bitcast=True)
-        factors1, factors2 = x_scales * scale1, x_scales * scale2
-        x_scales, scale1, scale2 = _step_scales(source, tl.minimum(k + _FP8_GROUP, PACKING.K - _FP8_GROUP), PACKING)
-        acc1 += tl.dot(x, weights1.T) * factors1[:, None]
-        acc2 += tl.dot(x, weights2.T) * factors2[:, None]
-    both = tl.join(finish_acc(acc1, scales, rows1, BLOCK_M, PACKING), finish_acc(acc2, scales, rows2, BLOCK_M, PACKING))
-    return tl.reshape(both if GATED else tl.permute(both, (0, 2, 1)), (BLOCK_M, 2 * HALF))
-
-
-@triton.jit
 def gemm_tile(
     x_rows: tl.tensor,
     x_scale_ptrs: tl.tensor,
@@ -276,7 +222,6 @@ def gemm_tile(
     BLOCK_K: tl.constexpr,
     EVEN_K: tl.constexpr,
     STAGES: tl.constexpr,
-    HALVES: tl.constexpr,
     SLICES: tl.constexpr,
 ) -> tl.tensor:
     """[BLOCK_M / SLICES, rows / SLICES] in fp32: the GEMM of `x_rows` [BLOCK_M, 1] over K_SPAN columns from `k_start`.
@@ -289,31 +234,25 @@ def gemm_tile(
     A `norm_weight` needs all of K. It multiplies x in the loop, and rstd the result.
     """
     BLOCK_M: tl.constexpr = x_rows.shape[0]
-    HALF: tl.constexpr = rows.shape[0] // 2
-    TALL_FP8: tl.constexpr = PACKING.fp8_inputs and BLOCK_M >= PACKING.x_left_from and K_SPAN == PACKING.K
-    SCALE_A_HALF: tl.constexpr = PACKING.num_groups == 1 or PACKING.block_rows % HALF == 0
-    if HALVES and TALL_FP8 and SCALE_A_HALF and N % HALF == 0 and SLICES == 1:
-        return _fp8_in_halves(x_rows, x_scale_ptrs, x_scale_stride, values, scales, rows, PACKING, N, GATED)
-    else:
-        first_row = tl.min(rows)
-        acc = zero_acc(BLOCK_M, rows.shape[0], PACKING)
+    first_row = tl.min(rows)
+    acc = zero_acc(BLOCK_M, rows.shape[0], PACKING)
+    if norm_weight is not None:
+        squares = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
+        norm_rows = norm_weight + tl.arange(0, BLOCK_M)[:, None] % SLICES * PACKING.K
+    # Given here, num_stages also prefetches the loads that feed no dot, such as FP8 scales.
+    for done in tl.range(0, K_SPAN, BLOCK_K, num_stages=STAGES):
+        k = tl.multiple_of(k_start + done, BLOCK_K)
+        x = load_activations(x_rows, valid, k, PACKING, BLOCK_K, EVEN_K)
         if norm_weight is not None:
-            squares = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
-            norm_rows = norm_weight + tl.arange(0, BLOCK_M)[:, None] % SLICES * PACKING.K
-        # Given here, num_stages also prefetches the loads that feed no dot, such as FP8 scales.
-        for done in tl.range(0, K_SPAN, BLOCK_K, num_stages=STAGES):
-            k = tl.multiple_of(k_start + done, BLOCK_K)
-            x = load_activations(x_rows, valid, k, PACKING, BLOCK_K, EVEN_K)
-            if norm_weight is not None:
-                wide = x.to(tl.float32)
-                squares += wide * wide
-                x = (wide * load_activations(norm_rows, valid, k, PACKING, BLOCK_K, EVEN_K)).to(x.dtype)
-            x_scales = tl.load(x_scale_ptrs + k // BLOCK_K * x_scale_stride) if PACKING.fp8_inputs else None
-            acc = accumulate(acc, x, x_scales, values, scales, g_idx, rows, first_row, k, PACKING, N, GATED, EVEN_K)
-        result = finish_acc(acc, scales, rows, BLOCK_M, PACKING)
-        if SLICES > 1:
-            result = _sum_slices(result, SLICES)
-        if norm_weight is not None:
-            sums = tl.sum(tl.reshape(tl.sum(squares, 1), (BLOCK_M // SLICES, SLICES)), 1)
-            result *= tl.rsqrt(sums / (PACKING.K * SLICES) + EPSILON)[:, None]
-        return result
+            wide = x.to(tl.float32)
+            squares += wide * wide
+            x = (wide * load_activations(norm_rows, valid, k, PACKING, BLOCK_K, EVEN_K)).to(x.dtype)
+        x_scales = tl.load(x_scale_ptrs + k // BLOCK_K * x_scale_stride) if PACKING.fp8_inputs else None
+        acc = accumulate(acc, x, x_scales, values, scales, g_idx, rows, first_row, k, PACKING, N, GATED, EVEN_K)
+    result = finish_acc(acc, scales, rows, BLOCK_M, PACKING)
+    if SLICES > 1:
+        result = _sum_slices(result, SLICES)
+    if norm_weight is not None:
+        sums = tl.sum(tl.reshape(tl.sum(squares, 1), (BLOCK_M // SLICES, SLICES)), 1)
+        result *= tl.rsqrt(sums / (PACKING.K * SLICES) + EPSILON)[:, None]
+    return result

@@ -82,7 +82,6 @@ def matmul(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
-    HALVES: tl.constexpr,
 ) -> None:
     """A tiled GEMM. With SPLIT_K > 1, out is [M, SPLIT_K, weight rows] in fp32, for `epilogue` to sum.
 
@@ -123,7 +122,6 @@ def matmul(
         BLOCK_K,
         EVEN_K,
         STAGES,
-        HALVES,
         SLICES,
     )
     if bias is not None and SPLIT_K == 1:

@@ -61,7 +61,6 @@ def _expert_tile(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
-    HALVES: tl.constexpr,
 ) -> None:
     """One tile of the result, for the next BLOCK_M / SLICES of the `remaining` pairs at `queue`."""
     GATED: tl.constexpr = topk_weights is None
@@ -90,7 +89,6 @@ def _expert_tile(
         BLOCK_K,
         PACKING.K % BLOCK_K == 0,
         STAGES,
-        HALVES,
         SLICES,
     )
     if SLICES > 1:
@@ -133,7 +131,6 @@ def grouped(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
-    HALVES: tl.constexpr,
 ) -> None:
     """A program multiplies one tile of an expert's queue by BLOCK_N of its rows, into out [pairs, N].
 
@@ -147,9 +144,9 @@ def grouped(
         queue = queues + expert * num_tokens + start
         arguments = (x, x_scales, values, scales, g_idx, bias, queue, remaining, topk_weights, out, expert, pid_n)
         if SHORT_M > 0 and remaining <= SHORT_M:
-            _expert_tile(*arguments, PACKING, ACTIVATION, N, SLOTS, SLICES, SHORT_M, BLOCK_N, BLOCK_K, STAGES, HALVES)
+            _expert_tile(*arguments, PACKING, ACTIVATION, N, SLOTS, SLICES, SHORT_M, BLOCK_N, BLOCK_K, STAGES)
         else:
-            _expert_tile(*arguments, PACKING, ACTIVATION, N, SLOTS, SLICES, BLOCK_M, BLOCK_N, BLOCK_K, STAGES, HALVES)
+            _expert_tile(*arguments, PACKING, ACTIVATION, N, SLOTS, SLICES, BLOCK_M, BLOCK_N, BLOCK_K, STAGES)
 
 
 @triton.jit(do_not_specialize=["num_tokens", "steps"])
