@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from engine.scheduler.request import Request
 from engine.scheduler.scheduler import Scheduler
-from engine.scheduler.speculation import DraftHistory, SpeculationPolicy, estimate_costs, estimate_mixed_costs
+from engine.scheduler.speculation import DraftHistory, SpeculationPolicy, estimate_costs, estimate_prefill_costs
 from engine.scheduler.step import Sampled, Sampling
 from engine.spec.cache_group import FULL
 from engine.worker.drafting import costs
@@ -88,8 +88,8 @@ def test_a_large_batch_drafts_only_if_most_drafts_hit():
 def drafts_beside_a_prompt(contexts, prompt=50, acceptance_rate=0.7):
     """The sizes of the drafts that requests with these contexts get, when a prompt arrives after their first token."""
     verifying = estimate_costs(64, 3)
-    mixed = estimate_mixed_costs(verifying, max_tokens=100)
-    policy = SpeculationPolicy(3, verifying, lambda _: None, mixed=mixed)
+    prefill_costs = estimate_prefill_costs(verifying, max_tokens=100)
+    policy = SpeculationPolicy(3, verifying, lambda _: None, prefill_costs=prefill_costs)
     scheduler = Scheduler(
         {FULL: 999}, block_size=64, max_num_seqs=9, token_budget=50_000, prefix_caching=False, speculation=policy
     )
@@ -127,8 +127,10 @@ def test_the_cost_of_drafts_beside_a_prompt_is_fitted_to_timed_steps(tiny, monke
 
     monkeypatch.setattr(costs, "_time", time)
     with torch.inference_mode():
-        mixed = costs.time_mixed(bench.runner, bench.scheduler.blocks, [1.4, 1, 1, 1], max_tokens=40)
-    assert [mixed.extra_time(rows, 100) for rows in (1, 2, 3)] == pytest.approx([0.4 + 0.5, 0.5 + 1, 0.75 + 1.5])
+        prefill_costs = costs.time_in_prefill(bench.runner, bench.scheduler.blocks, [1.4, 1, 1, 1], max_tokens=40)
+    assert [prefill_costs.extra_time(rows, 100) for rows in (1, 2, 3)] == pytest.approx(
+        [0.4 + 0.5, 0.5 + 1, 0.75 + 1.5]
+    )
 
 
 @pytest.mark.parametrize(

@@ -51,22 +51,29 @@ def test_a_step_gets_the_smallest_bucket_and_a_head_for_its_sampled_rows(buckets
     assert buckets.for_step(step_of(*[1] * 513)) == Bucket("prefill", 544, 544, 600)
     assert buckets.for_step(step_of(1, 2048)) is None
     assert buckets.for_step(Step(rows=step_of(*[1] * 5).rows, drafts=[Draft(1, [])] * 5)) == Bucket("verify", 24, 6, 24)
-    mixed = Step(rows=step_of(1, 1, 14, sampling=2).rows, drafts=[Draft(size, []) for size in (0, 3, 0)], mixed=True)
-    assert buckets.for_step(mixed) == Bucket("prefill", 32, 32, 8, mixed=True)
-    assert buckets.own_size(mixed) == ("prefill", 32)
-    mixed.padded_tokens = 64
-    assert buckets.for_step(mixed) == Bucket("prefill", 64, 64, 8, mixed=True)
+    beside_prompt = Step(
+        rows=step_of(1, 1, 14, sampling=2).rows,
+        drafts=[Draft(size, []) for size in (0, 3, 0)],
+        verifies_in_prefill=True,
+    )
+    assert buckets.for_step(beside_prompt) == Bucket("prefill", 32, 32, 8, verifies_in_prefill=True)
+    assert buckets.own_size(beside_prompt) == ("prefill", 32)
+    beside_prompt.padded_tokens = 64
+    assert buckets.for_step(beside_prompt) == Bucket("prefill", 64, 64, 8, verifies_in_prefill=True)
 
 
 def test_every_prefill_has_graphs_and_little_padding(buckets):
     captured = [bucket for bucket in buckets.to_capture() if bucket.phase == "prefill"]
-    sizes, heads = {bucket[:3] for bucket in captured}, {bucket.logits for bucket in captured if not bucket.mixed}
+    sizes = {bucket[:3] for bucket in captured}
+    heads = {bucket.logits for bucket in captured if not bucket.verifies_in_prefill}
     for tokens in (*range(2, 300), *range(305, 2049, 16), 2048):
         bucket = buckets.for_step(step_of(*[1] * min(tokens - 2, 599), max(tokens - 599, 2)))
         assert bucket[:3] in sizes
         assert bucket.logits in heads
         assert tokens <= bucket.tokens < max(tokens + 16, 1.125 * tokens)
-    assert {bucket.logits for bucket in captured if bucket.mixed} == {4 * rows for rows in buckets.verify_rows}
+    assert {bucket.logits for bucket in captured if bucket.verifies_in_prefill} == {
+        4 * rows for rows in buckets.verify_rows
+    }
     assert len(captured) == len(sizes)  # the heads for drafts add no step to the capture
 
 
@@ -279,7 +286,7 @@ def test_right_graphs_are_kept(name, method, options, tmp_path, monkeypatch):
     stand_in = StandIn(monkeypatch, make_model(name, tmp_path)[0], method, 2, **options)
     assert stand_in.phases_with_graphs() == {"decode", "prefill", *["verify"] * bool(method)}
     assert stand_in.replays >= 30
-    assert any(key.part == "mixed head" for key in stand_in.runner.replays.graphs) == (name == "window")
+    assert any(key.part == "verifying head" for key in stand_in.runner.replays.graphs) == (name == "window")
 
 
 @pytest.mark.matrix

@@ -9,7 +9,7 @@ import torch
 
 from engine.scheduler.request import Request
 from engine.scheduler.scheduler import Scheduler
-from engine.scheduler.speculation import MixedCosts
+from engine.scheduler.speculation import PrefillDraftCosts
 from engine.scheduler.step import Sampling
 from engine.worker import graphs, startup
 from engine.worker.buckets import Buckets
@@ -46,9 +46,11 @@ class Bench:
         ):
             rank = inprocess.start(folder, speculative_config=config, **options)
         self.scheduler, self.runner, self.residency = rank.scheduler, rank.runner, rank.residency
-        if (policy := self.scheduler.policy) and policy.mixed:
+        if (policy := self.scheduler.policy) and policy.prefill_costs:
             free = [0] * len(policy.costs)
-            self.scheduler.policy = dataclasses.replace(policy, mixed=MixedCosts(policy.mixed.max_tokens, free, free))
+            self.scheduler.policy = dataclasses.replace(
+                policy, prefill_costs=PrefillDraftCosts(policy.prefill_costs.max_tokens, free, free)
+            )
             self.scheduler.retire = self._retire
         if method == "ngram":
             self.runner.plan.speculation.drafter.proposer = self._proposer

@@ -9,7 +9,7 @@ from collections import Counter
 
 from engine.scheduler.host_tier import HostSize
 from engine.scheduler.scheduler import Scheduler
-from engine.scheduler.speculation import MixedCosts, SpeculationPolicy
+from engine.scheduler.speculation import PrefillDraftCosts, SpeculationPolicy
 from engine.scheduler.step import Sampled
 from engine.spec.cache_group import FULL, STATE, CacheGroup
 
@@ -68,8 +68,8 @@ class Simulation:
         self.drafts = min(drafts, token_budget - 1)
         self.lookahead = drafts % 2 if self.drafts else 0
         costs = [1] * (token_budget // (1 + self.drafts))
-        mixed = None if snapshots else MixedCosts(token_budget, [0] * len(costs), [0] * len(costs))
-        policy = SpeculationPolicy(self.drafts, costs, _proposer, self.lookahead, mixed)
+        prefill_costs = None if snapshots else PrefillDraftCosts(token_budget, [0] * len(costs), [0] * len(costs))
+        policy = SpeculationPolicy(self.drafts, costs, _proposer, self.lookahead, prefill_costs)
         self.scheduler = Scheduler(
             paged | ({STATE: max_num_seqs + snapshots} if snapshots else {}),
             block_size=block_size,
@@ -135,7 +135,7 @@ class Simulation:
 
     def _execute(self, step):
         assert sum(step.row_lengths()) <= self.token_budget
-        if step.mixed:
+        if step.verifies_in_prefill:
             assert sorted(step.row_lengths(), key=lambda length: length > 1) == step.row_lengths()
         self.steps += 1
         self.computed += sum(row.length for row in step.rows)
@@ -179,7 +179,7 @@ class Simulation:
             assert start <= position <= len(text) - len(targets)
             prompt_logprobs.append([[*text[:end], target] for end, target in enumerate(targets, position + 1)])
         verifying = {row.req_index for row, draft in zip(step.rows, step.drafts, strict=False) if draft.size}
-        if step.drafts and not step.mixed:
+        if step.drafts and not step.verifies_in_prefill:
             verifying = set(spans)
         return step, Sampled(tokens, {}, prompt_logprobs, accepted), *self._attend(spans, verifying)
 

@@ -1,4 +1,4 @@
-"""Gives the decode rows of a step draft tokens, which makes it a verify step, or a mixed one if it reads a prompt."""
+"""Gives the decode rows of a step draft tokens, which makes it a verify step, unless it also reads a prompt."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -25,9 +25,9 @@ def add_drafts(step: Step, running: Mapping[int, Sequence], policy: SpeculationP
     sampling = [row for row in step.rows if row.samples]
     if len(sampling) > len(policy.costs):
         return
-    mixed = len(sampling) < len(step.rows) or step.rows[-1].length > 1
-    mixed |= bool(step.admissions or step.prompt_logprobs or step.image_tokens)
-    if mixed:
+    reads_prompt = len(sampling) < len(step.rows) or step.rows[-1].length > 1
+    reads_prompt |= bool(step.admissions or step.prompt_logprobs or step.image_tokens)
+    if reads_prompt:
         chosen = _choose_beside_prompts(step, running, policy, cache)
     else:
         chosen = _choose_all_or_none(step.rows, running, policy, cache)
@@ -46,12 +46,12 @@ def add_drafts(step: Step, running: Mapping[int, Sequence], policy: SpeculationP
 
     def order(row: Row) -> tuple[bool, bool, int]:
         size = drafts[row.req_index].size
-        return row.length > 1, mixed and size > 0, -size
+        return row.length > 1, reads_prompt and size > 0, -size
 
     drafts = {row.req_index: Draft(0, []) for row in step.rows} | drafts
     step.rows.sort(key=order)
     step.drafts = [drafts[row.req_index] for row in step.rows]
-    step.mixed = mixed
+    step.verifies_in_prefill = reads_prompt
 
 
 def _choose_all_or_none(
@@ -69,7 +69,7 @@ def _choose_beside_prompts(
     step: Step, running: Mapping[int, Sequence], policy: SpeculationPolicy, cache: KVCache
 ) -> list[_Candidate]:
     """The requests that draft in a step that reads a prompt: those up to the context at which the step gains most."""
-    if not policy.mixed or (room := policy.mixed.max_tokens - sum(step.row_lengths())) <= 0:
+    if not policy.prefill_costs or (room := policy.prefill_costs.max_tokens - sum(step.row_lengths())) <= 0:
         return []
     admitted = {admission.req_index for admission in step.admissions}  # the drafter has not seen them yet
     decoding = []
@@ -91,7 +91,8 @@ def _choose_beside_prompts(
         candidates.append(candidate._replace(size=size))
         expected_tokens += candidates[-1].expected_tokens
         # In the time of a decode step, each of these requests would get a token.
-        gain = expected_tokens - len(decoding) * policy.mixed.extra_time(len(candidates), sequence.num_computed_tokens)
+        extra_time = policy.prefill_costs.extra_time(len(candidates), sequence.num_computed_tokens)
+        gain = expected_tokens - len(decoding) * extra_time
         if gain > best_gain:
             best_gain, best_count = gain, len(candidates)
     _skip(candidates[best_count:], policy)

@@ -46,7 +46,7 @@ class DraftHistory:
 
 
 @dataclass(frozen=True)
-class MixedCosts:
+class PrefillDraftCosts:
     """The time that drafts add to a step that reads a prompt, over that of a decode step, for 1 row with drafts and up.
 
     It grows with their context, because prefill attention is not made for a few queries over many keys.
@@ -74,7 +74,7 @@ class SpeculationPolicy:
     """Makes a request's proposer from its growing list of tokens. It returns None if the device drafts."""
     lookahead: int = 0
     """The number of tokens after a block on which the drafter's cache entries in it depend."""
-    mixed: MixedCosts | None = None
+    prefill_costs: PrefillDraftCosts | None = None
     """None if a step that reads a prompt never verifies."""
 
     def propose(self, history: DraftHistory, tokens: list[int], rows: int) -> list[int] | None:
@@ -101,6 +101,6 @@ def estimate_costs(rows: int, drafts: int) -> list[float]:
     return [(110 + count * (1 + drafts)) / (100 + count) for count in range(1, rows + 1)]
 
 
-def estimate_mixed_costs(costs: Sequence[float], max_tokens: int) -> MixedCosts:
-    """`SpeculationPolicy.mixed` where nothing was timed, from the `costs` of verify steps."""
-    return MixedCosts(max_tokens, [max(cost - 1, 0) for cost in costs], [1 / _CONTEXT_PER_STEP] * len(costs))
+def estimate_prefill_costs(costs: Sequence[float], max_tokens: int) -> PrefillDraftCosts:
+    """`SpeculationPolicy.prefill_costs` where nothing was timed, from the `costs` of verify steps."""
+    return PrefillDraftCosts(max_tokens, [max(cost - 1, 0) for cost in costs], [1 / _CONTEXT_PER_STEP] * len(costs))

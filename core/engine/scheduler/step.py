@@ -145,7 +145,7 @@ class Step(msgspec.Struct, tag=True):
 
     In a verify step all rows are of that kind, with the longest draft first.
     """
-    mixed: bool = False
+    verifies_in_prefill: bool = False
     """Whether it verifies drafts and also reads a prompt. The model then gets a prefill batch.
 
     A row with its draft tokens is a short prefill row in that. Such rows follow the decode rows, the longest first.
@@ -177,7 +177,7 @@ class Step(msgspec.Struct, tag=True):
         return {row.req_index: start - row.position for row, start in zip(self.rows, starts, strict=False)}
 
     def drafted_rows(self) -> "Step":
-        """The rows of a mixed step that have draft tokens, as a verify step for the drafter's passes."""
+        """The rows of a prefill that have draft tokens, as a verify step for the drafter's passes."""
         rows = [row for row, draft in zip(self.rows, self.drafts, strict=True) if draft.size]
         own = {row.req_index for row in rows}
         return Step(

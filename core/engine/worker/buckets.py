@@ -32,7 +32,7 @@ class Bucket(NamedTuple):
     rows: int
     logits: int
     """Rows of logits. In a prefill they have a graph of their own, so that the head runs only for rows that sample."""
-    mixed: bool = False
+    verifies_in_prefill: bool = False
     """Whether it is a prefill that verifies drafts. Only the head's graph then differs."""
 
     @property
@@ -54,20 +54,21 @@ class Buckets:
     logits_rows: Sequence[int] = ()
     """For the head of a prefill. The last is `max_num_seqs`."""
     drafts: int = 0
-    mixed_rows: Sequence[int] = ()
+    prefill_verify_rows: Sequence[int] = ()
     """For the head of a prefill that verifies drafts: the requests that sample."""
 
     @classmethod
     def for_plan(cls, plan: Plan, *, prefill: bool) -> Self:
         verify_rows = _up_to(_VERIFY_ROWS, plan.verified_rows) if plan.drafts else ()
-        can_mix = plan.max_num_seqs > 1 and all(layer.cache_group != STATE for layer in plan.layers)
+        # By this stage's layers alone. The scheduler's policy goes by all stages, so it asks for no more than this.
+        may_verify = plan.max_num_seqs > 1 and all(layer.cache_group != STATE for layer in plan.layers)
         return cls(
             decode_rows=_up_to(_DECODE_ROWS, 1 if plan.pooling else min(plan.max_num_seqs, MAX_DECODE_ROWS)),
             verify_rows=verify_rows,
             prefill_tokens=_up_to(_PREFILL_TOKENS, min(plan.token_budget, MAX_PREFILL_TOKENS)) if prefill else (),
             logits_rows=_up_to(_DECODE_ROWS, plan.max_num_seqs) if prefill else (),
             drafts=plan.drafts,
-            mixed_rows=verify_rows if prefill and can_mix else (),
+            prefill_verify_rows=verify_rows if prefill and may_verify else (),
         )
 
     def for_step(self, step: Step) -> Bucket | None:
@@ -82,8 +83,8 @@ class Buckets:
             return Bucket("decode", tokens, tokens, tokens)
         if tokens not in self.prefill_tokens:
             return None
-        if bucket.mixed:
-            return self._prefill(tokens, bucket.logits, mixed=True)
+        if bucket.verifies_in_prefill:
+            return self._prefill(tokens, bucket.logits, verifies=True)
         return self._prefill(tokens, bucket.logits and _round_up(self.logits_rows, bucket.logits))
 
     def common_size(self, sizes: Sequence[tuple[Phase, int]]) -> int:
@@ -96,15 +97,15 @@ class Buckets:
     def own_size(self, step: Step) -> tuple[Phase, int]:
         if bucket := self._smallest(step):
             return bucket.phase, bucket.tokens
-        if step.drafts and not step.mixed:
+        if step.drafts and not step.verifies_in_prefill:
             return "verify", len(step.rows) * (1 + self.drafts)
         return "prefill", sum(step.row_lengths())
 
     def _smallest(self, step: Step) -> Bucket | None:
-        if step.mixed:
+        if step.verifies_in_prefill:
             tokens = _round_up(self.prefill_tokens, sum(step.row_lengths()))
-            rows = _round_up(self.mixed_rows, sum(row.samples for row in step.rows))
-            return self._prefill(tokens, rows * (1 + self.drafts), mixed=True) if tokens and rows else None
+            rows = _round_up(self.prefill_verify_rows, sum(row.samples for row in step.rows))
+            return self._prefill(tokens, rows * (1 + self.drafts), verifies=True) if tokens and rows else None
         if step.drafts:
             rows = _round_up(self.verify_rows, len(step.rows))
             return self._verify(rows) if rows else None
@@ -122,18 +123,18 @@ class Buckets:
         buckets = [Bucket("decode", rows, rows, rows) for rows in self.decode_rows]
         buckets += [self._verify(rows) for rows in self.verify_rows]
         heads = [(rows, False) for rows in self.logits_rows]
-        heads += [(rows * (1 + self.drafts), True) for rows in self.mixed_rows]
+        heads += [(rows * (1 + self.drafts), True) for rows in self.prefill_verify_rows]
         for tokens, head in zip_longest(self.prefill_tokens[::-1], sorted(heads, reverse=True)):
-            logits, mixed = head or heads[0]
-            buckets.append(self._prefill(tokens or self.prefill_tokens[0], logits, mixed=mixed))
+            logits, verifies = head or heads[0]
+            buckets.append(self._prefill(tokens or self.prefill_tokens[0], logits, verifies=verifies))
         return sorted(buckets, key=lambda bucket: -bucket.tokens)
 
     def _verify(self, rows: int) -> Bucket:
         tokens = rows * (1 + self.drafts)
         return Bucket("verify", tokens, rows, tokens)
 
-    def _prefill(self, tokens: int, logits: int, *, mixed: bool = False) -> Bucket:
-        return Bucket("prefill", tokens, min(tokens, self.logits_rows[-1]), logits, mixed)
+    def _prefill(self, tokens: int, logits: int, *, verifies: bool = False) -> Bucket:
+        return Bucket("prefill", tokens, min(tokens, self.logits_rows[-1]), logits, verifies)
 
 
 def step_bytes(plan: Plan, tokens: int) -> int:

@@ -113,7 +113,7 @@ def capture_and_check(
     if wrong:
         problem = f"the one for {wrong[0].describe()} disagrees with an eager step"
         log.warning("PREFILL GRAPHS ARE OFF: %s. Short prompts are slower.", problem)
-        buckets = replace(buckets, prefill_tokens=(), logits_rows=(), mixed_rows=())
+        buckets = replace(buckets, prefill_tokens=(), logits_rows=(), prefill_verify_rows=())
         runner.replays.graphs = {key: graph for key, graph in runner.replays.graphs.items() if key.phase != "prefill"}
     runner.buckets = buckets
     torch.cuda.empty_cache()

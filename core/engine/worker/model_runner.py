@@ -20,7 +20,8 @@ from engine.worker.distributed.sampled_rows import SampledRows
 from engine.worker.drafting.device import DeviceDrafting
 from engine.worker.host_cache import HostCache
 from engine.worker.image_encoder import ImageEncoder
-from engine.worker.inputs import InputBuilder, Inputs
+from engine.worker.input_builder import InputBuilder
+from engine.worker.inputs import Inputs
 from engine.worker.pipeline import receive_from_previous_stage, send_to_next_stage
 from engine.worker.pooling import NoSampler, read_vectors
 from engine.worker.replays import GraphKey, Replays, graph_key
@@ -173,8 +174,8 @@ class ModelRunner:
             self.adapters.admit(step.admissions)
         if step.encodes and self.encoder:
             self.encoder.encode(step.encodes)
-        if step.mixed and self.drafting:
-            self._draft_for_mixed(step.drafted_rows())
+        if step.verifies_in_prefill and self.drafting:
+            self._draft_for_prefill(step.drafted_rows())
         bucket = self.buckets.for_step(step)
         sampling = self.sampler.prepare(step, bucket)
         inputs = self.builder.build(step, bucket)
@@ -183,7 +184,7 @@ class ModelRunner:
                 layer.settle(settling)
         token_ids = None
         if step.drafts:
-            if not step.mixed:
+            if not step.verifies_in_prefill:
                 self._draft(step, inputs)
             elif step.guided:
                 inputs.look_up_tokens()  # the model's graph does so too late for the grammars
@@ -266,7 +267,7 @@ class ModelRunner:
             for index in range(step.drafts[0].size):
                 self.drafting.propose(inputs, index)
 
-    def _draft_for_mixed(self, drafted_rows: Step) -> None:
+    def _draft_for_prefill(self, drafted_rows: Step) -> None:
         """Runs the drafter on inputs of its own, so that it replays the graphs of a verify step."""
         bucket = self.buckets.for_step(drafted_rows)
         self.sampler.prepare(drafted_rows, bucket)
@@ -286,7 +287,7 @@ class ModelRunner:
             return hidden_states, []
         prompt_logprobs = self._prompt_logprobs(step, hidden_states)
         if bucket.logits:
-            key = GraphKey("mixed head" if bucket.mixed else "head", "prefill", bucket.logits)
+            key = GraphKey("verifying head" if bucket.verifies_in_prefill else "head", "prefill", bucket.logits)
             self.replays.run(key, partial(self._head_part, inputs))
         return hidden_states, prompt_logprobs
 

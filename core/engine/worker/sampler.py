@@ -19,7 +19,8 @@ from engine.spec.sampling import SamplingBatch
 from engine.worker import logprobs
 from engine.worker.buckets import Bucket
 from engine.worker.distributed.sampled_rows import SampledRows
-from engine.worker.inputs import InputBuilder, Inputs, shifts
+from engine.worker.input_builder import InputBuilder, shifts
+from engine.worker.inputs import Inputs
 from engine.worker.staging import Indices, Positions, upload, upload_bytes
 
 _MIN_TEMPERATURE = 1e-5  # a lower one is greedy: dividing by it would only overflow

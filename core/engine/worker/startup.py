@@ -25,7 +25,7 @@ from engine.scheduler.encoder import EncoderScheduler
 from engine.scheduler.encoder_cache import EncoderCache
 from engine.scheduler.host_tier import HostSize
 from engine.scheduler.scheduler import Scheduler
-from engine.scheduler.speculation import MixedCosts, SpeculationPolicy, estimate_costs, estimate_mixed_costs
+from engine.scheduler.speculation import PrefillDraftCosts, SpeculationPolicy, estimate_costs, estimate_prefill_costs
 from engine.spec.cache_group import STATE, CacheGroup
 from engine.utils.console import log
 from engine.utils.errors import EngineError
@@ -34,7 +34,7 @@ from engine.worker.adapters import agree_on_base
 from engine.worker.buckets import Buckets
 from engine.worker.channel import WorkerChannel
 from engine.worker.distributed.process_group import ProcessGroup, init_process_group
-from engine.worker.drafting.costs import time_mixed, time_verifying
+from engine.worker.drafting.costs import time_in_prefill, time_verifying
 from engine.worker.drafting.host import HostDrafting
 from engine.worker.loading import check_checkpoint, fetches, load_checkpoint, tower_problem
 from engine.worker.messages import Pooled, Ready
@@ -220,21 +220,21 @@ def _speculation_policy(
             "A step with drafts takes %.2f × as long for 1 request, %.2f × for %d", costs[0], costs[-1], len(costs)
         )
     proposer = HostDrafting(plan.speculation, plan.vocab_size).proposer
-    mixed = _mixed_costs(runner, blocks, costs, channel)
-    return SpeculationPolicy(plan.drafts, costs, proposer, plan.speculation.drafter.lookahead, mixed)
+    prefill_costs = _prefill_costs(runner, blocks, costs, channel)
+    return SpeculationPolicy(plan.drafts, costs, proposer, plan.speculation.drafter.lookahead, prefill_costs)
 
 
-def _mixed_costs(
+def _prefill_costs(
     runner: ModelRunner, blocks: Mapping[CacheGroup, int], costs: list[float], channel: WorkerChannel
-) -> MixedCosts | None:
+) -> PrefillDraftCosts | None:
     if STATE in blocks:  # a prefill row advances a recurrent state by all its tokens, accepted or not
         return None
     # Where prefills have graphs, drafts never take a step beyond them.
     max_tokens = max(runner.buckets.prefill_tokens, default=runner.plan.token_budget)
     if not runner.buckets.verify_rows:
-        return estimate_mixed_costs(costs, max_tokens)
+        return estimate_prefill_costs(costs, max_tokens)
     with channel.time_limit("timing drafts", _SECONDS_TO_WARM_UP):
-        mixed = time_mixed(runner, blocks, costs, max_tokens)
-    near, far = mixed.extra_time(1, 0), mixed.extra_time(1, 4096)
+        prefill_costs = time_in_prefill(runner, blocks, costs, max_tokens)
+    near, far = prefill_costs.extra_time(1, 0), prefill_costs.extra_time(1, 4096)
     log.info("Beside a prompt, a request's drafts add %.2f of a decode step, and %.2f after 4,096 tokens", near, far)
-    return mixed
+    return prefill_costs

@@ -69,10 +69,10 @@ class TrialSteps:
                 tokens += length
                 blocks += self._blocks_for(length)
         step.rows.sort(key=lambda row: row.length > 1)
-        sampling = bucket.logits // (1 + self._plan.drafts) if bucket.mixed else bucket.logits
+        sampling = bucket.logits // (1 + self._plan.drafts) if bucket.verifies_in_prefill else bucket.logits
         step.rows[-sampling:] = [row._replace(samples=True) for row in step.rows[-sampling:]]
-        if bucket.mixed:
-            step.mixed = True
+        if bucket.verifies_in_prefill:
+            step.verifies_in_prefill = True
             step.drafts = [Draft(0, [])] * len(step.rows)
         return step
 
@@ -85,7 +85,7 @@ class TrialSteps:
             step.drafts.append(Draft(drafts, proposed))
         step.rows.append(Row(rows, 0, self._tokens((1 + drafts) * rows, prompt), False))
         step.drafts = [*step.drafts, Draft(0, [])] if drafts else []
-        step.mixed = bool(drafts)
+        step.verifies_in_prefill = bool(drafts)
         for row, length in zip(step.rows, step.row_lengths(), strict=True):
             block_ids = (row.req_index + np.arange(self._blocks_for(row.position + length))) % self._num_filled
             for group, first in enumerate(self._first_filled.values()):
@@ -135,7 +135,7 @@ class TrialSteps:
             tokens = self._tokens(draw.randrange(self._plan.vocab_size), row.length)
             step.rows.insert(0, Row(req_index, position, tokens, row.samples))
         step.drafts = short.drafts[: len(step.rows)]
-        step.mixed = short.mixed
+        step.verifies_in_prefill = short.verifies_in_prefill
         return step
 
     def _tokens(self, first: int, count: int) -> list[int]:

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from engine.scheduler.speculation import MixedCosts, estimate_mixed_costs
+from engine.scheduler.speculation import PrefillDraftCosts, estimate_prefill_costs
 from engine.scheduler.step import Admission, Sampling, Step
 from engine.spec.cache_group import CacheGroup
 from engine.worker.model_runner import ModelRunner
@@ -29,16 +29,16 @@ def time_verifying(runner: ModelRunner, blocks: Mapping[CacheGroup, int]) -> lis
     return [costs[bisect_left(sizes, rows)] for rows in range(1, plan.verified_rows + 1)]
 
 
-def time_mixed(
+def time_in_prefill(
     runner: ModelRunner, blocks: Mapping[CacheGroup, int], costs: Sequence[float], max_tokens: int
-) -> MixedCosts:
+) -> PrefillDraftCosts:
     """What drafts add to a step that reads a prompt, and at least what they add to a verify step by its `costs`.
 
     It times one row and the most, at a short context and a long one, and interpolates.
     """
     plan = runner.plan
     trials = TrialSteps(plan, blocks)
-    estimate = estimate_mixed_costs(costs, max_tokens)
+    estimate = estimate_prefill_costs(costs, max_tokens)
     width = 1 + plan.drafts
     most = min(plan.verified_rows, plan.max_num_seqs - 1, (max_tokens - 2) // width)
     far = min(trials.long_context, _CONTEXT) - width
@@ -59,7 +59,7 @@ def time_mixed(
         per_context_token.append(max(extra_time(rows, far) - near, 0) / decoding / (far - 1))
     counts = np.arange(1, len(costs) + 1)
     base = np.maximum(np.interp(counts, sizes, base), estimate.base).tolist()
-    return MixedCosts(max_tokens, base, np.interp(counts, sizes, per_context_token).tolist())
+    return PrefillDraftCosts(max_tokens, base, np.interp(counts, sizes, per_context_token).tolist())
 
 
 def _time(runner: ModelRunner, step: Step) -> float:

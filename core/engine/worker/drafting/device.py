@@ -9,7 +9,8 @@ from engine.model.layers.decoder import Decoder
 from engine.planner.drafter import PlannedDrafter, blaming
 from engine.planner.plan import Plan
 from engine.spec.drafter import DraftPass, Observation
-from engine.worker.inputs import InputBuilder, Inputs
+from engine.worker.input_builder import InputBuilder
+from engine.worker.inputs import Inputs
 from engine.worker.replays import Replays, graph_key
 from engine.worker.sampler import Sampler
 
