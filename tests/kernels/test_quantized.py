@@ -209,6 +209,13 @@ def test_fp8_tiles_in_halves(form, outputs, features, in_halves):
     compare(kernel, 150)
 
 
+def test_tuning_does_not_try_halves_where_they_change_nothing():
+    kernel = make(family("cdna3"), common.FORMATS["int4"], 256, 192, torch.bfloat16)
+    choices = [choice for tunable in kernel.tunables() for choice in tunable.choices]
+    assert any("halves=0" in choice for choice in choices)
+    assert not any("halves=1" in choice for choice in choices)
+
+
 def test_scales_for_each_row_and_group_do_not_run_in_halves():
     kernel = make(family("hopper"), WeightFormat("fp8", 128, fp8_inputs=True), 256, 128, torch.float16)
     assert not kernel._path(70).in_halves
@@ -218,7 +225,8 @@ def test_scales_for_each_row_and_group_do_not_run_in_halves():
 @pytest.mark.parametrize("name", ["cdna4", "rdna4", *([] if ON_GPU else ["cdna3"])])  # Hopper has no FNUZ
 def test_tuning_may_turn_on_halves_for_any_fp8_family(name):
     kernel = make(family(name), common.FORMATS["block FP8"], 256, 192, torch.bfloat16, gated=True)
-    tuned = kernel.with_tuning({kernel.tunables()[-1].name: "halves=1"})
+    largest = kernel.tunables()[-1]
+    tuned = kernel.with_tuning({largest.name: next(choice for choice in largest.choices if "halves=1" in choice)})
     assert tuned._path(150).in_halves
     compare(tuned, 150)
 

@@ -21,6 +21,8 @@ class Tiled:
     """Makes a kernel tunable. Its constructor must take its spec, its layout if it has one, and a `Chip`."""
 
     _chip: Chip
+    _unused_fields: tuple[str, ...] = ("halves",)
+    """Those of its tiles that change nothing for this kernel, and are not worth timing."""
 
     def describe(self) -> str:
         raise NotImplementedError
@@ -40,6 +42,8 @@ class Tiled:
         tile = _get(self._chip.tiles, name)
         distinct = {self.describe(): ""}
         for changes in _neighbours(tile):
+            if changes.keys() & self._unused_fields:
+                continue
             values = dataclasses.asdict(tile) | changes
             choice = " ".join(f"{field}={int(value)}" for field, value in values.items())
             with contextlib.suppress(ValueError):

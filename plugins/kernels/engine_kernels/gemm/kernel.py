@@ -39,6 +39,8 @@ class Linear(Tiled, LinearKernel):
         self._chip = chip
         self._operand = operand = Operand(spec.weight_format, spec.in_features, spec.dtype, chip)
         self.rounds_inputs = operand.packing.fp8_inputs
+        if operand.packing.fp8_inputs:
+            self._unused_fields = ()
         self._epsilon = spec.norm.epsilon if spec.norm else 0.0
         self._constants = {
             "N": spec.out_features,
