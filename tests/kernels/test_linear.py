@@ -104,3 +104,12 @@ def test_a_residual_beyond_fp16(name, tokens):
 @pytest.mark.parametrize("tokens", [1, 3])
 def test_fp32(tokens):
     check(make("hopper", 200, 75, torch.float32, **FORMS["gated"]), tokens)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("name", KERNEL_FAMILIES)
+def test_few_long_rows_get_a_program_each(name, dtype):
+    kernel = make(name, 7168, 5, dtype, **FORMS["logits"])
+    assert kernel._matvec.rows == 1
+    check(kernel, 1)
+    assert make(name, 7168, 5, dtype, **FORMS["gated"])._matvec.rows == 2

@@ -49,7 +49,7 @@ class Linear(Tiled, LinearKernel):
             "RESIDUAL": spec.residual,
         }
         matvec = operand.matvec_tile(spec.weight_rows, gated=spec.gated)
-        self._matvec = matvec and operand.finer(matvec, spec.weight_rows, normed=bool(spec.norm))
+        self._matvec = matvec and operand.finer(matvec, spec.weight_rows, normed=bool(spec.norm), gated=spec.gated)
         self._few_tokens = operand.few_tokens_tile(spec.weight_rows, gated=spec.gated)
         self._scratch_bytes = 0
         if spec.weight_format.kind != "dense":

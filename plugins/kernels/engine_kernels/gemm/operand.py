@@ -180,21 +180,23 @@ class Operand:
             tile = dataclasses.replace(tile, rows=max(tile.rows // 2, 1), stages=1)
         return self._fitted(tile, weight_rows, gated)
 
-    def finer(self, tile: MatvecTile, weight_rows: int, *, normed: bool) -> MatvecTile:
-        """The GEMV tile with half the rows and half the columns, for the shapes where that was faster on Hopper.
-
-        Those are dense weights with a fused norm and N > K, and quantized ones without a norm whose small N got them
-        four times the family's warps. Other shapes, and tiles with one 128-bit load a thread and row, keep `tile`.
-        """
+    def finer(self, tile: MatvecTile, weight_rows: int, *, normed: bool, gated: bool) -> MatvecTile:
+        """A linear layer's GEMV tile with half the rows, for the shapes where more programs were faster on Hopper."""
         tiles = self._chip.tiles
-        if self.packing.kind == "dense":
-            pays = normed and tile == tiles.matvec and weight_rows > self.packing.K
-        else:
-            pays = not normed and tile.warps >= 4 * tiles.packed_matvec.warps
-        loads = tile.columns // (tile.warps * self._chip.lanes * self.packing.thread_columns)
-        if pays and loads > 1 and tile.rows > 2:
-            return dataclasses.replace(tile, rows=tile.rows // 2, columns=tile.columns // 2)
-        return tile
+        halved = dataclasses.replace(tile, rows=max(tile.rows // 2, 1))
+        loads = tile.columns // (tile.warps * self._chip.lanes * self.packing.thread_columns)  # a thread's, in a row
+        if self.packing.kind != "dense":
+            many_warps = not normed and tile.warps >= 4 * tiles.packed_matvec.warps
+            pays = many_warps and loads > 1 and tile.rows > 2
+            return dataclasses.replace(halved, columns=tile.columns // 2) if pays else tile
+        if tile.rows == 2:  # few long rows, as in a router: one to a program, in half the steps
+            few = not gated and weight_rows < 4 * self._chip.target.compute_units
+            longer = _wastes_little(self.packing.K, 2 * tile.columns)
+            return dataclasses.replace(halved, columns=2 * tile.columns) if few and longer else tile
+        if tile == tiles.matvec:
+            return dataclasses.replace(halved, columns=tile.columns // 2) if normed and loads > 1 else tile
+        short_rows = tile.columns >= self.packing.K and tile.rows > tiles.matvec.rows
+        return halved if short_rows else tile
 
     def few_tokens_tile(self, weight_rows: int, *, gated: bool) -> FewTokensTile | None:
         tile = self._chip.tiles.few_tokens

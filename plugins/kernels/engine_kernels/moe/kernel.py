@@ -126,7 +126,8 @@ class Moe(Tiled, MoeKernel):
         self._down_sums = False
         if second and self._router.slots > 1 and spec.held is None and spec.expert_size <= second.columns:
             self._down_sums = True
-            second = replace(second, rows=min(second.rows, _SUMMING_ROWS), warps=_SUMMING_WARPS)
+            most_rows = _SUMMING_ROWS * (2 if self._down.packing.pack_factor > 1 else 1)  # as many bytes
+            second = replace(second, rows=min(second.rows, most_rows), warps=_SUMMING_WARPS)
         self._matvecs = (first, second) if first and second else None
         # Both projections cut the same queues, so they need tiles of as many tokens.
         ups = {tile.tokens: (setting, tile) for setting, tile in self._gate_up.expert_tiles.items()}
