@@ -106,6 +106,28 @@ def test_identical_cards_divide_the_trials_and_share_the_verdicts(plan_on, monke
     assert not any(map(uses_third, plans))
 
 
+def test_a_verdict_lasts_until_the_compiler_of_its_plugin_changes(tiny, tmp_path, monkeypatch):
+    toolchain = """
+        from engine.plugin import Toolchain
+
+        class Compiler(Toolchain):
+            interpreted, version = True, property(lambda _: os.environ["THIRD_COMPILER"])
+            problem = compile_only = lambda *_: None
+
+        engine_toolchain = hookimpl(lambda: Compiler())
+    """
+    install(tmp_path, "third", gated_product("pass") + toolchain)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    tried = []
+    judge_with(monkeypatch, lambda *_: tried.append(version) or Verdict("wrong" if version == "old" else None))
+    for version, passes, is_new in [("old", False, True), ("old", False, False), ("new", True, True)]:
+        monkeypatch.setenv("THIRD_COMPILER", version)
+        tried.clear()
+        trials.self_test(plan := inprocess.start(tiny, **OPTIONS).runner.plan)
+        assert (uses_third(plan), bool(tried)) == (passes, is_new)
+
+
 def test_a_trial_that_lacked_memory_is_repeated_alone(plan_on, monkeypatch):
     judge_with(monkeypatch, lambda _, size: Verdict("no memory", False, crowded=True) if size > 1 else Verdict())
     trials.self_test(plan := plan_on(0))

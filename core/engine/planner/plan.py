@@ -27,6 +27,7 @@ from engine.platform.placement import Placement
 from engine.platform.registry import REFERENCE, Plugin, Registry
 from engine.spec.cache_group import STATE, CacheGroup
 from engine.spec.kernel import Kernel, Spec, dtype_name
+from engine.spec.target import Toolchain
 from engine.utils.console import size
 from engine.utils.errors import EngineError
 
@@ -73,6 +74,14 @@ class Plan:
     """None if it has `vision`."""
     pooling: Pooling | None = None
     """None if the model generates text."""
+    toolchains: dict[str, Toolchain] = field(default_factory=dict)
+    """By name, of the plugins that were asked for kernels."""
+
+    def compiler_version(self, plugin: str) -> str:
+        """The version of what compiles this plugin's kernels: its own toolchain, or else the family's."""
+        family = self.placement.family
+        toolchain = self.toolchains.get(plugin) or (family.toolchain if family else None)
+        return toolchain.version if toolchain else ""
 
     @property
     def is_encoder(self) -> bool:
@@ -317,6 +326,7 @@ def make_plan(
         vision=vision,
         why_no_images=why_no_images,
         pooling=context.pooling,
+        toolchains={each.name: each.toolchain for each in plugins if each.toolchain},
     )
 
 

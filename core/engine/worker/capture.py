@@ -82,14 +82,13 @@ def _folder() -> Path:
 
 def _failure_path(plan: Plan, options: Options) -> Path:
     """The file that records a failed capture. Another option, kernel, card, library or variable gives another file."""
-    toolchain = plan.placement.family.toolchain if plan.placement.family else None
     used = [each for operation in plan.operations.values() for each in operation.in_use]
     return _folder() / verdicts.digest(
         [
             repr(msgspec.structs.replace(options, enforce_eager=False)),
             verdicts.kind_of(plan.placement.target),
             [(each.label, verdicts.facts_of(each.plugin, each.kernel)) for each in used],
-            toolchain.version if toolchain else "",
+            [plan.compiler_version(each.plugin) for each in used],
             sorted(item for item in os.environ.items() if item[0].startswith(_RUNTIME_VARIABLES)),
         ]
     )

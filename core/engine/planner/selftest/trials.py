@@ -29,8 +29,6 @@ def self_test(plan: Plan, operations: Sequence[Operation] | None = None) -> None
 def _trials(plan: Plan, operations: Sequence[Operation]) -> Iterator[tuple[Trial, Path]]:
     """Each trial, with the file that remembers its verdict. Those with phases take longest, and come first."""
     placement = plan.placement
-    toolchain = placement.family.toolchain if placement.family else None
-    version = toolchain.version if toolchain else ""
     for operation in sorted(operations, key=lambda each: None in each.phases):
         context = min(operation.op.long_context, plan.max_length)
         for candidate, phases in operation.in_use.items():
@@ -39,6 +37,7 @@ def _trials(plan: Plan, operations: Sequence[Operation]) -> Iterator[tuple[Trial
             if phases and candidate is operation.captured_by:
                 phases = list(dict.fromkeys([*phases, "decode", "prefill"]))
             variants = set(launched_variants(plan, operation.spec)).intersection(candidate.kernel.variants)
+            version = plan.compiler_version(candidate.plugin)
             base = Trial(placement.target, str(placement.device), operation.spec, candidate.label, 0, context=context)
             for tokens, rows in checks_for(operation.op, candidate.kernel, sorted(variants), phases):
                 trial = replace(base, tokens=tokens, phases=rows)
