@@ -11,7 +11,7 @@ PROJECTS := pyproject.toml hatch_build.py $(wildcard plugins/*/pyproject.toml)
 serve: $(VENV)/.ready
 	$(VENV)/bin/engine serve $(MODEL) $(ARGS)
 
-# Run as a module, because pip adds no script for a pytest that lies beside a borrowed PyTorch.
+# pytest and the linters run as modules, because pip adds no script for one that lies beside a borrowed PyTorch.
 test: $(VENV)/.ready-dev
 	$(VENV)/bin/python -P -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
@@ -19,10 +19,10 @@ evidence: $(VENV)/.ready-dev
 	$(VENV)/bin/python scripts/evidence.py $(ARGS)
 
 lint: $(VENV)/.ready-dev
-	$(VENV)/bin/ruff check .
-	$(VENV)/bin/ruff format --check .
-	$(VENV)/bin/mypy
-	$(VENV)/bin/lint-imports
+	$(VENV)/bin/python -m ruff check .
+	$(VENV)/bin/python -m ruff format --check .
+	$(VENV)/bin/python -m mypy
+	$(VENV)/bin/python -c "from importlinter.cli import lint_imports_command as main; main()"
 
 wheels: $(VENV)/.ready-dev
 	for project in . plugins/*; do ENGINE_RELEASE=1 $(VENV)/bin/python -m build --wheel --outdir dist $(ARGS) $$project || exit; done
