@@ -1,6 +1,6 @@
 """The Triton functions that a family's own code may call. Unlike the top of the package, this module imports Triton."""
 
-from engine_kernels.attention.triton_scores import score_in_steps, score_keys, score_keys_in_slices
+from engine_kernels.attention.triton_scores import score_in_slices, score_in_steps, score_keys, score_keys_in_slices
 from engine_kernels.gemm.triton_dot import dequantize_dot
 from engine_kernels.gemm.triton_gemv import load_columns, load_run_scales, split_runs
 from engine_kernels.gemm.triton_int4 import group_sums_dot, halves, scale_group_sums
@@ -41,6 +41,7 @@ __all__ = [
     "opaque_one",
     "reorder_columns",
     "scale_group_sums",
+    "score_in_slices",
     "score_in_steps",
     "score_keys",
     "score_keys_in_slices",

@@ -3,10 +3,17 @@
 import triton
 import triton.language as tl
 
-from engine_kernels.triton_helpers import score_in_steps, score_keys_in_slices, widen_fp8_by_bits, widen_fp8_once
+from engine_kernels.triton_helpers import (
+    score_in_slices,
+    score_in_steps,
+    score_keys_in_slices,
+    widen_fp8_by_bits,
+    widen_fp8_once,
+)
 
 _WIDEST_HEAD = tl.constexpr(128)
 _STEP_ELEMENTS = tl.constexpr(1024)  # of the queries
+_DECODE_QUERIES = tl.constexpr(16)
 
 
 @triton.jit
@@ -24,10 +31,14 @@ def score_wide_keys(
 ) -> tl.tensor:
     """Heads of 256 would keep 128 registers for the queries, which leaves too few to widen FP8 keys.
 
-    So they are scored in steps, and the keys are widened only once.
+    So they are scored in steps, and the keys are widened only once. Prefill with a sliding window would spill even
+    then, so there each wave scores a slice.
     """
     if stored.dtype == tl.uint8 and stored.shape[1] == 2 * _WIDEST_HEAD and queries.dtype != tl.float32:
         keys = widen_fp8_once(stored, queries.dtype, SHAPE.fnuz)
-        return score_in_steps(queries, keys, first, max(_STEP_ELEMENTS // queries.shape[0], 32))
+        if SHAPE.window and queries.shape[0] > _DECODE_QUERIES:
+            return score_in_slices(queries, keys)
+        else:
+            return score_in_steps(queries, keys, first, max(_STEP_ELEMENTS // queries.shape[0], 32))
     else:
         return score_keys_in_slices(queries, stored, first, SHAPE, TRANSPOSED)

@@ -40,15 +40,21 @@ def dot_in_steps(
 
 
 @triton.jit
+def score_in_slices(queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    """queries · keysᵀ, of which each wave takes a slice of the columns."""
+    WIDTH: tl.constexpr = keys.shape[1] // _SLICES
+    key_slices = tl.reshape(keys, (keys.shape[0], _SLICES, WIDTH))
+    slices = tl.permute(tl.reshape(queries, (queries.shape[0], _SLICES, WIDTH)), (1, 0, 2))
+    return tl.sum(tl.dot(slices, tl.permute(key_slices, (1, 2, 0)), input_precision="ieee"), 0)
+
+
+@triton.jit
 def score_keys_in_slices(
     queries: tl.tensor, stored: tl.tensor, first: tl.tensor, SHAPE: tl.constexpr, TRANSPOSED: tl.constexpr
 ) -> tl.tensor:
     """`score_keys` for WMMA. Queries of 512 would fill a wave's registers, so each wave scores a slice of them."""
     if stored.shape[1] > _WIDEST_WHOLE_HEAD:
-        WIDTH: tl.constexpr = stored.shape[1] // _SLICES
-        keys = tl.reshape(from_cache(stored, queries.dtype, SHAPE), (stored.shape[0], _SLICES, WIDTH))
-        slices = tl.permute(tl.reshape(queries, (queries.shape[0], _SLICES, WIDTH)), (1, 0, 2))
-        return tl.sum(tl.dot(slices, tl.permute(keys, (1, 2, 0)), input_precision="ieee"), 0)
+        return score_in_slices(queries, from_cache(stored, queries.dtype, SHAPE))
     else:
         return score_keys(queries, stored, first, SHAPE, TRANSPOSED)
 
