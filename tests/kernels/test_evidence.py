@@ -21,7 +21,7 @@ MODELS = {
     "Qwen3-8B": (published.QWEN3_8B, None, (1, 1, 1, 1, 1, 1)),
     "Qwen3-Next-80B-A3B": (published.QWEN3_NEXT, "qwen3_next", (4, 2, 1, 8, 4, 8)),
     "Mistral Small 4": (published.MISTRAL_SMALL_4, "mistral4_fp8", (4, 1, 1, 8, 4, 8)),
-    "DeepSeek-R1": (published.DEEPSEEK_R1, "deepseek_v3_fp8", (16, 8, 4, 32, 24, 32)),
+    "DeepSeek-R1": (published.DEEPSEEK_R1, "deepseek_v3_fp8", (16, 8, 4, 40, 24, 32)),
     "Kimi K2.7": (published.KIMI_K27, "kimi_k25_int4", (16, 8, 4, 32, 16, 32)),
 }
 
