@@ -75,7 +75,7 @@ class Plan:
     pooling: Pooling | None = None
     """None if the model generates text."""
     toolchains: dict[str, Toolchain] = field(default_factory=dict)
-    """By name, of the plugins that were asked for kernels."""
+    """The compiler of each plugin that may supply kernels, by plugin name."""
 
     def compiler_version(self, plugin: str) -> str:
         """The version of what compiles this plugin's kernels: its own toolchain, or else the family's."""

@@ -32,7 +32,7 @@ def score_wide_keys(
     """Heads of 256 would keep 128 registers for the queries, which leaves too few to widen FP8 keys.
 
     So they are scored in steps, and the keys are widened only once. Prefill with a sliding window would spill even
-    then, so there each wave scores a slice.
+    then, so it splits the head dimension among the waves.
     """
     if stored.dtype == tl.uint8 and stored.shape[1] == 2 * _WIDEST_HEAD and queries.dtype != tl.float32:
         keys = widen_fp8_once(stored, queries.dtype, SHAPE.fnuz)

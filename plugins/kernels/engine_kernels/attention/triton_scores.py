@@ -41,7 +41,7 @@ def dot_in_steps(
 
 @triton.jit
 def score_in_slices(queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
-    """queries · keysᵀ, of which each wave takes a slice of the columns."""
+    """queries · keysᵀ, with the head dimension split among the waves."""
     WIDTH: tl.constexpr = keys.shape[1] // _SLICES
     key_slices = tl.reshape(keys, (keys.shape[0], _SLICES, WIDTH))
     slices = tl.permute(tl.reshape(queries, (queries.shape[0], _SLICES, WIDTH)), (1, 0, 2))
